@@ -1,0 +1,273 @@
+//! Messages on a byte stream: the payload's length, one tag byte, then the payload.
+//!
+//! A length up to 253 is one byte. Up to 65,535 it is 254 and two bytes; above that, 255 and eight
+//! bytes. Both are big-endian.
+
+use std::fmt;
+
+/// A decoder's first buffer.
+const FIRST_BUFFER: usize = 4 << 10;
+/// How far the buffer grows to take many small frames in one read.
+const BATCH_BUFFER: usize = 128 << 10;
+/// A buffer above this size is freed once frames are small again.
+const KEPT_BUFFER: usize = 4 << 20;
+
+/// The bytes in front of a payload.
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    bytes: [u8; 10],
+    size: usize,
+}
+
+impl Header {
+    /// Encodes the header for a payload of `len` bytes.
+    #[inline]
+    pub fn new(len: usize, tag: u8) -> Self {
+        let mut bytes = [0; 10];
+        let size = if len <= 253 {
+            bytes[0] = len as u8;
+            2
+        } else if let Ok(len) = u16::try_from(len) {
+            bytes[0] = 254;
+            bytes[1..3].copy_from_slice(&len.to_be_bytes());
+            4
+        } else {
+            bytes[0] = 255;
+            bytes[1..9].copy_from_slice(&(len as u64).to_be_bytes());
+            10
+        };
+        bytes[size - 1] = tag;
+        Self { bytes, size }
+    }
+
+    /// The encoded header.
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.size]
+    }
+}
+
+/// Why a [`Decoder`] cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    /// A header announces more than the limit. The stream cannot be read past it.
+    TooLarge {
+        /// The payload length in the header.
+        announced: u64,
+    },
+    /// The buffer could not grow. Nothing is lost, and the call can be repeated.
+    OutOfMemory,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooLarge { announced } => {
+                write!(f, "a frame of {announced} bytes is over the limit")
+            }
+            Self::OutOfMemory => f.write_str("no memory for the rest of a frame"),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Where the parts of the first buffered frame lie, counted from its first byte.
+#[derive(Clone, Copy)]
+struct Extent {
+    payload: usize,
+    end: usize,
+}
+
+/// Cuts a byte stream into frames. Its memory follows the bytes that arrived, never a length that
+/// was only announced.
+#[derive(Debug)]
+pub struct Decoder {
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    limit: usize,
+    last_frame: usize,
+}
+
+impl Decoder {
+    /// A decoder that refuses payloads over `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        let limit = limit.min(isize::MAX as usize);
+        Self { buffer: Vec::new(), start: 0, end: 0, limit, last_frame: 0 }
+    }
+
+    /// Room for the next bytes of the stream, never empty. Call [`filled`](Self::filled) after.
+    pub fn space(&mut self) -> Result<&mut [u8], Error> {
+        let was_full = self.end == self.buffer.len();
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            self.end -= self.start;
+            self.start = 0;
+        }
+        let size = self.buffer.len();
+        if self.end == 0 && size > KEPT_BUFFER && self.last_frame <= BATCH_BUFFER {
+            self.buffer = Vec::new();
+            self.grow(FIRST_BUFFER)?;
+        } else if self.end == size || (was_full && size < BATCH_BUFFER) {
+            let doubled = size.saturating_mul(2).max(FIRST_BUFFER);
+            self.grow(match self.extent()? {
+                Some(frame) if frame.end > size.max(BATCH_BUFFER) => doubled.min(frame.end),
+                _ => doubled,
+            })?;
+        }
+        Ok(&mut self.buffer[self.end..])
+    }
+
+    /// Records that the first `count` bytes of [`space`](Self::space) now hold stream data.
+    pub fn filled(&mut self, count: usize) {
+        self.end = self.end.saturating_add(count).min(self.buffer.len());
+    }
+
+    /// The tag and payload of the next frame, if all of it has arrived. It stays buffered.
+    #[inline]
+    pub fn peek(&self) -> Result<Option<(u8, &[u8])>, Error> {
+        let bytes = &self.buffer[self.start..self.end];
+        Ok(self
+            .extent()?
+            .filter(|frame| frame.end <= bytes.len())
+            .map(|frame| (bytes[frame.payload - 1], &bytes[frame.payload..frame.end])))
+    }
+
+    /// Takes the tag and payload of the next frame, if all of it has arrived.
+    #[inline]
+    pub fn next_frame(&mut self) -> Result<Option<(u8, &[u8])>, Error> {
+        let Some(frame) = self.extent()?.filter(|frame| frame.end <= self.buffered()) else {
+            return Ok(None);
+        };
+        let bytes = &self.buffer[self.start..][..frame.end];
+        self.start += frame.end;
+        self.last_frame = frame.end;
+        Ok(Some((bytes[frame.payload - 1], &bytes[frame.payload..])))
+    }
+
+    /// Bytes that arrived and were not yet taken. At the end of a stream, they are a cut frame.
+    pub fn buffered(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    fn extent(&self) -> Result<Option<Extent>, Error> {
+        let (announced, payload) = match self.buffer[self.start..self.end] {
+            [len @ 0..=253, _, ..] => (u64::from(len), 2),
+            [254, a, b, _, ..] => (u64::from(u16::from_be_bytes([a, b])), 4),
+            [255, a, b, c, d, e, f, g, h, _, ..] => {
+                (u64::from_be_bytes([a, b, c, d, e, f, g, h]), 10)
+            }
+            _ => return Ok(None),
+        };
+        if announced > self.limit as u64 {
+            return Err(Error::TooLarge { announced });
+        }
+        Ok(Some(Extent { payload, end: payload + announced as usize }))
+    }
+
+    fn grow(&mut self, size: usize) -> Result<(), Error> {
+        self.buffer.try_reserve_exact(size - self.buffer.len()).map_err(|_| Error::OutOfMemory)?;
+        self.buffer.resize(size, 0);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    fn decode(
+        decoder: &mut Decoder,
+        mut bytes: &[u8],
+        step: usize,
+    ) -> Result<Vec<(u8, Vec<u8>)>, Error> {
+        let mut frames = Vec::new();
+        while !bytes.is_empty() {
+            let space = decoder.space()?;
+            let count = space.len().min(step).min(bytes.len());
+            assert!(count > 0);
+            space[..count].copy_from_slice(&bytes[..count]);
+            decoder.filled(count);
+            bytes = &bytes[count..];
+            while let Some((tag, payload)) = decoder.next_frame()? {
+                frames.push((tag, payload.to_vec()));
+            }
+        }
+        Ok(frames)
+    }
+
+    #[test]
+    fn headers_have_the_documented_bytes() {
+        assert_eq!(Header::new(0, 0).as_bytes(), [0, 0]);
+        assert_eq!(Header::new(253, 9).as_bytes(), [253, 9]);
+        assert_eq!(Header::new(254, 9).as_bytes(), [254, 0, 254, 9]);
+        assert_eq!(Header::new(65_535, 9).as_bytes(), [254, 255, 255, 9]);
+        assert_eq!(Header::new(65_536, 9).as_bytes(), [255, 0, 0, 0, 0, 0, 1, 0, 0, 9]);
+    }
+
+    #[test]
+    fn a_length_over_the_limit_is_refused_from_its_header() {
+        let refused = decode(&mut Decoder::new(1000), Header::new(1001, 0).as_bytes(), 1);
+        assert_eq!(refused, Err(Error::TooLarge { announced: 1001 }));
+        let refused = decode(&mut Decoder::new(usize::MAX), &[255; 10], 1);
+        assert_eq!(refused, Err(Error::TooLarge { announced: u64::MAX }));
+    }
+
+    #[test]
+    fn memory_follows_the_bytes_that_arrived() {
+        let mut decoder = Decoder::new(1 << 30);
+        let bytes = [Header::new(1 << 30, 0).as_bytes(), &[0; 300_000]].concat();
+        assert_eq!(decode(&mut decoder, &bytes, 5000), Ok(vec![]));
+        assert!(decoder.buffer.capacity() <= 600_000);
+    }
+
+    #[test]
+    fn a_large_buffer_is_freed_once_frames_are_small() {
+        let mut decoder = Decoder::new(1 << 30);
+        for len in [8 << 20, 1, 1] {
+            let bytes = [Header::new(len, 0).as_bytes(), &vec![0; len]].concat();
+            assert_eq!(decode(&mut decoder, &bytes, usize::MAX).unwrap().len(), 1);
+        }
+        assert_eq!(decoder.buffer.capacity(), FIRST_BUFFER);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn frames_survive_any_split(
+            shapes in prop::collection::vec(
+                (any::<u8>(), prop_oneof![0..300usize, 65_530..65_540usize, 0..200_000usize]), 0..8),
+            step in prop_oneof![1..20usize, 1..300_000usize],
+        ) {
+            let frames: Vec<(u8, Vec<u8>)> = shapes
+                .iter()
+                .map(|&(tag, len)| (tag, (0..len).map(|i| (i % 251) as u8 ^ tag).collect()))
+                .collect();
+            let bytes: Vec<u8> = frames
+                .iter()
+                .flat_map(|(tag, body)| [Header::new(body.len(), *tag).as_bytes(), body].concat())
+                .collect();
+            let mut decoder = Decoder::new(200_000);
+            prop_assert_eq!(decode(&mut decoder, &bytes, step), Ok(frames));
+            prop_assert_eq!(decoder.buffered(), 0);
+        }
+
+        #[test]
+        fn noise_decodes_the_same_however_it_is_split(
+            bytes in prop::collection::vec(any::<u8>(), 0..2000),
+            step in 1..50usize,
+        ) {
+            let whole = decode(&mut Decoder::new(500), &bytes, usize::MAX);
+            prop_assert_eq!(decode(&mut Decoder::new(500), &bytes, step), whole);
+        }
+    }
+}
