@@ -1,1 +1,61 @@
+//! Messages between Linux processes: one small API over the kernel's mechanisms, with a
+//! shared-memory path that survives `kill -9`.
+//!
+//! ```
+//! # let name = format!("shm://doc-{}", std::process::id());
+//! let mut rx = nearwire::Receiver::open(&name)?; // such as "shm://jobs"
+//! let mut tx = nearwire::Sender::open(&name)?; // in this process or any other
+//!
+//! tx.send(b"hello")?;
+//! assert_eq!(&*rx.recv()?, b"hello");
+//!
+//! let mut frame = tx.loan(6_220_800)?; // the shared memory itself
+//! frame.fill(7);
+//! tx.send_loan(frame)?;
+//! assert_eq!(rx.recv()?.len(), 6_220_800);
+//!
+//! drop(tx);
+//! assert_eq!(rx.recv().unwrap_err().kind(), nearwire::ErrorKind::Closed);
+//! # Ok::<(), nearwire::Error>(())
+//! ```
+//!
+//! | To get | Call |
+//! | --- | --- |
+//! | One way, from many senders to a name | [`Receiver::open`], [`Sender::open`] |
+//! | Both ways, to a name | [`listen`], [`connect`] |
+//! | One way, between threads or across a fork | [`channel`], [`Token`] |
+//! | Both ways, to a new program | [`spawn`], [`parent`] |
+//!
+//! An [`Address`] chooses the [`Scheme`] and carries the options: `shm://jobs?wait=spin`.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("Nearwire runs on Linux only");
+
+mod address;
+mod connection;
+mod deadline;
+mod error;
+mod loan;
+mod message;
+mod options;
+mod receiver;
+mod scheme;
+mod sender;
+mod shm;
+mod socket_file;
+mod stream;
+mod sys;
+mod token;
+mod unnamed;
+
+pub use address::Address;
+pub use connection::{Listener, connect, listen};
+pub use error::{Error, ErrorKind, Result};
+pub use loan::Loan;
+pub use message::Message;
+pub use options::{Memory, Wait};
+pub use receiver::Receiver;
+pub use scheme::{Capabilities, Scheme};
+pub use sender::Sender;
+pub use token::Token;
+pub use unnamed::{channel, parent, spawn};

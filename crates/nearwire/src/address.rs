@@ -1,0 +1,238 @@
+//! Addresses: `scheme://name?option=value&option`.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::options::{MEMORIES, Options, WAITS};
+use crate::{Error, ErrorKind, Memory, Result, Scheme, Wait};
+
+/// The longest address, in bytes: a path of `PATH_MAX` and some options.
+const LONGEST: usize = 8192;
+
+/// A checked address. Every call that takes an address takes this or a string.
+///
+/// ```
+/// use nearwire::{Address, Wait};
+///
+/// let address = Address::parse("shm://jobs")?.wait(Wait::Spin)?.capacity(4096)?;
+/// assert_eq!(address.to_string(), "shm://jobs?wait=spin&capacity=4096");
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address {
+    pub(crate) text: Arc<str>,
+    pub(crate) options: Options,
+    scheme: Scheme,
+    name: String,
+}
+
+impl Address {
+    /// Checks an address. An unknown scheme or option is an error that suggests the nearest.
+    pub fn parse(text: &str) -> Result<Self> {
+        // A byte-order mark or a line end comes along when an address is read from a file.
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if text.len() > LONGEST {
+            let start = text.chars().take(40).chain(['…']).collect::<String>();
+            let error = invalid(format!("an address has at most {LONGEST} bytes"));
+            return Err(error.at(&start.into(), "parse"));
+        }
+        let text = Arc::from(text);
+        Self::split(&text).map_err(|error| error.at(&text, "parse"))
+    }
+
+    fn split(text: &Arc<str>) -> Result<Self> {
+        let (place, query) = text.split_once('?').unwrap_or((text, ""));
+        let (word, name) = place.split_once("://").unwrap_or((place, ""));
+        let named = |scheme: &&Scheme| scheme.capabilities().name.eq_ignore_ascii_case(word);
+        let Some(&scheme) = Scheme::ALL.iter().find(named) else {
+            let known: Vec<_> = Scheme::ALL.iter().map(|s| s.capabilities().name).collect();
+            let remedy = format!("{}; an address looks like shm://name", suggest(word, &known));
+            return Err(invalid(format!("unknown scheme {word:?}")).remedy(remedy));
+        };
+        if name.chars().any(char::is_control) {
+            return Err(invalid("the name holds a control character".into()));
+        }
+        let known = scheme.capabilities().options;
+        let mut options = Options::new(scheme);
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let Some(key) = known.iter().find(|name| name.eq_ignore_ascii_case(key)) else {
+                let cause = format!("{} has no option {key:?}", scheme.capabilities().name);
+                return Err(invalid(cause).remedy(suggest(key, known)));
+            };
+            options.set(key, value).map_err(|why| invalid(format!("option {key}: {why}")))?;
+        }
+        Ok(Self { text: Arc::clone(text), options, scheme, name: name.into() })
+    }
+
+    /// The mechanism.
+    pub fn scheme(&self) -> Scheme {
+        self.scheme
+    }
+
+    /// What stands between `://` and `?`. It is empty in an unnamed address such as `pipe`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Sets `wait`.
+    pub fn wait(self, wait: Wait) -> Result<Self> {
+        self.with("wait", word_for(wait, &WAITS))
+    }
+
+    /// Sets `memory`.
+    pub fn memory(self, memory: Memory) -> Result<Self> {
+        self.with("memory", word_for(memory, &MEMORIES))
+    }
+
+    /// Sets `capacity`, the size of the ring in bytes.
+    pub fn capacity(self, bytes: usize) -> Result<Self> {
+        self.with("capacity", bytes)
+    }
+
+    /// Sets `max_message`, in bytes.
+    pub fn max_message(self, bytes: usize) -> Result<Self> {
+        self.with("max_message", bytes)
+    }
+
+    /// Sets `connect_timeout`, how long a sender waits for the name.
+    pub fn connect_timeout(self, timeout: Duration) -> Result<Self> {
+        self.with("connect_timeout", format_args!("{}ns", timeout.as_nanos().min(u64::MAX.into())))
+    }
+
+    /// Sets `copy`: whether large messages are copied out of shared memory.
+    pub fn copy(self, copy: bool) -> Result<Self> {
+        self.with("copy", copy)
+    }
+
+    // Of an option given twice, the last counts.
+    fn with(self, option: &str, value: impl fmt::Display) -> Result<Self> {
+        let separator = if self.text.contains('?') { '&' } else { '?' };
+        Self::parse(&format!("{}{separator}{option}={value}", self.text))
+    }
+
+    /// Parses the address of a call that opens a name.
+    pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
+        let address = Self::parse(text)?;
+        let capabilities = address.scheme.capabilities();
+        let error = if !capabilities.named {
+            invalid(format!("a {} has no name to open", capabilities.name))
+                .remedy("use it with channel or spawn, or choose a named scheme such as shm://name")
+        } else if address.name.is_empty() {
+            invalid("the address has no name".into()).remedy("write it as in shm://name")
+        } else if address.options.memory == Memory::Anon {
+            invalid("anonymous memory cannot be opened by name".into())
+                .remedy("drop ?memory=anon, or use it with channel")
+        } else {
+            return Ok(address);
+        };
+        Err(error.at(&address.text, call))
+    }
+
+    /// Parses the address of a call that makes both ends itself.
+    pub(crate) fn unnamed(text: &str, call: &'static str) -> Result<Self> {
+        let address = Self::parse(text)?;
+        if address.name.is_empty() {
+            return Ok(address);
+        }
+        let remedy = format!("write just {:?}", address.scheme.capabilities().name);
+        Err(invalid("this call takes no name".into()).remedy(remedy).at(&address.text, call))
+    }
+}
+
+fn invalid(cause: String) -> Error {
+    Error::new(ErrorKind::InvalidAddress, cause)
+}
+
+fn word_for<T: PartialEq>(value: T, words: &[(&'static str, T)]) -> &'static str {
+    words.iter().find(|(_, other)| *other == value).map_or("", |&(word, _)| word)
+}
+
+fn suggest(typed: &str, known: &[&str]) -> String {
+    let typed = typed.to_lowercase();
+    let distances = known.iter().map(|word| (strsim::osa_distance(&typed, word), word));
+    match distances.min() {
+        Some((distance, word)) if distance <= word.len().div_ceil(3).max(2) => {
+            format!("did you mean {word:?}? The choices are {}", known.join(", "))
+        }
+        _ => format!("the choices are {}", known.join(", ")),
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text)
+    }
+}
+
+impl AsRef<str> for Address {
+    fn as_ref(&self) -> &str {
+        &self.text
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        let error = Address::parse(text).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidAddress);
+        error.to_string()
+    }
+
+    #[test]
+    fn options_are_read_in_any_letter_case() {
+        let address =
+            Address::parse("\u{feff}SHM://Jobs?Wait=SPIN&capacity=3mib&copy\r\n").unwrap();
+        assert_eq!((address.scheme(), address.name()), (Scheme::Shm, "Jobs"));
+        let Options { wait, capacity, copy, .. } = address.options;
+        assert_eq!((wait, capacity, copy), (Wait::Spin, 4 << 20, true));
+    }
+
+    #[test]
+    fn a_mistyped_word_is_named_with_the_nearest() {
+        assert!(refusal("smh://a").contains("\"smh\"\n  did you mean \"shm\""));
+        assert!(
+            refusal("shm://a?capasity=1M").contains("\"capasity\"\n  did you mean \"capacity\"")
+        );
+        assert!(refusal("shm://a?wait=fast").contains("not one of auto, spin, sleep"));
+        assert!(refusal("pipe?copy").contains("pipe has no option \"copy\""));
+        assert!(refusal("shm://a?capacity=2GiB").contains("and 1 GiB"));
+    }
+
+    #[test]
+    fn an_address_cannot_steer_the_terminal() {
+        assert!(!refusal("shm://a\u{1b}[2J").contains('\u{1b}'));
+        assert!(refusal(&"x".repeat(100_000)).len() < 200);
+    }
+
+    #[test]
+    fn every_setter_reaches_its_option() -> Result<()> {
+        let address = Address::parse("shm://a?wait=spin")?
+            .wait(Wait::Sleep)?
+            .memory(Memory::Posix)?
+            .max_message(9)?
+            .connect_timeout(Duration::from_millis(7))?
+            .copy(true)?;
+        let typed = "shm://a?wait=sleep&memory=posix&max_message=9&connect_timeout=7ms&copy";
+        assert_eq!(address.options, Address::parse(typed)?.options);
+        Ok(())
+    }
+}

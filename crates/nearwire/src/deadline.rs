@@ -1,0 +1,81 @@
+//! When a call gives up.
+
+use std::time::{Duration, Instant};
+
+use crate::{Error, ErrorKind};
+
+/// A point on the monotonic clock. The clock is first read when a call has to wait.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Deadline {
+    Now,
+    In(Duration),
+    At(Instant),
+    Never,
+}
+
+impl Deadline {
+    /// The time left, or `None` for no limit.
+    pub fn left(&mut self) -> Option<Duration> {
+        match *self {
+            Self::Now => Some(Duration::ZERO),
+            Self::In(timeout) => {
+                *self = Instant::now().checked_add(timeout).map_or(Self::Never, Self::At);
+                matches!(self, Self::At(_)).then_some(timeout)
+            }
+            Self::At(end) => Some(end.saturating_duration_since(Instant::now())),
+            Self::Never => None,
+        }
+    }
+
+    /// Starts the clock, so that copies of this deadline agree.
+    pub fn started(mut self) -> Self {
+        self.left();
+        self
+    }
+
+    pub fn passed(&mut self) -> bool {
+        self.left() == Some(Duration::ZERO)
+    }
+
+    /// The time left, but no more than `most`.
+    pub fn within(&mut self, most: Duration) -> Duration {
+        self.left().map_or(most, |left| left.min(most))
+    }
+
+    /// The error of a send that found no room in time.
+    pub fn no_room(self) -> Error {
+        Error::of(if matches!(self, Self::Now) { ErrorKind::Full } else { ErrorKind::TimedOut })
+    }
+}
+
+/// Growing pauses, for states of which the kernel gives no notice.
+pub(crate) struct Backoff(Duration);
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self(Duration::from_micros(50))
+    }
+
+    /// How long to pause before the next attempt, or `None` once the deadline has passed.
+    pub fn next(&mut self, deadline: &mut Deadline) -> Option<Duration> {
+        self.0 = (self.0 * 2).min(Duration::from_millis(20));
+        Some(deadline.within(self.0)).filter(|pause| !pause.is_zero())
+    }
+}
+
+/// Repeats `attempt` until it gives a value. `None` means that the deadline passed.
+pub(crate) fn retry<T>(
+    deadline: &mut Deadline,
+    mut attempt: impl FnMut() -> Result<Option<T>, Error>,
+) -> Result<Option<T>, Error> {
+    let mut backoff = Backoff::new();
+    loop {
+        if let Some(value) = attempt()? {
+            return Ok(Some(value));
+        }
+        match backoff.next(deadline) {
+            Some(pause) => std::thread::sleep(pause),
+            None => return Ok(None),
+        }
+    }
+}

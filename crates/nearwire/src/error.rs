@@ -1,0 +1,251 @@
+//! The one error type: what went wrong, where, and what to do about it.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use nearwire_wire::units::format_size;
+use rustix::io::Errno;
+
+/// The result of a Nearwire call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The address has an unknown scheme or option, or a bad name or value.
+    InvalidAddress,
+    /// The scheme cannot do this.
+    Unsupported,
+    /// Nobody opened the name in time.
+    NotFound,
+    /// The name has a live owner.
+    InUse,
+    /// The name belongs to another user.
+    PermissionDenied,
+    /// The other side closed cleanly.
+    Closed,
+    /// The other side died. A receiver gets this after the last message that was sent.
+    PeerLost,
+    /// A `try_` call found no room. Nothing was sent.
+    Full,
+    /// The timeout passed. Nothing was sent or received.
+    TimedOut,
+    /// The message is over a limit.
+    TooLarge,
+    /// The handle belongs to the process that this one was forked from.
+    Forked,
+    /// The peer's control data makes no sense. Its connection is dropped.
+    Corrupt,
+    /// The peer uses another version of the shared-memory layout.
+    Incompatible,
+    /// Memory or descriptors ran out. Nothing is lost, and the call can be repeated.
+    Exhausted,
+    /// Any other failure of a system call.
+    Io,
+}
+
+impl ErrorKind {
+    /// The cause and the way out, for errors that bring none of their own.
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::InvalidAddress => ("the address is not valid", ""),
+            Self::Unsupported => ("this scheme cannot do that", "use shm://"),
+            Self::NotFound => (
+                "nobody has opened this name",
+                "start the other side, or wait longer with ?connect_timeout=30s",
+            ),
+            Self::InUse => ("this name has a live owner", "stop the owner, or choose another name"),
+            Self::PermissionDenied => {
+                ("permission denied", "run as the owner, or change the directory's permissions")
+            }
+            Self::Closed => ("the other side has closed", "open a new channel to go on"),
+            Self::PeerLost => ("the other side died", "restart it, then open a new channel"),
+            Self::Full => ("the channel is full", "try again later, or use a blocking send"),
+            Self::TimedOut => ("timed out", "try again, or allow more time"),
+            Self::TooLarge => ("the message is too large", "split it, or raise ?max_message"),
+            Self::Forked => (
+                "this end belongs to the process that this one was forked from",
+                "open the address again here, or pass the end with into_token before forking",
+            ),
+            Self::Corrupt => (
+                "the peer's control data is corrupt",
+                "look for a stray write in either process, then open a new channel",
+            ),
+            Self::Incompatible => (
+                "the peer uses another layout version",
+                "build both programs with the same release of Nearwire",
+            ),
+            Self::Exhausted => (
+                "out of memory",
+                "free some memory or raise the limit (ulimit -v, or the size of /dev/shm), then retry",
+            ),
+            Self::Io => ("a system call failed", ""),
+        }
+    }
+}
+
+/// A failed call. Its text names the address, the call, the cause and the way out.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    place: Option<(Arc<str>, &'static str)>,
+    // Absent for routine outcomes such as `Full`, so that polling allocates nothing.
+    detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Default)]
+struct Detail {
+    cause: Option<Cow<'static, str>>,
+    remedy: Option<Cow<'static, str>>,
+    errno: Option<i32>,
+}
+
+impl Error {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The `errno` of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.detail.as_ref()?.errno
+    }
+
+    pub(crate) fn of(kind: ErrorKind) -> Self {
+        Self { kind, place: None, detail: None }
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
+        let detail = Detail { cause: Some(cause.into()), ..Detail::default() };
+        Self { kind, place: None, detail: Some(Box::new(detail)) }
+    }
+
+    #[cold]
+    pub(crate) fn corrupt(what: &str) -> Self {
+        Self::new(ErrorKind::Corrupt, format!("the peer's {what} is corrupt"))
+    }
+
+    pub(crate) fn all_closed() -> Self {
+        Self::new(ErrorKind::Closed, "every sender has closed")
+            .remedy("receive again to wait for new ones")
+    }
+
+    #[cold]
+    pub(crate) fn too_large(len: u64, limit: usize) -> Self {
+        let len = nearwire_wire::units::format_count(len);
+        let limit = format_size(limit);
+        Self::new(ErrorKind::TooLarge, format!("a {len}-byte message is over the limit of {limit}"))
+    }
+
+    #[cold]
+    pub(crate) fn os(doing: impl fmt::Display, errno: Errno) -> Self {
+        let (kind, remedy) = match errno {
+            Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS => (
+                ErrorKind::Exhausted,
+                Some("close some descriptors or raise the limit (ulimit -n), then retry"),
+            ),
+            Errno::FBIG => {
+                (ErrorKind::Exhausted, Some("raise the file size limit (ulimit -f), then retry"))
+            }
+            Errno::NOMEM | Errno::NOSPC | Errno::NOBUFS | Errno::DQUOT => {
+                (ErrorKind::Exhausted, None)
+            }
+            Errno::ACCESS | Errno::PERM | Errno::ROFS => (ErrorKind::PermissionDenied, None),
+            Errno::ADDRINUSE => (ErrorKind::InUse, None),
+            _ => (ErrorKind::Io, None),
+        };
+        let detail = Detail {
+            cause: Some(format!("cannot {doing}: {errno}").into()),
+            remedy: remedy.map(Cow::from),
+            errno: Some(errno.raw_os_error()),
+        };
+        Self { kind, place: None, detail: Some(Box::new(detail)) }
+    }
+
+    pub(crate) fn remedy(mut self, remedy: impl Into<Cow<'static, str>>) -> Self {
+        self.detail.get_or_insert_default().remedy = Some(remedy.into());
+        self
+    }
+
+    /// Names the public call that failed, and its address.
+    #[cold]
+    pub(crate) fn at(mut self, address: &Arc<str>, call: &'static str) -> Self {
+        self.place = Some((Arc::clone(address), call));
+        self
+    }
+}
+
+/// Says what a failed system call was for.
+pub(crate) trait Doing<T> {
+    fn doing(self, doing: impl fmt::Display) -> Result<T>;
+}
+
+impl<T> Doing<T> for Result<T, Errno> {
+    #[inline]
+    fn doing(self, doing: impl fmt::Display) -> Result<T> {
+        self.map_err(|errno| Error::os(doing, errno))
+    }
+}
+
+impl<T> Doing<T> for io::Result<T> {
+    fn doing(self, doing: impl fmt::Display) -> Result<T> {
+        self.map_err(|error| match Errno::from_io_error(&error) {
+            Some(errno) => Error::os(doing, errno),
+            None => Error::new(ErrorKind::Io, format!("cannot {doing}: {error}")),
+        })
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (cause, remedy) = self.kind.words();
+        let detail = self.detail.as_deref();
+        if let Some((address, call)) = &self.place {
+            // An address is the user's text, and must not steer the terminal that shows it.
+            for c in address.chars() {
+                if c.is_control() {
+                    write!(f, "{}", c.escape_default())
+                } else {
+                    write!(f, "{c}")
+                }?;
+            }
+            write!(f, ": {call}: ")?;
+        }
+        f.write_str(detail.and_then(|d| d.cause.as_deref()).unwrap_or(cause))?;
+        match detail.and_then(|d| d.remedy.as_deref()).unwrap_or(remedy) {
+            "" => Ok(()),
+            remedy => write!(f, "\n  {remedy}"),
+        }
+    }
+}
+
+// `unwrap` and a `main` that returns a `Result` print this form, so it holds the whole text.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::InvalidAddress | ErrorKind::TooLarge => io::ErrorKind::InvalidInput,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::NotFound => io::ErrorKind::NotFound,
+            ErrorKind::InUse => io::ErrorKind::AddrInUse,
+            ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Full => io::ErrorKind::WouldBlock,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Corrupt | ErrorKind::Incompatible => io::ErrorKind::InvalidData,
+            ErrorKind::Forked | ErrorKind::Exhausted | ErrorKind::Io => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

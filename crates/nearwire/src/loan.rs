@@ -1,0 +1,72 @@
+//! Memory that is filled first and sent afterwards.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use crate::shm::Chunk;
+
+/// A message being written in place. It derefs to its bytes.
+///
+/// On `shm` it is the shared memory itself, aligned to 64 bytes, and starts out holding whatever
+/// an earlier message on this channel left there. Dropped instead of sent, it sends nothing. It
+/// may outlive its sender and move to another thread.
+pub struct Loan {
+    pub(crate) space: Space,
+    pub(crate) len: usize,
+    pub(crate) tag: u8,
+}
+
+pub(crate) enum Space {
+    Shared(Chunk),
+    Private(Vec<u8>),
+}
+
+impl Loan {
+    /// Sets the tag that the message will carry.
+    pub fn set_tag(&mut self, tag: u8) {
+        self.tag = tag;
+    }
+
+    /// Shortens the message to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+}
+
+impl Deref for Loan {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.space {
+            Space::Shared(chunk) => &chunk.bytes()[..self.len],
+            Space::Private(bytes) => &bytes[..self.len],
+        }
+    }
+}
+
+impl DerefMut for Loan {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.space {
+            Space::Shared(chunk) => &mut chunk.bytes_mut()[..self.len],
+            Space::Private(bytes) => &mut bytes[..self.len],
+        }
+    }
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Loan {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan").field("tag", &self.tag).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,168 @@
+//! The receiving end of a channel, on any scheme.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::deadline::Deadline;
+use crate::sys::fork::Origin;
+use crate::token::{Tenure, Token};
+use crate::{Address, Error, ErrorKind, Message, Result, Scheme, shm, stream};
+
+/// The receiving end of a channel.
+///
+/// After a sender's last message comes [`ErrorKind::PeerLost`] if it died. [`ErrorKind::Closed`]
+/// comes when no sender is left and at least one closed cleanly. A named receiver reports each of
+/// these once, and can then go on to wait for new senders. Any other stays `Closed`.
+pub struct Receiver {
+    flavour: Flavour,
+    tenure: Tenure,
+    address: Address,
+}
+
+// Boxing the large variant would put a load on the path that is worth its size.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Flavour {
+    Shm(shm::Inbox),
+    Stream(stream::Reader),
+}
+
+impl From<shm::Inbox> for Flavour {
+    fn from(inbox: shm::Inbox) -> Self {
+        Self::Shm(inbox)
+    }
+}
+
+impl From<stream::Reader> for Flavour {
+    fn from(reader: stream::Reader) -> Self {
+        Self::Stream(reader)
+    }
+}
+
+impl Receiver {
+    /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
+    /// are served in turn.
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::named(address.as_ref(), "open")?;
+        let flavour = match address.scheme() {
+            Scheme::Shm => shm::open_receiver(&address).map(Flavour::from),
+            Scheme::Unix => stream::unix::open_receiver(&address).map(Flavour::from),
+            Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+        };
+        Ok(Self::new(flavour.map_err(|error| error.at(&address.text, "open"))?, &address))
+    }
+
+    pub(crate) fn new(flavour: impl Into<Flavour>, address: &Address) -> Self {
+        Self {
+            flavour: flavour.into(),
+            tenure: Tenure::Of(Origin::here()),
+            address: address.clone(),
+        }
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// How many senders were connected during the last call.
+    pub fn senders(&self) -> usize {
+        match &self.flavour {
+            Flavour::Shm(inbox) => inbox.senders(),
+            Flavour::Stream(reader) => reader.senders(),
+        }
+    }
+
+    /// Waits for the next message.
+    #[inline]
+    pub fn recv(&mut self) -> Result<Message> {
+        self.receive("recv", Deadline::Never)
+    }
+
+    /// Takes the next message if there is one.
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Option<Message>> {
+        match self.receive("try_recv", Deadline::Now) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
+            received => received.map(Some),
+        }
+    }
+
+    /// Waits for the next message, or fails with [`ErrorKind::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {
+        self.receive("recv_timeout", Deadline::In(timeout))
+    }
+
+    /// Waits for the next message and lends its bytes to `read` where they lie. Its tag is not
+    /// shown, and descriptors that came with it are closed.
+    #[inline]
+    pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.call("recv_with", |flavour| match flavour {
+            Flavour::Shm(inbox) => inbox.recv_with(read),
+            Flavour::Stream(reader) => reader.recv_with(read),
+        })
+    }
+
+    /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
+    /// its large messages may still be in use.
+    pub fn into_token(mut self) -> Result<Token<Self>> {
+        let ticket = self.call("into_token", |flavour| {
+            let ticket = crate::token::ticket()?;
+            match flavour {
+                Flavour::Shm(inbox) => inbox.depart().map(|()| ticket),
+                Flavour::Stream(reader) => reader.depart().map(|()| ticket),
+            }
+        })?;
+        self.tenure = Tenure::Travelling;
+        Ok(Token { end: self, ticket })
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
+        self.call(call, |flavour| match flavour {
+            Flavour::Shm(inbox) => inbox.recv(&mut deadline),
+            Flavour::Stream(reader) => reader.recv(&mut deadline),
+        })
+    }
+
+    #[inline(always)]
+    fn call<T>(
+        &mut self,
+        call: &'static str,
+        run: impl FnOnce(&mut Flavour) -> Result<T>,
+    ) -> Result<T> {
+        let result = self.tenure.check().and_then(|()| run(&mut self.flavour));
+        result.map_err(|error| error.at(&self.address.text, call))
+    }
+}
+
+impl Token<Receiver> {
+    /// Makes the end this process's own. Only one process can.
+    pub fn open(self) -> Result<Receiver> {
+        let Self { end: mut receiver, ticket } = self;
+        receiver.tenure =
+            Tenure::redeem(&ticket).map_err(|e| e.at(&receiver.address.text, "open"))?;
+        receiver.call("open", |flavour| match flavour {
+            Flavour::Shm(inbox) => inbox.arrive(),
+            Flavour::Stream(_) => Ok(()),
+        })?;
+        Ok(receiver)
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        if self.tenure.is_here() {
+            match &mut self.flavour {
+                Flavour::Shm(inbox) => inbox.close(),
+                Flavour::Stream(reader) => reader.close(),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(&self.address).finish()
+    }
+}

@@ -1,0 +1,263 @@
+//! The sending end of a channel, on any scheme.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::deadline::Deadline;
+use crate::loan::Space;
+use crate::sys::fork::Origin;
+use crate::sys::socket::MOST_FDS;
+use crate::token::{Tenure, Token};
+use crate::{Address, Error, ErrorKind, Loan, Result, Scheme, message, shm, stream};
+
+/// The sending end of a channel. Dropping it closes cleanly, and what it sent still arrives.
+pub struct Sender {
+    flavour: Flavour,
+    tenure: Tenure,
+    address: Address,
+}
+
+// Boxing the large variant would put a load on the path that is worth its size.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Flavour {
+    Shm(shm::Outlet),
+    Stream(stream::Writer),
+}
+
+impl From<shm::Outlet> for Flavour {
+    fn from(outlet: shm::Outlet) -> Self {
+        Self::Shm(outlet)
+    }
+}
+
+impl From<stream::Writer> for Flavour {
+    fn from(writer: stream::Writer) -> Self {
+        Self::Stream(writer)
+    }
+}
+
+impl Sender {
+    /// Opens a name that a [`Receiver`](crate::Receiver) owns, or will own within 5 seconds
+    /// (`?connect_timeout`).
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::named(address.as_ref(), "open")?;
+        let flavour = match address.scheme() {
+            Scheme::Shm => shm::open_sender(&address).map(Flavour::from),
+            Scheme::Unix => stream::unix::open_sender(&address).map(Flavour::from),
+            Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+        };
+        Ok(Self::new(flavour.map_err(|error| error.at(&address.text, "open"))?, &address))
+    }
+
+    pub(crate) fn new(flavour: impl Into<Flavour>, address: &Address) -> Self {
+        Self {
+            flavour: flavour.into(),
+            tenure: Tenure::Of(Origin::here()),
+            address: address.clone(),
+        }
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Queues a message, and waits while the channel is full.
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        self.send_tagged(0, message)
+    }
+
+    /// Like [`send`](Self::send), with a tag for [`Message::tag`](crate::Message::tag).
+    #[inline]
+    pub fn send_tagged(&mut self, tag: u8, message: &[u8]) -> Result<()> {
+        if self.send_at_once(tag, message) {
+            return Ok(());
+        }
+        self.send_slowly("send", tag, message, &[], Deadline::Never)
+    }
+
+    /// Queues a message if there is room, and otherwise fails with [`ErrorKind::Full`].
+    #[inline]
+    pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
+        if self.send_at_once(0, message) {
+            return Ok(());
+        }
+        self.send_slowly("try_send", 0, message, &[], Deadline::Now)
+    }
+
+    /// Queues a message, or fails with [`ErrorKind::TimedOut`] if no room comes in time.
+    #[inline]
+    pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
+        if self.send_at_once(0, message) {
+            return Ok(());
+        }
+        self.send_slowly("send_timeout", 0, message, &[], Deadline::In(timeout))
+    }
+
+    /// Like [`send`](Self::send), with copies of up to 253 descriptors for
+    /// [`Message::take_fds`](crate::Message::take_fds).
+    pub fn send_with_fds(&mut self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.send_slowly("send_with_fds", 0, message, fds, Deadline::Never)
+    }
+
+    /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.call("loan", len, |flavour| {
+            let space = match flavour {
+                Flavour::Shm(outlet) => Space::Shared(outlet.loan(len)?),
+                Flavour::Stream(_) => {
+                    let mut bytes = message::reserve(len)?;
+                    bytes.resize(len, 0);
+                    Space::Private(bytes)
+                }
+            };
+            Ok(Loan { space, len, tag: 0 })
+        })
+    }
+
+    /// Queues a loan, and waits while the channel is full. Another sender's loan is copied.
+    pub fn send_loan(&mut self, loan: Loan) -> Result<()> {
+        self.call("send_loan", loan.len, |flavour| match (flavour, loan) {
+            (Flavour::Shm(outlet), Loan { space: Space::Shared(chunk), len, tag })
+                if outlet.owns(&chunk) =>
+            {
+                outlet.send_chunk(tag, chunk, len)
+            }
+            (flavour, loan) => flavour.send(loan.tag, &loan, &[], Deadline::Never),
+        })
+    }
+
+    /// On a byte stream, finishes the message that a `try_` or timed send queued only in part.
+    /// The next send would do so too. On other schemes there is never anything to do.
+    pub fn flush(&mut self) -> Result<()> {
+        self.call("flush", 0, |flavour| match flavour {
+            Flavour::Shm(_) => Ok(()),
+            Flavour::Stream(writer) => writer.flush(&mut Deadline::Never),
+        })
+    }
+
+    /// Waits until the receiver has taken every message. It fails if the receiver goes first.
+    pub fn drain(&mut self) -> Result<()> {
+        self.call("drain", 0, |flavour| flavour.drain(Deadline::Never))
+    }
+
+    /// Like [`drain`](Self::drain), but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn drain_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.call("drain_timeout", 0, |flavour| flavour.drain(Deadline::In(timeout)))
+    }
+
+    /// Turns this end into a token that can cross a `fork`. It must have no loans.
+    pub fn into_token(mut self) -> Result<Token<Self>> {
+        let ticket = self.call("into_token", 0, |flavour| {
+            let ticket = crate::token::ticket()?;
+            match flavour {
+                Flavour::Shm(outlet) => outlet.depart().map(|()| ticket),
+                Flavour::Stream(_) => Ok(ticket),
+            }
+        })?;
+        self.tenure = Tenure::Travelling;
+        Ok(Token { end: self, ticket })
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, tag: u8, message: &[u8]) -> bool {
+        let allowed = self.tenure.is_here() && message.len() <= self.address.options.max_message;
+        match &mut self.flavour {
+            Flavour::Shm(outlet) => allowed && outlet.send_at_once(tag, message),
+            Flavour::Stream(_) => false,
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly(
+        &mut self,
+        call: &'static str,
+        tag: u8,
+        message: &[u8],
+        fds: &[BorrowedFd<'_>],
+        deadline: Deadline,
+    ) -> Result<()> {
+        self.call(call, message.len(), |flavour| {
+            if fds.len() > MOST_FDS {
+                let cause = format!("{} descriptors are over the limit of {MOST_FDS}", fds.len());
+                return Err(Error::new(ErrorKind::TooLarge, cause)
+                    .remedy("spread them over several messages"));
+            }
+            flavour.send(tag, message, fds, deadline)
+        })
+    }
+
+    /// Runs a call about `len` bytes after the checks that every scheme shares.
+    #[inline]
+    fn call<T>(
+        &mut self,
+        call: &'static str,
+        len: usize,
+        run: impl FnOnce(&mut Flavour) -> Result<T>,
+    ) -> Result<T> {
+        let limit = self.address.options.max_message;
+        let result = self.tenure.check().and_then(|()| match len <= limit {
+            true => run(&mut self.flavour),
+            false => Err(Error::too_large(len as u64, limit)),
+        });
+        result.map_err(|error| error.at(&self.address.text, call))
+    }
+}
+
+impl Flavour {
+    #[inline]
+    fn send(
+        &mut self,
+        tag: u8,
+        message: &[u8],
+        fds: &[BorrowedFd<'_>],
+        deadline: Deadline,
+    ) -> Result<()> {
+        match self {
+            Self::Shm(outlet) => outlet.send(tag, message, fds, deadline),
+            Self::Stream(writer) if fds.is_empty() => writer.send(tag, message, deadline),
+            Self::Stream(_) => {
+                Err(Error::new(ErrorKind::Unsupported, "this scheme cannot pass descriptors"))
+            }
+        }
+    }
+
+    fn drain(&mut self, deadline: Deadline) -> Result<()> {
+        match self {
+            Self::Shm(outlet) => outlet.drain(deadline),
+            Self::Stream(writer) => writer.drain(deadline),
+        }
+    }
+}
+
+impl Token<Sender> {
+    /// Makes the end this process's own. Only one process can.
+    pub fn open(self) -> Result<Sender> {
+        let Self { end: mut sender, ticket } = self;
+        sender.tenure = Tenure::redeem(&ticket).map_err(|e| e.at(&sender.address.text, "open"))?;
+        sender.call("open", 0, |flavour| match flavour {
+            Flavour::Shm(outlet) => outlet.arrive(),
+            Flavour::Stream(_) => Ok(()),
+        })?;
+        Ok(sender)
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if self.tenure.is_here() {
+            match &mut self.flavour {
+                Flavour::Shm(outlet) => outlet.close(),
+                Flavour::Stream(writer) => writer.close(),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sender").field(&self.address).finish()
+    }
+}

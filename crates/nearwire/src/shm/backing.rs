@@ -1,0 +1,90 @@
+//! Makes shared memory, and checks what a peer made before mapping it.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nearwire_wire::units::format_size;
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Resource, getrlimit};
+
+use super::layout::{CAPACITIES, RING};
+use super::region::Region;
+use crate::error::Doing;
+use crate::options::Options;
+use crate::sys::mapping::Mapping;
+use crate::{Error, ErrorKind, Memory, Result};
+
+/// A signal undoes a whole `fallocate` on older kernels, so a long one might never finish.
+const RESERVE_STEP: usize = 1 << 20;
+
+/// Makes and maps `len` zeroed bytes. Every page is reserved now, so that a lack of memory is an
+/// error here and not a SIGBUS later.
+pub fn create(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
+    let failed = |errno| Error::os(format!("reserve {} of shared memory", format_size(len)), errno);
+    // Growing a file past this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(failed(Errno::FBIG));
+    }
+    let file = if memory == Memory::Posix {
+        // What shm_open does, but with no name that a kill could leave behind.
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::EXCL | OFlags::CLOEXEC;
+        fs::open("/dev/shm", flags, Mode::RUSR | Mode::WUSR).doing("create a file in /dev/shm")?
+    } else {
+        fs::memfd_create("nearwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .doing("create a memfd")?
+    };
+    let mapping = Mapping::new(Some(file.as_fd()), len, true)?;
+    for start in (0..len).step_by(RESERVE_STEP) {
+        let step = RESERVE_STEP.min(len - start) as u64;
+        retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), start as u64, step))
+            .map_err(failed)?;
+    }
+    if memory != Memory::Posix {
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .doing("seal a memfd")?;
+    }
+    Ok((file, mapping))
+}
+
+/// Makes a region, with the file through which another process can map it.
+pub fn create_region(options: &Options) -> Result<(OwnedFd, Region)> {
+    let (file, mapping) = create(options.memory, RING + options.capacity)?;
+    Ok((file, Region::new(mapping)))
+}
+
+/// Makes a region for this process and its forks.
+pub fn create_unnamed_region(options: &Options) -> Result<Region> {
+    match options.memory {
+        Memory::Anon => Mapping::new(None, RING + options.capacity, true).map(Region::new),
+        _ => Ok(create_region(options)?.1),
+    }
+}
+
+pub fn map_region(file: BorrowedFd<'_>, options: &Options) -> Result<Region> {
+    let len = checked_len(file, options)?;
+    let capacity = len.saturating_sub(RING);
+    if !CAPACITIES.contains(&capacity) || !capacity.is_power_of_two() {
+        return Err(Error::corrupt("ring size"));
+    }
+    Mapping::new(Some(file), len, true).map(Region::new)
+}
+
+pub fn map_segment(file: BorrowedFd<'_>, options: &Options) -> Result<Mapping> {
+    Mapping::new(Some(file), checked_len(file, options)?, false)
+}
+
+fn checked_len(file: BorrowedFd<'_>, options: &Options) -> Result<usize> {
+    // The seals are read before the size, which they then keep true.
+    let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    if !sealed && options.copy && options.memory != Memory::Posix {
+        let cause = "the peer's memory is not sealed, and ?copy trusts no peer";
+        let remedy = "drop ?memory=posix there, or add it here to trust the peer not to truncate";
+        return Err(Error::new(ErrorKind::Incompatible, cause).remedy(remedy));
+    }
+    // Any other kind of file, huge pages included, can fail a page fault.
+    let in_memory =
+        fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC as fs::FsWord);
+    let len = fs::fstat(file).ok().and_then(|found| usize::try_from(found.st_size).ok());
+    len.filter(|&len| len > 0 && (in_memory || !sealed))
+        .ok_or_else(|| Error::corrupt("shared memory"))
+}

@@ -1,0 +1,104 @@
+//! Decides when a sleeping side has to be woken. The waking itself is a packet on the socket.
+//!
+//! The sleeper raises its flag and then looks at the ring; the waker changes the ring and then
+//! looks at the flag. With a fence in the middle of both, at least one sees the other. A side that
+//! keeps busy takes the whole cost of that on itself: its flag promises a heavy fence before its
+//! next sleep, and the waker gets by with a light one.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::layout::{AWAKE, BUSY, Side};
+use super::region::Shared;
+
+/// Records without a sleep that make a side busy. A heavy fence interrupts other CPUs, so a
+/// channel that sleeps often should never need one.
+const BUSY_STREAK: u32 = 256;
+
+/// What must come between raising a flag and the last look at the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[must_use]
+pub enum Fence {
+    Plain,
+    Heavy,
+}
+
+impl Fence {
+    pub fn run<S: Shared>(self) {
+        match self {
+            Self::Plain => S::fence(),
+            Self::Heavy => S::heavy_fence(),
+        }
+    }
+}
+
+/// One side's own flag, and its view of the peer's.
+#[derive(Debug)]
+pub struct Bell<S> {
+    memory: S,
+    own: usize,
+    peer: usize,
+    /// Whether heavy fences work in this process, both given and taken.
+    enrolled: bool,
+    streak: u32,
+    /// The peer's flag when its bell was last rung.
+    rung: u64,
+}
+
+impl<S: Shared> Bell<S> {
+    pub fn new(memory: S, own: Side, peer: Side, enrolled: bool) -> Self {
+        Self { memory, own: own.flag, peer: peer.flag, enrolled, streak: 0, rung: AWAKE }
+    }
+
+    /// Carries the bell on in another process.
+    pub fn moved(&mut self, enrolled: bool) {
+        if self.streak == BUSY_STREAK {
+            self.raise(AWAKE).run::<S>();
+        }
+        self.enrolled = enrolled;
+    }
+
+    /// Asks to be woken when the peer's position reaches `position`.
+    pub fn raise(&mut self, position: u64) -> Fence {
+        self.memory.store(self.own, position, Relaxed);
+        if std::mem::take(&mut self.streak) == BUSY_STREAK { Fence::Heavy } else { Fence::Plain }
+    }
+
+    pub fn lower(&mut self) {
+        self.memory.store(self.own, AWAKE, Relaxed);
+    }
+
+    /// Call after moving to `position`, with the own flag lowered. True if the peer must be woken.
+    #[inline(always)]
+    pub fn must_ring(&mut self, position: u64) -> bool {
+        if self.streak < BUSY_STREAK && self.enrolled {
+            self.streak += 1;
+            if self.streak == BUSY_STREAK {
+                self.memory.store(self.own, BUSY, Relaxed);
+            }
+        }
+        S::light_fence();
+        if self.memory.load(self.peer, Relaxed) == BUSY && self.enrolled {
+            return false;
+        }
+        self.wanted(position)
+    }
+
+    fn wanted(&mut self, position: u64) -> bool {
+        S::fence();
+        let flag = self.memory.load(self.peer, Relaxed);
+        // No side waits for more than a lap, so a flag beyond that is damaged, and gets its ring.
+        let ahead = flag > position && flag - position <= self.memory.capacity() as u64;
+        // Positions only grow, so a peer that was woken for one never sleeps on it again.
+        if flag == AWAKE || flag == BUSY || flag == self.rung || ahead {
+            return false;
+        }
+        self.rung = flag;
+        true
+    }
+
+    /// Makes the next [`must_ring`](Self::must_ring) promise a heavy fence.
+    #[cfg(test)]
+    pub fn hurry(&mut self) {
+        self.streak = BUSY_STREAK - 1;
+    }
+}

@@ -1,0 +1,127 @@
+//! The owner's side of a name: takes connections in and reads their offers.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::net::Shutdown;
+
+use super::control::Control;
+use super::handshake::{Arrival, Offer};
+use super::layout::{RECEIVER, SENDER};
+use super::name::{Claim, Name};
+use crate::error::Doing;
+use crate::options::Options;
+use crate::sys::poller::{Poller, poll_one};
+use crate::sys::socket;
+use crate::{Address, ErrorKind, Result};
+
+#[derive(Debug)]
+pub struct Door {
+    listener: OwnedFd,
+    /// Connections whose offers have not been read yet.
+    callers: Vec<Control>,
+    /// Readable when the listener or a caller needs attention.
+    poller: Poller,
+    /// How many descriptors it takes to admit one caller.
+    needed_fds: usize,
+    options: Options,
+    _claim: Claim,
+}
+
+impl Door {
+    pub fn open(address: &Address, two_way: bool) -> Result<Self> {
+        let poller = Poller::new()?;
+        let claim = Name::resolve(address.name())?.claim()?;
+        let listener = claim.listen()?;
+        poller.add(&listener, 0)?;
+        // A socket, a pidfd and a ring's file. Two ways add a socket and a file.
+        let needed_fds = if two_way { 5 } else { 3 };
+        Ok(Self {
+            listener,
+            callers: Vec::new(),
+            poller,
+            needed_fds,
+            options: address.options,
+            _claim: claim,
+        })
+    }
+
+    pub fn has_callers(&self) -> bool {
+        !self.callers.is_empty()
+    }
+
+    /// Admits one peer, if any is ready. After `Exhausted` the peer is still waiting.
+    pub fn admit(&mut self) -> Result<Option<Arrival>> {
+        let mut index = 0;
+        while index < self.callers.len() || self.accept()? {
+            let offer = self.interview(index);
+            match &offer {
+                Err(error) if error.kind() == ErrorKind::Exhausted => return offer.map(|_| None),
+                Ok(None) if !self.callers[index].is_gone() => {
+                    index += 1;
+                    continue;
+                }
+                _ => {}
+            }
+            let control = self.callers.remove(index);
+            control.unwatch(&self.poller);
+            // One that went without an offer had sent nothing, and is not worth reporting.
+            if let Some(offer) = offer.inspect_err(|_| control.hang_up())? {
+                return Ok(Some(offer.accept(control)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn interview(&mut self, index: usize) -> Result<Option<Offer>> {
+        let control = &mut self.callers[index];
+        control.find_process(Some((&self.poller, 0)))?;
+        // Asked first, so that an offer made just before the end is not missed.
+        let ended = control.process_ended()?;
+        let offer = Offer::read(control, &self.options)?;
+        if ended && offer.is_none() {
+            control.give_up();
+        }
+        Ok(offer)
+    }
+
+    fn accept(&mut self) -> Result<bool> {
+        if poll_one(&self.listener, PollFlags::IN, Some(Duration::ZERO))?.is_empty() {
+            return Ok(false);
+        }
+        // A caller that cannot be seen through stays in the kernel's queue. That also leaves one
+        // descriptor free, which senders already here need for each new segment.
+        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.listener, 0));
+        drop(spare.collect::<Result<Vec<_>, _>>().doing("admit another peer")?);
+        let Some(socket) = socket::accept(&self.listener)? else { return Ok(false) };
+        let control = Control::new(socket);
+        control.watch(&self.poller, 0)?;
+        self.callers.push(control);
+        Ok(true)
+    }
+
+    /// Tells the peers that were never admitted that the owner closed, and did not die.
+    pub fn close(&mut self) {
+        let _ = rustix::net::shutdown(&self.listener, Shutdown::Both);
+        loop {
+            match self.admit() {
+                Ok(Some(arrival)) => {
+                    arrival.incoming.close(RECEIVER);
+                    arrival.outgoing.inspect(|link| link.close(SENDER));
+                }
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incompatible) => {}
+                Ok(None) | Err(_) => break,
+            }
+        }
+        self.callers.iter().for_each(Control::hang_up);
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

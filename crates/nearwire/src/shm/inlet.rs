@@ -1,0 +1,250 @@
+//! The receiving end of one sender's ring.
+
+use std::os::fd::AsFd;
+
+use super::backing;
+use super::bell::{Bell, Fence};
+use super::control::Watcher;
+use super::holdings::Holdings;
+use super::layout::{FIRST_LINE, RECEIVER, SENDER, kind};
+use super::link::Link;
+use super::region::Region;
+use super::ring::{Reader, Record};
+use super::spin::share_cpu;
+use crate::message::{Body, Message, Spares};
+use crate::options::Options;
+use crate::sys::barrier;
+use crate::{Error, ErrorKind, Result};
+
+/// What one turn of an inlet brought.
+pub enum Turn {
+    Message(Message),
+    Nothing,
+    /// The sender closed cleanly, and all its messages were taken.
+    Closed,
+    /// The sender died or broke the protocol.
+    Failed(Error),
+}
+
+#[derive(Debug)]
+pub struct Inlet {
+    ring: Reader<Region>,
+    bell: Bell<Region>,
+    /// Whether there is more to do than take records: the sender is gone, or `fault` is set.
+    stirred: bool,
+    fault: Option<Error>,
+    /// Whether the flag is up, so that only the bell brings this inlet another turn.
+    pub parked: bool,
+    /// The position at the last [`is_idle`](Self::is_idle).
+    seen: u64,
+    pub link: Link,
+    holdings: Holdings,
+}
+
+impl Inlet {
+    pub fn new(link: Link) -> Self {
+        Self {
+            ring: Reader::new(link.region.clone()),
+            bell: link.bell(RECEIVER, SENDER),
+            stirred: link.control.died_unseen(),
+            fault: None,
+            parked: false,
+            seen: u64::MAX,
+            holdings: Holdings::new(link.region.clone()),
+            link,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.ring.has_record() || self.stirred
+    }
+
+    /// Whether nothing was taken since the last call.
+    pub fn is_idle(&mut self) -> bool {
+        std::mem::replace(&mut self.seen, self.ring.position()) == self.ring.position()
+    }
+
+    #[inline]
+    pub fn shares_cpu(&self) -> bool {
+        share_cpu(&self.link.region, RECEIVER, SENDER)
+    }
+
+    pub fn holds_messages(&self) -> bool {
+        !self.holdings.is_empty()
+    }
+
+    pub fn raise_flag(&mut self) -> Fence {
+        self.bell.raise(self.ring.position() + 1)
+    }
+
+    pub fn lower_flag(&mut self) {
+        self.bell.lower();
+    }
+
+    pub fn arrive(&mut self, watcher: Watcher<'_>) -> Result<()> {
+        self.bell.moved(barrier::enrol());
+        self.link.control.find_process(watcher)?;
+        self.stirred |= self.link.control.died_unseen();
+        self.link.control.announce_move(true)
+    }
+
+    /// Looks for damage that would keep the ring empty for ever.
+    pub fn audit(&mut self) {
+        if self.ring.audit().is_err() {
+            self.stir(Error::corrupt("record header"));
+        }
+    }
+
+    /// Handles an event on the socket, or if `of_process`, on the pidfd.
+    pub fn hear(&mut self, of_process: bool, watcher: Watcher<'_>) {
+        match self.link.control.hear(of_process, watcher) {
+            // A sender publishes one parcel's record before it sends the next parcel.
+            Ok(false) if !self.ring.has_record() => self.stir(Error::corrupt("order of packets")),
+            Ok(_) => self.stirred |= self.link.control.is_gone(),
+            Err(error) => self.stir(error),
+        }
+    }
+
+    fn stir(&mut self, fault: Error) {
+        self.fault = Some(fault);
+        self.stirred = true;
+    }
+
+    /// Lends the next record to `take`, if it is an ordinary small message.
+    #[inline(always)]
+    pub fn take_plain<T>(
+        &mut self,
+        limit: usize,
+        take: impl FnOnce(&Record<'_, Region>) -> T,
+    ) -> Option<T> {
+        let record = self.ring.peek().ok()??;
+        if record.header().kind() != kind::PLAIN || record.header().len() > limit {
+            return None;
+        }
+        let taken = take(&record);
+        record.take();
+        self.after_record();
+        Some(taken)
+    }
+
+    #[inline(always)]
+    fn after_record(&mut self) {
+        if self.bell.must_ring(self.ring.position()) {
+            self.link.control.ring();
+        }
+    }
+
+    /// Takes a record of any kind, or reports the sender's end. After an `Err` the inlet goes on.
+    pub fn turn(
+        &mut self,
+        options: &Options,
+        spares: &mut Spares,
+        watcher: Watcher<'_>,
+    ) -> Result<Turn> {
+        match self.try_turn(options, spares, watcher) {
+            Err(error) if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::TooLarge) => {
+                Ok(Turn::Failed(error))
+            }
+            turn => turn,
+        }
+    }
+
+    fn try_turn(
+        &mut self,
+        options: &Options,
+        spares: &mut Spares,
+        watcher: Watcher<'_>,
+    ) -> Result<Turn> {
+        let Some(record) = self.ring.peek().map_err(|_| Error::corrupt("record header"))? else {
+            return self.after_last_record(watcher);
+        };
+        let header = record.header();
+        let control = &mut self.link.control;
+        // Whatever can fail for lack of resources comes before the record is taken.
+        let with_fds = header.kind() & kind::WITH_FDS != 0;
+        if with_fds {
+            control.parcel(watcher)?;
+        }
+        let body = match header.kind() & !kind::WITH_FDS {
+            kind::PLAIN => Some(spares.copy(record.payload())),
+            kind::POOLED => {
+                let place @ [_, _, len, _] = numbers(&record)?;
+                let copied =
+                    len <= options.max_message && (options.copy || self.holdings.is_full());
+                let copy =
+                    copied.then(|| spares.try_copy(self.holdings.view(place)?)).transpose()?;
+                // Once it is copied, holding it is only the way to return its ticket.
+                let held = self.holdings.hold(place)?;
+                Some(copy.unwrap_or(Body::Held(held)))
+            }
+            kind::ADD_SEGMENT => {
+                let [id] = numbers(&record)?;
+                let parcel = control.parcel(watcher)?;
+                let file =
+                    parcel.iter().flatten().next().ok_or_else(|| Error::corrupt("segment"))?;
+                let mapping = backing::map_segment(file.as_fd(), options)?;
+                *parcel = None;
+                self.holdings.set_segment(id, Some(mapping)).map(|()| None)?
+            }
+            kind::DROP_SEGMENT => {
+                let [id] = numbers(&record)?;
+                self.holdings.set_segment(id, None).map(|()| None)?
+            }
+            kind::SKIP => None,
+            _ => return Err(Error::corrupt("record header")),
+        };
+        let fds = if with_fds { control.parcel(watcher)?.take() } else { None };
+        record.take();
+        self.after_record();
+        let Some(body) = body else { return Ok(Turn::Nothing) };
+        let message = Message::new(header.tag(), body).with_fds(fds.unwrap_or_default());
+        if message.len() > options.max_message {
+            return Err(Error::too_large(message.len() as u64, options.max_message).remedy(
+                "it was skipped; raise ?max_message here, or give the sender the same limit",
+            ));
+        }
+        Ok(Turn::Message(message))
+    }
+
+    fn after_last_record(&mut self, watcher: Watcher<'_>) -> Result<Turn> {
+        if self.link.control.died_unseen() {
+            self.hear(true, watcher);
+        }
+        self.stirred = self.link.control.is_gone() || self.link.control.died_unseen();
+        if let Some(fault) = self.fault.take() {
+            return Err(fault);
+        }
+        if !self.link.control.is_gone() {
+            return Ok(Turn::Nothing);
+        }
+        // The mark is read first: it makes the records before it visible.
+        let closed = self.link.has_closed(SENDER)?;
+        if self.ring.has_record() {
+            return Ok(Turn::Nothing);
+        }
+        self.ring.audit().map_err(|_| Error::corrupt("record header"))?;
+        if closed {
+            return Ok(Turn::Closed);
+        }
+        let cause = format!("{} died", self.link.control.describe("sender"));
+        Err(Error::new(ErrorKind::PeerLost, cause)
+            .remedy("all that it sent has been received; restart it to go on"))
+    }
+}
+
+/// Copies a small message out of its record.
+#[inline(always)]
+pub fn copy_out(record: &Record<'_, Region>, spares: &mut Spares) -> Message {
+    let header = record.header();
+    let body = match record.first_line().first_chunk::<FIRST_LINE>() {
+        Some(line) if header.len() <= FIRST_LINE => Body::inline(line, header.len()),
+        _ => spares.copy(record.payload()),
+    };
+    Message::new(header.tag(), body)
+}
+
+fn numbers<const N: usize>(record: &Record<'_, Region>) -> Result<[usize; N]> {
+    let words = record.words().map_err(|_| Error::corrupt("record length"))?;
+    Ok(words.map(|word| usize::try_from(word).unwrap_or(usize::MAX)))
+}

@@ -1,0 +1,145 @@
+//! Every byte that two processes agree on. Changing any of it needs a new [`VERSION`].
+//!
+//! One direction of a connection is one socket and one region of shared memory. Each word of the
+//! region is a native `u64` with a single writer, and words that change often have 128 bytes to
+//! themselves, because processors fetch cache lines in pairs.
+//!
+//! ```text
+//! offset   written by  holds
+//!      0   sender      position: bytes put into the ring, ever
+//!    128   sender      flag, closed mark, CPU
+//!    256   receiver    position: bytes taken from the ring, ever
+//!    384   receiver    flag, closed mark, CPU
+//!    512   receiver    how many tickets it has returned, ever
+//!  4,096   receiver    the last 1,024 tickets that it returned
+//! 12,288   sender      the ring: `capacity` bytes of records
+//! ```
+//!
+//! A record starts on a cache line and never wraps. Its payload follows an 8-byte header:
+//!
+//! ```text
+//! bits  63..32  31..24  23..16  15..0
+//!       mark    kind    tag     payload length
+//! ```
+//!
+//! The mark is the record's line number, counted from 1 since the ring was made. Storing the
+//! header publishes the record.
+
+use std::ops::RangeInclusive;
+
+pub const VERSION: u32 = 1;
+
+pub const LINE: usize = 64;
+pub const CAPACITIES: RangeInclusive<usize> = 4 << 10..=1 << 30;
+
+/// Where one side keeps its words.
+#[derive(Clone, Copy, Debug)]
+pub struct Side {
+    pub position: usize,
+    /// [`AWAKE`], [`BUSY`], or the position of the peer at which this side wants the bell rung.
+    pub flag: usize,
+    /// 0 or [`CLOSED`].
+    pub closed: usize,
+    /// 1 + the CPU that this side last ran on. Only a hint.
+    pub cpu: usize,
+}
+
+pub const SENDER: Side = Side { position: 0, flag: 128, closed: 136, cpu: 144 };
+pub const RECEIVER: Side = Side { position: 256, flag: 384, closed: 392, cpu: 400 };
+pub const RETURN_COUNT: usize = 512;
+pub const RETURNS: usize = 4096;
+pub const RING: usize = RETURNS + TICKETS * 8;
+
+pub const AWAKE: u64 = 0;
+/// Awake, and promising a `membarrier` before the next sleep.
+pub const BUSY: u64 = u64::MAX;
+pub const CLOSED: u64 = u64::from_be_bytes(*b"finished");
+
+/// Each pooled message has a ticket, which the receiver returns when it is done with the memory.
+/// Half are for messages that wait in the ring, and half for those that the receiver holds.
+pub const TICKETS: usize = 1024;
+pub const SEGMENTS: usize = 1024;
+/// The ceiling of `max_message`.
+pub const LARGEST_MESSAGE: usize = if usize::BITS < 64 { 1 << 30 } else { (64u64 << 30) as usize };
+
+pub const HEADER: usize = 8;
+/// The payload bytes that share a cache line with the header.
+pub const FIRST_LINE: usize = LINE - HEADER;
+
+/// The longest payload that goes into a ring of `capacity` bytes. Longer ones go into the pool.
+pub fn longest_in_ring(capacity: usize) -> usize {
+    (capacity / 4).min(8 << 10)
+}
+
+/// The kinds of record. A payload of numbers is a run of native `u64`s.
+pub mod kind {
+    /// The payload is the message.
+    pub const PLAIN: u8 = 1;
+    /// The message is in the pool: segment, offset, length, ticket.
+    pub const POOLED: u8 = 2;
+    /// The next parcel on the socket is a new segment of the pool: segment.
+    pub const ADD_SEGMENT: u8 = 3;
+    /// The sender gave a segment up: segment.
+    pub const DROP_SEGMENT: u8 = 4;
+    /// Fills the ring to its end.
+    pub const SKIP: u8 = 5;
+    /// Added to `PLAIN` or `POOLED`: the next parcel on the socket goes with this message.
+    pub const WITH_FDS: u8 = 0x80;
+}
+
+/// The first byte of each packet on the socket.
+pub mod packet {
+    /// From the side that connects: its version as a big-endian `u32`, and the region's file. A
+    /// two-way connection adds the region and the socket of the other direction. The first five
+    /// bytes of this packet and of `REFUSAL` are the same in every version.
+    pub const HELLO: u8 = b'H';
+    /// The answer to a hello of another version: the owner's version.
+    pub const REFUSAL: u8 = b'V';
+    /// Look at the region again.
+    pub const BELL: u8 = b'B';
+    /// Descriptors for the next record that asks for a parcel.
+    pub const PARCEL: u8 = b'P';
+    /// This end is now in the process whose pidfd is attached, or with none, on its way there.
+    pub const MOVED: u8 = b'M';
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header(pub u64);
+
+impl Header {
+    #[inline]
+    pub fn new(position: u64, kind: u8, tag: u8, len: usize) -> Self {
+        Self(mark(position) << 32 | u64::from(kind) << 24 | u64::from(tag) << 16 | len as u64)
+    }
+
+    #[inline]
+    pub fn is_for(self, position: u64) -> bool {
+        self.0 >> 32 == mark(position)
+    }
+
+    #[inline]
+    pub fn kind(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
+
+    #[inline]
+    pub fn tag(self) -> u8 {
+        (self.0 >> 16) as u8
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        usize::from(self.0 as u16)
+    }
+}
+
+#[inline]
+fn mark(position: u64) -> u64 {
+    (position / LINE as u64 + 1) & 0xffff_ffff
+}
+
+/// The bytes of ring that a payload of `len` bytes takes.
+#[inline]
+pub fn footprint(len: usize) -> usize {
+    (HEADER + len + LINE - 1) & !(LINE - 1)
+}

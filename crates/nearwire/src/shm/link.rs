@@ -1,0 +1,40 @@
+//! One direction of a connection, as either side sees it.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::bell::Bell;
+use super::control::Control;
+use super::layout::{CLOSED, Side};
+use super::region::{Region, Shared};
+use crate::sys::barrier;
+use crate::{Error, Result};
+
+/// A region and its socket, before they become an [`Outlet`](super::Outlet) or an inlet.
+#[derive(Debug)]
+pub struct Link {
+    pub region: Region,
+    pub control: Control,
+}
+
+impl Link {
+    pub fn bell(&self, own: Side, peer: Side) -> Bell<Region> {
+        Bell::new(self.region.clone(), own, peer, barrier::enrol())
+    }
+
+    /// Whether `side` has closed cleanly. Everything that it did before is then visible.
+    pub fn has_closed(&self, side: Side) -> Result<bool> {
+        match self.region.load(side.closed, Acquire) {
+            0 => Ok(false),
+            CLOSED => Ok(true),
+            _ => Err(Error::corrupt("closed mark")),
+        }
+    }
+
+    /// Leaves cleanly. A panic is a crash, so the peer is told that this side was lost.
+    pub fn close(&self, own: Side) {
+        if !std::thread::panicking() {
+            self.region.store(own.closed, CLOSED, Release);
+        }
+        self.control.hang_up();
+    }
+}

@@ -1,0 +1,353 @@
+//! The sending end of a ring.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::bell::Bell;
+use super::layout::{self, LINE, RECEIVER, SENDER, TICKETS, kind, packet};
+use super::link::Link;
+use super::pool::{Chunk, Pool};
+use super::region::{Region, Shared};
+use super::ring::Writer;
+use super::spin::{Patience, share_cpu};
+use crate::deadline::Deadline;
+use crate::options::Options;
+use crate::sys::{Tick, barrier};
+use crate::{Error, ErrorKind, Result};
+
+/// The bytes of pooled messages that may wait for the receiver, unless `capacity` is more. Two
+/// messages may always wait, whatever their size.
+const QUEUED_BYTES: usize = 16 << 20;
+/// A sender that finds the channel full first waits this long for a quarter of it to clear, so
+/// that a slow receiver does not have to wake it for every message.
+const BATCH_WAIT: Duration = Duration::from_millis(2);
+/// Spins between looks at the receiver's position. Each look takes a cache line from it.
+const LOOK_EVERY: u32 = 16;
+
+#[derive(Debug)]
+pub struct Outlet {
+    ring: Writer<Region>,
+    bell: Bell<Region>,
+    longest_in_ring: usize,
+    /// When the receiver was last known to be there.
+    checked: Tick,
+    link: Link,
+    pool: Pool,
+    /// The end position and length of each pooled message that may still be in the ring.
+    queued: VecDeque<(u64, usize)>,
+    queued_bytes: usize,
+    /// The end position of the last message. Records about segments may follow it.
+    last_message: u64,
+    patience: Patience,
+    failure: Option<Error>,
+}
+
+impl Outlet {
+    pub fn new(link: Link, options: &Options) -> Self {
+        Self {
+            ring: Writer::new(link.region.clone()),
+            bell: link.bell(SENDER, RECEIVER),
+            longest_in_ring: layout::longest_in_ring(link.region.capacity()),
+            checked: Tick::STALE,
+            pool: Pool::new(link.region.clone(), options),
+            link,
+            queued: VecDeque::new(),
+            queued_bytes: 0,
+            last_message: 0,
+            patience: Patience::new(options.wait),
+            failure: None,
+        }
+    }
+
+    /// Sends a small message on a busy channel that has room. False if that is not the case.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
+        let clear = payload.len() <= self.longest_in_ring && self.is_checked();
+        if clear && self.ring.has_room(payload.len()) {
+            self.push_message(kind::PLAIN, tag, payload);
+            return true;
+        }
+        false
+    }
+
+    pub fn send(
+        &mut self,
+        tag: u8,
+        payload: &[u8],
+        fds: &[BorrowedFd<'_>],
+        mut deadline: Deadline,
+    ) -> Result<()> {
+        self.check()?;
+        let deadline = &mut deadline;
+        if payload.len() <= self.longest_in_ring {
+            let room = self.ring.room_at(payload.len());
+            self.wait_for_room(room, self.ring_batch(), deadline)?;
+            let kind = kind::PLAIN | self.send_parcel(fds, deadline)?;
+            self.push_message(kind, tag, payload);
+            return Ok(());
+        }
+        self.wait_for_queue(payload.len(), deadline)?;
+        let mut chunk = self.allocate(payload.len())?;
+        chunk.bytes_mut()[..payload.len()].copy_from_slice(payload);
+        self.push_chunk(tag, chunk, payload.len(), fds, deadline)
+    }
+
+    pub fn loan(&mut self, len: usize) -> Result<Chunk> {
+        self.check()?;
+        self.allocate(len)
+    }
+
+    pub fn owns(&self, chunk: &Chunk) -> bool {
+        self.pool.owns(chunk) && chunk.is_here()
+    }
+
+    pub fn send_chunk(&mut self, tag: u8, chunk: Chunk, len: usize) -> Result<()> {
+        self.check()?;
+        self.wait_for_queue(len, &mut Deadline::Never)?;
+        self.push_chunk(tag, chunk, len, &[], &mut Deadline::Never)
+    }
+
+    /// Waits until the receiver has taken every message.
+    pub fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
+        match self.wait_until(self.last_message, &mut deadline)? {
+            true => Ok(()),
+            false => Err(Error::of(ErrorKind::TimedOut)),
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.link.close(SENDER);
+    }
+
+    /// Prepares this end to go on in another process.
+    pub fn depart(&mut self) -> Result<()> {
+        if self.pool.has_loans() {
+            return Err(Error::new(ErrorKind::InUse, "this end has loans")
+                .remedy("send or drop them first"));
+        }
+        self.link.control.announce_move(false)
+    }
+
+    pub fn arrive(&mut self) -> Result<()> {
+        self.bell.moved(barrier::enrol());
+        self.pool.moved();
+        self.checked = Tick::STALE;
+        self.link.control.find_process(None)?;
+        self.link.control.announce_move(true)
+    }
+
+    #[inline(always)]
+    fn is_checked(&self) -> bool {
+        self.link.region.load(RECEIVER.closed, Relaxed) == 0 && self.checked == Tick::now()
+    }
+
+    /// Fails if the receiver is gone. A sender that never has to wait would otherwise go on
+    /// filling the ring of a dead one, so once a tick this asks the kernel, and tidies the pool.
+    fn check(&mut self) -> Result<()> {
+        if self.is_checked() {
+            return Ok(());
+        }
+        let now = Tick::now();
+        self.sleep(Some(Duration::ZERO))?;
+        self.refresh()?;
+        self.fail_if_gone()?;
+        share_cpu(&self.link.region, SENDER, RECEIVER);
+        self.pool.reclaim().map_err(|error| self.fail(error))?;
+        self.pool.trim(now);
+        while self.ring.has_room(0)
+            && let Some(id) = self.pool.next_dropped()
+        {
+            self.push_numbers(kind::DROP_SEGMENT, 0, [id]);
+        }
+        self.checked = now;
+        Ok(())
+    }
+
+    fn fail_if_gone(&mut self) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let closed = self.link.has_closed(RECEIVER).map_err(|error| self.fail(error))?;
+        if !closed && !self.link.control.is_gone() {
+            return Ok(());
+        }
+        let receiver = self.link.control.describe("receiver");
+        let (kind, went) =
+            if closed { (ErrorKind::Closed, "closed") } else { (ErrorKind::PeerLost, "died") };
+        let unread =
+            if self.refresh()? < self.last_message { " before it took every message" } else { "" };
+        Err(self.fail(Error::new(kind, format!("{receiver} {went}{unread}"))))
+    }
+
+    /// Makes an error final, unless trying again could help.
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Full | ErrorKind::TimedOut) {
+            self.link.control.hang_up();
+            self.checked = Tick::STALE;
+            return self.failure.get_or_insert(error).clone();
+        }
+        error
+    }
+
+    fn refresh(&mut self) -> Result<u64> {
+        self.ring.refresh().map_err(|_| self.fail(Error::corrupt("position in the ring")))
+    }
+
+    fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.link.control.sleep(timeout).map_err(|error| self.fail(error))
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Chunk> {
+        self.pool.reclaim().map_err(|error| self.fail(error))?;
+        self.pool.allocate(len, Tick::now())
+    }
+
+    /// The receiver's position once a quarter of the ring is free.
+    fn ring_batch(&self) -> u64 {
+        self.ring.position().saturating_sub(self.link.region.capacity() as u64 / 4 * 3)
+    }
+
+    /// Waits until a pooled message of `len` bytes may be queued, with a new segment before it.
+    fn wait_for_queue(&mut self, len: usize, deadline: &mut Deadline) -> Result<()> {
+        let capacity = self.link.region.capacity();
+        while let Some(&(end, len)) = self.queued.front()
+            && end <= self.ring.taken()
+        {
+            self.queued.pop_front();
+            self.queued_bytes -= len;
+        }
+        let mut room = (self.ring.position() + 2 * LINE as u64).saturating_sub(capacity as u64);
+        let mut batch = self.ring_batch();
+        let (mut count, mut bytes) = (self.queued.len(), self.queued_bytes);
+        for &(end, first) in &self.queued {
+            if count < 2 || (count < TICKETS / 2 - 1 && bytes + len <= QUEUED_BYTES.max(capacity)) {
+                break;
+            }
+            (count, bytes) = (count - 1, bytes - first);
+            room = room.max(end);
+            batch = batch.max(self.queued[self.queued.len() / 4].0);
+        }
+        self.wait_for_room(room, batch, deadline)
+    }
+
+    /// Waits until the receiver reaches `room`, and for a moment until it reaches `batch`.
+    fn wait_for_room(&mut self, room: u64, batch: u64, deadline: &mut Deadline) -> Result<()> {
+        if room <= self.ring.taken() {
+            return Ok(());
+        }
+        let brief = deadline.within(BATCH_WAIT);
+        if batch > room && !brief.is_zero() && self.refresh()? < room {
+            self.wait_until(batch, &mut Deadline::In(brief))?;
+        }
+        if self.wait_until(room, deadline)? { Ok(()) } else { Err(deadline.no_room()) }
+    }
+
+    /// Waits until the receiver reaches `position`. False if the deadline passes first.
+    fn wait_until(&mut self, position: u64, deadline: &mut Deadline) -> Result<bool> {
+        loop {
+            // Gone first and the position second, or a receiver's last step could be missed.
+            let alive = self.fail_if_gone();
+            if self.ring.taken() >= position || self.refresh()? >= position {
+                return Ok(true);
+            }
+            alive?;
+            if self.spin_until(position, deadline)? {
+                return Ok(true);
+            }
+            let left = deadline.left();
+            if left == Some(Duration::ZERO) {
+                if self.checked != Tick::now() {
+                    self.sleep(left)?;
+                }
+                if !self.link.control.is_gone() {
+                    return Ok(false);
+                }
+            } else if self.patience.sleeps() {
+                self.bell.raise(position).run::<Region>();
+                // The flag is up before this last look; otherwise a step in between rings no bell.
+                let slept = if self.refresh()? < position { self.sleep(left) } else { Ok(()) };
+                self.bell.lower();
+                slept?;
+            } else {
+                self.sleep(Some(Duration::ZERO))?;
+            }
+        }
+    }
+
+    fn spin_until(&mut self, position: u64, deadline: &mut Deadline) -> Result<bool> {
+        let last_len = self.queued.back().map_or(0, |&(_, len)| len);
+        let Some(mut spin) = self.patience.begin(last_len, deadline) else { return Ok(false) };
+        let (mut turn, mut crowded) = (0u32, false);
+        while spin.pause(deadline, || {
+            crowded = share_cpu(&self.link.region, SENDER, RECEIVER);
+            crowded
+        }) {
+            turn += 1;
+            if (crowded || turn.is_multiple_of(LOOK_EVERY)) && self.refresh()? >= position {
+                self.patience.hit(&spin);
+                return Ok(true);
+            }
+        }
+        self.patience.miss();
+        Ok(false)
+    }
+
+    /// Sends descriptors ahead of their record, and gives the bit that makes it ask for them.
+    fn send_parcel(&mut self, fds: &[BorrowedFd<'_>], deadline: &mut Deadline) -> Result<u8> {
+        if fds.is_empty() {
+            return Ok(0);
+        }
+        if self.link.control.send(&[packet::PARCEL], fds, deadline)? {
+            return Ok(kind::WITH_FDS);
+        }
+        self.sleep(Some(Duration::ZERO))?;
+        self.fail_if_gone()?;
+        Err(self.fail(Error::of(ErrorKind::PeerLost)))
+    }
+
+    fn push_chunk(
+        &mut self,
+        tag: u8,
+        chunk: Chunk,
+        len: usize,
+        fds: &[BorrowedFd<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<()> {
+        let (segment, offset) = (chunk.segment(), chunk.offset());
+        if let Some(file) = self.pool.take_unsent_file(segment) {
+            if let Err(error) = self.send_parcel(&[file.as_fd()], deadline) {
+                self.pool.keep_unsent_file(segment, file);
+                return Err(error);
+            }
+            self.push_numbers(kind::ADD_SEGMENT, 0, [segment]);
+        }
+        let kind = kind::POOLED | self.send_parcel(fds, deadline)?;
+        let ticket = self.pool.issue_ticket(chunk).map_err(|error| self.fail(error))?;
+        self.push_numbers(kind, tag, [segment, offset, len, ticket]);
+        self.last_message = self.ring.position();
+        self.queued.push_back((self.last_message, len));
+        self.queued_bytes += len;
+        Ok(())
+    }
+
+    fn push_numbers<const N: usize>(&mut self, kind: u8, tag: u8, numbers: [usize; N]) {
+        self.push(kind, tag, numbers.map(|number| (number as u64).to_ne_bytes()).as_flattened());
+    }
+
+    #[inline(always)]
+    fn push_message(&mut self, kind: u8, tag: u8, payload: &[u8]) {
+        self.push(kind, tag, payload);
+        self.last_message = self.ring.position();
+    }
+
+    #[inline(always)]
+    fn push(&mut self, kind: u8, tag: u8, payload: &[u8]) {
+        self.ring.push(kind, tag, payload);
+        if self.bell.must_ring(self.ring.position()) && !self.link.control.ring() {
+            self.checked = Tick::STALE;
+        }
+    }
+}

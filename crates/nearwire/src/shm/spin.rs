@@ -1,0 +1,117 @@
+//! How long to spin before sleeping.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::layout::Side;
+use super::region::{Region, Shared};
+use crate::Wait;
+use crate::deadline::Deadline;
+
+/// It must outlast the peer's wake-up, which takes up to 35 µs on virtual machines. Otherwise two
+/// sides that once fall asleep go on sleeping for every message.
+const BUDGET: Duration = Duration::from_micros(80);
+/// A peer that copies large messages needs time in proportion, so the budget grows by a
+/// nanosecond for each two bytes of the last message, up to this.
+const LONGEST_BUDGET: Duration = Duration::from_millis(2);
+/// Spins that may fail in a row before waits start going straight to sleep.
+const FREE_MISSES: u32 = 2;
+/// When spinning keeps failing, one wait in 2 to this power still tries it.
+const RAREST_PROBE: u32 = 7;
+/// Pauses between looks at the clock.
+const BURST: u32 = 64;
+
+/// What one end has learned about whether spinning pays.
+#[derive(Debug)]
+pub struct Patience {
+    wait: Wait,
+    misses: u32,
+    skips: u32,
+}
+
+impl Patience {
+    pub fn new(wait: Wait) -> Self {
+        Self { wait, misses: 0, skips: 0 }
+    }
+
+    pub fn sleeps(&self) -> bool {
+        self.wait != Wait::Spin
+    }
+
+    /// Starts a spin, unless this wait should go straight to sleep.
+    #[inline]
+    pub fn begin(&mut self, last_len: usize, deadline: &Deadline) -> Option<Spin> {
+        match (self.wait, deadline) {
+            (Wait::Sleep, _) | (_, Deadline::Now) => return None,
+            (Wait::Auto, _) if self.skips > 0 => {
+                self.skips -= 1;
+                return None;
+            }
+            _ => {}
+        }
+        Some(Spin { last_len, pauses: 0, until: None, crowded: false })
+    }
+
+    /// The spin found what it waited for.
+    #[inline]
+    pub fn hit(&mut self, spin: &Spin) {
+        // A yield that gave a whole time slice to a third task was worse than a sleep.
+        if spin.crowded && spin.until.is_some_and(|until| Instant::now() > until) {
+            self.miss();
+        } else {
+            self.misses = 0;
+        }
+    }
+
+    pub fn miss(&mut self) {
+        self.misses = (self.misses + 1).min(FREE_MISSES + RAREST_PROBE);
+        self.skips = (1 << self.misses.saturating_sub(FREE_MISSES)) - 1;
+    }
+}
+
+/// One stretch of spinning.
+#[derive(Debug)]
+pub struct Spin {
+    last_len: usize,
+    pauses: u32,
+    until: Option<Instant>,
+    crowded: bool,
+}
+
+impl Spin {
+    /// Waits a moment, or says false when the time is up. `crowded` tells whether the peer needs
+    /// this very CPU, in which case spinning would only keep it from running.
+    #[inline(always)]
+    pub fn pause(&mut self, deadline: &mut Deadline, crowded: impl FnOnce() -> bool) -> bool {
+        if self.pauses.is_multiple_of(BURST) {
+            self.crowded = crowded();
+            if (self.crowded || self.pauses > 0) && !self.in_time(deadline) {
+                return false;
+            }
+            if self.crowded {
+                rustix::thread::sched_yield();
+                return true;
+            }
+        }
+        self.pauses += 1;
+        std::hint::spin_loop();
+        true
+    }
+
+    fn in_time(&mut self, deadline: &mut Deadline) -> bool {
+        let now = Instant::now();
+        let budget = (BUDGET + Duration::from_nanos(self.last_len as u64 / 2)).min(LONGEST_BUDGET);
+        now < *self.until.get_or_insert_with(|| now + deadline.within(budget))
+    }
+}
+
+/// Tells the peer which CPU this side runs on, and says whether the peer last ran there too.
+#[inline]
+pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
+    let cpu = rustix::thread::sched_getcpu() as u64 + 1;
+    // The peer reads this line for every message, so it is written only on a change.
+    if region.load(own.cpu, Relaxed) != cpu {
+        region.store(own.cpu, cpu, Relaxed);
+    }
+    region.load(peer.cpu, Relaxed) == cpu
+}

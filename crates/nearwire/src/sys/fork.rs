@@ -1,0 +1,66 @@
+//! Tells a forked child from the process that made a handle, without a system call.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use crate::{Error, ErrorKind, Result};
+
+/// How many forks lie between the first process that used Nearwire and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+static WATCHING: AtomicBool = AtomicBool::new(false);
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin(u32);
+
+impl Origin {
+    #[inline]
+    pub fn here() -> Self {
+        // Not a `Once`, which a fork could leave locked. A second handler only counts twice.
+        if !WATCHING.load(Ordering::Acquire) {
+            // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
+            let added = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
+            WATCHING.fetch_or(added, Ordering::Release);
+        }
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_here(self) -> bool {
+        self.0 == GENERATION.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.is_here() { Ok(()) } else { Err(Error::of(ErrorKind::Forked)) }
+    }
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+}
+
+/// A value of which each process has its own. A forked child starts afresh, because its copy may
+/// hold a lock whose thread did not come along.
+pub struct PerProcess<T>(std::sync::atomic::AtomicPtr<(Origin, T)>);
+
+impl<T: Default + Send + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(std::sync::atomic::AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let seen = self.0.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or comes from the box below, which is never freed.
+            match unsafe { seen.as_ref() } {
+                Some((origin, value)) if origin.is_here() => return value,
+                _ => {
+                    let fresh = Box::into_raw(Box::new((Origin::here(), T::default())));
+                    let _ =
+                        self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Waiting for descriptors. A signal ends a wait early with no events, and callers loop.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::error::Doing;
+
+/// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
+const BATCH: usize = 256;
+
+/// Waits up to `timeout` for any of `fds`.
+pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
+    match rustix::event::poll(fds, timeout.map(timespec).as_ref()) {
+        Err(Errno::INTR) => Ok(false),
+        ready => Ok(ready.doing("poll")? > 0),
+    }
+}
+
+/// Waits up to `timeout` for `flags` on one descriptor, and gives what happened to it.
+pub fn poll_one(fd: impl AsFd, flags: PollFlags, timeout: Option<Duration>) -> Result<PollFlags> {
+    let mut fds = [PollFd::new(&fd, flags)];
+    poll(&mut fds, timeout)?;
+    Ok(fds[0].revents())
+}
+
+/// Caps a timeout at a day, which every kernel interface can express.
+fn timespec(timeout: Duration) -> Timespec {
+    Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos() as _ }
+}
+
+/// A level-triggered epoll set of readable descriptors.
+pub struct Poller {
+    epoll: OwnedFd,
+    events: Vec<Event>,
+}
+
+impl Poller {
+    pub fn new() -> Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC).doing("create an epoll set")?;
+        Ok(Self { epoll, events: Vec::with_capacity(BATCH) })
+    }
+
+    pub fn add(&self, fd: impl AsFd, key: usize) -> Result<()> {
+        epoll::add(&self.epoll, fd, EventData::new_u64(key as u64), EventFlags::IN)
+            .doing("watch a descriptor")
+    }
+
+    /// Closing a descriptor is not enough: a forked child's copy would keep it in the set.
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
+    pub fn wait(&mut self, mut timeout: Option<Duration>) -> Result<()> {
+        self.events.clear();
+        // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
+        if let Some(left) = &mut timeout {
+            if left.as_millis() == 0 && !left.is_zero() {
+                poll_one(&self.epoll, PollFlags::IN, Some(*left))?;
+            }
+            *left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
+        }
+        let timeout = timeout.map(timespec);
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref()) {
+            Err(Errno::INTR) => Ok(()),
+            ready => ready.map(drop).doing("wait on an epoll set"),
+        }
+    }
+
+    pub fn next_key(&mut self) -> Option<usize> {
+        self.events.pop().map(|event| event.data.u64() as usize)
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl fmt::Debug for Poller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.epoll.fmt(f)
+    }
+}

@@ -1,0 +1,72 @@
+//! Finds the process behind a Unix socket, as a pidfd that turns readable when it ends.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+
+use crate::{Error, Result};
+
+/// Linux 6.5. The number is the same on every architecture that Rust has `std` for but SPARC.
+const SO_PEERPIDFD: libc::c_int = 77;
+
+#[derive(Clone, Debug)]
+pub enum Process {
+    Watched(Arc<OwnedFd>),
+    /// This process itself, or one that the kernel will not show. Only a hang-up tells its end.
+    Unwatched,
+    Dead,
+}
+
+impl Process {
+    pub fn own() -> Result<Self> {
+        Self::from_call(pidfd_open(getpid(), PidfdFlags::empty()))
+    }
+
+    /// The process that connected, listened on or created the other end of `socket`.
+    pub fn behind(socket: BorrowedFd<'_>) -> Result<Self> {
+        let pid = peer_pid(socket);
+        if pid == Some(getpid()) {
+            return Ok(Self::Unwatched);
+        }
+        match (option(socket, SO_PEERPIDFD, -1), pid) {
+            // SAFETY: the kernel just opened this descriptor for us.
+            (Ok(fd), _) => Ok(Self::Watched(unsafe { OwnedFd::from_raw_fd(fd) }.into())),
+            (Err(Errno::NOPROTOOPT), Some(pid)) => {
+                Self::from_call(pidfd_open(pid, PidfdFlags::empty()))
+            }
+            (Err(errno), _) => Self::from_call(Err(errno)),
+        }
+    }
+
+    fn from_call(pidfd: Result<OwnedFd, Errno>) -> Result<Self> {
+        match pidfd {
+            Ok(pidfd) => Ok(Self::Watched(pidfd.into())),
+            // Kernels differ in which of these they give for a process that was reaped.
+            Err(Errno::SRCH | Errno::INVAL) => Ok(Self::Dead),
+            Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+                Err(Error::os("watch the peer's process", errno))
+            }
+            Err(_) => Ok(Self::Unwatched),
+        }
+    }
+}
+
+/// The peer's process id, unless it lives in a namespace that this process cannot see into.
+pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
+    let nobody = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    Pid::from_raw(option(socket, libc::SO_PEERCRED, nobody).ok()?.pid)
+}
+
+/// Reads a socket option into a `T` that is made of plain integers.
+fn option<T: Copy>(socket: BorrowedFd<'_>, name: libc::c_int, mut value: T) -> Result<T, Errno> {
+    let mut len = size_of::<T>() as libc::socklen_t;
+    let place = (&raw mut value).cast();
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, place, &mut len) } {
+        0 => Ok(value),
+        _ => Err(super::last_errno()),
+    }
+}

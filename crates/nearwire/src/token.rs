@@ -1,0 +1,56 @@
+//! Which process an end belongs to, and how it changes hands.
+
+use std::os::fd::OwnedFd;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::error::Doing;
+use crate::sys::fork::Origin;
+use crate::{Error, ErrorKind, Result};
+
+/// A [`Sender`](crate::Sender) or [`Receiver`](crate::Receiver) on its way across a `fork`.
+///
+/// After the fork one process opens the token and the other drops it. The peer notices nothing,
+/// unless every copy is dropped: then it finds this end lost.
+#[derive(Debug)]
+pub struct Token<End> {
+    pub(crate) end: End,
+    pub(crate) ticket: OwnedFd,
+}
+
+/// A descriptor that can be read once, by whichever process comes first.
+pub(crate) fn ticket() -> Result<OwnedFd> {
+    eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an eventfd")
+}
+
+pub(crate) fn named() -> Error {
+    Error::new(ErrorKind::Unsupported, "the owner of a name cannot become a token")
+        .remedy("open the name after forking")
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Tenure {
+    Of(Origin),
+    /// Inside a token, and nobody's.
+    Travelling,
+}
+
+impl Tenure {
+    pub fn redeem(ticket: &OwnedFd) -> Result<Self> {
+        match rustix::io::read(ticket, &mut [0; 8]) {
+            Ok(_) => Ok(Self::Of(Origin::here())),
+            Err(_) => Err(Error::new(ErrorKind::InUse, "another process has opened this token")
+                .remedy("open it on one side of the fork, and drop it on the other")),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_here(self) -> bool {
+        matches!(self, Self::Of(origin) if origin.is_here())
+    }
+
+    #[inline(always)]
+    pub fn check(self) -> Result<()> {
+        if self.is_here() { Ok(()) } else { Err(Error::of(ErrorKind::Forked)) }
+    }
+}
