@@ -77,6 +77,11 @@ impl Address {
         &self.name
     }
 
+    /// The longest message that this address allows, in bytes.
+    pub fn message_limit(&self) -> usize {
+        self.options.max_message
+    }
+
     /// Sets `wait`.
     pub fn wait(self, wait: Wait) -> Result<Self> {
         self.with("wait", word_for(wait, &WAITS))

@@ -1,0 +1,66 @@
+//! The `nearwire` command.
+
+mod bench;
+mod recv;
+mod send;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use nearwire::ErrorKind;
+use nearwire_bench::{Channel, Job, WORKER};
+
+/// Moves messages between Linux processes.
+#[derive(Parser)]
+#[command(name = "nearwire", version, after_help = EXAMPLE)]
+enum Cli {
+    /// Own an address and print the messages sent to it, one a line
+    Recv(recv::Args),
+    /// Send messages to an address, and wait until they are taken
+    Send(send::Args),
+    /// Measure each scheme on this machine
+    Bench(bench::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(name = WORKER, hide = true)]
+    Worker { job: String },
+}
+
+const EXAMPLE: &str = "\
+Example, in two terminals and in either order:
+  nearwire recv shm://demo
+  nearwire send shm://demo hello";
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    // Whoever read the output has seen enough, as in `nearwire recv … | head -1`.
+    if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    complain(format_args!("{error:#}"));
+    match error.downcast_ref().map(nearwire::Error::kind) {
+        Some(ErrorKind::InvalidAddress) => ExitCode::from(2),
+        _ => ExitCode::FAILURE,
+    }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    match cli {
+        Cli::Recv(args) => recv::run(&args),
+        Cli::Send(args) => send::run(&args),
+        Cli::Bench(args) => bench::run(args),
+        Cli::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "nearwire", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+        Cli::Worker { job } => nearwire_bench::work::<Channel>(&Job::parse(&job)?),
+    }
+}
+
+/// Prints to standard error, and unlike `eprintln!` survives its being closed.
+fn complain(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "nearwire: {text}");
+}

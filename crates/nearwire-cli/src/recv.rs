@@ -1,0 +1,73 @@
+//! `nearwire recv`.
+
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nearwire::{ErrorKind, Receiver};
+use nearwire_wire::units::parse_duration;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to receive, such as shm://demo or unix:///tmp/demo.sock
+    address: String,
+    /// End after N messages, and not before
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Fail when no message comes for this long, such as 5s or 250ms
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
+    timeout: Option<Duration>,
+    /// Print no newline after each message
+    #[arg(long)]
+    raw: bool,
+    /// Keep waiting for new senders after one closes or dies
+    #[arg(long)]
+    follow: bool,
+}
+
+const OUTPUT: &str = "cannot write to standard output";
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut rx = Receiver::open(&args.address)?;
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let (mut received, mut failures) = (0, 0);
+    while args.count != Some(received) {
+        let message = match rx.try_recv().transpose() {
+            Some(message) => message,
+            None => {
+                out.flush().context(OUTPUT)?;
+                rx.recv_timeout(args.timeout.unwrap_or(Duration::MAX))
+            }
+        };
+        let error = match message {
+            Ok(message) => {
+                let end: &[u8] = if args.raw { b"" } else { b"\n" };
+                out.write_all(&message).and_then(|()| out.write_all(end)).context(OUTPUT)?;
+                received += 1;
+                continue;
+            }
+            Err(error) => error,
+        };
+        out.flush().context(OUTPUT)?;
+        match error.kind() {
+            ErrorKind::Closed if args.follow || args.count.is_some() => {}
+            ErrorKind::Closed => break,
+            // One sender's trouble is no reason to drop what the others sent.
+            ErrorKind::PeerLost
+            | ErrorKind::Corrupt
+            | ErrorKind::Incompatible
+            | ErrorKind::TooLarge
+                if args.follow || rx.senders() > 0 =>
+            {
+                crate::complain(error);
+                failures += 1;
+            }
+            _ => return Err(error.into()),
+        }
+    }
+    out.flush().context(OUTPUT)?;
+    if failures > 0 {
+        bail!("{}: not every sender's messages arrived", rx.address());
+    }
+    Ok(())
+}
