@@ -24,7 +24,10 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
     let follows = std::env::var_os(FOLLOWER).is_some();
     pin(job.cpus[usize::from(follows)])?;
     if follows {
-        println!("{}", Side::new(job, P::follow(job)?)?.follow()?.as_nanos());
+        let mut side = Side::new(job, P::follow(job)?)?;
+        println!("{}", side.follow()?.as_nanos());
+        // Some subjects lose the last answer if its sender leaves before it is read.
+        side.port.recv(&mut side.buffer)?;
         return Ok(());
     }
     let mut command = job.command()?;
@@ -32,6 +35,7 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
     let (port, follower) = P::lead(job, command)?;
     let mut side = Side::new(job, port)?;
     let (mut outcome, count) = side.lead()?;
+    side.send(LAST)?;
     let output = follower.wait_with_output()?;
     let follower_cpu: f64 =
         String::from_utf8(output.stdout)?.trim().parse().context("the follower failed")?;

@@ -1,0 +1,146 @@
+//! The floors: a spinning ring and a pipe, with no framing, no checks and no care for a dead peer.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::process::{Child, Command};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use anyhow::Result;
+use nearwire_bench::{Job, Port};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+/// Tells the follower where to open one of the leader's descriptors.
+fn share(follower: &mut Command, variable: &str, fd: &impl AsRawFd) {
+    follower.env(variable, format!("/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd()));
+}
+
+fn shared(variable: &str, read: bool, write: bool) -> Result<File> {
+    Ok(File::options().read(read).write(write).open(std::env::var(variable)?)?)
+}
+
+pub struct Pipe {
+    output: File,
+    input: File,
+    _theirs: Option<[OwnedFd; 2]>,
+}
+
+impl Port for Pipe {
+    fn lead(_: &Job, mut follower: Command) -> Result<(Self, Child)> {
+        let ((their_input, output), (input, their_output)) = (std::io::pipe()?, std::io::pipe()?);
+        share(&mut follower, "BARE_INPUT", &their_input);
+        share(&mut follower, "BARE_OUTPUT", &their_output);
+        let (output, input) = (OwnedFd::from(output).into(), OwnedFd::from(input).into());
+        Ok((
+            Self { output, input, _theirs: Some([their_input.into(), their_output.into()]) },
+            follower.spawn()?,
+        ))
+    }
+
+    fn follow(_: &Job) -> Result<Self> {
+        let (output, input) =
+            (shared("BARE_OUTPUT", false, true)?, shared("BARE_INPUT", true, false)?);
+        Ok(Self { output, input, _theirs: None })
+    }
+
+    fn send(&mut self, message: &[u8]) -> Result<()> {
+        Ok(self.output.write_all(message)?)
+    }
+
+    fn recv(&mut self, into: &mut [u8]) -> Result<()> {
+        Ok(self.input.read_exact(into)?)
+    }
+}
+
+/// One direction: the reader's count, and after 4 KiB, slots that each start with their number.
+struct Lane {
+    base: *mut u8,
+    stride: usize,
+    slots: u64,
+    count: u64,
+    /// The writer's last sight of the reader's count.
+    taken: u64,
+}
+
+impl Lane {
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: callers pass aligned offsets inside the lane, which is never unmapped.
+        unsafe { AtomicU64::from_ptr(self.base.add(offset).cast()) }
+    }
+
+    fn slot(&self) -> usize {
+        4096 + (self.count & (self.slots - 1)) as usize * self.stride
+    }
+}
+
+pub struct Ring {
+    outgoing: Lane,
+    incoming: Lane,
+    _file: File,
+}
+
+impl Ring {
+    fn map(job: &Job, file: File, [outgoing, incoming]: [usize; 2]) -> Result<Self> {
+        let stride = (job.size + 8).next_multiple_of(64);
+        let slots = ((1 << 20) / stride).max(4).next_power_of_two();
+        let lane_len = 4096 + slots * stride;
+        file.set_len(2 * lane_len as u64)?;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        // SAFETY: with a null hint the kernel picks addresses that nothing else uses.
+        let base = unsafe { mmap(std::ptr::null_mut(), 2 * lane_len, access, flags, &file, 0) }?;
+        let lane = |index: usize| {
+            let base = base.cast::<u8>().wrapping_add(index * lane_len);
+            Lane { base, stride, slots: slots as u64, count: 0, taken: 0 }
+        };
+        Ok(Self { outgoing: lane(outgoing), incoming: lane(incoming), _file: file })
+    }
+}
+
+impl Port for Ring {
+    fn lead(job: &Job, mut follower: Command) -> Result<(Self, Child)> {
+        let file = File::from(memfd_create("bare", MemfdFlags::CLOEXEC)?);
+        share(&mut follower, "BARE_RING", &file);
+        Ok((Self::map(job, file, [0, 1])?, follower.spawn()?))
+    }
+
+    fn follow(job: &Job) -> Result<Self> {
+        Self::map(job, shared("BARE_RING", true, true)?, [1, 0])
+    }
+
+    #[inline]
+    fn send(&mut self, message: &[u8]) -> Result<()> {
+        let lane = &mut self.outgoing;
+        while lane.count - lane.taken >= lane.slots {
+            lane.taken = lane.word(0).load(Acquire);
+            std::hint::spin_loop();
+        }
+        // SAFETY: the reader has left this slot, and the message has the size that it was made for.
+        unsafe {
+            lane.base.add(lane.slot() + 8).copy_from_nonoverlapping(message.as_ptr(), message.len())
+        };
+        lane.word(lane.slot()).store(lane.count + 1, Release);
+        lane.count += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn recv(&mut self, into: &mut [u8]) -> Result<()> {
+        let lane = &mut self.incoming;
+        while lane.word(lane.slot()).load(Acquire) != lane.count + 1 {
+            std::hint::spin_loop();
+        }
+        // SAFETY: the writer has left this slot, and `into` has the size that it was made for.
+        unsafe {
+            lane.base.add(lane.slot() + 8).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
+        };
+        lane.count += 1;
+        if lane.count & (lane.slots / 4 - 1) == 0 {
+            lane.word(0).store(lane.count, Release);
+        }
+        Ok(())
+    }
+}
