@@ -66,13 +66,20 @@ struct Lane {
 }
 
 impl Lane {
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: callers pass aligned offsets inside the lane, which is never unmapped.
-        unsafe { AtomicU64::from_ptr(self.base.add(offset).cast()) }
+    /// The reader's count.
+    fn published(&self) -> &AtomicU64 {
+        // SAFETY: the lane starts on a page, and is never unmapped.
+        unsafe { AtomicU64::from_ptr(self.base.cast()) }
     }
 
-    fn slot(&self) -> usize {
-        4096 + (self.count & (self.slots - 1)) as usize * self.stride
+    /// Moves on to the next slot, and gives its number and its payload.
+    #[inline(always)]
+    fn advance(&mut self) -> (&'static AtomicU64, *mut u8) {
+        let slot =
+            self.base.wrapping_add(4096 + (self.count & (self.slots - 1)) as usize * self.stride);
+        self.count += 1;
+        // SAFETY: the slot is aligned and inside the lane, which is never unmapped.
+        (unsafe { AtomicU64::from_ptr(slot.cast()) }, slot.wrapping_add(8))
     }
 }
 
@@ -111,35 +118,31 @@ impl Port for Ring {
         Self::map(job, shared("BARE_RING", true, true)?, [1, 0])
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, message: &[u8]) -> Result<()> {
         let lane = &mut self.outgoing;
         while lane.count - lane.taken >= lane.slots {
-            lane.taken = lane.word(0).load(Acquire);
+            lane.taken = lane.published().load(Acquire);
             std::hint::spin_loop();
         }
+        let ((number, payload), count) = (lane.advance(), lane.count);
         // SAFETY: the reader has left this slot, and the message has the size that it was made for.
-        unsafe {
-            lane.base.add(lane.slot() + 8).copy_from_nonoverlapping(message.as_ptr(), message.len())
-        };
-        lane.word(lane.slot()).store(lane.count + 1, Release);
-        lane.count += 1;
+        unsafe { payload.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
+        number.store(count, Release);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(&mut self, into: &mut [u8]) -> Result<()> {
         let lane = &mut self.incoming;
-        while lane.word(lane.slot()).load(Acquire) != lane.count + 1 {
+        let ((number, payload), count) = (lane.advance(), lane.count);
+        while number.load(Acquire) != count {
             std::hint::spin_loop();
         }
         // SAFETY: the writer has left this slot, and `into` has the size that it was made for.
-        unsafe {
-            lane.base.add(lane.slot() + 8).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
-        };
-        lane.count += 1;
-        if lane.count & (lane.slots / 4 - 1) == 0 {
-            lane.word(0).store(lane.count, Release);
+        unsafe { payload.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        if count & (lane.slots / 4 - 1) == 0 {
+            lane.published().store(count, Release);
         }
         Ok(())
     }

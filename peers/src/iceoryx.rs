@@ -75,13 +75,13 @@ impl Port for Iceoryx {
         Self::open(job, std::os::unix::process::parent_id(), ["back", "out"])
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, message: &[u8]) -> Result<()> {
         self.publisher.loan_slice_uninit(message.len())?.write_from_slice(message).send()?;
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(&mut self, into: &mut [u8]) -> Result<()> {
         loop {
             if let Some(sample) = self.subscriber.receive()? {

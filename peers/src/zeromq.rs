@@ -35,12 +35,12 @@ impl Port for ZeroMq {
         Ok(Self(socket))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, message: &[u8]) -> Result<()> {
         Ok(self.0.send(message, 0)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(&mut self, into: &mut [u8]) -> Result<()> {
         ensure!(self.0.recv_into(into, 0)? == into.len(), "a message has the wrong size");
         Ok(())

@@ -45,12 +45,12 @@ impl Port for Channel {
         Ok(Self { tx, rx })
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, message: &[u8]) -> Result<()> {
         Ok(self.tx.send(message)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv(&mut self, into: &mut [u8]) -> Result<()> {
         let message = self.rx.recv()?;
         ensure!(message.len() == into.len(), "a message of {} bytes arrived", message.len());

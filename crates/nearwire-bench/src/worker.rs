@@ -1,9 +1,8 @@
 //! The two processes of a round.
 //!
-//! A round is a series of phases: warming up, measuring and, for round trips, timing each one.
+//! A round is a series of phases: meeting, warming up, measuring and, for round trips, timing each one.
 //! Every message starts with its number, whose top bit marks the last message of a phase.
 
-use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +12,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::machine::{cpu_time, pin};
 use crate::{Experiment, Job, Outcome, Port};
 
+const PAGE: usize = 4096;
 const LAST: u32 = 1 << 31;
 /// Set in the follower's environment.
 const FOLLOWER: &str = "NEARWIRE_BENCH_FOLLOWER";
@@ -27,7 +27,7 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
         let mut side = Side::new(job, P::follow(job)?)?;
         println!("{}", side.follow()?.as_nanos());
         // Some subjects lose the last answer if its sender leaves before it is read.
-        side.port.recv(&mut side.buffer)?;
+        side.port.recv(side.buffer)?;
         return Ok(());
     }
     let mut command = job.command()?;
@@ -48,22 +48,27 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
 struct Side<'a, P> {
     job: &'a Job,
     port: P,
-    buffer: Vec<u8>,
+    buffer: &'a mut [u8],
     number: u32,
 }
 
 impl<'a, P: Port> Side<'a, P> {
     fn new(job: &'a Job, port: P) -> Result<Self> {
-        let mut buffer = Vec::new();
-        buffer.try_reserve_exact(job.size).context("no memory for a message")?;
-        buffer.resize(job.size, 0);
+        let mut space = Vec::new();
+        space.try_reserve_exact(job.size + PAGE).context("no memory for a message")?;
+        space.resize(job.size + PAGE, 0);
+        // Where the heap happens to put a buffer can change a small round trip by a third.
+        let start = space.as_ptr().align_offset(PAGE);
+        let buffer = &mut space.leak()[start..][..job.size];
         Ok(Self { job, port, buffer, number: 0 })
     }
 
     /// Gives the outcome with the leader's CPU time alone, and the messages that were measured.
     fn lead(&mut self) -> Result<(Outcome, u64)> {
-        fastrand::Rng::with_seed(1).fill(&mut self.buffer);
+        fastrand::Rng::with_seed(1).fill(self.buffer);
         let duration = self.job.duration;
+        // The follower may still be starting, and that would eat the warm-up.
+        self.lead_phase(Duration::ZERO, 1, || ())?;
         let warm = self.lead_phase(duration / 4, 1, || ())?;
         // About 32 looks at the clock in all, so that they cost nothing.
         let batch = warm / 8 + 1;
@@ -120,6 +125,7 @@ impl<'a, P: Port> Side<'a, P> {
     /// Gives the CPU time of the measured phase.
     fn follow(&mut self) -> Result<Duration> {
         self.follow_phase()?;
+        self.follow_phase()?;
         let cpu = cpu_time();
         self.follow_phase()?;
         let cpu = cpu_time() - cpu;
@@ -138,23 +144,23 @@ impl<'a, P: Port> Side<'a, P> {
         self.number = 0;
         while !self.recv()? {
             if answers {
-                self.port.send(&self.buffer)?;
+                self.port.send(self.buffer)?;
             }
             self.number += 1;
         }
-        self.port.send(&self.buffer)
+        self.port.send(self.buffer)
     }
 
     #[inline(always)]
     fn send(&mut self, flag: u32) -> Result<()> {
         self.buffer[..4].copy_from_slice(&(self.number & !LAST | flag).to_ne_bytes());
-        self.port.send(&self.buffer)
+        self.port.send(self.buffer)
     }
 
     /// True for the last message of a phase.
     #[inline(always)]
     fn recv(&mut self) -> Result<bool> {
-        self.port.recv(black_box(&mut self.buffer))?;
+        self.port.recv(self.buffer)?;
         let word = self.buffer.first_chunk().map_or(0, |&word| u32::from_ne_bytes(word));
         ensure!((word ^ self.number) & !LAST == 0, "message {} was lost or repeated", self.number);
         Ok(word & LAST != 0)

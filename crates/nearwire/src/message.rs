@@ -1,67 +1,97 @@
-//! Received messages, and the buffers that keep them from allocating.
+//! Received messages, and the slots that keep them from allocating.
+//!
+//! A message is a pointer into a slot that its receiver lent it. That keeps it small enough to
+//! stay in registers; with its bytes inside it, each move cost as much as the rest of `recv`.
+#![allow(unsafe_code)]
 
+use std::cell::UnsafeCell;
+use std::collections::VecDeque;
 use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nearwire_wire::units::format_size;
 
 use crate::shm::Held;
 use crate::shm::layout::FIRST_LINE;
+use crate::sys::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest message whose buffer is used again.
-const LONGEST_SPARE: usize = 64 << 10;
-/// How many messages a program can keep at once before receiving allocates.
-const SPARES: usize = 64;
+const LONGEST_KEPT: usize = 64 << 10;
+/// How many messages a program can keep at once before each further one allocates.
+const SLOTS: usize = 1024;
+/// How many slots are tried before a new one is made.
+const TRIES: usize = 8;
+
+/// Slots that were still lent when their receiver let go of them. A later sweep frees them, which
+/// lets a message give its slot back with a plain store.
+static ORPHANS: PerProcess<Mutex<Vec<Owned>>> = PerProcess::new();
+
+#[repr(C, align(64))]
+struct Slot {
+    /// Belongs to the message while `lent`, and otherwise to the slot's owner.
+    content: UnsafeCell<Content>,
+    lent: AtomicBool,
+}
+
+#[repr(C)]
+struct Content {
+    line: [u8; 64],
+    buffer: Vec<u8>,
+    held: Option<Held>,
+    fds: Vec<OwnedFd>,
+}
 
 /// A received message. It derefs to its bytes.
 ///
 /// It borrows nothing: it may outlive its receiver, move to another thread, and be dropped in any
 /// order. A large message from `shm` is the shared memory itself.
 pub struct Message {
-    body: Body,
-    tag: u8,
-    // Boxed twice to be one word: most messages have none, and all are moved on the hot path.
-    #[allow(clippy::box_collection)]
-    fds: Option<Box<Vec<OwnedFd>>>,
+    bytes: NonNull<[u8]>,
+    slot: NonNull<Slot>,
+    /// The tag, and the bits below.
+    flags: usize,
 }
 
-pub(crate) enum Body {
-    Inline { bytes: [u8; FIRST_LINE], len: usize },
-    Spare(Arc<Vec<u8>>),
-    Owned(Vec<u8>),
-    Held(Held),
-}
+/// The slot holds something that must go with the message.
+const LADEN: usize = 1 << 8;
+/// The slot is the message's own.
+const SOLE: usize = 1 << 9;
 
-impl Body {
-    #[inline(always)]
-    pub fn inline(bytes: &[u8; FIRST_LINE], len: usize) -> Self {
-        Self::Inline { bytes: *bytes, len }
-    }
-}
+// SAFETY: a message is the only user of its slot's content, all of which is `Send` and `Sync`.
+unsafe impl Send for Message {}
+// SAFETY: as above.
+unsafe impl Sync for Message {}
+impl std::panic::UnwindSafe for Message {}
+impl std::panic::RefUnwindSafe for Message {}
 
 impl Message {
-    #[inline(always)]
-    pub(crate) fn new(tag: u8, body: Body) -> Self {
-        Self { body, tag, fds: None }
-    }
-
-    pub(crate) fn with_fds(mut self, fds: Vec<OwnedFd>) -> Self {
-        self.fds = (!fds.is_empty()).then(|| Box::new(fds));
-        self
-    }
-
     /// The tag that the message was sent with, or 0.
     #[inline]
     pub fn tag(&self) -> u8 {
-        self.tag
+        self.flags as u8
     }
 
     /// Takes the descriptors that came with the message. Those left are closed with it.
     pub fn take_fds(&mut self) -> Vec<OwnedFd> {
-        self.fds.take().map_or_else(Vec::new, |fds| *fds)
+        std::mem::take(self.fds())
+    }
+
+    pub(crate) fn set_fds(&mut self, fds: Vec<OwnedFd>) {
+        *self.fds() = fds;
+        self.flags |= LADEN;
+    }
+
+    fn fds(&mut self) -> &mut Vec<OwnedFd> {
+        // SAFETY: the content is this message's, and `bytes` does not point into this field.
+        unsafe { &mut (*self.slot.as_ref().content.get()).fds }
     }
 }
 
@@ -70,13 +100,41 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.body {
-            Body::Inline { bytes, len } => &bytes[..*len],
-            Body::Spare(bytes) => bytes,
-            Body::Owned(bytes) => bytes,
-            Body::Held(bytes) => bytes,
+        // SAFETY: the slot keeps the bytes alive and unchanged for as long as it is lent.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        if self.flags & (LADEN | SOLE) != 0 {
+            // SAFETY: this is the message's last use of its slot.
+            unsafe { unload(self.slot, self.flags) }
+        } else {
+            // SAFETY: a slot is not freed while it is lent.
+            unsafe { &(*self.slot.as_ptr()).lent }.store(false, Release);
         }
     }
+}
+
+/// # Safety
+///
+/// `slot` must be lent to the caller, who must not use it again.
+#[inline(never)]
+unsafe fn unload(slot: NonNull<Slot>, flags: usize) {
+    if flags & SOLE != 0 {
+        return drop(Owned(slot));
+    }
+    // SAFETY: the content is the caller's until the store below.
+    let content = unsafe { &mut *slot.as_ref().content.get() };
+    content.held = None;
+    content.fds.clear();
+    if content.buffer.capacity() > 2 * LONGEST_KEPT {
+        content.buffer = Vec::new();
+    }
+    // SAFETY: a slot is not freed while it is lent.
+    unsafe { &(*slot.as_ptr()).lent }.store(false, Release);
 }
 
 impl AsRef<[u8]> for Message {
@@ -89,53 +147,159 @@ impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let start = self[..self.len().min(32)].escape_ascii();
         let more = if self.len() > 32 { "…" } else { "" };
-        write!(f, "Message {{ tag: {}, len: {}, \"{start}{more}\" }}", self.tag, self.len())
+        write!(f, "Message {{ tag: {}, len: {}, \"{start}{more}\" }}", self.tag(), self.len())
     }
 }
 
-/// A receiver's buffers. One is free again when its message is dropped, on whichever thread.
-#[derive(Debug, Default)]
-pub(crate) struct Spares {
-    buffers: Vec<Arc<Vec<u8>>>,
-    last: usize,
+/// A slot's allocation. It must not be dropped while another holder has the slot on loan.
+#[derive(Debug)]
+struct Owned(NonNull<Slot>);
+
+// SAFETY: the owner touches the content only while the slot is not lent, and through `&mut`.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Owned {
+    fn new() -> Self {
+        let content = Content { line: [0; 64], buffer: Vec::new(), held: None, fds: Vec::new() };
+        let slot = Slot { content: UnsafeCell::new(content), lent: AtomicBool::new(false) };
+        Self(NonNull::from(Box::leak(Box::new(slot))))
+    }
+
+    #[inline(always)]
+    fn is_free(&self) -> bool {
+        // SAFETY: the slot lives as long as `self`. Acquire: the last message is done with it.
+        !unsafe { self.0.as_ref() }.lent.load(Acquire)
+    }
 }
 
-impl Spares {
-    /// Copies a message of any size.
-    pub fn try_copy(&mut self, bytes: &[u8]) -> Result<Body> {
-        if bytes.len() <= LONGEST_SPARE {
-            return Ok(self.copy(bytes));
-        }
-        let mut owned = reserve(bytes.len())?;
-        owned.extend_from_slice(bytes);
-        Ok(Body::Owned(owned))
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and no message is left that uses it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// A receiver's slots. One is free again when its message is dropped, on whichever thread.
+#[derive(Debug)]
+pub(crate) struct Slots {
+    /// The slot that was lent last, which is usually free again and warm.
+    current: ManuallyDrop<Owned>,
+    /// The others, with the one that was lent longest ago first.
+    others: VecDeque<Owned>,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self { current: ManuallyDrop::new(Owned::new()), others: Default::default() }
+    }
+}
+
+impl Slots {
+    /// Makes room for a short message, ahead of its arrival. `None` if that would allocate.
+    #[inline(always)]
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        (self.current.is_free() || self.advance()).then_some(Vacancy(self.current.0, PhantomData))
     }
 
     /// Copies a message of up to 64 KiB.
-    pub fn copy(&mut self, bytes: &[u8]) -> Body {
-        if bytes.len() <= FIRST_LINE {
-            let mut line = [0; FIRST_LINE];
-            line[..bytes.len()].copy_from_slice(bytes);
-            return Body::inline(&line, bytes.len());
+    #[inline]
+    pub fn copy_small(&mut self, tag: u8, bytes: &[u8]) -> Message {
+        self.lend(tag.into(), |content| match content.line.get_mut(..bytes.len()) {
+            Some(line) => {
+                line.copy_from_slice(bytes);
+                line
+            }
+            None => {
+                content.buffer.clear();
+                content.buffer.extend_from_slice(bytes);
+                &content.buffer
+            }
+        })
+    }
+
+    /// Copies a message of any size.
+    pub fn copy(&mut self, tag: u8, bytes: &[u8]) -> Result<Message> {
+        if bytes.len() <= LONGEST_KEPT {
+            return Ok(self.copy_small(tag, bytes));
         }
-        for index in (self.last..self.buffers.len()).chain(0..self.last) {
-            let buffer = &mut self.buffers[index];
-            if Arc::strong_count(buffer) == 1
-                && let Some(free) = Arc::get_mut(buffer)
-            {
-                free.clear();
-                free.extend_from_slice(bytes);
-                self.last = index;
-                return Body::Spare(Arc::clone(buffer));
+        let mut buffer = reserve(bytes.len())?;
+        buffer.extend_from_slice(bytes);
+        Ok(self.lend(usize::from(tag) | LADEN, |content| {
+            content.buffer = buffer;
+            &content.buffer
+        }))
+    }
+
+    /// Makes a message of shared memory.
+    pub fn hold(&mut self, tag: u8, held: Held) -> Message {
+        self.lend(usize::from(tag) | LADEN, |content| content.held.insert(held))
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, flags: usize, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
+        match self.vacancy() {
+            Some(vacancy) => vacancy.fill(flags, fill),
+            None => {
+                Vacancy(ManuallyDrop::new(Owned::new()).0, PhantomData).fill(flags | SOLE, fill)
             }
         }
-        let buffer = Arc::new(bytes.to_vec());
-        if self.buffers.len() == SPARES {
-            self.buffers.swap_remove(self.last);
-        }
-        self.buffers.push(Arc::clone(&buffer));
-        Body::Spare(buffer)
     }
+
+    /// Makes a free slot the current one, unless all [`SLOTS`] are lent.
+    #[inline(never)]
+    fn advance(&mut self) -> bool {
+        let found = self.others.iter().take(TRIES).position(Owned::is_free);
+        // Slots that are kept for long go to the back, out of the way.
+        self.others.rotate_left(found.unwrap_or(if self.others.len() > TRIES { TRIES } else { 0 }));
+        let free = found.and_then(|_| self.others.pop_front());
+        if free.is_none() && self.others.len() + 1 == SLOTS {
+            return false;
+        }
+        self.others
+            .push_back(std::mem::replace(&mut self.current, free.unwrap_or_else(Owned::new)));
+        true
+    }
+}
+
+/// A slot that is not lent.
+pub(crate) struct Vacancy<'a>(NonNull<Slot>, PhantomData<&'a mut Slots>);
+
+impl Vacancy<'_> {
+    /// Makes a message of the first `len` bytes of `line`. Copying all is quicker than counting.
+    #[inline(always)]
+    pub fn copy_line(self, tag: u8, line: &[u8; FIRST_LINE], len: usize) -> Message {
+        self.fill(tag.into(), |content| {
+            content.line[..FIRST_LINE].copy_from_slice(line);
+            &content.line[..len]
+        })
+    }
+
+    #[inline(always)]
+    fn fill(self, flags: usize, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
+        // SAFETY: the slot is alive and not lent, so nothing else uses its content.
+        let bytes = unsafe {
+            let bytes = NonNull::from(fill(&mut *self.0.as_ref().content.get()));
+            self.0.as_ref().lent.store(true, Relaxed);
+            bytes
+        };
+        Message { bytes, slot: self.0, flags }
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        let mut orphans = orphans();
+        // SAFETY: `current` is not used again.
+        orphans.push(unsafe { ManuallyDrop::take(&mut self.current) });
+        orphans.extend(self.others.drain(..));
+        orphans.retain(|slot| !slot.is_free());
+    }
+}
+
+fn orphans() -> MutexGuard<'static, Vec<Owned>> {
+    ORPHANS.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An empty vector with room for `len` bytes, or an error in place of an abort.

@@ -73,7 +73,7 @@ impl Receiver {
     }
 
     /// Waits for the next message.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self) -> Result<Message> {
         self.receive("recv", Deadline::Never)
     }
@@ -118,7 +118,18 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn receive(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
+    fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
+        if let Flavour::Shm(inbox) = &mut self.flavour
+            && self.tenure.is_here()
+            && let Some(message) = inbox.recv_short(!matches!(deadline, Deadline::Now))
+        {
+            return Ok(message);
+        }
+        self.receive_slowly(call, deadline)
+    }
+
+    #[inline(never)]
+    fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
         self.call(call, |flavour| match flavour {
             Flavour::Shm(inbox) => inbox.recv(&mut deadline),
             Flavour::Stream(reader) => reader.recv(&mut deadline),

@@ -64,36 +64,27 @@ impl Sender {
     }
 
     /// Queues a message, and waits while the channel is full.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         self.send_tagged(0, message)
     }
 
     /// Like [`send`](Self::send), with a tag for [`Message::tag`](crate::Message::tag).
-    #[inline]
+    #[inline(always)]
     pub fn send_tagged(&mut self, tag: u8, message: &[u8]) -> Result<()> {
-        if self.send_at_once(tag, message) {
-            return Ok(());
-        }
-        self.send_slowly("send", tag, message, &[], Deadline::Never)
+        self.submit("send", tag, message, Deadline::Never)
     }
 
     /// Queues a message if there is room, and otherwise fails with [`ErrorKind::Full`].
     #[inline]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
-        if self.send_at_once(0, message) {
-            return Ok(());
-        }
-        self.send_slowly("try_send", 0, message, &[], Deadline::Now)
+        self.submit("try_send", 0, message, Deadline::Now)
     }
 
     /// Queues a message, or fails with [`ErrorKind::TimedOut`] if no room comes in time.
     #[inline]
     pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        if self.send_at_once(0, message) {
-            return Ok(());
-        }
-        self.send_slowly("send_timeout", 0, message, &[], Deadline::In(timeout))
+        self.submit("send_timeout", 0, message, Deadline::In(timeout))
     }
 
     /// Like [`send`](Self::send), with copies of up to 253 descriptors for
@@ -162,12 +153,24 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, tag: u8, message: &[u8]) -> bool {
-        let allowed = self.tenure.is_here() && message.len() <= self.address.options.max_message;
-        match &mut self.flavour {
-            Flavour::Shm(outlet) => allowed && outlet.send_at_once(tag, message),
-            Flavour::Stream(_) => false,
+    fn submit(
+        &mut self,
+        call: &'static str,
+        tag: u8,
+        message: &[u8],
+        deadline: Deadline,
+    ) -> Result<()> {
+        if let Flavour::Shm(outlet) = &mut self.flavour
+            && self.tenure.is_here()
+            && message.len() <= self.address.options.max_message
+            && outlet.push_at_once(tag, message)
+        {
+            if outlet.is_checked() {
+                return Ok(());
+            }
+            return outlet.confirm().map_err(|error| error.at(&self.address.text, call));
         }
+        self.send_slowly(call, tag, message, &[], deadline)
     }
 
     #[inline(never)]

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::layout::{AWAKE, BUSY, Side};
-use super::region::Shared;
+use super::region::{Access, Shared};
 
 /// Records without a sleep that make a side busy. A heavy fence interrupts other CPUs, so a
 /// channel that sleeps often should never need one.
@@ -23,11 +23,13 @@ pub enum Fence {
 }
 
 impl Fence {
-    pub fn run<S: Shared>(self) {
+    /// Takes the last look before a sleep. Whatever it misses will ring the bell.
+    pub fn then<S: Shared, T>(self, look: impl FnOnce() -> T) -> T {
         match self {
             Self::Plain => S::fence(),
             Self::Heavy => S::heavy_fence(),
         }
+        look()
     }
 }
 
@@ -39,6 +41,7 @@ pub struct Bell<S> {
     peer: usize,
     /// Whether heavy fences work in this process, both given and taken.
     enrolled: bool,
+    /// Records since the flag was last raised. It stays 0 unless enrolled.
     streak: u32,
     /// The peer's flag when its bell was last rung.
     rung: u64,
@@ -52,42 +55,42 @@ impl<S: Shared> Bell<S> {
     /// Carries the bell on in another process.
     pub fn moved(&mut self, enrolled: bool) {
         if self.streak == BUSY_STREAK {
-            self.raise(AWAKE).run::<S>();
+            self.raise(AWAKE).then::<S, _>(|| ());
         }
-        self.enrolled = enrolled;
+        (self.enrolled, self.streak) = (enrolled, 0);
     }
 
     /// Asks to be woken when the peer's position reaches `position`.
     pub fn raise(&mut self, position: u64) -> Fence {
-        self.memory.store(self.own, position, Relaxed);
+        self.memory.view().store(self.own, position, Relaxed);
         if std::mem::take(&mut self.streak) == BUSY_STREAK { Fence::Heavy } else { Fence::Plain }
     }
 
     pub fn lower(&mut self) {
-        self.memory.store(self.own, AWAKE, Relaxed);
+        self.memory.view().store(self.own, AWAKE, Relaxed);
     }
 
     /// Call after moving to `position`, with the own flag lowered. True if the peer must be woken.
     #[inline(always)]
     pub fn must_ring(&mut self, position: u64) -> bool {
-        if self.streak < BUSY_STREAK && self.enrolled {
-            self.streak += 1;
-            if self.streak == BUSY_STREAK {
-                self.memory.store(self.own, BUSY, Relaxed);
-            }
-        }
         S::light_fence();
-        if self.memory.load(self.peer, Relaxed) == BUSY && self.enrolled {
-            return false;
-        }
-        self.wanted(position)
+        let calm =
+            self.streak == BUSY_STREAK && self.memory.view().load(self.peer, Relaxed) == BUSY;
+        !calm && self.wanted(position)
     }
 
+    #[inline(never)]
     fn wanted(&mut self, position: u64) -> bool {
+        if self.enrolled && self.streak < BUSY_STREAK {
+            self.streak += 1;
+            if self.streak == BUSY_STREAK {
+                self.memory.view().store(self.own, BUSY, Relaxed);
+            }
+        }
         S::fence();
-        let flag = self.memory.load(self.peer, Relaxed);
+        let flag = self.memory.view().load(self.peer, Relaxed);
         // No side waits for more than a lap, so a flag beyond that is damaged, and gets its ring.
-        let ahead = flag > position && flag - position <= self.memory.capacity() as u64;
+        let ahead = flag > position && flag - position <= self.memory.view().capacity() as u64;
         // Positions only grow, so a peer that was woken for one never sleeps on it again.
         if flag == AWAKE || flag == BUSY || flag == self.rung || ahead {
             return false;

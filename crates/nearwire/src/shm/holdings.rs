@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::layout::{RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
-use super::region::{Region, Shared};
+use super::region::{Access, Region, Shared};
 use crate::sys::fork::Origin;
 use crate::sys::mapping::Mapping;
 use crate::{Error, Result};
@@ -120,9 +120,9 @@ impl Drop for Held {
         if self.origin.is_here() {
             let (region, mut tally) = (&self.returns.region, self.returns.tally());
             let at = RETURNS + tally.returned as usize % TICKETS * 8;
-            region.store(at, self.ticket.into(), Relaxed);
+            region.view().store(at, self.ticket.into(), Relaxed);
             tally.returned += 1;
-            region.store(RETURN_COUNT, tally.returned, Release);
+            region.view().store(RETURN_COUNT, tally.returned, Release);
             tally.messages -= 1;
             tally.bytes = tally.bytes.wrapping_sub(self.len);
         }

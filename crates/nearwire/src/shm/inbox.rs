@@ -6,13 +6,13 @@ use slab::Slab;
 
 use super::bell::Fence;
 use super::door::Door;
-use super::inlet::{Inlet, Turn, copy_out};
-use super::layout::{RECEIVER, SENDER};
+use super::inlet::{Inlet, Turn};
+use super::layout::{Header, RECEIVER, SENDER};
 use super::link::Link;
 use super::region::Region;
 use super::spin::Patience;
 use crate::deadline::Deadline;
-use crate::message::{Message, Spares};
+use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::Tick;
 use crate::sys::poller::Poller;
@@ -38,7 +38,7 @@ pub struct Inbox {
     /// The length of the last large message, if nothing smaller came since.
     last_len: usize,
     patience: Patience,
-    spares: Spares,
+    slots: Slots,
     options: Options,
     poller: Poller,
     door: Option<Door>,
@@ -58,7 +58,7 @@ impl Inbox {
             countdown: SWEEP_EVERY,
             last_len: 0,
             patience: Patience::new(options.wait),
-            spares: Spares::default(),
+            slots: Slots::default(),
             options: *options,
             poller: Poller::new()?,
             door: None,
@@ -83,16 +83,31 @@ impl Inbox {
         self.inlets.len()
     }
 
+    /// The hot path: a short message from a sole busy sender, after a brief spin if `waits`.
     #[inline(always)]
+    pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
+        let key = self.sole_sender()?;
+        let vacancy = self.slots.vacancy()?;
+        let spins = || waits && self.patience.is_keen();
+        let copy = |header: Header, line: &_| vacancy.copy_line(header.tag(), line, header.len());
+        self.inlets.get_mut(key)?.take_short(self.options.max_message, spins, copy)
+    }
+
+    /// The only sender that is not parked, unless it is time to look for others.
+    #[inline(always)]
+    fn sole_sender(&mut self) -> Option<usize> {
+        let &[key] = &self.active[..] else { return None };
+        let due = self.door.is_some() && (self.swept != Tick::now() || self.parked_are_due());
+        (!due).then_some(key)
+    }
+
+    #[inline]
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
         loop {
             let key = self.ready(deadline)?;
-            let (inlet, spares) = (&mut self.inlets[key], &mut self.spares);
-            if let Some(message) =
-                inlet.take_plain(self.options.max_message, |r| copy_out(r, spares))
-            {
+            if let Some(plain) = self.inlets[key].plain(self.options.max_message) {
                 self.last_len = 0;
-                return Ok(message);
+                return Ok(plain.copy_out(&mut self.slots));
             }
             if let Some(message) = self.turn(key)? {
                 return Ok(message);
@@ -102,19 +117,20 @@ impl Inbox {
 
     #[inline]
     pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let mut read = Some(read);
-        let mut lend = |bytes: &[u8]| read.take().map(|read| read(bytes));
+        if self.options.copy {
+            return self.recv(&mut Deadline::Never).map(|message| read(&message));
+        }
+        if let Some(message) = self.recv_short(true) {
+            return Ok(read(&message));
+        }
         loop {
             let key = self.ready(&mut Deadline::Never)?;
-            let limit = self.options.max_message;
-            if !self.options.copy
-                && let Some(Some(value)) = self.inlets[key].take_plain(limit, |r| lend(r.payload()))
-            {
+            if let Some(plain) = self.inlets[key].plain(self.options.max_message) {
                 self.last_len = 0;
-                return Ok(value);
+                return Ok(plain.lend(read));
             }
-            if let Some(value) = self.turn(key)?.and_then(|message| lend(&message)) {
-                return Ok(value);
+            if let Some(message) = self.turn(key)? {
+                return Ok(read(&message));
             }
         }
     }
@@ -143,7 +159,7 @@ impl Inbox {
     }
 
     /// Waits for an inlet that has something to do, and gives its key.
-    #[inline(always)]
+    #[inline]
     fn ready(&mut self, deadline: &mut Deadline) -> Result<usize> {
         // Busy senders must not keep new and parked ones out.
         if self.door.is_some() && (self.swept != Tick::now() || self.parked_are_due()) {
@@ -246,19 +262,16 @@ impl Inbox {
             }
         }
         let Some(fence) = fence else { return };
-        // The flags go up before the last look at the rings; otherwise a message sent in between
-        // rings no bell.
-        fence.run::<Region>();
-        self.active.retain(|&key| {
-            let inlet = &mut self.inlets[key];
-            if inlet.parked {
+        fence.then::<Region, _>(|| {
+            self.active.retain(|&key| {
+                let inlet = &mut self.inlets[key];
                 inlet.audit();
-                if inlet.is_ready() {
+                if inlet.parked && inlet.is_ready() {
                     inlet.lower_flag();
                     inlet.parked = false;
                 }
-            }
-            !inlet.parked
+                !inlet.parked
+            });
         });
     }
 
@@ -324,7 +337,7 @@ impl Inbox {
     #[inline(never)]
     fn turn(&mut self, key: usize) -> Result<Option<Message>> {
         let watcher = Some((&self.poller, key));
-        let failure = match self.inlets[key].turn(&self.options, &mut self.spares, watcher)? {
+        let failure = match self.inlets[key].turn(&self.options, &mut self.slots, watcher)? {
             Turn::Message(message) => {
                 self.last_len = message.len();
                 return Ok(Some(message));

@@ -4,17 +4,20 @@ use std::os::fd::AsFd;
 
 use super::backing;
 use super::bell::{Bell, Fence};
-use super::control::Watcher;
+use super::control::{Control, Watcher};
 use super::holdings::Holdings;
-use super::layout::{FIRST_LINE, RECEIVER, SENDER, kind};
+use super::layout::{FIRST_LINE, Header, RECEIVER, SENDER, kind};
 use super::link::Link;
 use super::region::Region;
 use super::ring::{Reader, Record};
-use super::spin::share_cpu;
-use crate::message::{Body, Message, Spares};
+use super::spin::{share_cpu, slip, spin_briefly};
+use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::barrier;
 use crate::{Error, ErrorKind, Result};
+
+/// After this many records in a row without a wait, the sender is taken to be streaming.
+const STREAMING: u32 = 3;
 
 /// What one turn of an inlet brought.
 pub enum Turn {
@@ -30,6 +33,8 @@ pub enum Turn {
 pub struct Inlet {
     ring: Reader<Region>,
     bell: Bell<Region>,
+    /// Records in a row that were there without waiting.
+    backlog: u32,
     /// Whether there is more to do than take records: the sender is gone, or `fault` is set.
     stirred: bool,
     fault: Option<Error>,
@@ -47,6 +52,7 @@ impl Inlet {
             ring: Reader::new(link.region.clone()),
             bell: link.bell(RECEIVER, SENDER),
             stirred: link.control.died_unseen(),
+            backlog: 0,
             fault: None,
             parked: false,
             seen: u64::MAX,
@@ -111,38 +117,56 @@ impl Inlet {
         self.stirred = true;
     }
 
-    /// Lends the next record to `take`, if it is an ordinary small message.
+    /// The hot path: takes a message of up to `limit` bytes that fits one line. If `spins`, it
+    /// waits a few microseconds for one.
     #[inline(always)]
-    pub fn take_plain<T>(
+    pub fn take_short<T>(
         &mut self,
         limit: usize,
-        take: impl FnOnce(&Record<'_, Region>) -> T,
+        spins: impl FnOnce() -> bool,
+        read: impl FnOnce(Header, &[u8; FIRST_LINE]) -> T,
     ) -> Option<T> {
-        let record = self.ring.peek().ok()??;
-        if record.header().kind() != kind::PLAIN || record.header().len() > limit {
+        let limit = limit.min(FIRST_LINE) as u16;
+        let cursor = self.ring.cursor();
+        let header = match cursor.look() {
+            Some(header) => {
+                self.backlog = self.backlog.saturating_add(1);
+                header
+            }
+            None if !spins() || share_cpu(&self.link.region, RECEIVER, SENDER) => return None,
+            None => {
+                if std::mem::take(&mut self.backlog) >= STREAMING {
+                    slip();
+                }
+                spin_briefly(|| cursor.look())?
+            }
+        };
+        if !header.is_plain(limit) {
             return None;
         }
-        let taken = take(&record);
-        record.take();
-        self.after_record();
-        Some(taken)
-    }
-
-    #[inline(always)]
-    fn after_record(&mut self) {
-        if self.bell.must_ring(self.ring.position()) {
+        let (value, position) = cursor.take_line(|line| read(header, line));
+        if self.bell.must_ring(position) {
             self.link.control.ring();
         }
+        Some(value)
+    }
+
+    /// The next record, if it is a message in the ring, alone and of up to `limit` bytes.
+    #[inline]
+    pub fn plain(&mut self, limit: usize) -> Option<Plain<'_>> {
+        let record = self.ring.peek().ok()??;
+        let plain = record.header().is_plain(limit.try_into().unwrap_or(u16::MAX));
+        plain.then_some(Plain { record, bell: &mut self.bell, control: &self.link.control })
     }
 
     /// Takes a record of any kind, or reports the sender's end. After an `Err` the inlet goes on.
     pub fn turn(
         &mut self,
         options: &Options,
-        spares: &mut Spares,
+        slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Turn> {
-        match self.try_turn(options, spares, watcher) {
+        match self.try_turn(options, slots, watcher) {
             Err(error) if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::TooLarge) => {
                 Ok(Turn::Failed(error))
             }
@@ -153,7 +177,7 @@ impl Inlet {
     fn try_turn(
         &mut self,
         options: &Options,
-        spares: &mut Spares,
+        slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Turn> {
         let Some(record) = self.ring.peek().map_err(|_| Error::corrupt("record header"))? else {
@@ -166,17 +190,18 @@ impl Inlet {
         if with_fds {
             control.parcel(watcher)?;
         }
-        let body = match header.kind() & !kind::WITH_FDS {
-            kind::PLAIN => Some(spares.copy(record.payload())),
+        let message = match header.kind() & !kind::WITH_FDS {
+            kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
             kind::POOLED => {
                 let place @ [_, _, len, _] = numbers(&record)?;
                 let copied =
                     len <= options.max_message && (options.copy || self.holdings.is_full());
-                let copy =
-                    copied.then(|| spares.try_copy(self.holdings.view(place)?)).transpose()?;
+                let copy = copied
+                    .then(|| slots.copy(header.tag(), self.holdings.view(place)?))
+                    .transpose()?;
                 // Once it is copied, holding it is only the way to return its ticket.
                 let held = self.holdings.hold(place)?;
-                Some(copy.unwrap_or(Body::Held(held)))
+                Some(copy.unwrap_or_else(|| slots.hold(header.tag(), held)))
             }
             kind::ADD_SEGMENT => {
                 let [id] = numbers(&record)?;
@@ -195,10 +220,11 @@ impl Inlet {
             _ => return Err(Error::corrupt("record header")),
         };
         let fds = if with_fds { control.parcel(watcher)?.take() } else { None };
-        record.take();
-        self.after_record();
-        let Some(body) = body else { return Ok(Turn::Nothing) };
-        let message = Message::new(header.tag(), body).with_fds(fds.unwrap_or_default());
+        Plain { record, bell: &mut self.bell, control }.finish();
+        let Some(mut message) = message else { return Ok(Turn::Nothing) };
+        if let Some(fds) = fds {
+            message.set_fds(fds);
+        }
         if message.len() > options.max_message {
             return Err(Error::too_large(message.len() as u64, options.max_message).remedy(
                 "it was skipped; raise ?max_message here, or give the sender the same limit",
@@ -208,7 +234,9 @@ impl Inlet {
     }
 
     fn after_last_record(&mut self, watcher: Watcher<'_>) -> Result<Turn> {
-        if self.link.control.died_unseen() {
+        // A lack of descriptors may have passed since it was noted.
+        let starved = self.fault.take_if(|fault| fault.kind() == ErrorKind::Exhausted).is_some();
+        if starved || self.link.control.died_unseen() {
             self.hear(true, watcher);
         }
         self.stirred = self.link.control.is_gone() || self.link.control.died_unseen();
@@ -223,7 +251,9 @@ impl Inlet {
         if self.ring.has_record() {
             return Ok(Turn::Nothing);
         }
-        self.ring.audit().map_err(|_| Error::corrupt("record header"))?;
+        if self.ring.audit().is_err() || (closed && !self.ring.is_at_end()) {
+            return Err(Error::corrupt("record header"));
+        }
         if closed {
             return Ok(Turn::Closed);
         }
@@ -233,15 +263,33 @@ impl Inlet {
     }
 }
 
-/// Copies a small message out of its record.
-#[inline(always)]
-pub fn copy_out(record: &Record<'_, Region>, spares: &mut Spares) -> Message {
-    let header = record.header();
-    let body = match record.first_line().first_chunk::<FIRST_LINE>() {
-        Some(line) if header.len() <= FIRST_LINE => Body::inline(line, header.len()),
-        _ => spares.copy(record.payload()),
-    };
-    Message::new(header.tag(), body)
+/// A small message that is still in the ring.
+pub struct Plain<'a> {
+    record: Record<'a, Region>,
+    bell: &'a mut Bell<Region>,
+    control: &'a Control,
+}
+
+impl Plain<'_> {
+    #[inline(always)]
+    pub fn copy_out(self, slots: &mut Slots) -> Message {
+        let tag = self.record.header().tag();
+        self.lend(|bytes| slots.copy_small(tag, bytes))
+    }
+
+    #[inline(always)]
+    pub fn lend<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
+        let value = read(self.record.payload());
+        self.finish();
+        value
+    }
+
+    #[inline(always)]
+    fn finish(self) {
+        if self.bell.must_ring(self.record.take()) {
+            self.control.ring();
+        }
+    }
 }
 
 fn numbers<const N: usize>(record: &Record<'_, Region>) -> Result<[usize; N]> {

@@ -117,6 +117,12 @@ impl Header {
         self.0 >> 32 == mark(position)
     }
 
+    /// Whether this is a `PLAIN` record of at most `limit` bytes, in one comparison.
+    #[inline]
+    pub fn is_plain(self, limit: u16) -> bool {
+        (self.0 as u32 ^ u32::from(kind::PLAIN) << 24) & 0xff00_ffff <= limit.into()
+    }
+
     #[inline]
     pub fn kind(self) -> u8 {
         (self.0 >> 24) as u8
@@ -141,5 +147,5 @@ fn mark(position: u64) -> u64 {
 /// The bytes of ring that a payload of `len` bytes takes.
 #[inline]
 pub fn footprint(len: usize) -> usize {
-    (HEADER + len + LINE - 1) & !(LINE - 1)
+    if len <= FIRST_LINE { LINE } else { (HEADER + len + LINE - 1) & !(LINE - 1) }
 }

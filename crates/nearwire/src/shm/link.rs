@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::bell::Bell;
 use super::control::Control;
 use super::layout::{CLOSED, Side};
-use super::region::{Region, Shared};
+use super::region::{Access, Region, Shared};
 use crate::sys::barrier;
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ impl Link {
 
     /// Whether `side` has closed cleanly. Everything that it did before is then visible.
     pub fn has_closed(&self, side: Side) -> Result<bool> {
-        match self.region.load(side.closed, Acquire) {
+        match self.region.view().load(side.closed, Acquire) {
             0 => Ok(false),
             CLOSED => Ok(true),
             _ => Err(Error::corrupt("closed mark")),
@@ -33,7 +33,7 @@ impl Link {
     /// Leaves cleanly. A panic is a crash, so the peer is told that this side was lost.
     pub fn close(&self, own: Side) {
         if !std::thread::panicking() {
-            self.region.store(own.closed, CLOSED, Release);
+            self.region.view().store(own.closed, CLOSED, Release);
         }
         self.control.hang_up();
     }

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::bell::Bell;
-use super::layout::{self, LINE, RECEIVER, SENDER, TICKETS, kind, packet};
+use super::layout::{self, FIRST_LINE, RECEIVER, SENDER, TICKETS, kind, packet};
 use super::link::Link;
 use super::pool::{Chunk, Pool};
-use super::region::{Region, Shared};
+use super::region::{Access, Region, Shared};
 use super::ring::Writer;
 use super::spin::{Patience, share_cpu};
 use crate::deadline::Deadline;
@@ -49,7 +49,7 @@ impl Outlet {
         Self {
             ring: Writer::new(link.region.clone()),
             bell: link.bell(SENDER, RECEIVER),
-            longest_in_ring: layout::longest_in_ring(link.region.capacity()),
+            longest_in_ring: layout::longest_in_ring(link.region.view().capacity()),
             checked: Tick::STALE,
             pool: Pool::new(link.region.clone(), options),
             link,
@@ -61,15 +61,34 @@ impl Outlet {
         }
     }
 
-    /// Sends a small message on a busy channel that has room. False if that is not the case.
+    /// The hot path: queues a small message if there is room. Call [`confirm`](Self::confirm) next,
+    /// unless [`is_checked`](Self::is_checked). That order keeps the checks out of the latency.
     #[inline(always)]
-    pub fn send_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
-        let clear = payload.len() <= self.longest_in_ring && self.is_checked();
-        if clear && self.ring.has_room(payload.len()) {
-            self.push_message(kind::PLAIN, tag, payload);
-            return true;
+    pub fn push_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
+        if self.checked == Tick::STALE {
+            return false;
         }
-        false
+        // The same step twice, so that the one for a single line is compiled for that alone.
+        if payload.len() <= FIRST_LINE {
+            self.push_message(kind::PLAIN, tag, payload)
+        } else {
+            self.push_long(tag, payload)
+        }
+    }
+
+    #[inline(never)]
+    fn push_long(&mut self, tag: u8, payload: &[u8]) -> bool {
+        payload.len() <= self.longest_in_ring && self.push_message(kind::PLAIN, tag, payload)
+    }
+
+    /// Fails if the receiver is gone and did not take the last message.
+    pub fn confirm(&mut self) -> Result<()> {
+        match self.check() {
+            Err(error) if self.failure.is_some() && self.ring.taken() < self.last_message => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn send(
@@ -85,7 +104,7 @@ impl Outlet {
             let room = self.ring.room_at(payload.len());
             self.wait_for_room(room, self.ring_batch(), deadline)?;
             let kind = kind::PLAIN | self.send_parcel(fds, deadline)?;
-            self.push_message(kind, tag, payload);
+            assert!(self.push_message(kind, tag, payload), "there is room");
             return Ok(());
         }
         self.wait_for_queue(payload.len(), deadline)?;
@@ -138,9 +157,10 @@ impl Outlet {
         self.link.control.announce_move(true)
     }
 
+    /// Whether the receiver was there during this tick, and has not closed since.
     #[inline(always)]
-    fn is_checked(&self) -> bool {
-        self.link.region.load(RECEIVER.closed, Relaxed) == 0 && self.checked == Tick::now()
+    pub fn is_checked(&self) -> bool {
+        self.link.region.view().load(RECEIVER.closed, Relaxed) == 0 && self.checked == Tick::now()
     }
 
     /// Fails if the receiver is gone. A sender that never has to wait would otherwise go on
@@ -156,13 +176,18 @@ impl Outlet {
         share_cpu(&self.link.region, SENDER, RECEIVER);
         self.pool.reclaim().map_err(|error| self.fail(error))?;
         self.pool.trim(now);
-        while self.ring.has_room(0)
+        self.report_dropped(0);
+        self.checked = now;
+        Ok(())
+    }
+
+    /// Tells the receiver of segments that were given back, while that leaves `spare` lines free.
+    fn report_dropped(&mut self, spare: usize) {
+        while self.ring.room_for_lines_at(spare + 1) <= self.ring.taken()
             && let Some(id) = self.pool.next_dropped()
         {
             self.push_numbers(kind::DROP_SEGMENT, 0, [id]);
         }
-        self.checked = now;
-        Ok(())
     }
 
     fn fail_if_gone(&mut self) -> Result<()> {
@@ -207,19 +232,19 @@ impl Outlet {
 
     /// The receiver's position once a quarter of the ring is free.
     fn ring_batch(&self) -> u64 {
-        self.ring.position().saturating_sub(self.link.region.capacity() as u64 / 4 * 3)
+        self.ring.position().saturating_sub(self.link.region.view().capacity() as u64 / 4 * 3)
     }
 
     /// Waits until a pooled message of `len` bytes may be queued, with a new segment before it.
     fn wait_for_queue(&mut self, len: usize, deadline: &mut Deadline) -> Result<()> {
-        let capacity = self.link.region.capacity();
+        let capacity = self.link.region.view().capacity();
         while let Some(&(end, len)) = self.queued.front()
             && end <= self.ring.taken()
         {
             self.queued.pop_front();
             self.queued_bytes -= len;
         }
-        let mut room = (self.ring.position() + 2 * LINE as u64).saturating_sub(capacity as u64);
+        let mut room = self.ring.room_for_lines_at(2);
         let mut batch = self.ring_batch();
         let (mut count, mut bytes) = (self.queued.len(), self.queued_bytes);
         for &(end, first) in &self.queued {
@@ -242,7 +267,11 @@ impl Outlet {
         if batch > room && !brief.is_zero() && self.refresh()? < room {
             self.wait_until(batch, &mut Deadline::In(brief))?;
         }
-        if self.wait_until(room, deadline)? { Ok(()) } else { Err(deadline.no_room()) }
+        if !self.wait_until(room, deadline)? {
+            return Err(deadline.no_room());
+        }
+        // The room may be the last thing that the receiver made.
+        self.fail_if_gone()
     }
 
     /// Waits until the receiver reaches `position`. False if the deadline passes first.
@@ -266,9 +295,8 @@ impl Outlet {
                     return Ok(false);
                 }
             } else if self.patience.sleeps() {
-                self.bell.raise(position).run::<Region>();
-                // The flag is up before this last look; otherwise a step in between rings no bell.
-                let slept = if self.refresh()? < position { self.sleep(left) } else { Ok(()) };
+                let taken = self.bell.raise(position).then::<Region, _>(|| self.refresh())?;
+                let slept = if taken < position { self.sleep(left) } else { Ok(()) };
                 self.bell.lower();
                 slept?;
             } else {
@@ -318,6 +346,7 @@ impl Outlet {
     ) -> Result<()> {
         let (segment, offset) = (chunk.segment(), chunk.offset());
         if let Some(file) = self.pool.take_unsent_file(segment) {
+            self.report_dropped(2);
             if let Err(error) = self.send_parcel(&[file.as_fd()], deadline) {
                 self.pool.keep_unsent_file(segment, file);
                 return Err(error);
@@ -333,20 +362,25 @@ impl Outlet {
         Ok(())
     }
 
+    /// Publishes a record of numbers, for which there must be room.
     fn push_numbers<const N: usize>(&mut self, kind: u8, tag: u8, numbers: [usize; N]) {
-        self.push(kind, tag, numbers.map(|number| (number as u64).to_ne_bytes()).as_flattened());
+        let words = numbers.map(|number| (number as u64).to_ne_bytes());
+        let position = self.ring.push(kind, tag, words.as_flattened()).expect("there is room");
+        self.wake(position);
+    }
+
+    /// Publishes a small message, if there is room.
+    #[inline(always)]
+    fn push_message(&mut self, kind: u8, tag: u8, payload: &[u8]) -> bool {
+        let Some(position) = self.ring.push(kind, tag, payload) else { return false };
+        self.last_message = position;
+        self.wake(position);
+        true
     }
 
     #[inline(always)]
-    fn push_message(&mut self, kind: u8, tag: u8, payload: &[u8]) {
-        self.push(kind, tag, payload);
-        self.last_message = self.ring.position();
-    }
-
-    #[inline(always)]
-    fn push(&mut self, kind: u8, tag: u8, payload: &[u8]) {
-        self.ring.push(kind, tag, payload);
-        if self.bell.must_ring(self.ring.position()) && !self.link.control.ring() {
+    fn wake(&mut self, position: u64) {
+        if self.bell.must_ring(position) && !self.link.control.ring() {
             self.checked = Tick::STALE;
         }
     }

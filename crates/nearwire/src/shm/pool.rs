@@ -12,7 +12,7 @@ use slab::Slab;
 use super::backing;
 use super::extents::Extents;
 use super::layout::{LINE, RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
-use super::region::{Region, Shared};
+use super::region::{Access, Region, Shared};
 use crate::options::Options;
 use crate::sys::Tick;
 use crate::sys::fork::Origin;
@@ -193,9 +193,10 @@ impl Pool {
     /// Frees the chunks whose tickets came back.
     pub fn reclaim(&mut self) -> Result<()> {
         // Acquire: the tickets are written, and the receiver is done reading their chunks.
-        let count = self.region.load(RETURN_COUNT, Acquire);
+        let count = self.region.view().load(RETURN_COUNT, Acquire);
         while self.returned != count {
-            let ticket = self.region.load(RETURNS + self.returned as usize % TICKETS * 8, Relaxed);
+            let ticket =
+                self.region.view().load(RETURNS + self.returned as usize % TICKETS * 8, Relaxed);
             let chunk =
                 usize::try_from(ticket).ok().and_then(|ticket| self.sent.try_remove(ticket));
             drop(chunk.ok_or_else(|| Error::corrupt("list of returned messages"))?);

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::layout::Side;
-use super::region::{Region, Shared};
+use super::region::{Access, Region, Shared};
 use crate::Wait;
 use crate::deadline::Deadline;
 
@@ -36,6 +36,12 @@ impl Patience {
 
     pub fn sleeps(&self) -> bool {
         self.wait != Wait::Spin
+    }
+
+    /// Whether the next wait would begin by spinning.
+    #[inline(always)]
+    pub fn is_keen(&self) -> bool {
+        self.wait == Wait::Spin || (self.wait == Wait::Auto && self.skips == 0)
     }
 
     /// Starts a spin, unless this wait should go straight to sleep.
@@ -105,13 +111,33 @@ impl Spin {
     }
 }
 
+/// Spins for a few microseconds at most, with no look at the clock.
+#[inline(always)]
+pub fn spin_briefly<T>(look: impl Fn() -> Option<T>) -> Option<T> {
+    // Hiding the count keeps the loop rolled up, with one exit for the processor to predict.
+    for _ in 0..std::hint::black_box(BURST) {
+        if let Some(found) = look() {
+            return Some(found);
+        }
+        std::hint::spin_loop();
+    }
+    None
+}
+
+/// Lets a streaming writer get ahead, for about a microsecond. A reader at its heels takes each
+/// cache line away while it is still being written, which slows both to a crawl.
+#[cold]
+pub fn slip() {
+    (0..BURST / 2).for_each(|_| std::hint::spin_loop());
+}
+
 /// Tells the peer which CPU this side runs on, and says whether the peer last ran there too.
 #[inline]
 pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
     let cpu = rustix::thread::sched_getcpu() as u64 + 1;
     // The peer reads this line for every message, so it is written only on a change.
-    if region.load(own.cpu, Relaxed) != cpu {
-        region.store(own.cpu, cpu, Relaxed);
+    if region.view().load(own.cpu, Relaxed) != cpu {
+        region.view().store(own.cpu, cpu, Relaxed);
     }
-    region.load(peer.cpu, Relaxed) == cpu
+    region.view().load(peer.cpu, Relaxed) == cpu
 }

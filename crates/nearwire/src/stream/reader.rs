@@ -12,7 +12,7 @@ use slab::Slab;
 use super::Acceptor;
 use super::conduit::Conduit;
 use crate::deadline::Deadline;
-use crate::message::{Message, Spares};
+use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::Tick;
 use crate::sys::poller::{Poller, poll_one};
@@ -40,7 +40,7 @@ pub struct Reader {
     swept: Tick,
     /// Whether a sender has closed since `Closed` was last reported.
     owes_closed: bool,
-    spares: Spares,
+    slots: Slots,
     options: Options,
 }
 
@@ -58,14 +58,14 @@ impl Reader {
     }
 
     fn empty(name: Option<(Acceptor, Poller)>, options: &Options) -> Self {
-        let (sources, turns, spares) = Default::default();
+        let (sources, turns, slots) = Default::default();
         Self {
             sources,
             turns,
             name,
             swept: Tick::STALE,
             owes_closed: false,
-            spares,
+            slots,
             options: *options,
         }
     }
@@ -81,7 +81,7 @@ impl Reader {
 
     #[inline(never)]
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        self.take(deadline, |spares, tag, bytes| Ok(Message::new(tag, spares.try_copy(bytes)?)))
+        self.take(deadline, Slots::copy)
     }
 
     pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
@@ -101,14 +101,14 @@ impl Reader {
     fn take<T>(
         &mut self,
         deadline: &mut Deadline,
-        take: impl FnOnce(&mut Spares, u8, &[u8]) -> Result<T>,
+        take: impl FnOnce(&mut Slots, u8, &[u8]) -> Result<T>,
     ) -> Result<T> {
         loop {
             let key = self.next_turn(deadline)?;
             let source = &mut self.sources[key];
             let end = match source.decoder.peek() {
                 Ok(Some((tag, bytes))) => {
-                    let taken = take(&mut self.spares, tag, bytes)?;
+                    let taken = take(&mut self.slots, tag, bytes)?;
                     let _ = source.decoder.next_frame();
                     self.turns.pop_front();
                     source.queued = false;
@@ -194,7 +194,8 @@ impl Reader {
         let Some(socket) = acceptor.try_accept()? else { return Ok(false) };
         poller.add(&socket, self.sources.vacant_key())?;
         let (outgoing, incoming) = Conduit::socket(socket);
-        drop(outgoing);
+        // A two-way peer learns that nothing will come back.
+        outgoing.shut(Shutdown::Write);
         let key = self.add(incoming);
         self.read(key, false).map(|_| true)
     }

@@ -1,11 +1,10 @@
 //! Waiting for descriptors. A signal ends a wait early with no events, and callers loop.
 
-use std::fmt;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
@@ -36,15 +35,16 @@ fn timespec(timeout: Duration) -> Timespec {
 }
 
 /// A level-triggered epoll set of readable descriptors.
+#[derive(Debug)]
 pub struct Poller {
     epoll: OwnedFd,
-    events: Vec<Event>,
+    keys: Vec<usize>,
 }
 
 impl Poller {
     pub fn new() -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC).doing("create an epoll set")?;
-        Ok(Self { epoll, events: Vec::with_capacity(BATCH) })
+        Ok(Self { epoll, keys: Vec::new() })
     }
 
     pub fn add(&self, fd: impl AsFd, key: usize) -> Result<()> {
@@ -59,7 +59,7 @@ impl Poller {
 
     /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
     pub fn wait(&mut self, mut timeout: Option<Duration>) -> Result<()> {
-        self.events.clear();
+        self.keys.clear();
         // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
         if let Some(left) = &mut timeout {
             if left.as_millis() == 0 && !left.is_zero() {
@@ -68,25 +68,24 @@ impl Poller {
             *left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
         }
         let timeout = timeout.map(timespec);
-        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref()) {
-            Err(Errno::INTR) => Ok(()),
-            ready => ready.map(drop).doing("wait on an epoll set"),
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            Err(Errno::INTR) => {}
+            ready => {
+                let (events, _) = ready.doing("wait on an epoll set")?;
+                self.keys.extend(events.iter().rev().map(|event| event.data.u64() as usize));
+            }
         }
+        Ok(())
     }
 
     pub fn next_key(&mut self) -> Option<usize> {
-        self.events.pop().map(|event| event.data.u64() as usize)
+        self.keys.pop()
     }
 }
 
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
-    }
-}
-
-impl fmt::Debug for Poller {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.epoll.fmt(f)
     }
 }
