@@ -1,0 +1,185 @@
+//! The `nearwire` command, as a user runs it.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Child, Command, Output, Stdio};
+
+use tempfile::TempDir;
+
+const DEMO: &str = "shm://demo?connect_timeout=60s";
+
+/// A directory of names that no other test sees.
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn start(&self, args: &[impl AsRef<OsStr>]) -> Child {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+        command.args(args).env("NEARWIRE_DIR", self.0.path()).current_dir(self.0.path());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    fn run(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Output {
+        let mut child = self.start(args);
+        let _ = child.stdin.take().unwrap().write_all(input);
+        child.wait_with_output().unwrap()
+    }
+}
+
+#[track_caller]
+fn printed(output: Output) -> Vec<u8> {
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    output.stdout
+}
+
+#[track_caller]
+fn assert_fails(output: &Output, code: i32, reason: &str) {
+    assert_eq!(output.status.code(), Some(code), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains(reason), "{output:?}");
+}
+
+fn read_line(child: &mut Child) -> String {
+    let mut line = String::new();
+    BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    line
+}
+
+#[test]
+fn send_and_recv_work_in_either_order_and_leave_nothing() {
+    for address in [DEMO, "unix://demo.sock?connect_timeout=60s"] {
+        for sender_first in [true, false] {
+            let machine = Machine::new();
+            let early = sender_first.then(|| machine.start(&["send", address, "hello", "", "-1"]));
+            let receiver = machine.start(&["recv", address]);
+            let sender =
+                early.unwrap_or_else(|| machine.start(&["send", address, "hello", "", "-1"]));
+            assert_eq!(printed(sender.wait_with_output().unwrap()), b"");
+            assert_eq!(printed(receiver.wait_with_output().unwrap()), b"hello\n\n-1\n");
+            assert_eq!(machine.0.path().read_dir().unwrap().count(), 0);
+        }
+    }
+}
+
+#[test]
+fn lines_are_sent_however_they_were_saved() {
+    for (input, output) in [
+        (&b"a\n\nb\n"[..], &b"a\n\nb\n"[..]),
+        (b"\xef\xbb\xbfa\r\n\r\nb", b"a\n\nb\n"),
+        (b"\xff\0\n\xef\xbb\xbf\n", b"\xff\0\n\xef\xbb\xbf\n"),
+        (b"\xef\xbb\xbf", b""),
+    ] {
+        let machine = Machine::new();
+        let receiver = machine.start(&["recv", DEMO]);
+        printed(machine.run(&["send", DEMO], input));
+        assert_eq!(printed(receiver.wait_with_output().unwrap()), output);
+    }
+}
+
+#[test]
+fn a_file_and_odd_bytes_arrive_raw() {
+    let machine = Machine::new();
+    let contents: Vec<u8> = (0..3_000_000).map(|n| (n % 251) as u8).collect();
+    std::fs::write(machine.0.path().join("data"), &contents).unwrap();
+    let receiver = machine.start(&["recv", DEMO, "--raw", "--count", "2"]);
+    let args = [&b"send"[..], DEMO.as_bytes(), b"\xff", b"--file", b"data"].map(OsStr::from_bytes);
+    let sender = machine.start(&args);
+    assert!(printed(receiver.wait_with_output().unwrap()) == [&[0xff], &contents[..]].concat());
+    printed(sender.wait_with_output().unwrap());
+}
+
+#[test]
+fn recv_outlasts_a_close_while_its_count_is_unmet_and_send_reports_what_was_not_taken() {
+    let machine = Machine::new();
+    let receiver = machine.start(&["recv", DEMO, "--count", "2"]);
+    printed(machine.run(&["send", DEMO, "one"], b""));
+    assert_fails(&machine.run(&["send", DEMO, "two", "three"], b""), 1, "closed");
+    assert_eq!(printed(receiver.wait_with_output().unwrap()), b"one\ntwo\n");
+}
+
+#[test]
+fn a_killed_sender_fails_recv_unless_it_follows() {
+    for follow in [false, true] {
+        let machine = Machine::new();
+        let mut receiver = machine.start(&["recv", DEMO, "--follow"][..2 + usize::from(follow)]);
+        let mut sender = machine.start(&["send", DEMO]);
+        sender.stdin.as_ref().unwrap().write_all(b"last words\n").unwrap();
+        assert_eq!(read_line(&mut receiver), "last words\n");
+        sender.kill().and_then(|()| sender.wait()).unwrap();
+        if follow {
+            printed(machine.run(&["send", DEMO, "next"], b""));
+            assert_eq!(read_line(&mut receiver), "next\n");
+            receiver.kill().and_then(|()| receiver.wait()).unwrap();
+        } else {
+            assert_fails(&receiver.wait_with_output().unwrap(), 1, "died");
+        }
+    }
+}
+
+#[test]
+fn recv_ends_quietly_when_its_output_is_closed() {
+    let machine = Machine::new();
+    let mut receiver = machine.start(&["recv", DEMO, "--follow"]);
+    printed(machine.run(&["send", DEMO, "first"], b""));
+    assert_eq!(read_line(&mut receiver), "first\n");
+    drop(receiver.stdout.take());
+    // A process that another test is starting can hold a copy of the pipe for a moment.
+    while receiver.try_wait().unwrap().is_none() {
+        machine.run(&["send", "shm://demo?connect_timeout=0", "unwanted"], b"");
+    }
+    printed(receiver.wait_with_output().unwrap());
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_other_failures_with_1() {
+    let machine = Machine::new();
+    std::fs::write(machine.0.path().join("data"), "12345").unwrap();
+    for (args, code, reason) in [
+        (&["recv"][..], 2, "ADDRESS"),
+        (&["recv", "smh://a"], 2, "did you mean \"shm\""),
+        (&["recv", "shm://a", "--timeout", "soon"], 2, "not a duration"),
+        (&["bench", "--only", "pip"], 2, "did you mean \"pipe\""),
+        (&["bench", "--sizes", "2"], 2, "from 4 B"),
+        (&["bench", "pong"], 2, "pingpong"),
+        (&["recv", "shm://a", "--timeout", "10MS"], 1, "timed out"),
+        (&["send", "shm://a?connect_timeout=10ms", "x"], 1, "nobody opened this name"),
+        (&["send", "shm://a", "--file", "missing"], 1, "cannot send \"missing\""),
+        (&["send", "shm://a?max_message=4", "--file", "data"], 1, "over the limit of 4 B"),
+    ] {
+        let output = machine.run(args, b"");
+        assert_fails(&output, code, reason);
+        assert_eq!(output.stdout, b"");
+    }
+}
+
+#[test]
+fn completions_know_the_commands() {
+    let script =
+        String::from_utf8(printed(Machine::new().run(&["completions", "bash"], b""))).unwrap();
+    assert!(script.contains("--follow") && script.contains("bench"));
+}
+
+#[test]
+fn bench_measures_each_scheme_and_reports_the_one_that_fails() {
+    let machine = Machine::new();
+    let only = "shm,pipe,unix?max_message=10";
+    let output = machine.run(&["bench", "--only", only, "--sizes", "1kib", "--out", "out"], b"");
+    assert_fails(&output, 1, "unix?max_message=10 at 1 KiB failed");
+    let table = String::from_utf8(output.stdout).unwrap();
+    let rows: Vec<_> = table.lines().filter(|line| line.starts_with("1 KiB")).collect();
+    assert_eq!(
+        rows.iter().map(|row| row.contains("failed")).collect::<Vec<_>>(),
+        [false, false, true]
+    );
+
+    let saved = std::fs::read(machine.0.path().join("out/run.json")).unwrap();
+    let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap();
+    let round = &saved["series"][0]["outcomes"][0];
+    let figure = |name: &str| round[name].as_f64().unwrap();
+    assert!(
+        figure("cpu_ns") > 0.0 && figure("p50_ns") > 0.0 && figure("p99_ns") >= figure("p50_ns")
+    );
+}

@@ -1,0 +1,310 @@
+//! What every scheme does, driven by the capability table.
+
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nearwire::ErrorKind::*;
+use nearwire::{Receiver, Scheme, Sender, channel};
+
+use crate::stage::*;
+
+/// Every scheme in every wait mode, and shm's other options.
+fn unnamed() -> Vec<String> {
+    let modes = Scheme::ALL
+        .iter()
+        .flat_map(|s| WAITS.map(|wait| format!("{}?{wait}", s.capabilities().name)));
+    let extra = ["shm?memory=posix", "shm?memory=anon", "shm?copy", "shm?capacity=4KiB"];
+    modes.chain(extra.map(String::from)).collect()
+}
+
+fn schemes(can: impl Fn(nearwire::Capabilities) -> bool) -> impl Iterator<Item = &'static str> {
+    Scheme::ALL.iter().map(|scheme| scheme.capabilities()).filter(move |&c| can(c)).map(|c| c.name)
+}
+
+const SIZES: [usize; 20] = [
+    0,
+    1,
+    15,
+    16,
+    32,
+    33,
+    56,
+    57,
+    64,
+    65,
+    253,
+    254,
+    1024,
+    1025,
+    8192,
+    8193,
+    65_535,
+    65_536,
+    65_537,
+    3 << 20,
+];
+
+#[test]
+fn messages_of_every_size_arrive_whole_in_order_and_tagged() {
+    for address in unnamed() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        let sender = std::thread::spawn(move || {
+            for (index, size) in SIZES.repeat(4).into_iter().enumerate() {
+                tx.send_tagged(index as u8 * 3, &pattern(index, size)).unwrap();
+            }
+        });
+        for (index, size) in SIZES.repeat(4).into_iter().enumerate() {
+            if index % 3 == 0 {
+                assert!(rx.recv_with(|bytes| bytes == pattern(index, size)).unwrap(), "{address}");
+            } else {
+                let message = rx.recv().unwrap();
+                assert!(*message == pattern(index, size), "{address}: {size} bytes");
+                assert_eq!(message.tag(), index as u8 * 3);
+            }
+        }
+        sender.join().unwrap();
+        assert_eq!([failure(&mut rx), failure(&mut rx)], [Closed; 2], "{address}");
+    }
+}
+
+#[test]
+fn a_message_past_the_ring_arrives_and_one_past_the_limit_is_refused_at_once() {
+    let sender = role(|address| {
+        let mut tx = Sender::open(address).unwrap();
+        let limit = tx.address().message_limit();
+        tx.send(&pattern(1, 5 << 20)).unwrap();
+        let error = tx.send(&vec![0; limit + 1]).unwrap_err();
+        assert_eq!((error.kind(), kind(tx.loan(usize::MAX))), (TooLarge, TooLarge));
+        assert!(error.to_string().starts_with(&format!("{address}: send: ")), "{error}");
+        tx.send(b"small").unwrap();
+        let mut loan = tx.loan(limit).unwrap();
+        loan[limit - 1] = 9;
+        tx.send_loan(loan).unwrap();
+    });
+    for scheme in schemes(|can| can.named) {
+        let name = Name::new(scheme);
+        let mut rx = Receiver::open(&name).unwrap();
+        let mut sender = sender.start(&name);
+        assert!(next(&mut rx) == pattern(1, 5 << 20));
+        assert_eq!(next(&mut rx), b"small");
+        let largest = rx.recv_timeout(PATIENCE).unwrap();
+        assert_eq!((largest.len(), largest.last()), (rx.address().message_limit(), Some(&9)));
+        sender.succeeds();
+    }
+}
+
+#[test]
+fn a_full_channel_refuses_then_blocks_and_loses_nothing() {
+    for address in unnamed() {
+        for size in [100, 100_000] {
+            let (mut tx, mut rx) = channel(&address).unwrap();
+            let queued = (0..).take_while(|&n| tx.try_send(&pattern(n, size)).is_ok()).count();
+            assert_eq!(kind(tx.try_send(&pattern(0, size))), Full, "{address}");
+            let (start, timeout) = (Instant::now(), Duration::from_millis(15));
+            assert_eq!(kind(tx.send_timeout(&pattern(0, size), timeout)), TimedOut);
+            assert!(start.elapsed() >= timeout);
+            let sender = std::thread::spawn(move || tx.send(&pattern(queued, size)).unwrap());
+            (0..=queued).for_each(|n| assert!(next(&mut rx) == pattern(n, size), "{address}"));
+            sender.join().unwrap();
+            assert_eq!(failure(&mut rx), Closed);
+        }
+    }
+}
+
+#[test]
+fn room_for_one_message_is_enough_to_unblock_a_sender() {
+    for wait in WAITS {
+        let (mut tx, mut rx) = channel(format!("shm?{wait}")).unwrap();
+        while tx.try_send(b"x").is_ok() {}
+        let sender = std::thread::spawn(move || tx.send_timeout(b"y", PATIENCE).map(|()| tx));
+        assert_eq!(next(&mut rx), b"x");
+        sender.join().unwrap().unwrap();
+    }
+}
+
+#[test]
+fn an_empty_channel_times_out_no_earlier_than_asked() {
+    for address in unnamed() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        assert!(rx.try_recv().unwrap().is_none());
+        for timeout in [0, 300, 10_500].map(Duration::from_micros) {
+            let start = Instant::now();
+            assert_eq!(kind(rx.recv_timeout(timeout)), TimedOut, "{address}");
+            assert!(start.elapsed() >= timeout);
+        }
+        tx.send_timeout(b"a", Duration::MAX).unwrap();
+        tx.send_timeout(b"b", Duration::ZERO).unwrap();
+        assert_eq!(&*rx.recv_timeout(Duration::MAX).unwrap(), b"a");
+        assert_eq!(&*rx.recv_timeout(Duration::ZERO).unwrap(), b"b");
+    }
+}
+
+#[test]
+fn drain_waits_for_the_receiver_and_tells_when_it_leaves_early() {
+    for address in unnamed() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        tx.send(b"taken").unwrap();
+        assert_eq!(kind(tx.drain_timeout(Duration::from_millis(5))), TimedOut, "{address}");
+        let receiver = std::thread::spawn(move || (next(&mut rx), rx));
+        tx.drain().unwrap();
+        let (_, rx) = receiver.join().unwrap();
+        tx.send(b"left behind").unwrap();
+        drop(rx);
+        assert_eq!(
+            [kind(tx.drain()), kind(tx.drain()), kind(tx.send(b""))],
+            [Closed; 3],
+            "{address}"
+        );
+    }
+}
+
+#[test]
+fn loans_are_sent_in_any_order_and_a_dropped_one_sends_nothing() {
+    for address in unnamed() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        let (mut other, _rx) = channel(&address).unwrap();
+        let mut loans = [tx.loan(10), tx.loan(10), tx.loan(10), other.loan(10)].map(Result::unwrap);
+        loans.iter_mut().zip(1..).for_each(|(loan, byte)| loan.fill(byte));
+        let [first, dropped, mut third, foreign] = loans;
+        drop((dropped, other));
+        third.truncate(2);
+        third.set_tag(5);
+        for loan in [third, foreign, first, tx.loan(0).unwrap()] {
+            tx.send_loan(loan).unwrap();
+        }
+        let message = rx.recv().unwrap();
+        assert_eq!((&*message, message.tag()), (&[3, 3][..], 5));
+        assert_eq!([(); 3].map(|()| next(&mut rx)), [vec![4; 10], vec![1; 10], vec![]]);
+        assert!(rx.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn messages_outlive_their_channel_on_another_thread() {
+    for address in unnamed() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        let sizes = [5, 500, 9000].repeat(500);
+        let mut kept = Vec::new();
+        for (index, &size) in sizes.iter().enumerate() {
+            tx.send(&pattern(index, size)).unwrap();
+            kept.push((index, size, rx.recv().unwrap()));
+        }
+        drop((tx, rx));
+        fastrand::Rng::with_seed(1).shuffle(&mut kept);
+        let check =
+            move || kept.into_iter().all(|(index, size, message)| *message == pattern(index, size));
+        assert!(std::thread::spawn(check).join().unwrap(), "{address}");
+    }
+}
+
+#[test]
+fn descriptors_travel_with_their_message() {
+    for scheme in Scheme::ALL.iter().map(|scheme| scheme.capabilities()) {
+        let (mut tx, mut rx) = channel(scheme.name).unwrap();
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        if !scheme.descriptors {
+            assert_eq!(kind(tx.send_with_fds(b"", &[writer.as_fd()])), Unsupported);
+            continue;
+        }
+        assert_eq!(kind(tx.send_with_fds(b"", &[writer.as_fd(); 254])), TooLarge);
+        let shapes = [(1, 0), (0, 1), (20_000, 253), (3, 0), (3, 2)];
+        for (size, count) in shapes {
+            tx.send_with_fds(&pattern(count, size), &vec![writer.as_fd(); count]).unwrap();
+        }
+        drop(writer);
+        for (size, count) in shapes {
+            let mut message = rx.recv().unwrap();
+            let fds = message.take_fds();
+            assert!(*message == pattern(count, size));
+            assert_eq!(fds.len(), count);
+            fds.into_iter().for_each(|fd| std::fs::File::from(fd).write_all(b"x").unwrap());
+        }
+        assert_eq!(reader.read_to_end(&mut Vec::new()).unwrap(), 256);
+    }
+}
+
+fn echo((mut tx, mut rx): (Sender, Receiver)) {
+    loop {
+        match rx.recv() {
+            Ok(message) => tx.send(&message).unwrap(),
+            Err(error) => return assert_eq!(error.kind(), Closed),
+        }
+    }
+}
+
+/// Keeps both directions full at once, from two threads.
+fn exchange(mut tx: Sender, mut rx: Receiver) {
+    let size = |n: usize| if n % 500 == 0 { 300_000 } else { n % 700 };
+    let sender = std::thread::spawn(move || {
+        (0..20_000).for_each(|n| tx.send(&pattern(n, size(n))).unwrap())
+    });
+    (0..20_000).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
+    sender.join().unwrap();
+    assert_eq!(failure(&mut rx), Closed);
+}
+
+#[test]
+fn a_connection_carries_both_ways_at_once() {
+    let client = role(|address| echo(nearwire::connect(address).unwrap()));
+    for scheme in schemes(|can| can.duplex) {
+        for wait in WAITS {
+            let name = Name::new(scheme);
+            let mut listener = nearwire::listen(name.with(wait)).unwrap();
+            assert!(listener.try_accept().unwrap().is_none());
+            assert_eq!(kind(listener.accept_timeout(Duration::from_millis(2))), TimedOut);
+            let mut client = client.start(&name.with(wait));
+            let (tx, rx) = listener.accept().unwrap();
+            drop(listener);
+            exchange(tx, rx);
+            client.succeeds();
+        }
+    }
+}
+
+#[test]
+fn a_spawned_program_finds_its_parent_once() {
+    let child = role(|_| {
+        let ends = nearwire::parent().unwrap();
+        assert_eq!(kind(nearwire::parent()), InUse);
+        echo(ends);
+    });
+    for address in schemes(|_| true).chain(["shm?memory=posix&wait=sleep"]) {
+        let (child, tx, rx) = nearwire::spawn(child.command(""), address).unwrap();
+        let mut child = Actor::new(child);
+        exchange(tx, rx);
+        child.succeeds();
+    }
+    assert_eq!(kind(nearwire::parent()), NotFound);
+    assert_eq!(kind(nearwire::spawn(child.command(""), "shm?memory=anon")), Unsupported);
+    let error = nearwire::spawn(std::process::Command::new("/no/such"), "shm").unwrap_err();
+    assert!(error.to_string().contains("cannot start \"/no/such\""), "{error}");
+}
+
+#[test]
+fn one_way_and_two_way_ends_can_meet() {
+    for scheme in schemes(|can| can.duplex) {
+        let name = Name::new(scheme);
+        let mut listener = nearwire::listen(&name).unwrap();
+        Sender::open(&name).unwrap().send(b"one way").unwrap();
+        let (mut tx, mut rx) = listener.accept().unwrap();
+        assert_eq!((next(&mut rx), kind(tx.send(b""))), (b"one way".to_vec(), Closed));
+        drop(listener);
+
+        let mut owner = Receiver::open(&name).unwrap();
+        let (mut tx, mut rx) = nearwire::connect(&name).unwrap();
+        tx.send(b"two ways").unwrap();
+        assert_eq!((next(&mut owner), failure(&mut rx)), (b"two ways".to_vec(), Closed));
+    }
+}
+
+#[test]
+fn handles_and_errors_can_be_shared_between_threads() {
+    fn shared<T: Send + Sync + 'static>(value: T) -> T {
+        value
+    }
+    let (mut tx, mut rx) = shared(channel("shm").unwrap());
+    let loan = shared(tx.loan(1).unwrap());
+    tx.send_loan(loan).unwrap();
+    assert_eq!(shared(rx.recv()).unwrap().len(), 1);
+}

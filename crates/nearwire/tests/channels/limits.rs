@@ -1,0 +1,194 @@
+//! Machines that are short of memory, descriptors or kernel features.
+
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+
+use nearwire::ErrorKind::*;
+use nearwire::{Receiver, Sender, channel};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::stage::*;
+
+/// Runs a role with a `/dev/shm` of its own, and with no privileges on the machine.
+const CONTAINER: [&str; 6] = [
+    "unshare",
+    "--map-root-user",
+    "--mount",
+    "sh",
+    "-c",
+    r#"mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" "$@""#,
+];
+
+fn limited<T>(resource: Resource, limit: usize, run: impl FnOnce() -> T) -> T {
+    let before = getrlimit(resource);
+    setrlimit(resource, Rlimit { current: Some(limit as u64), ..before }).unwrap();
+    let result = run();
+    setrlimit(resource, before).unwrap();
+    result
+}
+
+/// Runs with only `spare` more descriptors to be had.
+fn with_fds<T>(spare: usize, run: impl FnOnce() -> T) -> T {
+    limited(Resource::Nofile, 64, || {
+        let mut hoard: Vec<_> =
+            std::iter::from_fn(|| rustix::io::dup(std::io::stdin()).ok()).collect();
+        hoard.truncate(hoard.len() - spare);
+        run()
+    })
+}
+
+#[track_caller]
+fn assert_exhausted<T: std::fmt::Debug>(result: nearwire::Result<T>, remedy: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == Exhausted && error.to_string().contains(remedy), "{error:?}");
+}
+
+#[test]
+fn a_small_dev_shm_is_an_error_for_posix_memory_and_no_limit_for_memfds() {
+    let tenant = role(|_| {
+        let large = vec![7; 100 << 20];
+        let mut rx = Receiver::open("shm://tenant").unwrap();
+        let mut tx = Sender::open("shm://tenant").unwrap();
+        tx.send(&large).unwrap();
+        assert!(*rx.recv().unwrap() == large);
+
+        let mut tx = Sender::open("shm://tenant?memory=posix").unwrap();
+        let before = (open_fds(), shared_mappings());
+        assert_exhausted(tx.send(&large), "/dev/shm");
+        assert_exhausted(channel("shm?memory=posix&capacity=128MiB"), "/dev/shm");
+        assert_eq!((open_fds(), shared_mappings()), before);
+        tx.send(&large[..50 << 20]).unwrap();
+        assert!(*rx.recv().unwrap() == large[..50 << 20]);
+    });
+    Actor::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+}
+
+#[test]
+fn the_default_directory_must_be_private() {
+    let tenant = role(|_| {
+        let directory = "/dev/shm/nearwire-0";
+        drop(Receiver::open("shm://a").unwrap());
+        assert_eq!(std::fs::metadata(directory).unwrap().permissions().mode() & 0o777, 0o700);
+        std::fs::rename(directory, "/dev/shm/moved").unwrap();
+        std::os::unix::fs::symlink("moved", directory).unwrap();
+        assert_eq!(kind(Receiver::open("shm://a")), PermissionDenied);
+        std::fs::remove_file(directory).unwrap();
+        std::fs::create_dir(directory).unwrap();
+        std::fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();
+        assert_eq!(kind(Sender::open("shm://a")), PermissionDenied);
+    });
+    Actor::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+}
+
+#[test]
+fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
+    alone(|| {
+        let before = open_fds();
+        for scheme in ["shm", "unix"] {
+            let outcomes = (0..20).map(|spare| {
+                let name = Name::new(scheme);
+                let outcome = with_fds(spare, || {
+                    let mut listener = nearwire::listen(&name)?;
+                    let (mut tx, _rx) = nearwire::connect(&name)?;
+                    tx.send(&[1; 20_000])?;
+                    listener.accept()?.1.recv().map(|message| assert_eq!(*message, [1; 20_000]))
+                });
+                assert_eq!((open_fds(), shared_mappings()), (before, vec![]));
+                outcome.map_err(|error| assert_exhausted::<()>(Err(error), "ulimit -n")).is_ok()
+            });
+            let outcomes: Vec<_> = outcomes.collect();
+            assert!(!outcomes[0] && outcomes[19]);
+        }
+    });
+}
+
+#[test]
+fn a_receiver_out_of_descriptors_loses_nothing() {
+    let sender = role(|address| {
+        let mut tx = Sender::open(address).unwrap();
+        tx.send(b"small").unwrap();
+        tx.send(&pattern(1, 50_000)).unwrap();
+        tx.send_with_fds(b"fds", &[std::io::stdin().as_fd(); 5]).unwrap();
+    });
+    alone(|| {
+        let name = Name::shm();
+        let mut rx = Receiver::open(&name).unwrap();
+        sender.start(&name).succeeds();
+        for (spare, bytes, fds) in
+            [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (4, b"fds".to_vec(), 5)]
+        {
+            with_fds(spare, || {
+                (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(PATIENCE), "ulimit -n"))
+            });
+            let mut message = rx.recv_timeout(PATIENCE).unwrap();
+            assert!(*message == bytes && message.take_fds().len() == fds);
+        }
+        assert_eq!(failure(&mut rx), Closed);
+    });
+}
+
+#[test]
+fn too_many_descriptors_in_flight_only_hold_the_sender_back() {
+    let sender = role(|address| {
+        let mut tx = Sender::open(address).unwrap();
+        limited(Resource::Nofile, 32, || {
+            for n in 0..100 {
+                tx.send_with_fds(&[n], &[std::io::stdin().as_fd(); 10]).unwrap();
+            }
+        });
+    });
+    let name = Name::shm();
+    let mut rx = Receiver::open(&name).unwrap();
+    // Root is exempt from this limit, but not in a namespace of its own.
+    let mut sender = Actor::start(&mut sender.wrapped(&["unshare", "--map-current-user"], &name));
+    for n in 0..100 {
+        let mut message = rx.recv_timeout(PATIENCE).unwrap();
+        assert_eq!((message[0], message.take_fds().len()), (n, 10));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    sender.succeeds();
+}
+
+#[test]
+fn a_small_address_space_is_an_error_that_loses_nothing() {
+    alone(|| {
+        let in_use = || {
+            let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+            pages.split(' ').next().unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+        };
+        for (address, room) in [("shm", 16 << 20), ("shm?copy", 216 << 20)] {
+            let (mut tx, mut rx) = channel(address).unwrap();
+            limited(Resource::As, in_use() + (16 << 20), || {
+                assert_exhausted(tx.loan(200 << 20), "ulimit -v")
+            });
+            let loan = tx.loan(200 << 20).unwrap();
+            tx.send_loan(loan).unwrap();
+            limited(Resource::As, in_use() + room, || assert_exhausted(rx.recv(), "ulimit -v"));
+            assert_eq!(rx.recv().unwrap().len(), 200 << 20);
+        }
+    });
+}
+
+#[test]
+fn a_file_size_limit_is_an_error_and_not_a_signal() {
+    alone(|| assert_exhausted(limited(Resource::Fsize, 4096, || channel("shm")), "ulimit -f"));
+}
+
+#[test]
+fn a_peer_without_membarrier_loses_no_wake_up() {
+    let echo = role(|_| {
+        let (mut tx, mut rx) = nearwire::parent().unwrap();
+        while let Ok(message) = rx.recv() {
+            tx.send(&message).unwrap();
+        }
+    });
+    let command = echo.wrapped(&refusing("membarrier", "ENOSYS"), "");
+    let (child, mut tx, mut rx) = nearwire::spawn(command, "shm?wait=sleep").unwrap();
+    let mut echo = Actor::new(child);
+    for burst in 0..200 {
+        (0..burst * 5).for_each(|n| tx.send(&pattern(n, 9)).unwrap());
+        (0..burst * 5).for_each(|n| assert_eq!(next(&mut rx), pattern(n, 9)));
+    }
+    drop(tx);
+    echo.succeeds();
+}

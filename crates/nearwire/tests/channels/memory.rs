@@ -1,0 +1,137 @@
+//! Where the bytes lie, and when memory is taken and given back.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+use nearwire::ErrorKind::*;
+use nearwire::{Receiver, Sender, channel};
+
+use crate::stage::*;
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+// SAFETY: everything is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same rules.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same rules.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller keeps the same rules.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn is_shared(bytes: &[u8]) -> bool {
+    shared_mappings().iter().any(|mapping| mapping.contains(&bytes.as_ptr().addr()))
+}
+
+fn mapped() -> usize {
+    shared_mappings().iter().map(ExactSizeIterator::len).sum()
+}
+
+#[test]
+fn a_busy_channel_allocates_nothing() {
+    for size in [0, 32, 1032, 8192, 65_536] {
+        for kept in [0, 1, 100] {
+            let name = Name::shm();
+            let mut rx = Receiver::open(&name).unwrap();
+            let mut tx = Sender::open(&name).unwrap();
+            let (payload, mut window) = (vec![1; size], VecDeque::with_capacity(kept + 1));
+            let mut run = || {
+                let before = ALLOCATIONS.get();
+                for _ in 0..5000 {
+                    tx.send(&payload).unwrap();
+                    window.push_front(rx.recv().unwrap());
+                    window.truncate(kept);
+                    assert!(rx.try_recv().unwrap().is_none());
+                }
+                ALLOCATIONS.get() - before
+            };
+            assert!(run() > 0, "warming up allocates, which shows that the count works");
+            assert_eq!(run(), 0, "{size} bytes, {kept} kept");
+        }
+    }
+}
+
+#[test]
+fn a_large_message_is_the_shared_memory_unless_copy_is_asked_for() {
+    for (address, shared) in [("shm", true), ("shm?copy", false)] {
+        let (mut tx, mut rx) = channel(address).unwrap();
+        let _odd = tx.loan(1).unwrap();
+        let loan = tx.loan(100_000).unwrap();
+        assert!(is_shared(&loan) && loan.as_ptr().addr().is_multiple_of(64));
+        tx.send_loan(loan).unwrap();
+        assert_eq!(is_shared(&rx.recv().unwrap()), shared);
+        tx.send(&[0; 1000]).unwrap();
+        assert_eq!(rx.recv_with(is_shared).unwrap(), shared);
+    }
+}
+
+#[test]
+fn a_receiver_that_trusts_nobody_refuses_memory_that_is_not_sealed() {
+    let name = Name::shm();
+    let mut rx = Receiver::open(name.with("copy")).unwrap();
+    let mut tx = Sender::open(name.with("memory=posix")).unwrap();
+    tx.send(b"").unwrap();
+    assert_eq!(failure(&mut rx), Incompatible);
+    assert!(tx.drain().is_err());
+}
+
+#[test]
+fn the_warm_chunk_is_used_again() {
+    let (mut tx, mut rx) = channel("shm").unwrap();
+    let places = [(); 20].map(|()| {
+        tx.send(&[0; 70_000]).unwrap();
+        rx.recv().unwrap().as_ptr()
+    });
+    assert_eq!(places, [places[0]; 20]);
+}
+
+#[test]
+fn the_pool_stays_flat_under_growing_messages_and_is_given_back_when_idle() {
+    alone(|| {
+        let (mut tx, mut rx) = channel("shm").unwrap();
+        let (rings, fds) = (mapped(), open_fds());
+        for megabytes in 1..=40 {
+            let loan = tx.loan(megabytes << 20).unwrap();
+            tx.send_loan(loan).unwrap();
+            rx.recv().unwrap();
+            // Both ends map the segment, and the receiver may have yet to hear of the last ones.
+            assert!(mapped() - rings <= 3 * (megabytes << 20), "at {megabytes} MiB");
+        }
+        until(|| {
+            tx.send(b"small").unwrap();
+            rx.recv().unwrap();
+            (mapped() == rings).then_some(())
+        });
+        assert_eq!(open_fds(), fds);
+    });
+}
+
+#[test]
+fn a_receiver_that_keeps_every_message_never_starves_its_sender() {
+    let (mut tx, mut rx) = channel("shm").unwrap();
+    let kept: Vec<_> = (0..3000)
+        .map(|n| {
+            tx.try_send(&pattern(n, 9000)).unwrap();
+            rx.recv().unwrap()
+        })
+        .collect();
+    assert!(kept.iter().enumerate().all(|(n, message)| **message == pattern(n, 9000)));
+}

@@ -1,0 +1,262 @@
+//! Real processes and temporary names for tests.
+#![allow(unsafe_code)]
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use nearwire::{ErrorKind, Receiver};
+use rustix::process::{Pid, Signal};
+
+/// How long a test waits for something that must happen. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const WAITS: [&str; 3] = ["wait=auto", "wait=spin", "wait=sleep"];
+
+/// Code that runs in a process of its own.
+pub struct Role(u32);
+
+/// Declares a role, at the top of a test. An actor runs the same test again, and stops here.
+#[track_caller]
+pub fn role(play: impl FnOnce(&str)) -> Role {
+    let line = std::panic::Location::caller().line();
+    if std::env::var("ROLE") == Ok(line.to_string()) {
+        play(&std::env::var("ROLE_ARGUMENT").unwrap());
+        std::process::exit(0);
+    }
+    Role(line)
+}
+
+/// Runs `test` in a process of its own, for what is counted or limited by the process.
+#[track_caller]
+pub fn alone(test: impl FnOnce()) {
+    role(|_| test()).start("").succeeds();
+}
+
+impl Role {
+    /// The command that plays the role, through the programs in `wrapper`.
+    pub fn wrapped(&self, wrapper: &[&str], argument: &str) -> Command {
+        let mut words = wrapper.iter().map(Into::into).chain([std::env::current_exe().unwrap()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args([
+            "--exact",
+            "--nocapture",
+            std::thread::current().name().unwrap(),
+        ]);
+        command.env("ROLE", self.0.to_string()).env("ROLE_ARGUMENT", argument);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+    }
+
+    pub fn command(&self, argument: &str) -> Command {
+        self.wrapped(&[], argument)
+    }
+
+    pub fn start(&self, argument: &str) -> Actor {
+        Actor::start(&mut self.command(argument))
+    }
+}
+
+/// A running role. Dropping it kills it.
+pub struct Actor {
+    child: Child,
+    lines: mpsc::Receiver<String>,
+}
+
+impl Actor {
+    pub fn start(command: &mut Command) -> Self {
+        Self::new(command.spawn().unwrap())
+    }
+
+    pub fn new(mut child: Child) -> Self {
+        let (tx, lines) = mpsc::channel();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        std::thread::spawn(move || {
+            for line in output.lines().map_while(Result::ok) {
+                line.split_once("said: ").map(|(_, said)| tx.send(said.into()));
+            }
+        });
+        Self { child, lines }
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// The next thing that the actor passed to [`say`].
+    #[track_caller]
+    pub fn hear(&self) -> String {
+        self.lines.recv_timeout(PATIENCE).expect("the actor says something")
+    }
+
+    /// Lets the actor past one [`await_cue`].
+    pub fn cue(&mut self) {
+        writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Kills the actor, which must not have failed by itself.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        let status = self.wait();
+        assert!(
+            matches!(std::os::unix::process::ExitStatusExt::signal(&status), Some(9)),
+            "{status}"
+        );
+    }
+
+    #[track_caller]
+    pub fn succeeds(&mut self) {
+        let status = self.wait();
+        assert!(status.success(), "{status}");
+    }
+
+    #[track_caller]
+    fn wait(&mut self) -> ExitStatus {
+        until(|| self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Actor {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+pub fn say(text: impl std::fmt::Display) {
+    // One write with no lock, which also works in a forked child.
+    rustix::io::write(std::io::stdout(), format!("said: {text}\n").as_bytes()).unwrap();
+}
+
+/// Waits for [`Actor::cue`], or until the test is over.
+pub fn await_cue() {
+    rustix::io::retry_on_intr(|| rustix::io::read(std::io::stdin(), &mut [0])).unwrap();
+}
+
+/// Waits for a state of which there is no notice.
+#[track_caller]
+pub fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        std::thread::sleep(Duration::from_micros(500));
+    }
+}
+
+/// Runs `child` in a forked process, and gives its id.
+pub fn fork(child: impl FnOnce()) -> Pid {
+    // SAFETY: only actors fork, whose other thread just waits and so holds no lock.
+    match unsafe { libc::fork() } {
+        0 => {
+            let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_ok();
+            // SAFETY: the child leaves without running its parent's exit handlers.
+            unsafe { libc::_exit(i32::from(!passed)) }
+        }
+        // The closure's captures belong to the child, and are dropped here as any copy would be.
+        pid => Pid::from_raw(pid).unwrap(),
+    }
+}
+
+#[track_caller]
+pub fn join(child: Pid) {
+    let wait = || rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty());
+    assert_eq!(rustix::io::retry_on_intr(wait).unwrap().unwrap().1.exit_status(), Some(0));
+}
+
+/// An address that no other test uses. Dropping it removes what a killed owner left.
+pub struct Name(String);
+
+impl Name {
+    pub fn new(scheme: &str) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let unique = format!(
+            "nearwire-test-{}-{}",
+            std::process::id(),
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
+        Self(match scheme {
+            "shm" => format!("shm://{unique}"),
+            _ => format!("{scheme}://{}", std::env::temp_dir().join(unique).display()),
+        })
+    }
+
+    pub fn shm() -> Self {
+        Self::new("shm")
+    }
+
+    pub fn with(&self, options: &str) -> String {
+        format!("{}?{options}", self.0)
+    }
+}
+
+impl std::ops::Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl AsRef<str> for Name {
+    fn as_ref(&self) -> &str {
+        self
+    }
+}
+
+impl Drop for Name {
+    fn drop(&mut self) {
+        let _ = Receiver::open(&self.0);
+    }
+}
+
+#[track_caller]
+pub fn next(rx: &mut Receiver) -> Vec<u8> {
+    rx.recv_timeout(PATIENCE).unwrap().to_vec()
+}
+
+#[track_caller]
+pub fn failure(rx: &mut Receiver) -> ErrorKind {
+    kind(rx.recv_timeout(PATIENCE))
+}
+
+#[track_caller]
+pub fn kind<T: std::fmt::Debug>(result: nearwire::Result<T>) -> ErrorKind {
+    result.unwrap_err().kind()
+}
+
+/// Bytes that differ with `seed` and along their length.
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+pub fn open_fds() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// The address ranges of this process's shared mappings.
+pub fn shared_mappings() -> Vec<std::ops::Range<usize>> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let range = |line: &str| {
+        let (range, rest) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-').filter(|_| &rest[3..4] == "s")?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    maps.lines().filter_map(range).collect()
+}
+
+/// A wrapper under which one system call always fails, as on an old kernel or in a sandbox.
+pub fn refusing(call: &str, errno: &str) -> Vec<&'static str> {
+    let (trace, inject) = (format!("--trace={call}"), format!("--inject={call}:error={errno}"));
+    vec!["strace", "-f", "--seccomp-bpf", "-o", "/dev/null", trace.leak(), inject.leak()]
+}
