@@ -59,3 +59,9 @@ pub use scheme::{Capabilities, Scheme};
 pub use sender::Sender;
 pub use token::Token;
 pub use unnamed::{channel, parent, spawn};
+
+/// The manual's examples compile and run with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/channels.md")]
+struct Manual;

@@ -235,7 +235,7 @@ fn echo((mut tx, mut rx): (Sender, Receiver)) {
 
 /// Keeps both directions full at once, from two threads.
 fn exchange(mut tx: Sender, mut rx: Receiver) {
-    let size = |n: usize| if n % 500 == 0 { 300_000 } else { n % 700 };
+    let size = |n: usize| if n.is_multiple_of(500) { 300_000 } else { n % 700 };
     let sender = std::thread::spawn(move || {
         (0..20_000).for_each(|n| tx.send(&pattern(n, size(n))).unwrap())
     });

@@ -99,7 +99,7 @@ fn no_part_of_a_half_written_loan_is_delivered() {
 #[test]
 fn a_peer_that_is_stopped_for_five_seconds_loses_nothing() {
     const COUNT: usize = 5000;
-    let size = |n: usize| if n % 100 == 0 { 500_000 } else { 200 };
+    let size = |n: usize| if n.is_multiple_of(100) { 500_000 } else { 200 };
     let echo = role(|_| {
         let (mut tx, mut rx) = nearwire::parent().unwrap();
         (0..COUNT).for_each(|_| tx.send(&rx.recv().unwrap()).unwrap());
