@@ -128,6 +128,12 @@ impl Error {
         Self::new(ErrorKind::Corrupt, format!("the peer's {what} is corrupt"))
     }
 
+    /// Turns a lack of resources that has cost a connection into an error that is final.
+    pub(crate) fn dropped_peer(self) -> Self {
+        Self { kind: ErrorKind::Io, ..self }
+            .remedy("a new peer had to be dropped; raise fs.epoll.max_user_watches")
+    }
+
     pub(crate) fn all_closed() -> Self {
         Self::new(ErrorKind::Closed, "every sender has closed")
             .remedy("receive again to wait for new ones")

@@ -23,11 +23,19 @@ pub struct Sender {
 pub(crate) enum Flavour {
     Shm(shm::Outlet),
     Stream(stream::Writer),
+    /// The way back to a peer that only sends.
+    Nowhere,
 }
 
 impl From<shm::Outlet> for Flavour {
     fn from(outlet: shm::Outlet) -> Self {
         Self::Shm(outlet)
+    }
+}
+
+impl From<Option<shm::Outlet>> for Flavour {
+    fn from(outlet: Option<shm::Outlet>) -> Self {
+        outlet.map_or(Self::Nowhere, Self::Shm)
     }
 }
 
@@ -98,7 +106,7 @@ impl Sender {
         self.call("loan", len, |flavour| {
             let space = match flavour {
                 Flavour::Shm(outlet) => Space::Shared(outlet.loan(len)?),
-                Flavour::Stream(_) => {
+                _ => {
                     let mut bytes = message::reserve(len)?;
                     bytes.resize(len, 0);
                     Space::Private(bytes)
@@ -124,8 +132,8 @@ impl Sender {
     /// The next send would do so too. On other schemes there is never anything to do.
     pub fn flush(&mut self) -> Result<()> {
         self.call("flush", 0, |flavour| match flavour {
-            Flavour::Shm(_) => Ok(()),
             Flavour::Stream(writer) => writer.flush(&mut Deadline::Never),
+            _ => Ok(()),
         })
     }
 
@@ -145,7 +153,7 @@ impl Sender {
             let ticket = crate::token::ticket()?;
             match flavour {
                 Flavour::Shm(outlet) => outlet.depart().map(|()| ticket),
-                Flavour::Stream(_) => Ok(ticket),
+                _ => Ok(ticket),
             }
         })?;
         self.tenure = Tenure::Travelling;
@@ -220,6 +228,9 @@ impl Flavour {
     ) -> Result<()> {
         match self {
             Self::Shm(outlet) => outlet.send(tag, message, fds, deadline),
+            Self::Nowhere => {
+                Err(Error::new(ErrorKind::Closed, "the peer opened this name only to send"))
+            }
             Self::Stream(writer) if fds.is_empty() => writer.send(tag, message, deadline),
             Self::Stream(_) => {
                 Err(Error::new(ErrorKind::Unsupported, "this scheme cannot pass descriptors"))
@@ -231,6 +242,7 @@ impl Flavour {
         match self {
             Self::Shm(outlet) => outlet.drain(deadline),
             Self::Stream(writer) => writer.drain(deadline),
+            Self::Nowhere => Ok(()),
         }
     }
 }
@@ -242,7 +254,7 @@ impl Token<Sender> {
         sender.tenure = Tenure::redeem(&ticket).map_err(|e| e.at(&sender.address.text, "open"))?;
         sender.call("open", 0, |flavour| match flavour {
             Flavour::Shm(outlet) => outlet.arrive(),
-            Flavour::Stream(_) => Ok(()),
+            _ => Ok(()),
         })?;
         Ok(sender)
     }
@@ -254,6 +266,7 @@ impl Drop for Sender {
             match &mut self.flavour {
                 Flavour::Shm(outlet) => outlet.close(),
                 Flavour::Stream(writer) => writer.close(),
+                Flavour::Nowhere => {}
             }
         }
     }

@@ -6,6 +6,7 @@
 //! next sleep, and the waker gets by with a light one.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::layout::{AWAKE, BUSY, Side};
 use super::region::{Access, Shared};
@@ -30,6 +31,38 @@ impl Fence {
             Self::Heavy => S::heavy_fence(),
         }
         look()
+    }
+}
+
+/// Makes a sleeper look once more, a moment after a heavy fence.
+///
+/// `membarrier` can be refused, and some kernels skip a CPU whose record of the peer's enrolment is
+/// stale. The peer's store is then still in its buffer during the last look, and is out long
+/// before this one.
+#[derive(Debug, Default)]
+pub struct Doubt(Option<Instant>);
+
+impl Doubt {
+    /// True if `fence` calls for another look.
+    pub fn note(&mut self, fence: Fence) -> bool {
+        if fence == Fence::Heavy {
+            self.0 = Some(Instant::now() + Duration::from_millis(1));
+        }
+        fence == Fence::Heavy
+    }
+
+    /// Shortens a sleep, after which the caller must look again.
+    pub fn cap(&mut self, timeout: Option<Duration>) -> Option<Duration> {
+        let Some(until) = self.0 else { return timeout };
+        let left = until.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            self.0 = None;
+        }
+        Some(timeout.map_or(left, |timeout| timeout.min(left)))
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.0.is_none()
     }
 }
 

@@ -10,11 +10,14 @@ use rustix::net::{RecvFlags, SendFlags, Shutdown};
 use rustix::process::{Pid, getpid};
 
 use super::layout::{VERSION, packet};
-use crate::deadline::{Backoff, Deadline};
+use crate::deadline::{Backoff, Deadline, retry};
 use crate::sys::poller::{Poller, poll, poll_one};
 use crate::sys::process::{Process, peer_pid};
 use crate::sys::socket;
 use crate::{Error, ErrorKind, Result};
+
+/// How long a full socket may hold up the news that an end has moved.
+const MOVE_WAIT: Duration = Duration::from_secs(5);
 
 /// The set that watches a [`Control`], and its key there. The socket is registered as twice the
 /// key, and the pidfd as one more.
@@ -39,6 +42,13 @@ impl Packet {
 
     pub fn version_error(&self) -> Error {
         let theirs = self.version();
+        if theirs == VERSION {
+            return Error::new(
+                ErrorKind::Incompatible,
+                "the peer has ?copy, and takes only sealed memory",
+            )
+            .remedy("drop ?memory=posix here, or add it there");
+        }
         let cause =
             format!("the peer has layout version {theirs}, and this side version {VERSION}");
         Error::new(ErrorKind::Incompatible, cause)
@@ -63,6 +73,11 @@ impl Control {
     pub fn new(socket: OwnedFd) -> Self {
         let pid = peer_pid(socket.as_fd()).filter(|&pid| pid != getpid());
         Self { socket, pid, process: Process::Unwatched, parcel: None, unmoved: true, gone: false }
+    }
+
+    /// For a socket whose other end is on its way to a new program.
+    pub fn to_child(socket: OwnedFd) -> Self {
+        Self { unmoved: false, ..Self::new(socket) }
     }
 
     /// The other direction's control, which leads to the same process.
@@ -204,10 +219,14 @@ impl Control {
             Process::Watched(pidfd) => Some(pidfd.as_fd()),
             Process::Unwatched | Process::Dead => None,
         };
-        match self.try_send(&[packet::MOVED], pidfd.as_slice()) {
-            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-            Err(errno) => Err(Error::os("tell the peer of the move", errno)),
-        }
+        let sent = retry(&mut Deadline::In(MOVE_WAIT), || {
+            match self.try_send(&[packet::MOVED], pidfd.as_slice()) {
+                Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(Some(())),
+                Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(None),
+                Err(errno) => Err(Error::os("tell the peer of the move", errno)),
+            }
+        });
+        sent?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "too many descriptors are in flight"))
     }
 
     /// Sleeps until the peer rings or goes, or for `timeout`.
@@ -287,13 +306,16 @@ impl Control {
 
     /// Looks at the first packet. At the end of the stream there is none, and the peer is gone.
     pub fn peek(&mut self) -> Result<Option<Packet>> {
-        let mut bytes = [0; 5];
+        let (mut bytes, mut ended) = ([0; 5], false);
         loop {
             match socket::peek(&self.socket, &mut bytes) {
                 // A reset is reported once, ahead of packets that can still be read.
                 Err(Errno::INTR | Errno::CONNRESET) => continue,
                 Err(Errno::AGAIN) => {}
                 Err(errno) => return Err(Error::os("receive descriptors", errno)),
+                // The kernel looks at the queue first and at the hang-up second, so a last
+                // packet can slip in between.
+                Ok((0, _)) if !std::mem::replace(&mut ended, true) => continue,
                 Ok((0, _)) => self.gone = true,
                 Ok((_, fds)) => return Ok(Some(Packet { bytes, fds })),
             }
@@ -301,11 +323,20 @@ impl Control {
         }
     }
 
-    /// Removes the packet that [`peek`](Self::peek) gave.
-    pub fn discard(&self) {
-        while let Err(Errno::INTR | Errno::CONNRESET) =
-            rustix::net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT)
-        {}
+    /// Removes the packet that [`peek`](Self::peek) gave, and gives its first byte.
+    pub fn discard(&self) -> Option<u8> {
+        let mut first = [0];
+        loop {
+            match rustix::net::recv(&self.socket, &mut first, RecvFlags::DONTWAIT) {
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                taken => return taken.ok().map(|_| first[0]),
+            }
+        }
+    }
+
+    /// Makes the peer's further packets fail. Those already sent can still be read.
+    pub fn stop_hearing(&self) {
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
     }
 
     /// Hangs up, even if a forked child has a copy of the socket.

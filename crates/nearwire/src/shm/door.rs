@@ -26,6 +26,7 @@ pub struct Door {
     poller: Poller,
     /// How many descriptors it takes to admit one caller.
     needed_fds: usize,
+    closing: bool,
     options: Options,
     _claim: Claim,
 }
@@ -43,6 +44,7 @@ impl Door {
             callers: Vec::new(),
             poller,
             needed_fds,
+            closing: false,
             options: address.options,
             _claim: claim,
         })
@@ -78,6 +80,9 @@ impl Door {
     fn interview(&mut self, index: usize) -> Result<Option<Offer>> {
         let control = &mut self.callers[index];
         control.find_process(Some((&self.poller, 0)))?;
+        if self.closing {
+            control.stop_hearing();
+        }
         // Asked first, so that an offer made just before the end is not missed.
         let ended = control.process_ended()?;
         let offer = Offer::read(control, &self.options)?;
@@ -104,6 +109,7 @@ impl Door {
 
     /// Tells the peers that were never admitted that the owner closed, and did not die.
     pub fn close(&mut self) {
+        self.closing = true;
         let _ = rustix::net::shutdown(&self.listener, Shutdown::Both);
         loop {
             match self.admit() {

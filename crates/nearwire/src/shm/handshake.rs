@@ -1,7 +1,7 @@
 //! The one packet that sets a connection up. The side that connects makes the rings, so it can
 //! send before anyone accepts.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::SocketType;
 
@@ -9,10 +9,11 @@ use super::backing;
 use super::control::{Control, Packet};
 use super::layout::{VERSION, packet};
 use super::link::Link;
+use super::region::Region;
 use crate::deadline::Deadline;
 use crate::options::Options;
 use crate::sys::socket;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The links of a connection, as the side that accepted it sees them.
 #[derive(Debug)]
@@ -47,7 +48,7 @@ pub fn offer(
 
 /// What an offer holds besides the socket that it came on.
 pub struct Offer {
-    region: super::region::Region,
+    region: Region,
     outgoing: Option<Link>,
 }
 
@@ -58,24 +59,37 @@ impl Offer {
         if hello.bytes[0] != packet::HELLO {
             return Err(Error::corrupt("first packet"));
         }
-        if hello.version() != VERSION {
-            let _ = control.try_send(&Packet::versioned(packet::REFUSAL), &[]);
-            return Err(hello.version_error());
-        }
-        let outgoing = match hello.fds.len() {
-            1 => None,
-            3 => Some(Link {
-                region: backing::map_region(hello.fds[1].as_fd(), options)?,
-                control: control.sibling(hello.fds.remove(2)),
-            }),
-            _ => return Err(Error::corrupt("first packet")),
+        let regions = match hello.version() {
+            VERSION => map_regions(&hello, options),
+            _ => Err(hello.version_error()),
         };
-        let region = backing::map_region(hello.fds[0].as_fd(), options)?;
-        control.discard();
-        Ok(Some(Self { region, outgoing }))
+        if regions.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incompatible) {
+            // The peer may be waiting on either direction. On a file this just fails.
+            let refusal = Packet::versioned(packet::REFUSAL);
+            let _ = control.try_send(&refusal, &[]);
+            for other in hello.fds.drain(..) {
+                let _ = Control::new(other).try_send(&refusal, &[]);
+            }
+        }
+        let (region, back) = regions?;
+        // Two programs that inherited one socket can both have seen the packet.
+        if control.discard() != Some(packet::HELLO) {
+            return Ok(None);
+        }
+        let link = |(region, socket)| Link { region, control: control.sibling(socket) };
+        Ok(Some(Self { region, outgoing: back.zip(hello.fds.pop()).map(link) }))
     }
 
     pub fn accept(self, control: Control) -> Arrival {
         Arrival { incoming: Link { region: self.region, control }, outgoing: self.outgoing }
+    }
+}
+
+fn map_regions(hello: &Packet, options: &Options) -> Result<(Region, Option<Region>)> {
+    let map = |file: &OwnedFd| backing::map_region(file.as_fd(), options);
+    match &hello.fds[..] {
+        [file] => Ok((map(file)?, None)),
+        [file, back, _socket] => Ok((map(file)?, Some(map(back)?))),
+        _ => Err(Error::corrupt("first packet")),
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::bell::Fence;
+use super::bell::{Doubt, Fence};
 use super::door::Door;
 use super::inlet::{Inlet, Turn};
 use super::layout::{Header, RECEIVER, SENDER};
@@ -41,6 +41,9 @@ pub struct Inbox {
     slots: Slots,
     options: Options,
     poller: Poller,
+    doubt: Doubt,
+    /// The keys of the inlets that `doubt` is about.
+    doubted: Vec<usize>,
     door: Option<Door>,
     /// Whether a sender has closed cleanly since `Closed` was last reported.
     owes_closed: bool,
@@ -61,6 +64,8 @@ impl Inbox {
             slots: Slots::default(),
             options: *options,
             poller: Poller::new()?,
+            doubt: Doubt::default(),
+            doubted: Vec::new(),
             door: None,
             owes_closed: false,
             starved: None,
@@ -88,9 +93,9 @@ impl Inbox {
     pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
         let key = self.sole_sender()?;
         let vacancy = self.slots.vacancy()?;
-        let spins = || waits && self.patience.is_keen();
+        let patience = waits.then_some(&mut self.patience);
         let copy = |header: Header, line: &_| vacancy.copy_line(header.tag(), line, header.len());
-        self.inlets.get_mut(key)?.take_short(self.options.max_message, spins, copy)
+        self.inlets.get_mut(key)?.take_short(self.options.max_message, patience, copy)
     }
 
     /// The only sender that is not parked, unless it is time to look for others.
@@ -136,10 +141,9 @@ impl Inbox {
     }
 
     pub fn close(&mut self) {
-        if let Some(mut door) = self.door.take() {
-            door.close();
-        }
-        self.inlets.iter().for_each(|(_, inlet)| inlet.link.close(RECEIVER));
+        // These go first, because turning callers away takes descriptors.
+        self.inlets.drain().for_each(|inlet| inlet.link.close(RECEIVER));
+        self.door.iter_mut().for_each(Door::close);
     }
 
     /// Prepares this end to go on in another process.
@@ -258,7 +262,11 @@ impl Inbox {
             let inlet = &mut self.inlets[key];
             inlet.parked = choose(inlet);
             if inlet.parked {
-                fence = fence.max(Some(inlet.raise_flag()));
+                let needed = inlet.raise_flag();
+                fence = fence.max(Some(needed));
+                if self.doubt.note(needed) && !self.doubted.contains(&key) {
+                    self.doubted.push(key);
+                }
             }
         }
         let Some(fence) = fence else { return };
@@ -294,7 +302,15 @@ impl Inbox {
 
     /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and new senders.
     fn sweep(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.poller.wait(timeout)?;
+        self.poller.wait(self.doubt.cap(timeout))?;
+        for index in 0..self.doubted.len() {
+            if self.inlets.get(self.doubted[index]).is_some_and(Inlet::is_ready) {
+                self.unpark(self.doubted[index]);
+            }
+        }
+        if self.doubt.is_over() {
+            self.doubted.clear();
+        }
         (self.swept, self.countdown, self.starved) = (Tick::now(), SWEEP_EVERY, None);
         let mut knocked = false;
         while let Some(event) = self.poller.next_key() {
@@ -329,7 +345,7 @@ impl Inbox {
     }
 
     fn add(&mut self, link: Link) -> Result<()> {
-        link.control.watch(&self.poller, self.inlets.vacant_key())?;
+        link.control.watch(&self.poller, self.inlets.vacant_key()).map_err(Error::dropped_peer)?;
         self.active.push(self.inlets.insert(Inlet::new(link)));
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::layout::{FIRST_LINE, Header, RECEIVER, SENDER, kind};
 use super::link::Link;
 use super::region::Region;
 use super::ring::{Reader, Record};
-use super::spin::{share_cpu, slip, spin_briefly};
+use super::spin::{Patience, share_cpu, slip};
 use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::barrier;
@@ -117,13 +117,13 @@ impl Inlet {
         self.stirred = true;
     }
 
-    /// The hot path: takes a message of up to `limit` bytes that fits one line. If `spins`, it
+    /// The hot path: takes a message of up to `limit` bytes that fits one line. With `patience`, it
     /// waits a few microseconds for one.
     #[inline(always)]
     pub fn take_short<T>(
         &mut self,
         limit: usize,
-        spins: impl FnOnce() -> bool,
+        patience: Option<&mut Patience>,
         read: impl FnOnce(Header, &[u8; FIRST_LINE]) -> T,
     ) -> Option<T> {
         let limit = limit.min(FIRST_LINE) as u16;
@@ -133,12 +133,15 @@ impl Inlet {
                 self.backlog = self.backlog.saturating_add(1);
                 header
             }
-            None if !spins() || share_cpu(&self.link.region, RECEIVER, SENDER) => return None,
             None => {
+                let patience = patience.filter(|patience| patience.is_keen())?;
+                if share_cpu(&self.link.region, RECEIVER, SENDER) {
+                    return None;
+                }
                 if std::mem::take(&mut self.backlog) >= STREAMING {
                     slip();
                 }
-                spin_briefly(|| cursor.look())?
+                patience.spin_briefly(|| cursor.look())?
             }
         };
         if !header.is_plain(limit) {

@@ -93,7 +93,8 @@ pub mod packet {
     /// two-way connection adds the region and the socket of the other direction. The first five
     /// bytes of this packet and of `REFUSAL` are the same in every version.
     pub const HELLO: u8 = b'H';
-    /// The answer to a hello of another version: the owner's version.
+    /// The answer to a hello that cannot be taken: the owner's version. If the versions agree, it
+    /// was the unsealed memory that was refused.
     pub const REFUSAL: u8 = b'V';
     /// Look at the region again.
     pub const BELL: u8 = b'B';

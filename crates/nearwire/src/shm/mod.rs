@@ -33,7 +33,6 @@ pub use self::pool::Chunk;
 
 use self::control::Control;
 use self::handshake::{Arrival, Offer};
-use self::layout::RECEIVER;
 use self::link::Link;
 use self::name::Name;
 use crate::deadline::{Deadline, retry};
@@ -73,17 +72,18 @@ fn call(address: &Address, two_way: bool) -> Result<(Link, Option<Link>)> {
     links?.ok_or_else(|| crate::connection::not_found(address))
 }
 
+/// A peer that only sends gives no outlet.
 pub fn accept(
     door: &mut Door,
     options: &Options,
     deadline: &mut Deadline,
-) -> Result<(Outlet, Inbox)> {
+) -> Result<(Option<Outlet>, Inbox)> {
     loop {
         // Made first: once a peer is admitted, a lack of descriptors would lose its messages.
         let inbox = Inbox::new(options)?;
         if let Some(Arrival { incoming, outgoing }) = door.admit()? {
-            let outgoing = outgoing.map_or_else(|| dead_end(options), Ok)?;
-            return Ok((Outlet::new(outgoing, options), inbox.with_link(incoming)?));
+            let outlet = outgoing.map(|link| Outlet::new(link, options));
+            return Ok((outlet, inbox.with_link(incoming)?));
         }
         if deadline.passed() {
             return Err(Error::of(ErrorKind::TimedOut));
@@ -92,23 +92,11 @@ pub fn accept(
     }
 }
 
-/// The way back to a peer that only sends.
-fn dead_end(options: &Options) -> Result<Link> {
-    let (ours, theirs) = link_pair(options)?;
-    theirs.close(RECEIVER);
-    Ok(ours)
-}
-
 pub fn channel(options: &Options) -> Result<(Outlet, Inbox)> {
-    let (outgoing, incoming) = link_pair(options)?;
-    ends(outgoing, Some(incoming), options)
-}
-
-fn link_pair(options: &Options) -> Result<(Link, Link)> {
     let region = backing::create_unnamed_region(options)?;
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let link = |socket| Link { region: region.clone(), control: Control::new(socket) };
-    Ok((link(ours), link(theirs)))
+    ends(link(ours), Some(link(theirs)), options)
 }
 
 /// The parent's ends, and the descriptor for its child.
@@ -119,7 +107,7 @@ pub fn for_child(options: &Options) -> Result<((Outlet, Inbox), Vec<OwnedFd>)> {
     }
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let mut deadline = Deadline::In(options.connect_timeout);
-    let links = handshake::offer(Control::new(ours), true, options, &mut deadline)?;
+    let links = handshake::offer(Control::to_child(ours), true, options, &mut deadline)?;
     let (outgoing, incoming) = links.ok_or(Error::of(ErrorKind::PeerLost))?;
     Ok((ends(outgoing, incoming, options)?, vec![theirs]))
 }
@@ -127,7 +115,10 @@ pub fn for_child(options: &Options) -> Result<((Outlet, Inbox), Vec<OwnedFd>)> {
 pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(Outlet, Inbox)> {
     let mut control = Control::new(socket);
     control.find_process(None)?;
-    let offer = Offer::read(&mut control, options)?;
+    let offer = match Offer::read(&mut control, options) {
+        Err(error) if error.kind() == ErrorKind::Corrupt => None,
+        offer => offer?,
+    };
     let Some(Arrival { incoming, outgoing: Some(outgoing) }) =
         offer.map(|offer| offer.accept(control))
     else {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::bell::Bell;
+use super::bell::{Bell, Doubt};
 use super::layout::{self, FIRST_LINE, RECEIVER, SENDER, TICKETS, kind, packet};
 use super::link::Link;
 use super::pool::{Chunk, Pool};
@@ -41,6 +41,7 @@ pub struct Outlet {
     /// The end position of the last message. Records about segments may follow it.
     last_message: u64,
     patience: Patience,
+    doubt: Doubt,
     failure: Option<Error>,
 }
 
@@ -57,6 +58,7 @@ impl Outlet {
             queued_bytes: 0,
             last_message: 0,
             patience: Patience::new(options.wait),
+            doubt: Doubt::default(),
             failure: None,
         }
     }
@@ -295,8 +297,11 @@ impl Outlet {
                     return Ok(false);
                 }
             } else if self.patience.sleeps() {
-                let taken = self.bell.raise(position).then::<Region, _>(|| self.refresh())?;
-                let slept = if taken < position { self.sleep(left) } else { Ok(()) };
+                let fence = self.bell.raise(position);
+                self.doubt.note(fence);
+                let taken = fence.then::<Region, _>(|| self.refresh())?;
+                let timeout = self.doubt.cap(left);
+                let slept = if taken < position { self.sleep(timeout) } else { Ok(()) };
                 self.bell.lower();
                 slept?;
             } else {

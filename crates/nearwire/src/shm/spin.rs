@@ -44,6 +44,20 @@ impl Patience {
         self.wait == Wait::Spin || (self.wait == Wait::Auto && self.skips == 0)
     }
 
+    /// Spins for a few microseconds at most, with no look at the clock.
+    #[inline(always)]
+    pub fn spin_briefly<T>(&mut self, look: impl Fn() -> Option<T>) -> Option<T> {
+        // Hiding the count keeps the loop rolled up, with one exit for the processor to predict.
+        for _ in 0..std::hint::black_box(BURST) {
+            if let Some(found) = look() {
+                self.misses = 0;
+                return Some(found);
+            }
+            std::hint::spin_loop();
+        }
+        None
+    }
+
     /// Starts a spin, unless this wait should go straight to sleep.
     #[inline]
     pub fn begin(&mut self, last_len: usize, deadline: &Deadline) -> Option<Spin> {
@@ -111,19 +125,6 @@ impl Spin {
     }
 }
 
-/// Spins for a few microseconds at most, with no look at the clock.
-#[inline(always)]
-pub fn spin_briefly<T>(look: impl Fn() -> Option<T>) -> Option<T> {
-    // Hiding the count keeps the loop rolled up, with one exit for the processor to predict.
-    for _ in 0..std::hint::black_box(BURST) {
-        if let Some(found) = look() {
-            return Some(found);
-        }
-        std::hint::spin_loop();
-    }
-    None
-}
-
 /// Lets a streaming writer get ahead, for about a microsecond. A reader at its heels takes each
 /// cache line away while it is still being written, which slows both to a crawl.
 #[cold]
@@ -140,4 +141,29 @@ pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
         region.view().store(own.cpu, cpu, Relaxed);
     }
     region.view().load(peer.cpu, Relaxed) == cpu
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many waits go straight to sleep before the next one spins.
+    fn skipped(patience: &mut Patience) -> usize {
+        std::iter::repeat_with(|| patience.begin(0, &Deadline::Never))
+            .take_while(Option::is_none)
+            .count()
+    }
+
+    #[test]
+    fn failing_spins_become_rare_and_one_success_brings_them_back() {
+        let mut patience = Patience::new(Wait::Auto);
+        let skips = [(); 10].map(|()| {
+            patience.miss();
+            skipped(&mut patience)
+        });
+        assert_eq!(skips, [0, 0, 1, 3, 7, 15, 31, 63, 127, 127]);
+        patience.spin_briefly(|| Some(()));
+        patience.miss();
+        assert_eq!(skipped(&mut patience), 0);
+    }
 }

@@ -3,6 +3,7 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -19,7 +20,29 @@ pub enum Conduit {
     /// A pipe has no flag for one call, so its mode is switched when the kind of call changes.
     Pipe { pipe: OwnedFd, blocks: bool },
     /// Shared with the other direction. It stays in blocking mode.
-    Socket(Arc<OwnedFd>),
+    Socket(Arc<Socket>),
+}
+
+#[derive(Debug)]
+pub struct Socket {
+    fd: OwnedFd,
+    /// Whether the peer went with bytes unread. The kernel says so once, to whichever call is first.
+    reset: AtomicBool,
+}
+
+impl Socket {
+    fn note<T>(&self, result: Result<T, Errno>) -> Result<T, Errno> {
+        if let Err(Errno::CONNRESET) = result {
+            self.reset.store(true, Ordering::Relaxed);
+        }
+        result
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl Conduit {
@@ -28,7 +51,7 @@ impl Conduit {
     }
 
     pub fn socket(socket: OwnedFd) -> (Self, Self) {
-        let socket = Arc::new(socket);
+        let socket = Arc::new(Socket { fd: socket, reset: AtomicBool::new(false) });
         (Self::Socket(Arc::clone(&socket)), Self::Socket(socket))
     }
 
@@ -48,7 +71,7 @@ impl Conduit {
             Self::Pipe { pipe, .. } => rustix::io::read(pipe, buffer),
             Self::Socket(socket) => {
                 let flags = if block { RecvFlags::empty() } else { RecvFlags::DONTWAIT };
-                rustix::net::recv(socket, buffer, flags).map(|(count, _)| count)
+                socket.note(rustix::net::recv(&*socket, buffer, flags)).map(|(count, _)| count)
             }
         }
     }
@@ -59,23 +82,32 @@ impl Conduit {
         match (self, parts) {
             (Self::Pipe { pipe, .. }, _) => sigpipe::write(pipe.as_fd(), parts),
             (Self::Socket(socket), [part]) => {
-                rustix::net::send(socket, part, flags | SendFlags::NOSIGNAL)
+                socket.note(rustix::net::send(&*socket, part, flags | SendFlags::NOSIGNAL))
             }
-            (Self::Socket(socket), _) => socket::send_with_fds(socket, parts, &[], flags),
+            (Self::Socket(socket), _) => {
+                socket.note(socket::send_with_fds(&*socket, parts, &[], flags))
+            }
         }
     }
 
     /// Waits up to `pause`, and says whether the peer has read all that was written.
     pub fn is_drained(&self, pause: Duration) -> Result<bool> {
-        let gone = !poll_one(self, PollFlags::empty(), Some(pause))?.is_empty();
-        let unread = match self {
-            Self::Pipe { pipe, .. } => ioctl_fionread(pipe).map(|bytes| bytes > 0),
-            Self::Socket(socket) => socket::has_unread(socket),
+        let mut gone = !poll_one(self, PollFlags::empty(), Some(pause))?.is_empty();
+        let (unread, discarded) = match self {
+            Self::Pipe { pipe, .. } => (ioctl_fionread(pipe).map(|bytes| bytes > 0), false),
+            Self::Socket(socket) => {
+                // A peer that only stops reading raises no event, but writing fails.
+                let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+                gone |=
+                    matches!(socket.note(rustix::net::send(socket, &[], flags)), Err(Errno::PIPE));
+                // Closing a socket discards what it had not read, and leaves an error with its peer.
+                let unread = socket::has_unread(socket);
+                let _ =
+                    socket.note(rustix::net::sockopt::socket_error(socket).and_then(|error| error));
+                (unread, socket.reset.load(Ordering::Relaxed))
+            }
         };
         let unread = unread.doing("count unread bytes")?;
-        // Closing a socket discards what it had not read, and leaves an error with its peer.
-        let discarded = matches!(self, Self::Socket(socket)
-            if rustix::net::sockopt::socket_error(socket).is_ok_and(|error| error.is_err()));
         if discarded || (gone && unread) {
             return Err(Error::new(
                 ErrorKind::Closed,

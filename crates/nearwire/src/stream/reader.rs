@@ -192,11 +192,9 @@ impl Reader {
     fn admit(&mut self) -> Result<bool> {
         let Some((acceptor, poller)) = &self.name else { return Ok(false) };
         let Some(socket) = acceptor.try_accept()? else { return Ok(false) };
-        poller.add(&socket, self.sources.vacant_key())?;
-        let (outgoing, incoming) = Conduit::socket(socket);
-        // A two-way peer learns that nothing will come back.
-        outgoing.shut(Shutdown::Write);
-        let key = self.add(incoming);
+        poller.add(&socket, self.sources.vacant_key()).map_err(Error::dropped_peer)?;
+        // The way back stays open: programs such as socat leave soon after it closes.
+        let key = self.add(Conduit::socket(socket).1);
         self.read(key, false).map(|_| true)
     }
 

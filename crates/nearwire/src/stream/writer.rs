@@ -19,6 +19,8 @@ const JOINED: usize = 4 << 10;
 /// How long dropping a writer may take to finish a frame. A cut frame tells the reader so.
 const LINGER: Duration = Duration::from_secs(5);
 
+const RECHECK: Duration = Duration::from_millis(50);
+
 #[derive(Debug)]
 pub struct Writer {
     out: Output,
@@ -31,7 +33,7 @@ pub struct Writer {
 struct Output {
     conduit: Conduit,
     spins: bool,
-    /// Set when the receiver went with messages unread, which the kernel reports only once.
+    /// Set when the receiver went with messages unread.
     lost: Option<Error>,
 }
 
@@ -137,11 +139,12 @@ impl Output {
                 Err(Errno::AGAIN) if deadline.passed() => return Err(deadline.no_room()),
                 Err(Errno::AGAIN) if self.spins => std::thread::yield_now(),
                 Err(Errno::AGAIN) => {
-                    poll_one(&self.conduit, PollFlags::OUT, deadline.left())?;
+                    // A peer that only stops reading raises no event.
+                    poll_one(&self.conduit, PollFlags::OUT, Some(deadline.within(RECHECK)))?;
                 }
                 Err(errno @ (Errno::PIPE | Errno::CONNRESET)) => {
                     let error = Error::new(ErrorKind::Closed, "the receiver has closed or died");
-                    if errno == Errno::CONNRESET {
+                    if errno == Errno::CONNRESET || *written > 0 {
                         self.lost = Some(error.clone());
                     }
                     return Err(error);

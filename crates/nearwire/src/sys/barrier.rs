@@ -1,7 +1,5 @@
 //! `membarrier`: a rare, costly barrier on one side in place of a frequent fence on the other.
 
-use std::time::Duration;
-
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Makes this process a target of other processes' [`everywhere`]. False where the kernel or a
@@ -10,11 +8,8 @@ pub fn enrol() -> bool {
     membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
 }
 
-/// Returns once every running thread of every enrolled process has passed a full barrier.
+/// Makes every running thread of every enrolled process pass a full barrier. Callers do not rely
+/// on it alone, so a refusal needs no report.
 pub fn everywhere() {
-    // Only a process that enrolled gets here, so a refusal means that the kernel lacked memory or
-    // a seccomp filter came later. Pending stores then drain by themselves, far inside this pause.
-    if membarrier(MembarrierCommand::GlobalExpedited).is_err() {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    let _ = membarrier(MembarrierCommand::GlobalExpedited);
 }

@@ -160,6 +160,21 @@ fn drain_waits_for_the_receiver_and_tells_when_it_leaves_early() {
 }
 
 #[test]
+fn drain_on_a_connection_tells_when_the_peer_stops_reading() {
+    for scheme in schemes(|can| can.duplex) {
+        for keeps_sending in [true, false] {
+            let name = Name::new(scheme);
+            let mut listener = nearwire::listen(&name).unwrap();
+            let (mut tx, mut rx) = nearwire::connect(&name).unwrap();
+            tx.send(b"unread").unwrap();
+            let _their_tx = keeps_sending.then_some(listener.accept().unwrap().0);
+            (!keeps_sending).then(|| assert_eq!(failure(&mut rx), Closed));
+            assert_eq!(kind(tx.drain_timeout(PATIENCE)), Closed, "{scheme}");
+        }
+    }
+}
+
+#[test]
 fn loans_are_sent_in_any_order_and_a_dropped_one_sends_nothing() {
     for address in unnamed() {
         let (mut tx, mut rx) = channel(&address).unwrap();
@@ -294,7 +309,9 @@ fn one_way_and_two_way_ends_can_meet() {
         let mut owner = Receiver::open(&name).unwrap();
         let (mut tx, mut rx) = nearwire::connect(&name).unwrap();
         tx.send(b"two ways").unwrap();
-        assert_eq!((next(&mut owner), failure(&mut rx)), (b"two ways".to_vec(), Closed));
+        assert_eq!(next(&mut owner), b"two ways");
+        drop(owner);
+        assert_eq!(failure(&mut rx), Closed);
     }
 }
 

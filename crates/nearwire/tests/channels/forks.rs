@@ -142,6 +142,31 @@ fn two_children_keep_their_channel_after_its_maker_has_gone() {
 }
 
 #[test]
+fn a_token_for_a_spawned_program_outlives_the_spawner() {
+    let late = role(|_| {
+        await_cue();
+        nearwire::parent().unwrap().0.send(b"late").unwrap();
+    });
+    let spawner = role(|_| {
+        let mut command = late.command("");
+        command.stdin(std::process::Stdio::inherit()).stdout(std::process::Stdio::null());
+        let (_child, _tx, rx) = nearwire::spawn(command, "shm").unwrap();
+        let (token, spawner) = (rx.into_token().unwrap(), rustix::process::getpid());
+        fork(move || {
+            let mut rx = token.open().unwrap();
+            until(|| (rustix::process::getppid() != Some(spawner)).then_some(()));
+            say(rx.try_recv().is_ok());
+            say(next(&mut rx).len());
+        });
+    });
+    let mut spawner = spawner.start("");
+    spawner.succeeds();
+    assert_eq!(spawner.hear(), "true");
+    spawner.cue();
+    assert_eq!(spawner.hear(), "4");
+}
+
+#[test]
 fn a_token_opens_once_and_only_for_an_end_that_can_move() {
     alone(|| {
         let (tx, _rx) = channel("shm").unwrap();

@@ -87,10 +87,9 @@ fn a_large_message_is_the_shared_memory_unless_copy_is_asked_for() {
 fn a_receiver_that_trusts_nobody_refuses_memory_that_is_not_sealed() {
     let name = Name::shm();
     let mut rx = Receiver::open(name.with("copy")).unwrap();
-    let mut tx = Sender::open(name.with("memory=posix")).unwrap();
+    let (mut tx, mut replies) = nearwire::connect(name.with("memory=posix")).unwrap();
     tx.send(b"").unwrap();
-    assert_eq!(failure(&mut rx), Incompatible);
-    assert!(tx.drain().is_err());
+    assert_eq!([failure(&mut rx), kind(tx.drain()), failure(&mut replies)], [Incompatible; 3]);
 }
 
 #[test]
