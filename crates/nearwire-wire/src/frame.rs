@@ -12,6 +12,19 @@ const BATCH_BUFFER: usize = 128 << 10;
 /// A buffer above this size is freed once frames are small again.
 const KEPT_BUFFER: usize = 4 << 20;
 
+/// How a byte stream is cut into messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Framing {
+    /// A [`Header`] before each message.
+    #[default]
+    Frames,
+    /// Each message is a line. LF or CRLF ends it, and so does the end of the stream.
+    Lines,
+    /// Not at all: a message is whatever bytes have arrived.
+    None,
+}
+
 /// The bytes in front of a payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
@@ -52,7 +65,7 @@ impl Header {
 pub enum Error {
     /// A header announces more than the limit. The stream cannot be read past it.
     TooLarge {
-        /// The payload length in the header.
+        /// The payload length in the header, or the length of a line so far.
         announced: u64,
     },
     /// The buffer could not grow. Nothing is lost, and the call can be repeated.
@@ -73,9 +86,11 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Where the parts of the first buffered frame lie, counted from its first byte.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Extent {
+    tag: u8,
     payload: usize,
+    len: usize,
     end: usize,
 }
 
@@ -88,13 +103,26 @@ pub struct Decoder {
     end: usize,
     limit: usize,
     last_frame: usize,
+    framing: Framing,
+    /// How many bytes of the first line are known to hold no LF.
+    searched: usize,
+    finished: bool,
 }
 
 impl Decoder {
     /// A decoder that refuses payloads over `limit` bytes.
-    pub fn new(limit: usize) -> Self {
+    pub fn new(framing: Framing, limit: usize) -> Self {
         let limit = limit.min(isize::MAX as usize);
-        Self { buffer: Vec::new(), start: 0, end: 0, limit, last_frame: 0 }
+        Self {
+            buffer: Vec::new(),
+            start: 0,
+            end: 0,
+            limit,
+            last_frame: 0,
+            framing,
+            searched: 0,
+            finished: false,
+        }
     }
 
     /// Room for the next bytes of the stream, never empty. Call [`filled`](Self::filled) after.
@@ -122,6 +150,19 @@ impl Decoder {
     /// Records that the first `count` bytes of [`space`](Self::space) now hold stream data.
     pub fn filled(&mut self, count: usize) {
         self.end = self.end.saturating_add(count).min(self.buffer.len());
+        self.search();
+    }
+
+    /// Records the end of the stream, which completes a last line.
+    pub fn finish(&mut self) {
+        self.finished = true;
+    }
+
+    fn search(&mut self) {
+        if self.framing == Framing::Lines {
+            let rest = &self.buffer[self.start + self.searched..self.end];
+            self.searched += rest.iter().position(|&byte| byte == b'\n').unwrap_or(rest.len());
+        }
     }
 
     /// The tag and payload of the next frame, if all of it has arrived. It stays buffered.
@@ -131,7 +172,7 @@ impl Decoder {
         Ok(self
             .extent()?
             .filter(|frame| frame.end <= bytes.len())
-            .map(|frame| (bytes[frame.payload - 1], &bytes[frame.payload..frame.end])))
+            .map(|frame| (frame.tag, &bytes[frame.payload..][..frame.len])))
     }
 
     /// Takes the tag and payload of the next frame, if all of it has arrived.
@@ -140,10 +181,10 @@ impl Decoder {
         let Some(frame) = self.extent()?.filter(|frame| frame.end <= self.buffered()) else {
             return Ok(None);
         };
-        let bytes = &self.buffer[self.start..][..frame.end];
-        self.start += frame.end;
-        self.last_frame = frame.end;
-        Ok(Some((bytes[frame.payload - 1], &bytes[frame.payload..])))
+        let payload = self.start + frame.payload;
+        (self.start, self.last_frame, self.searched) = (self.start + frame.end, frame.end, 0);
+        self.search();
+        Ok(Some((frame.tag, &self.buffer[payload..][..frame.len])))
     }
 
     /// Bytes that arrived and were not yet taken. At the end of a stream, they are a cut frame.
@@ -153,18 +194,33 @@ impl Decoder {
 
     #[inline]
     fn extent(&self) -> Result<Option<Extent>, Error> {
-        let (announced, payload) = match self.buffer[self.start..self.end] {
-            [len @ 0..=253, _, ..] => (u64::from(len), 2),
-            [254, a, b, _, ..] => (u64::from(u16::from_be_bytes([a, b])), 4),
-            [255, a, b, c, d, e, f, g, h, _, ..] => {
-                (u64::from_be_bytes([a, b, c, d, e, f, g, h]), 10)
+        let bytes = &self.buffer[self.start..self.end];
+        let within_limit = |announced: u64| match usize::try_from(announced) {
+            Ok(len) if len <= self.limit => Ok(len),
+            _ => Err(Error::TooLarge { announced }),
+        };
+        let bare = |len, end| Extent { tag: 0, payload: 0, len, end };
+        let (announced, tag, payload) = match (self.framing, bytes) {
+            (_, []) => return Ok(None),
+            (Framing::None, _) => {
+                let len = within_limit(bytes.len().min(self.limit).max(1) as u64)?;
+                return Ok(Some(bare(len, len)));
+            }
+            (Framing::Lines, _) => {
+                let line = &bytes[..self.searched];
+                let len = within_limit(line.strip_suffix(b"\r").unwrap_or(line).len() as u64)?;
+                let end = bytes.len().min(line.len() + 1);
+                return Ok((end > line.len() || self.finished).then_some(bare(len, end)));
+            }
+            (_, &[len @ 0..=253, tag, ..]) => (u64::from(len), tag, 2),
+            (_, &[254, a, b, tag, ..]) => (u64::from(u16::from_be_bytes([a, b])), tag, 4),
+            (_, &[255, a, b, c, d, e, f, g, h, tag, ..]) => {
+                (u64::from_be_bytes([a, b, c, d, e, f, g, h]), tag, 10)
             }
             _ => return Ok(None),
         };
-        if announced > self.limit as u64 {
-            return Err(Error::TooLarge { announced });
-        }
-        Ok(Some(Extent { payload, end: payload + announced as usize }))
+        let len = within_limit(announced)?;
+        Ok(Some(Extent { tag, payload, len, end: payload + len }))
     }
 
     fn grow(&mut self, size: usize) -> Result<(), Error> {
@@ -211,15 +267,16 @@ mod tests {
 
     #[test]
     fn a_length_over_the_limit_is_refused_from_its_header() {
-        let refused = decode(&mut Decoder::new(1000), Header::new(1001, 0).as_bytes(), 1);
+        let refused =
+            decode(&mut Decoder::new(Framing::Frames, 1000), Header::new(1001, 0).as_bytes(), 1);
         assert_eq!(refused, Err(Error::TooLarge { announced: 1001 }));
-        let refused = decode(&mut Decoder::new(usize::MAX), &[255; 10], 1);
+        let refused = decode(&mut Decoder::new(Framing::Frames, usize::MAX), &[255; 10], 1);
         assert_eq!(refused, Err(Error::TooLarge { announced: u64::MAX }));
     }
 
     #[test]
     fn memory_follows_the_bytes_that_arrived() {
-        let mut decoder = Decoder::new(1 << 30);
+        let mut decoder = Decoder::new(Framing::Frames, 1 << 30);
         let bytes = [Header::new(1 << 30, 0).as_bytes(), &[0; 300_000]].concat();
         assert_eq!(decode(&mut decoder, &bytes, 5000), Ok(vec![]));
         assert!(decoder.buffer.capacity() <= 600_000);
@@ -227,12 +284,31 @@ mod tests {
 
     #[test]
     fn a_large_buffer_is_freed_once_frames_are_small() {
-        let mut decoder = Decoder::new(1 << 30);
+        let mut decoder = Decoder::new(Framing::Frames, 1 << 30);
         for len in [8 << 20, 1, 1] {
             let bytes = [Header::new(len, 0).as_bytes(), &vec![0; len]].concat();
             assert_eq!(decode(&mut decoder, &bytes, usize::MAX).unwrap().len(), 1);
         }
         assert_eq!(decoder.buffer.capacity(), FIRST_BUFFER);
+    }
+
+    #[test]
+    fn lines_end_in_lf_or_crlf_or_with_the_stream() {
+        for step in 1..8 {
+            let mut decoder = Decoder::new(Framing::Lines, 3);
+            let lines = decode(&mut decoder, b"abc\r\n\n\xff\rx\nend", step).unwrap();
+            assert_eq!(lines, [&b"abc"[..], b"", b"\xff\rx"].map(|line| (0, line.to_vec())));
+            decoder.finish();
+            assert_eq!(decoder.next_frame(), Ok(Some((0, &b"end"[..]))));
+            assert_eq!(decoder.next_frame(), Ok(None));
+            assert!(decode(&mut Decoder::new(Framing::Lines, 3), b"abcd", step).is_err());
+        }
+    }
+
+    #[test]
+    fn unframed_bytes_come_in_pieces_within_the_limit() {
+        let pieces = decode(&mut Decoder::new(Framing::None, 2), b"abc", 9);
+        assert_eq!(pieces, Ok(vec![(0, b"ab".to_vec()), (0, b"c".to_vec())]));
     }
 
     proptest! {
@@ -256,7 +332,7 @@ mod tests {
                 .iter()
                 .flat_map(|(tag, body)| [Header::new(body.len(), *tag).as_bytes(), body].concat())
                 .collect();
-            let mut decoder = Decoder::new(200_000);
+            let mut decoder = Decoder::new(Framing::Frames, 200_000);
             prop_assert_eq!(decode(&mut decoder, &bytes, step), Ok(frames));
             prop_assert_eq!(decoder.buffered(), 0);
         }
@@ -266,8 +342,8 @@ mod tests {
             bytes in prop::collection::vec(any::<u8>(), 0..2000),
             step in 1..50usize,
         ) {
-            let whole = decode(&mut Decoder::new(500), &bytes, usize::MAX);
-            prop_assert_eq!(decode(&mut Decoder::new(500), &bytes, step), whole);
+            let whole = decode(&mut Decoder::new(Framing::Frames, 500), &bytes, usize::MAX);
+            prop_assert_eq!(decode(&mut Decoder::new(Framing::Frames, 500), &bytes, step), whole);
         }
     }
 }
