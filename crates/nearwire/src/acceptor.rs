@@ -1,4 +1,4 @@
-//! A listening stream socket.
+//! A listening socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -6,13 +6,14 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
 
-use super::{Reader, Writer};
 use crate::deadline::Deadline;
+use crate::end::{Rx, Tx};
 use crate::error::Doing;
 use crate::options::Options;
-use crate::socket_file::SocketFile;
+use crate::schemes::SocketFile;
 use crate::sys::poller::poll_one;
 use crate::sys::socket;
+use crate::wired::Socket;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
@@ -38,10 +39,10 @@ impl Acceptor {
         socket::accept(&self.socket)
     }
 
-    pub fn accept(&self, options: &Options, deadline: &mut Deadline) -> Result<(Writer, Reader)> {
+    pub fn accept(&self, options: &Options, deadline: &mut Deadline) -> Result<(Tx, Rx)> {
         loop {
             if let Some(socket) = self.try_accept()? {
-                return Ok(super::socket_ends(socket, options));
+                return Socket::new(socket, options)?.ends(options);
             }
             if deadline.passed() {
                 return Err(Error::of(ErrorKind::TimedOut));

@@ -24,7 +24,6 @@ const LONGEST: usize = 8192;
 pub struct Address {
     pub(crate) text: Arc<str>,
     pub(crate) options: Options,
-    scheme: Scheme,
     name: String,
 }
 
@@ -54,7 +53,7 @@ impl Address {
         if name.chars().any(char::is_control) {
             return Err(invalid("the name holds a control character".into()));
         }
-        let known = scheme.capabilities().options;
+        let known = &[&["wait", "max_message"], scheme.capabilities().options].concat();
         let mut options = Options::new(scheme);
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
@@ -64,12 +63,12 @@ impl Address {
             };
             options.set(key, value).map_err(|why| invalid(format!("option {key}: {why}")))?;
         }
-        Ok(Self { text: Arc::clone(text), options, scheme, name: name.into() })
+        Ok(Self { text: Arc::clone(text), options, name: name.into() })
     }
 
     /// The mechanism.
     pub fn scheme(&self) -> Scheme {
-        self.scheme
+        self.options.scheme
     }
 
     /// What stands between `://` and `?`. It is empty in an unnamed address such as `pipe`.
@@ -77,7 +76,7 @@ impl Address {
         &self.name
     }
 
-    /// The longest message that this address allows, in bytes.
+    /// The longest message that this address allows, in bytes. The kernel may allow less.
     pub fn message_limit(&self) -> usize {
         self.options.max_message
     }
@@ -112,21 +111,41 @@ impl Address {
         self.with("copy", copy)
     }
 
-    // Of an option given twice, the last counts.
-    fn with(self, option: &str, value: impl fmt::Display) -> Result<Self> {
+    /// Sets any option by its name, as in `.with("depth", 5)` or `.with("keep", true)`.
+    pub fn with(self, option: &str, value: impl fmt::Display) -> Result<Self> {
+        // Of an option given twice, the last counts.
         let separator = if self.text.contains('?') { '&' } else { '?' };
         Self::parse(&format!("{}{separator}{option}={value}", self.text))
+    }
+
+    /// The same address with another name.
+    pub(crate) fn renamed(&self, name: impl fmt::Display) -> Result<Self> {
+        let query = self.text.find('?').map_or("", |at| &self.text[at..]);
+        Self::parse(&format!("{}://{name}{query}", self.scheme().capabilities().name))
+    }
+
+    /// Parses the address of a call that opens a name both ways.
+    pub(crate) fn two_way(text: &str, call: &'static str) -> Result<Self> {
+        let address = Self::named(text, call)?;
+        if address.scheme().capabilities().duplex {
+            return Ok(address);
+        }
+        let error = Error::new(ErrorKind::Unsupported, "this scheme goes one way only");
+        Err(error
+            .remedy("use Sender::open and Receiver::open, or shm, unix, seqpacket or tcp")
+            .at(&address.text, call))
     }
 
     /// Parses the address of a call that opens a name.
     pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
         let address = Self::parse(text)?;
-        let capabilities = address.scheme.capabilities();
+        let capabilities = address.scheme().capabilities();
         let error = if !capabilities.named {
             invalid(format!("a {} has no name to open", capabilities.name))
                 .remedy("use it with channel or spawn, or choose a named scheme such as shm://name")
         } else if address.name.is_empty() {
-            invalid("the address has no name".into()).remedy("write it as in shm://name")
+            invalid("the address has no name".into())
+                .remedy("write it as in shm://name, unix:///path or tcp://host:port")
         } else if address.options.memory == Memory::Anon {
             invalid("anonymous memory cannot be opened by name".into())
                 .remedy("drop ?memory=anon, or use it with channel")
@@ -142,7 +161,7 @@ impl Address {
         if address.name.is_empty() {
             return Ok(address);
         }
-        let remedy = format!("write just {:?}", address.scheme.capabilities().name);
+        let remedy = format!("write just {:?}", address.scheme().capabilities().name);
         Err(invalid("this call takes no name".into()).remedy(remedy).at(&address.text, call))
     }
 }

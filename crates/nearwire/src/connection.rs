@@ -3,17 +3,19 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::acceptor::Acceptor;
 use crate::deadline::Deadline;
+use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
-use crate::{Address, Error, ErrorKind, Receiver, Result, Scheme, Sender, shm, stream};
+use crate::wired::Socket;
+use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, shm};
 
 /// Becomes the owner of a name that others [`connect`] to.
 pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
-    let address = Address::named(address.as_ref(), "listen")?;
-    let flavour = match address.scheme() {
-        Scheme::Shm => shm::Door::open(&address, true).map(Flavour::Shm),
-        Scheme::Unix => stream::unix::listen(&address).map(Flavour::Stream),
-        Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+    let mut address = Address::two_way(address.as_ref(), "listen")?;
+    let flavour = match mechanism(address.scheme()) {
+        None => shm::Door::open(&address, true).map(Flavour::Shm),
+        Some(mechanism) => mechanism.listen(&mut address).map(Flavour::Socket),
     };
     let flavour = flavour.map_err(|error| error.at(&address.text, "listen"))?;
     Ok(Listener { flavour, origin: Origin::here(), address })
@@ -22,11 +24,15 @@ pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
 /// Connects to a name on which someone listens, or will within 5 seconds (`?connect_timeout`). It
 /// does not wait to be accepted.
 pub fn connect(address: impl AsRef<str>) -> Result<(Sender, Receiver)> {
-    let address = Address::named(address.as_ref(), "connect")?;
-    let ends = match address.scheme() {
-        Scheme::Shm => shm::connect(&address).map(|ends| handles(ends, &address)),
-        Scheme::Unix => stream::unix::connect(&address).map(|ends| handles(ends, &address)),
-        Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+    let address = Address::two_way(address.as_ref(), "connect")?;
+    let options = &address.options;
+    let ends = match mechanism(address.scheme()) {
+        None => shm::connect(&address).map(|ends| handles(ends, &address)),
+        Some(mechanism) => {
+            let ends =
+                mechanism.connect(&address).and_then(|fd| Socket::new(fd, options)?.ends(options));
+            ends.map(|ends| handles(ends, &address))
+        }
     };
     ends.map_err(|error| error.at(&address.text, "connect"))
 }
@@ -52,11 +58,11 @@ pub struct Listener {
 
 enum Flavour {
     Shm(shm::Door),
-    Stream(stream::Acceptor),
+    Socket(Acceptor),
 }
 
 impl Listener {
-    /// The address that is listened on.
+    /// The address that is listened on. For port 0, it has the port that the kernel chose.
     pub fn address(&self) -> &Address {
         &self.address
     }
@@ -85,7 +91,7 @@ impl Listener {
             Flavour::Shm(door) => {
                 shm::accept(door, options, &mut deadline).map(|ends| handles(ends, address))
             }
-            Flavour::Stream(acceptor) => {
+            Flavour::Socket(acceptor) => {
                 acceptor.accept(options, &mut deadline).map(|ends| handles(ends, address))
             }
         });
@@ -98,7 +104,7 @@ impl Drop for Listener {
         if self.origin.is_here() {
             match &mut self.flavour {
                 Flavour::Shm(door) => door.close(),
-                Flavour::Stream(acceptor) => acceptor.close(),
+                Flavour::Socket(acceptor) => acceptor.close(),
             }
         }
     }

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind};
 
+/// How long dropping a sender may take to finish a message. A cut one tells the receiver so.
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
+
 /// A point on the monotonic clock. The clock is first read when a call has to wait.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Deadline {
@@ -78,4 +81,12 @@ pub(crate) fn retry<T>(
             None => return Ok(None),
         }
     }
+}
+
+/// Waits for a kernel queue to empty, of which there is no notice.
+pub(crate) fn until_drained(
+    deadline: &mut Deadline,
+    is_drained: impl Fn() -> Result<bool, Error>,
+) -> Result<(), Error> {
+    retry(deadline, || Ok(is_drained()?.then_some(())))?.ok_or(Error::of(ErrorKind::TimedOut))
 }

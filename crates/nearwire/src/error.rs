@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use nearwire_wire::units::format_size;
 use rustix::io::Errno;
 
 /// The result of a Nearwire call.
@@ -34,11 +33,13 @@ pub enum ErrorKind {
     TimedOut,
     /// The message is over a limit.
     TooLarge,
+    /// The message cannot be encoded or decoded as asked.
+    InvalidData,
     /// The handle belongs to the process that this one was forked from.
     Forked,
-    /// The peer's control data makes no sense. Its connection is dropped.
+    /// The peer's control data, or a queue file, makes no sense.
     Corrupt,
-    /// The peer uses another version of the shared-memory layout.
+    /// The peer uses another version of the shared-memory layout, or a queue file another format.
     Incompatible,
     /// Memory or descriptors ran out. Nothing is lost, and the call can be repeated.
     Exhausted,
@@ -65,6 +66,7 @@ impl ErrorKind {
             Self::Full => ("the channel is full", "try again later, or use a blocking send"),
             Self::TimedOut => ("timed out", "try again, or allow more time"),
             Self::TooLarge => ("the message is too large", "split it, or raise ?max_message"),
+            Self::InvalidData => ("the message is not valid", ""),
             Self::Forked => (
                 "this end belongs to the process that this one was forked from",
                 "open the address again here, or pass the end with into_token before forking",
@@ -139,11 +141,34 @@ impl Error {
             .remedy("receive again to wait for new ones")
     }
 
-    #[cold]
-    pub(crate) fn too_large(len: u64, limit: usize) -> Self {
-        let len = nearwire_wire::units::format_count(len);
-        let limit = format_size(limit);
-        Self::new(ErrorKind::TooLarge, format!("a {len}-byte message is over the limit of {limit}"))
+    pub(crate) fn receiver_gone() -> Self {
+        Self::new(ErrorKind::Closed, "the receiver has closed or died")
+    }
+
+    pub(crate) fn left_unread() -> Self {
+        Self::new(ErrorKind::Closed, "the receiver went before it took every message")
+    }
+
+    pub(crate) fn queue_removed() -> Self {
+        Self::new(ErrorKind::Closed, "the queue was removed, with any messages in it")
+            .remedy("open it again; ?keep on its receiver leaves it in place")
+    }
+
+    pub(crate) fn cut_short() -> Self {
+        Self::new(ErrorKind::PeerLost, "a sender went in the middle of a message")
+    }
+
+    pub(crate) fn lost_fds() -> Self {
+        Self::new(
+            ErrorKind::Io,
+            "descriptors were lost at the descriptor limit; their message follows",
+        )
+        .remedy("raise the limit (ulimit -n), or use shm://, which keeps them")
+    }
+
+    /// Whether the call only ran out of time.
+    pub(crate) fn is_wait(&self) -> bool {
+        matches!(self.kind, ErrorKind::Full | ErrorKind::TimedOut)
     }
 
     #[cold]
@@ -249,7 +274,9 @@ impl From<Error> for io::Error {
             ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
             ErrorKind::Full => io::ErrorKind::WouldBlock,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
-            ErrorKind::Corrupt | ErrorKind::Incompatible => io::ErrorKind::InvalidData,
+            ErrorKind::InvalidData | ErrorKind::Corrupt | ErrorKind::Incompatible => {
+                io::ErrorKind::InvalidData
+            }
             ErrorKind::Forked | ErrorKind::Exhausted | ErrorKind::Io => io::ErrorKind::Other,
         };
         Self::new(kind, error)

@@ -31,22 +31,33 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("Nearwire runs on Linux only");
 
+mod acceptor;
 mod address;
 mod connection;
 mod deadline;
+mod end;
 mod error;
+mod file;
+mod gather;
+pub mod io;
 mod loan;
 mod message;
 mod options;
 mod receiver;
+mod record;
 mod scheme;
+mod schemes;
 mod sender;
 mod shm;
-mod socket_file;
+mod spin;
+mod stall;
 mod stream;
 mod sys;
 mod token;
+#[cfg(feature = "serde")]
+mod typed;
 mod unnamed;
+mod wired;
 
 pub use address::Address;
 pub use connection::{Listener, connect, listen};

@@ -18,6 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nearwire_wire::units::format_size;
 
+use crate::file::Receipt;
 use crate::shm::Held;
 use crate::shm::layout::FIRST_LINE;
 use crate::sys::fork::PerProcess;
@@ -47,12 +48,14 @@ struct Content {
     buffer: Vec<u8>,
     held: Option<Held>,
     fds: Vec<OwnedFd>,
+    receipt: Option<Receipt>,
 }
 
 /// A received message. It derefs to its bytes.
 ///
 /// It borrows nothing: it may outlive its receiver, move to another thread, and be dropped in any
-/// order. A large message from `shm` is the shared memory itself.
+/// order. A large message from `shm` is the shared memory itself. One from `file` stays in its
+/// queue until it is dropped.
 pub struct Message {
     bytes: NonNull<[u8]>,
     slot: NonNull<Slot>,
@@ -86,6 +89,12 @@ impl Message {
 
     pub(crate) fn set_fds(&mut self, fds: Vec<OwnedFd>) {
         *self.fds() = fds;
+        self.flags |= LADEN;
+    }
+
+    pub(crate) fn set_receipt(&mut self, receipt: Receipt) {
+        // SAFETY: as for `fds`.
+        unsafe { (*self.slot.as_ref().content.get()).receipt = Some(receipt) };
         self.flags |= LADEN;
     }
 
@@ -128,7 +137,7 @@ unsafe fn unload(slot: NonNull<Slot>, flags: usize) {
     }
     // SAFETY: the content is the caller's until the store below.
     let content = unsafe { &mut *slot.as_ref().content.get() };
-    content.held = None;
+    (content.held, content.receipt) = (None, None);
     content.fds.clear();
     if content.buffer.capacity() > 2 * LONGEST_KEPT {
         content.buffer = Vec::new();
@@ -162,7 +171,13 @@ unsafe impl Sync for Owned {}
 
 impl Owned {
     fn new() -> Self {
-        let content = Content { line: [0; 64], buffer: Vec::new(), held: None, fds: Vec::new() };
+        let content = Content {
+            line: [0; 64],
+            buffer: Vec::new(),
+            held: None,
+            fds: Vec::new(),
+            receipt: None,
+        };
         let slot = Slot { content: UnsafeCell::new(content), lent: AtomicBool::new(false) };
         Self(NonNull::from(Box::leak(Box::new(slot))))
     }
@@ -224,12 +239,31 @@ impl Slots {
         if bytes.len() <= LONGEST_KEPT {
             return Ok(self.copy_small(tag, bytes));
         }
-        let mut buffer = reserve(bytes.len())?;
+        let mut buffer = Vec::new();
+        reserve(&mut buffer, bytes.len())?;
         buffer.extend_from_slice(bytes);
-        Ok(self.lend(usize::from(tag) | LADEN, |content| {
+        Ok(self.adopt(tag, buffer))
+    }
+
+    /// Makes a message of `len` bytes that `write` fills.
+    pub fn write(&mut self, tag: u8, len: usize, write: impl FnOnce(&mut [u8])) -> Result<Message> {
+        if len <= LONGEST_KEPT {
+            return Ok(self.lend(tag.into(), |content| {
+                content.buffer.resize(len, 0);
+                write(&mut content.buffer);
+                &content.buffer
+            }));
+        }
+        let mut buffer = zeroed(len)?;
+        write(&mut buffer);
+        Ok(self.adopt(tag, buffer))
+    }
+
+    pub fn adopt(&mut self, tag: u8, buffer: Vec<u8>) -> Message {
+        self.lend(usize::from(tag) | LADEN, |content| {
             content.buffer = buffer;
             &content.buffer
-        }))
+        })
     }
 
     /// Makes a message of shared memory.
@@ -302,13 +336,16 @@ fn orphans() -> MutexGuard<'static, Vec<Owned>> {
     ORPHANS.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// An empty vector with room for `len` bytes, or an error in place of an abort.
-pub(crate) fn reserve(len: usize) -> Result<Vec<u8>> {
+/// Makes room for `len` more bytes, with an error in place of an abort.
+pub(crate) fn reserve(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+    let failed =
+        |_| Error::new(ErrorKind::Exhausted, format!("cannot allocate {}", format_size(len)));
+    bytes.try_reserve_exact(len).map_err(failed)
+}
+
+pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match bytes.try_reserve_exact(len) {
-        Ok(()) => Ok(bytes),
-        Err(_) => {
-            Err(Error::new(ErrorKind::Exhausted, format!("cannot allocate {}", format_size(len))))
-        }
-    }
+    reserve(&mut bytes, len)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
 }

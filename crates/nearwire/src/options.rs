@@ -3,7 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use nearwire_wire::frame::Framing;
 use nearwire_wire::units::{format_size, parse_duration, parse_size};
+use rustix::fs::Mode;
 
 use crate::Scheme;
 use crate::shm::layout::{CAPACITIES, LARGEST_MESSAGE};
@@ -12,7 +14,7 @@ use crate::shm::layout::{CAPACITIES, LARGEST_MESSAGE};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spin while that pays, otherwise sleep. On byte streams, always sleep.
+    /// On `shm` and `file`, spin while that pays. Otherwise sleep.
     #[default]
     Auto,
     /// Never sleep. This takes a whole CPU.
@@ -38,42 +40,99 @@ pub(crate) const WAITS: [(&str, Wait); 3] =
     [("auto", Wait::Auto), ("spin", Wait::Spin), ("sleep", Wait::Sleep)];
 pub(crate) const MEMORIES: [(&str, Memory); 3] =
     [("memfd", Memory::Memfd), ("posix", Memory::Posix), ("anon", Memory::Anon)];
+const FRAMINGS: [(&str, Framing); 3] =
+    [("frames", Framing::Frames), ("lines", Framing::Lines), ("none", Framing::None)];
 const SWITCHES: [(&str, bool); 5] =
     [("", true), ("true", true), ("false", false), ("1", true), ("0", false)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Options {
+    pub scheme: Scheme,
     pub wait: Wait,
     pub max_message: usize,
     pub connect_timeout: Duration,
     pub capacity: usize,
     pub memory: Memory,
     pub copy: bool,
+    pub framing: Framing,
+    pub mode: Mode,
+    pub chunk: bool,
+    pub keep: bool,
+    pub shared: bool,
+    pub sync: bool,
+    pub depth: Option<usize>,
+    pub chosen_type: Option<libc::c_long>,
+    /// Whether `max_message` was given.
+    sized: bool,
 }
 
 impl Options {
     pub fn new(scheme: Scheme) -> Self {
         Self {
+            scheme,
             wait: Wait::Auto,
-            max_message: scheme.capabilities().max_message,
+            // Where the kernel or a file has a lower limit, that applies as well.
+            max_message: scheme.capabilities().max_message.max(if scheme == Scheme::File {
+                1 << 30
+            } else {
+                64 << 20
+            }),
             connect_timeout: Duration::from_secs(5),
-            capacity: 128 << 10,
+            capacity: if scheme == Scheme::File { 16 << 20 } else { 128 << 10 },
             memory: Memory::Memfd,
             copy: false,
+            framing: Framing::Frames,
+            mode: Mode::RUSR | Mode::WUSR,
+            chunk: false,
+            keep: false,
+            shared: false,
+            sync: false,
+            depth: None,
+            chosen_type: None,
+            sized: false,
         }
+    }
+
+    /// The size of record that the kernel should be asked for, if not its default.
+    pub fn record_size(&self) -> Option<usize> {
+        (self.sized && !self.chunk).then_some(self.max_message)
     }
 
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
             "wait" => self.wait = choose(value, &WAITS)?,
-            "max_message" => self.max_message = size(value, 0..=LARGEST_MESSAGE)?,
+            "max_message" => {
+                (self.max_message, self.sized) = (size(value, 0..=LARGEST_MESSAGE)?, true)
+            }
             "connect_timeout" => self.connect_timeout = parse_duration(value)?,
             "capacity" => {
-                let bytes = size(value, 1..=*CAPACITIES.end())?;
+                let bytes = size(
+                    value,
+                    1..=if self.scheme == Scheme::File {
+                        LARGEST_MESSAGE
+                    } else {
+                        *CAPACITIES.end()
+                    },
+                )?;
                 self.capacity = bytes.next_power_of_two().max(*CAPACITIES.start());
             }
             "memory" => self.memory = choose(value, &MEMORIES)?,
             "copy" => self.copy = choose(value, &SWITCHES)?,
+            "framing" => self.framing = choose(value, &FRAMINGS)?,
+            "mode" => {
+                let bits = u32::from_str_radix(value.trim_start_matches("0o"), 8)
+                    .ok()
+                    .filter(|&bits| bits <= 0o777);
+                self.mode = Mode::from_raw_mode(
+                    bits.ok_or(format!("{value:?} is not a mode such as 600 or 660"))?,
+                );
+            }
+            "chunk" => self.chunk = choose(value, &SWITCHES)?,
+            "keep" => self.keep = choose(value, &SWITCHES)?,
+            "shared" => self.shared = choose(value, &SWITCHES)?,
+            "sync" => self.sync = choose(value, &SWITCHES)?,
+            "depth" => self.depth = Some(number(value, 65_536)?),
+            "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
             _ => return Err("there is no such option".into()),
         }
         Ok(())
@@ -86,6 +145,11 @@ fn choose<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
         let names: Vec<_> = choices.iter().map(|c| c.0).filter(|name| !name.is_empty()).collect();
         format!("{value:?} is not one of {}", names.join(", "))
     })
+}
+
+fn number(value: &str, most: usize) -> Result<usize, String> {
+    let number = value.parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| format!("{value:?} is not a number from 1 to {most}"))
 }
 
 fn size(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {

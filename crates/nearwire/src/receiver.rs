@@ -4,9 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::deadline::Deadline;
+use crate::end::Rx;
+use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
 use crate::token::{Tenure, Token};
-use crate::{Address, Error, ErrorKind, Message, Result, Scheme, shm, stream};
+use crate::{Address, Error, ErrorKind, Message, Result, shm};
 
 /// The receiving end of a channel.
 ///
@@ -17,13 +19,14 @@ pub struct Receiver {
     flavour: Flavour,
     tenure: Tenure,
     address: Address,
+    owns_name: bool,
 }
 
 // Boxing the large variant would put a load on the path that is worth its size.
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum Flavour {
     Shm(shm::Inbox),
-    Stream(stream::Reader),
+    Other(Rx),
 }
 
 impl From<shm::Inbox> for Flavour {
@@ -32,9 +35,9 @@ impl From<shm::Inbox> for Flavour {
     }
 }
 
-impl From<stream::Reader> for Flavour {
-    fn from(reader: stream::Reader) -> Self {
-        Self::Stream(reader)
+impl From<Rx> for Flavour {
+    fn from(reader: Rx) -> Self {
+        Self::Other(reader)
     }
 }
 
@@ -42,13 +45,15 @@ impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
     /// are served in turn.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::named(address.as_ref(), "open")?;
-        let flavour = match address.scheme() {
-            Scheme::Shm => shm::open_receiver(&address).map(Flavour::from),
-            Scheme::Unix => stream::unix::open_receiver(&address).map(Flavour::from),
-            Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+        let mut address = Address::named(address.as_ref(), "open")?;
+        let flavour = match mechanism(address.scheme()) {
+            None => shm::open_receiver(&address).map(Flavour::from),
+            Some(mechanism) => mechanism.open_receiver(&mut address).map(Flavour::from),
         };
-        Ok(Self::new(flavour.map_err(|error| error.at(&address.text, "open"))?, &address))
+        let flavour = flavour.map_err(|error| error.at(&address.text, "open"))?;
+        let mut receiver = Self::new(flavour, &address);
+        receiver.owns_name = true;
+        Ok(receiver)
     }
 
     pub(crate) fn new(flavour: impl Into<Flavour>, address: &Address) -> Self {
@@ -56,19 +61,20 @@ impl Receiver {
             flavour: flavour.into(),
             tenure: Tenure::Of(Origin::here()),
             address: address.clone(),
+            owns_name: false,
         }
     }
 
-    /// The address that this end was opened with.
+    /// The address that this end was opened with. For port 0, it has the port that the kernel chose.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
-    /// How many senders were connected during the last call.
+    /// How many senders were connected during the last call. Always 0 without connections.
     pub fn senders(&self) -> usize {
         match &self.flavour {
             Flavour::Shm(inbox) => inbox.senders(),
-            Flavour::Stream(reader) => reader.senders(),
+            Flavour::Other(reader) => reader.senders(),
         }
     }
 
@@ -93,24 +99,32 @@ impl Receiver {
         self.receive("recv_timeout", Deadline::In(timeout))
     }
 
-    /// Waits for the next message and lends its bytes to `read` where they lie. Its tag is not
+    /// Waits for the next message and lends its bytes to `read`, on `shm` where they lie. Its tag is not
     /// shown, and descriptors that came with it are closed.
     #[inline]
     pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         self.call("recv_with", |flavour| match flavour {
             Flavour::Shm(inbox) => inbox.recv_with(read),
-            Flavour::Stream(reader) => reader.recv_with(read),
+            Flavour::Other(reader) => {
+                reader.recv(&mut Deadline::Never).map(|message| read(&message))
+            }
         })
     }
 
     /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
     /// its large messages may still be in use.
     pub fn into_token(mut self) -> Result<Token<Self>> {
+        let owns_name = self.owns_name;
         let ticket = self.call("into_token", |flavour| {
+            if owns_name {
+                let error =
+                    Error::new(ErrorKind::Unsupported, "the owner of a name cannot become a token");
+                return Err(error.remedy("open the name after forking"));
+            }
             let ticket = crate::token::ticket()?;
             match flavour {
                 Flavour::Shm(inbox) => inbox.depart().map(|()| ticket),
-                Flavour::Stream(reader) => reader.depart().map(|()| ticket),
+                Flavour::Other(reader) => reader.depart().map(|()| ticket),
             }
         })?;
         self.tenure = Tenure::Travelling;
@@ -132,7 +146,7 @@ impl Receiver {
     fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
         self.call(call, |flavour| match flavour {
             Flavour::Shm(inbox) => inbox.recv(&mut deadline),
-            Flavour::Stream(reader) => reader.recv(&mut deadline),
+            Flavour::Other(reader) => reader.recv(&mut deadline),
         })
     }
 
@@ -155,7 +169,7 @@ impl Token<Receiver> {
             Tenure::redeem(&ticket).map_err(|e| e.at(&receiver.address.text, "open"))?;
         receiver.call("open", |flavour| match flavour {
             Flavour::Shm(inbox) => inbox.arrive(),
-            Flavour::Stream(_) => Ok(()),
+            Flavour::Other(reader) => reader.arrive(),
         })?;
         Ok(receiver)
     }
@@ -166,7 +180,7 @@ impl Drop for Receiver {
         if self.tenure.is_here() {
             match &mut self.flavour {
                 Flavour::Shm(inbox) => inbox.close(),
-                Flavour::Stream(reader) => reader.close(),
+                Flavour::Other(reader) => reader.close(),
             }
         }
     }

@@ -5,16 +5,19 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::deadline::Deadline;
+use crate::end::{Limit, Nowhere, Tx};
 use crate::loan::Space;
+use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
 use crate::sys::socket::MOST_FDS;
 use crate::token::{Tenure, Token};
-use crate::{Address, Error, ErrorKind, Loan, Result, Scheme, message, shm, stream};
+use crate::{Address, Error, ErrorKind, Loan, Result, message, shm};
 
 /// The sending end of a channel. Dropping it closes cleanly, and what it sent still arrives.
 pub struct Sender {
     flavour: Flavour,
     tenure: Tenure,
+    limit: Limit,
     address: Address,
 }
 
@@ -22,9 +25,7 @@ pub struct Sender {
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum Flavour {
     Shm(shm::Outlet),
-    Stream(stream::Writer),
-    /// The way back to a peer that only sends.
-    Nowhere,
+    Other(Tx),
 }
 
 impl From<shm::Outlet> for Flavour {
@@ -35,13 +36,13 @@ impl From<shm::Outlet> for Flavour {
 
 impl From<Option<shm::Outlet>> for Flavour {
     fn from(outlet: Option<shm::Outlet>) -> Self {
-        outlet.map_or(Self::Nowhere, Self::Shm)
+        outlet.map_or_else(|| Self::Other(Box::new(Nowhere)), Self::Shm)
     }
 }
 
-impl From<stream::Writer> for Flavour {
-    fn from(writer: stream::Writer) -> Self {
-        Self::Stream(writer)
+impl From<Tx> for Flavour {
+    fn from(writer: Tx) -> Self {
+        Self::Other(writer)
     }
 }
 
@@ -50,20 +51,25 @@ impl Sender {
     /// (`?connect_timeout`).
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
         let address = Address::named(address.as_ref(), "open")?;
-        let flavour = match address.scheme() {
-            Scheme::Shm => shm::open_sender(&address).map(Flavour::from),
-            Scheme::Unix => stream::unix::open_sender(&address).map(Flavour::from),
-            Scheme::Pipe => Err(Error::of(ErrorKind::Unsupported)),
+        let flavour = match mechanism(address.scheme()) {
+            None => shm::open_sender(&address).map(Flavour::from),
+            Some(mechanism) => mechanism.open_sender(&address).map(Flavour::from),
         };
         Ok(Self::new(flavour.map_err(|error| error.at(&address.text, "open"))?, &address))
     }
 
     pub(crate) fn new(flavour: impl Into<Flavour>, address: &Address) -> Self {
-        Self {
-            flavour: flavour.into(),
-            tenure: Tenure::Of(Origin::here()),
-            address: address.clone(),
-        }
+        let (flavour, limit) = (flavour.into(), Limit::of(&address.options));
+        let limit = match &flavour {
+            Flavour::Shm(_) => limit,
+            Flavour::Other(writer) => writer.limit().map_or(limit, |own| own.and(limit)),
+        };
+        Self { flavour, tenure: Tenure::Of(Origin::here()), limit, address: address.clone() }
+    }
+
+    /// The longest message that this end can send, in bytes.
+    pub fn max_message(&self) -> usize {
+        self.limit.bytes
     }
 
     /// The address that this end was opened with.
@@ -98,7 +104,32 @@ impl Sender {
     /// Like [`send`](Self::send), with copies of up to 253 descriptors for
     /// [`Message::take_fds`](crate::Message::take_fds).
     pub fn send_with_fds(&mut self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-        self.send_slowly("send_with_fds", 0, message, fds, Deadline::Never)
+        let refusal = if !fds.is_empty() && !self.address.scheme().capabilities().descriptors {
+            Error::new(ErrorKind::Unsupported, "this scheme cannot pass descriptors")
+                .remedy("use shm, unix, seqpacket or dgram")
+        } else if fds.len() > MOST_FDS {
+            let cause = format!("{} descriptors are over the limit of {MOST_FDS}", fds.len());
+            Error::new(ErrorKind::TooLarge, cause).remedy("spread them over several messages")
+        } else {
+            return self.send_slowly("send_with_fds", 0, message, fds, Deadline::Never);
+        };
+        Err(refusal.at(&self.address.text, "send_with_fds"))
+    }
+
+    /// Queues several messages with as few system calls as the scheme allows, and waits while the
+    /// channel is full. If one is too large, none is sent. After other errors, some may have been.
+    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
+        let mut messages = messages.iter().map(AsRef::as_ref);
+        let longest = messages.clone().map(<[u8]>::len).max().unwrap_or(0);
+        self.call("send_batch", longest, |flavour| match flavour {
+            Flavour::Shm(outlet) => {
+                messages.try_for_each(|message| outlet.send(0, message, &[], Deadline::Never))
+            }
+            Flavour::Other(writer) => {
+                messages.clone().try_for_each(|message| writer.vet(message))?;
+                writer.send_batch(&mut messages)
+            }
+        })
     }
 
     /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
@@ -106,11 +137,7 @@ impl Sender {
         self.call("loan", len, |flavour| {
             let space = match flavour {
                 Flavour::Shm(outlet) => Space::Shared(outlet.loan(len)?),
-                _ => {
-                    let mut bytes = message::reserve(len)?;
-                    bytes.resize(len, 0);
-                    Space::Private(bytes)
-                }
+                Flavour::Other(_) => Space::Private(message::zeroed(len)?),
             };
             Ok(Loan { space, len, tag: 0 })
         })
@@ -128,11 +155,11 @@ impl Sender {
         })
     }
 
-    /// On a byte stream, finishes the message that a `try_` or timed send queued only in part.
+    /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send queued only in part.
     /// The next send would do so too. On other schemes there is never anything to do.
     pub fn flush(&mut self) -> Result<()> {
         self.call("flush", 0, |flavour| match flavour {
-            Flavour::Stream(writer) => writer.flush(&mut Deadline::Never),
+            Flavour::Other(writer) => writer.flush(&mut Deadline::Never),
             _ => Ok(()),
         })
     }
@@ -170,7 +197,7 @@ impl Sender {
     ) -> Result<()> {
         if let Flavour::Shm(outlet) = &mut self.flavour
             && self.tenure.is_here()
-            && message.len() <= self.address.options.max_message
+            && message.len() <= self.limit.bytes
             && outlet.push_at_once(tag, message)
         {
             if outlet.is_checked() {
@@ -190,14 +217,7 @@ impl Sender {
         fds: &[BorrowedFd<'_>],
         deadline: Deadline,
     ) -> Result<()> {
-        self.call(call, message.len(), |flavour| {
-            if fds.len() > MOST_FDS {
-                let cause = format!("{} descriptors are over the limit of {MOST_FDS}", fds.len());
-                return Err(Error::new(ErrorKind::TooLarge, cause)
-                    .remedy("spread them over several messages"));
-            }
-            flavour.send(tag, message, fds, deadline)
-        })
+        self.call(call, message.len(), |flavour| flavour.send(tag, message, fds, deadline))
     }
 
     /// Runs a call about `len` bytes after the checks that every scheme shares.
@@ -208,10 +228,10 @@ impl Sender {
         len: usize,
         run: impl FnOnce(&mut Flavour) -> Result<T>,
     ) -> Result<T> {
-        let limit = self.address.options.max_message;
-        let result = self.tenure.check().and_then(|()| match len <= limit {
+        let limit = self.limit;
+        let result = self.tenure.check().and_then(|()| match len <= limit.bytes {
             true => run(&mut self.flavour),
-            false => Err(Error::too_large(len as u64, limit)),
+            false => Err(limit.error(len as u64)),
         });
         result.map_err(|error| error.at(&self.address.text, call))
     }
@@ -228,21 +248,14 @@ impl Flavour {
     ) -> Result<()> {
         match self {
             Self::Shm(outlet) => outlet.send(tag, message, fds, deadline),
-            Self::Nowhere => {
-                Err(Error::new(ErrorKind::Closed, "the peer opened this name only to send"))
-            }
-            Self::Stream(writer) if fds.is_empty() => writer.send(tag, message, deadline),
-            Self::Stream(_) => {
-                Err(Error::new(ErrorKind::Unsupported, "this scheme cannot pass descriptors"))
-            }
+            Self::Other(writer) => writer.send(tag, message, fds, deadline),
         }
     }
 
     fn drain(&mut self, deadline: Deadline) -> Result<()> {
         match self {
             Self::Shm(outlet) => outlet.drain(deadline),
-            Self::Stream(writer) => writer.drain(deadline),
-            Self::Nowhere => Ok(()),
+            Self::Other(writer) => writer.drain(deadline),
         }
     }
 }
@@ -254,7 +267,7 @@ impl Token<Sender> {
         sender.tenure = Tenure::redeem(&ticket).map_err(|e| e.at(&sender.address.text, "open"))?;
         sender.call("open", 0, |flavour| match flavour {
             Flavour::Shm(outlet) => outlet.arrive(),
-            _ => Ok(()),
+            Flavour::Other(writer) => writer.arrive(),
         })?;
         Ok(sender)
     }
@@ -265,8 +278,7 @@ impl Drop for Sender {
         if self.tenure.is_here() {
             match &mut self.flavour {
                 Flavour::Shm(outlet) => outlet.close(),
-                Flavour::Stream(writer) => writer.close(),
-                Flavour::Nowhere => {}
+                Flavour::Other(writer) => writer.close(),
             }
         }
     }

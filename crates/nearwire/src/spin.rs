@@ -1,10 +1,7 @@
 //! How long to spin before sleeping.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::layout::Side;
-use super::region::{Access, Region, Shared};
 use crate::Wait;
 use crate::deadline::Deadline;
 
@@ -130,17 +127,6 @@ impl Spin {
 #[cold]
 pub fn slip() {
     (0..BURST / 2).for_each(|_| std::hint::spin_loop());
-}
-
-/// Tells the peer which CPU this side runs on, and says whether the peer last ran there too.
-#[inline]
-pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
-    let cpu = rustix::thread::sched_getcpu() as u64 + 1;
-    // The peer reads this line for every message, so it is written only on a change.
-    if region.view().load(own.cpu, Relaxed) != cpu {
-        region.view().store(own.cpu, cpu, Relaxed);
-    }
-    region.view().load(peer.cpu, Relaxed) == cpu
 }
 
 #[cfg(test)]

@@ -23,11 +23,6 @@ pub(crate) fn ticket() -> Result<OwnedFd> {
     eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an eventfd")
 }
 
-pub(crate) fn named() -> Error {
-    Error::new(ErrorKind::Unsupported, "the owner of a name cannot become a token")
-        .remedy("open the name after forking")
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Tenure {
     Of(Origin),

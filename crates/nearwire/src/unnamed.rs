@@ -1,10 +1,13 @@
 //! Channels without a name: between threads, or to a new program.
 
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 
 use crate::connection::handles;
+use crate::schemes::{Mechanism, mechanism};
 use crate::sys::inherit;
-use crate::{Address, Error, Receiver, Result, Scheme, Sender, shm, stream};
+use crate::wired::Socket;
+use crate::{Address, Error, Receiver, Result, Sender, shm};
 
 /// Makes both ends of a one-way channel, as in `channel("shm")` or `channel("pipe?wait=spin")`.
 ///
@@ -12,10 +15,11 @@ use crate::{Address, Error, Receiver, Result, Scheme, Sender, shm, stream};
 pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
     let address = Address::unnamed(scheme.as_ref(), "channel")?;
     let options = &address.options;
-    let ends = match address.scheme() {
-        Scheme::Shm => shm::channel(options).map(|ends| handles(ends, &address)),
-        Scheme::Pipe => stream::pipe::channel(options).map(|ends| handles(ends, &address)),
-        Scheme::Unix => stream::unix::channel(options).map(|ends| handles(ends, &address)),
+    let ends = match mechanism(address.scheme()) {
+        None => shm::channel(options).map(|ends| handles(ends, &address)),
+        Some(mechanism) => mechanism
+            .pair(options)
+            .and_then(|(output, input)| take_up(mechanism, vec![output, input], &address)),
     };
     ends.map_err(|error| error.at(&address.text, "channel"))
 }
@@ -23,20 +27,51 @@ pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
 /// Starts a program with a two-way connection to it. There, [`parent`] gives the other ends.
 pub fn spawn(command: Command, scheme: impl AsRef<str>) -> Result<(Child, Sender, Receiver)> {
     let address = Address::unnamed(scheme.as_ref(), "spawn")?;
-    let options = &address.options;
-    let prepared = match address.scheme() {
-        Scheme::Shm => shm::for_child(options).map(|(ends, fds)| (handles(ends, &address), fds)),
-        Scheme::Pipe => {
-            stream::pipe::for_child(options).map(|(ends, fds)| (handles(ends, &address), fds))
-        }
-        Scheme::Unix => {
-            stream::unix::for_child(options).map(|(ends, fds)| (handles(ends, &address), fds))
-        }
+    let started = match mechanism(address.scheme()) {
+        None => shm::for_child(&address.options).and_then(|(ends, fds)| {
+            let (sender, receiver) = handles(ends, &address);
+            Ok((inherit::spawn(command, &address.text, fds)?, sender, receiver))
+        }),
+        Some(mechanism) => spawn_over(mechanism, command, &address),
     };
-    let started = prepared.and_then(|((sender, receiver), fds)| {
-        Ok((inherit::spawn(command, &address.text, fds)?, sender, receiver))
-    });
     started.map_err(|error| error.at(&address.text, "spawn"))
+}
+
+fn spawn_over(
+    mechanism: &dyn Mechanism,
+    command: Command,
+    address: &Address,
+) -> Result<(Child, Sender, Receiver)> {
+    let (output, child_input) = mechanism.pair(&address.options)?;
+    let (mut ours, mut theirs) = (vec![output], vec![child_input]);
+    if !address.scheme().capabilities().duplex {
+        let (child_output, input) = mechanism.pair(&address.options)?;
+        ours.push(input);
+        theirs.insert(0, child_output);
+    }
+    let (sender, receiver) = take_up(mechanism, ours, address)?;
+    let spare: Vec<_> = theirs.iter().filter_map(|fd| fd.try_clone().ok()).collect();
+    // Opening and closing the ends of a child that never started removes its queue, if it has one.
+    let child = inherit::spawn(command, &address.text, theirs)
+        .inspect_err(|_| drop(take_up(mechanism, spare, address)))?;
+    Ok((child, sender, receiver))
+}
+
+/// Makes handles of one two-way socket, or of an output and an input.
+fn take_up(
+    mechanism: &dyn Mechanism,
+    mut fds: Vec<OwnedFd>,
+    address: &Address,
+) -> Result<(Sender, Receiver)> {
+    let options = &address.options;
+    match (fds.pop(), fds.pop()) {
+        (Some(socket), None) => Ok(handles(Socket::new(socket, options)?.ends(options)?, address)),
+        (Some(input), Some(output)) => {
+            let receiver = Receiver::new(mechanism.receiver(input, options)?, address);
+            Ok((Sender::new(mechanism.sender(output, options)?, address), receiver))
+        }
+        (None, _) => Err(Error::corrupt("list of descriptors")),
+    }
 }
 
 /// In a program started by [`spawn`], gives the connection to its parent. It works once.
@@ -44,18 +79,11 @@ pub fn parent() -> Result<(Sender, Receiver)> {
     let (address, mut fds) =
         inherit::take().map_err(|error| error.at(&"nearwire".into(), "parent"))?;
     let address = Address::unnamed(&address, "parent")?;
-    let options = &address.options;
-    let ends = match (address.scheme(), fds.pop(), fds.pop()) {
-        (Scheme::Shm, Some(socket), None) => {
-            shm::from_parent(socket, options).map(|ends| handles(ends, &address))
+    let ends = match mechanism(address.scheme()) {
+        None => {
+            shm::from_parent(fds.remove(0), &address.options).map(|ends| handles(ends, &address))
         }
-        (Scheme::Pipe, Some(input), Some(output)) => {
-            Ok(handles(stream::pipe::ends(output, input, options), &address))
-        }
-        (Scheme::Unix, Some(socket), None) => {
-            Ok(handles(stream::socket_ends(socket, options), &address))
-        }
-        _ => Err(Error::corrupt("list of descriptors")),
+        Some(mechanism) => take_up(mechanism, fds, &address),
     };
     ends.map_err(|error| error.at(&address.text, "parent"))
 }

@@ -4,27 +4,27 @@ use std::os::fd::OwnedFd;
 
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::conduit::Conduit;
-use super::{Reader, Writer};
+use super::Mechanism;
 use crate::Result;
+use crate::end::{Rx, Tx};
 use crate::error::Doing;
+use crate::gather::Gather;
 use crate::options::Options;
+use crate::stream::{Conduit, Reader, Writer};
 
-pub fn ends(output: OwnedFd, input: OwnedFd, options: &Options) -> (Writer, Reader) {
-    (Writer::new(Conduit::pipe(output), options), Reader::new(Conduit::pipe(input), options))
-}
+pub struct Pipe;
 
-pub fn channel(options: &Options) -> Result<(Writer, Reader)> {
-    let (input, output) = pipe()?;
-    Ok(ends(output, input, options))
-}
+impl Mechanism for Pipe {
+    fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let (input, output) = pipe_with(PipeFlags::CLOEXEC).doing("create a pipe")?;
+        Ok((output, input))
+    }
 
-/// The parent's ends, and its child's output and input.
-pub fn for_child(options: &Options) -> Result<((Writer, Reader), Vec<OwnedFd>)> {
-    let ((input, child_output), (child_input, output)) = (pipe()?, pipe()?);
-    Ok((ends(output, input, options), vec![child_output, child_input]))
-}
+    fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
+        Ok(Box::new(Writer::new(Conduit::pipe(fd), options)))
+    }
 
-fn pipe() -> Result<(OwnedFd, OwnedFd)> {
-    pipe_with(PipeFlags::CLOEXEC).doing("create a pipe")
+    fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
+        Ok(Gather::one(Box::new(Reader::new(Conduit::pipe(fd), options)), options))
+    }
 }

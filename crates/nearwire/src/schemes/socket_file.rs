@@ -14,12 +14,29 @@ use crate::sys::fork::Origin;
 use crate::sys::socket;
 use crate::{Address, Error, ErrorKind, Result};
 
-/// A socket's file. Dropping it removes that file, and no other that has taken its path.
+/// A socket or FIFO in the file system. Dropping it removes that file, and no other that has taken its path.
 #[derive(Debug)]
 pub struct SocketFile {
     path: PathBuf,
     inode: (u64, u64),
     origin: Origin,
+}
+
+impl SocketFile {
+    /// Takes charge of the file that was just made at `path`.
+    pub fn new(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path).doing("find the path")?;
+        Ok(Self {
+            inode: inode(&path).doing("examine the new file")?,
+            path,
+            origin: Origin::here(),
+        })
+    }
+
+    /// Leaves the file in place.
+    pub fn keep(mut self) {
+        self.path.clear();
+    }
 }
 
 impl Drop for SocketFile {
@@ -48,7 +65,7 @@ fn with_address(
 pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
     let name = address.name();
     let bind = || with_address(name, |address| rustix::net::bind(socket, address));
-    // The file takes its mode from the socket, so it is never open to others.
+    // The file takes its mode from the socket, so it is never open to others too early.
     fs::fchmod(socket, Mode::RUSR | Mode::WUSR).doing("set a socket's mode")?;
     let bound = bind();
     if name.starts_with('@') {
@@ -63,8 +80,9 @@ pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
     } else {
         bound.doing("bind the path")?;
     }
-    let inode = inode(&path).doing("examine the socket's file")?;
-    Ok(Some(SocketFile { path, inode, origin: Origin::here() }))
+    let file = SocketFile::new(&path)?;
+    fs::chmod(&path, address.options.mode).doing("set the socket's mode")?;
+    Ok(Some(file))
 }
 
 /// Keeps two processes that both found a stale file from removing each other's new one.

@@ -1,43 +1,54 @@
-//! The `unix` scheme.
+//! The Unix socket schemes: `unix`, `seqpacket` and `dgram`.
 
 use std::os::fd::OwnedFd;
 
 use rustix::net::SocketType;
 
-use super::conduit::Conduit;
-use super::{Acceptor, Reader, Writer, socket_ends};
+use super::{Mechanism, socket_file};
+use crate::acceptor::Acceptor;
+use crate::end::Rx;
+use crate::error::Doing;
+use crate::gather::Gather;
 use crate::options::Options;
+use crate::record::{Packets, Reader};
 use crate::sys::socket;
-use crate::{Address, Result, socket_file};
+use crate::wired::Socket;
+use crate::{Address, Result, Scheme};
 
-pub fn listen(address: &Address) -> Result<Acceptor> {
-    let socket = socket::new(SocketType::STREAM)?;
-    let file = socket_file::bind(&socket, address)?;
-    Acceptor::new(socket, file)
+pub struct Unix;
+
+fn kind(scheme: Scheme) -> SocketType {
+    match scheme {
+        Scheme::Seqpacket => SocketType::SEQPACKET,
+        Scheme::Dgram => SocketType::DGRAM,
+        _ => SocketType::STREAM,
+    }
 }
 
-pub fn open_receiver(address: &Address) -> Result<Reader> {
-    Reader::with_acceptor(listen(address)?, &address.options)
-}
+impl Mechanism for Unix {
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        socket::pair(kind(options.scheme))
+    }
 
-pub fn connect(address: &Address) -> Result<(Writer, Reader)> {
-    Ok(socket_ends(socket_file::connect(SocketType::STREAM, address)?, &address.options))
-}
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        if address.scheme() != Scheme::Dgram {
+            return Gather::all(self.listen(address)?, &address.options);
+        }
+        let socket = socket::new(SocketType::DGRAM)?;
+        rustix::io::ioctl_fionbio(&socket, false).doing("make a socket block")?;
+        let file = socket_file::bind(&socket, address)?;
+        let mut packets = Packets::new(Socket::new(socket, &address.options)?, &address.options)?;
+        packets.file = file;
+        Ok(Gather::one(Box::new(Reader::new(packets, &address.options)), &address.options))
+    }
 
-pub fn open_sender(address: &Address) -> Result<Writer> {
-    Ok(connect(address)?.0)
-}
+    fn listen(&self, address: &mut Address) -> Result<Acceptor> {
+        let socket = socket::new(kind(address.scheme()))?;
+        let file = socket_file::bind(&socket, address)?;
+        Acceptor::new(socket, file)
+    }
 
-pub fn channel(options: &Options) -> Result<(Writer, Reader)> {
-    let (output, input) = socket::pair(SocketType::STREAM)?;
-    Ok((
-        Writer::new(Conduit::socket(output).0, options),
-        Reader::new(Conduit::socket(input).1, options),
-    ))
-}
-
-/// The parent's ends, and its child's socket.
-pub fn for_child(options: &Options) -> Result<((Writer, Reader), Vec<OwnedFd>)> {
-    let (ours, theirs) = socket::pair(SocketType::STREAM)?;
-    Ok((socket_ends(ours, options), vec![theirs]))
+    fn connect(&self, address: &Address) -> Result<OwnedFd> {
+        socket_file::connect(kind(address.scheme()), address)
+    }
 }

@@ -3,9 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nearwire_wire::units::format_size;
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Resource, getrlimit};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
 use super::layout::{CAPACITIES, RING};
 use super::region::Region;
@@ -14,17 +12,10 @@ use crate::options::Options;
 use crate::sys::mapping::Mapping;
 use crate::{Error, ErrorKind, Memory, Result};
 
-/// A signal undoes a whole `fallocate` on older kernels, so a long one might never finish.
-const RESERVE_STEP: usize = 1 << 20;
-
 /// Makes and maps `len` zeroed bytes. Every page is reserved now, so that a lack of memory is an
 /// error here and not a SIGBUS later.
 pub fn create(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
     let failed = |errno| Error::os(format!("reserve {} of shared memory", format_size(len)), errno);
-    // Growing a file past this limit would raise SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
-        return Err(failed(Errno::FBIG));
-    }
     let file = if memory == Memory::Posix {
         // What shm_open does, but with no name that a kill could leave behind.
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::EXCL | OFlags::CLOEXEC;
@@ -34,11 +25,7 @@ pub fn create(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
             .doing("create a memfd")?
     };
     let mapping = Mapping::new(Some(file.as_fd()), len, true)?;
-    for start in (0..len).step_by(RESERVE_STEP) {
-        let step = RESERVE_STEP.min(len - start) as u64;
-        retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), start as u64, step))
-            .map_err(failed)?;
-    }
+    crate::sys::reserve(&file, len).map_err(failed)?;
     if memory != Memory::Posix {
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
             .doing("seal a memfd")?;

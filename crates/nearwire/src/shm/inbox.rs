@@ -6,14 +6,15 @@ use slab::Slab;
 
 use super::bell::{Doubt, Fence};
 use super::door::Door;
-use super::inlet::{Inlet, Turn};
+use super::inlet::Inlet;
 use super::layout::{Header, RECEIVER, SENDER};
 use super::link::Link;
 use super::region::Region;
-use super::spin::Patience;
 use crate::deadline::Deadline;
+use crate::end::Turn;
 use crate::message::{Message, Slots};
 use crate::options::Options;
+use crate::spin::Patience;
 use crate::sys::Tick;
 use crate::sys::poller::Poller;
 use crate::{Error, ErrorKind, Result};
@@ -148,9 +149,6 @@ impl Inbox {
 
     /// Prepares this end to go on in another process.
     pub fn depart(&mut self) -> Result<()> {
-        if self.door.is_some() {
-            return Err(crate::token::named());
-        }
         if self.inlets.iter().any(|(_, inlet)| inlet.holds_messages()) {
             let cause = "large messages from this end are still in use";
             return Err(Error::new(ErrorKind::InUse, cause).remedy("drop them first"));

@@ -7,27 +7,18 @@ use super::bell::{Bell, Fence};
 use super::control::{Control, Watcher};
 use super::holdings::Holdings;
 use super::layout::{FIRST_LINE, Header, RECEIVER, SENDER, kind};
-use super::link::Link;
+use super::link::{Link, share_cpu};
 use super::region::Region;
 use super::ring::{Reader, Record};
-use super::spin::{Patience, share_cpu, slip};
+use crate::end::{Limit, Turn};
 use crate::message::{Message, Slots};
 use crate::options::Options;
+use crate::spin::{Patience, slip};
 use crate::sys::barrier;
 use crate::{Error, ErrorKind, Result};
 
 /// After this many records in a row without a wait, the sender is taken to be streaming.
 const STREAMING: u32 = 3;
-
-/// What one turn of an inlet brought.
-pub enum Turn {
-    Message(Message),
-    Nothing,
-    /// The sender closed cleanly, and all its messages were taken.
-    Closed,
-    /// The sender died or broke the protocol.
-    Failed(Error),
-}
 
 #[derive(Debug)]
 pub struct Inlet {
@@ -229,9 +220,9 @@ impl Inlet {
             message.set_fds(fds);
         }
         if message.len() > options.max_message {
-            return Err(Error::too_large(message.len() as u64, options.max_message).remedy(
-                "it was skipped; raise ?max_message here, or give the sender the same limit",
-            ));
+            let remedy =
+                "it was skipped; raise ?max_message here, or give the sender the same limit";
+            return Err(Limit { bytes: options.max_message, remedy }.error(message.len() as u64));
         }
         Ok(Turn::Message(message))
     }

@@ -1,6 +1,6 @@
 //! One direction of a connection, as either side sees it.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bell::Bell;
 use super::control::Control;
@@ -37,4 +37,15 @@ impl Link {
         }
         self.control.hang_up();
     }
+}
+
+/// Tells the peer which CPU this side runs on, and says whether the peer last ran there too.
+#[inline]
+pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
+    let cpu = rustix::thread::sched_getcpu() as u64 + 1;
+    // The peer reads this line for every message, so it is written only on a change.
+    if region.view().load(own.cpu, Relaxed) != cpu {
+        region.view().store(own.cpu, cpu, Relaxed);
+    }
+    region.view().load(peer.cpu, Relaxed) == cpu
 }

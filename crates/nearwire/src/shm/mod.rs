@@ -18,7 +18,6 @@ mod outlet;
 mod pool;
 mod region;
 mod ring;
-mod spin;
 
 use std::os::fd::OwnedFd;
 

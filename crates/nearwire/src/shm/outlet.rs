@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use super::bell::{Bell, Doubt};
 use super::layout::{self, FIRST_LINE, RECEIVER, SENDER, TICKETS, kind, packet};
-use super::link::Link;
+use super::link::{Link, share_cpu};
 use super::pool::{Chunk, Pool};
 use super::region::{Access, Region, Shared};
 use super::ring::Writer;
-use super::spin::{Patience, share_cpu};
 use crate::deadline::Deadline;
 use crate::options::Options;
+use crate::spin::Patience;
 use crate::sys::{Tick, barrier};
 use crate::{Error, ErrorKind, Result};
 

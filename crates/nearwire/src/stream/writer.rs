@@ -1,30 +1,32 @@
 //! The sending end of a byte stream.
 
 use std::io::IoSlice;
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use nearwire_wire::frame::Header;
-use rustix::event::PollFlags;
+use nearwire_wire::frame::{Framing, Header};
 use rustix::io::Errno;
 use rustix::net::Shutdown;
+use rustix::pipe::PIPE_BUF;
 
-use super::conduit::Conduit;
-use crate::deadline::{Backoff, Deadline};
+use super::Conduit;
+use crate::deadline::{Deadline, LINGER, until_drained};
+use crate::end::{Batch, Limit, Outgoing};
 use crate::options::Options;
-use crate::sys::poller::poll_one;
+use crate::stall::Stall;
 use crate::{Error, ErrorKind, Result, Wait};
 
-/// Up to this length, joining header and payload here is cheaper than a vectored write.
+/// Up to this length, joining a frame's parts here is cheaper than a vectored write.
 const JOINED: usize = 4 << 10;
-/// How long dropping a writer may take to finish a frame. A cut frame tells the reader so.
-const LINGER: Duration = Duration::from_secs(5);
-
-const RECHECK: Duration = Duration::from_millis(50);
+/// How much of a batch goes into one write.
+const BATCH: usize = 64 << 10;
 
 #[derive(Debug)]
 pub struct Writer {
     out: Output,
-    /// The rest of a frame that a timeout cut short, from `flushed` on.
+    framing: Framing,
+    /// Whether other senders write to the same pipe, so that each write must be atomic.
+    shared: bool,
+    /// From `flushed` on: frames being joined, or the rest of one that a timeout cut short.
     pending: Vec<u8>,
     flushed: usize,
 }
@@ -32,89 +34,144 @@ pub struct Writer {
 #[derive(Debug)]
 struct Output {
     conduit: Conduit,
-    spins: bool,
-    /// Set when the receiver went with messages unread.
-    lost: Option<Error>,
+    wait: Wait,
+    /// Set when the stream cannot go on.
+    broken: Option<Error>,
 }
 
 impl Writer {
     pub fn new(conduit: Conduit, options: &Options) -> Self {
-        let out = Output { conduit, spins: options.wait == Wait::Spin, lost: None };
-        Self { out, pending: Vec::new(), flushed: 0 }
+        let out = Output { conduit, wait: options.wait, broken: None };
+        Self {
+            out,
+            framing: options.framing,
+            shared: options.shared,
+            pending: Vec::new(),
+            flushed: 0,
+        }
     }
 
-    /// Once any of a frame is written the message counts as queued, and the rest follows later.
-    pub fn send(&mut self, tag: u8, payload: &[u8], mut deadline: Deadline) -> Result<()> {
-        self.flush(&mut deadline)?;
-        let header = Header::new(payload.len(), tag);
-        let header = header.as_bytes();
-        if payload.len() <= JOINED {
-            self.pending.extend_from_slice(header);
-            self.pending.extend_from_slice(payload);
-            let flushed = self.flush(&mut deadline);
-            if flushed.is_err() && self.flushed == 0 {
-                self.pending.clear();
-            }
-            return flushed.or_else(|error| self.if_cut_short(self.flushed, error));
-        }
-        if !matches!(deadline, Deadline::Never) {
-            // After a partial write it would be too late to refuse the message.
-            self.pending = crate::message::reserve(header.len() + payload.len())?;
-        }
-        let mut written = 0;
-        let result = self.out.write(
-            &mut [IoSlice::new(header), IoSlice::new(payload)],
-            &mut written,
-            &mut deadline,
-        );
-        result.or_else(|error| {
-            self.if_cut_short(written, error)?;
-            self.pending.extend_from_slice(header.get(written..).unwrap_or_default());
-            self.pending.extend_from_slice(&payload[written.saturating_sub(header.len())..]);
-            Ok(())
-        })
+    pub fn conduit(&self) -> &Conduit {
+        &self.out.conduit
     }
 
-    fn if_cut_short(&self, written: usize, error: Error) -> Result<()> {
-        let waiting = matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut);
-        if written > 0 && !waiting {
-            // Another frame after this part of one would be read as its rest.
-            self.out.conduit.shut(Shutdown::Write);
-        }
-        if written > 0 && waiting { Ok(()) } else { Err(error) }
+    /// Whether the stream stands between two frames.
+    pub fn is_whole(&self) -> bool {
+        self.pending.is_empty() && self.out.broken.is_none()
     }
 
-    #[inline]
-    pub fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
-        if !self.pending.is_empty() {
-            let rest = &mut [IoSlice::new(&self.pending[self.flushed..])];
-            self.out.write(rest, &mut self.flushed, deadline)?;
-            self.flushed = 0;
-            self.pending.clear();
-            self.pending.shrink_to(2 * JOINED);
+    fn frame<'a>(&self, header: &'a Header, payload: &'a [u8]) -> [&'a [u8]; 2] {
+        match self.framing {
+            Framing::Frames => [header.as_bytes(), payload],
+            Framing::Lines => [payload, b"\n"],
+            _ => [payload, b""],
+        }
+    }
+}
+
+impl Outgoing for Writer {
+    fn limit(&self) -> Option<Limit> {
+        let framing = self.frame(&Header::new(PIPE_BUF, 0), &[]).concat().len();
+        let remedy = "only that much is written in one piece; drop ?shared, or use unix://";
+        self.shared.then_some(Limit { bytes: PIPE_BUF - framing, remedy })
+    }
+
+    fn vet(&self, payload: &[u8]) -> Result<()> {
+        if self.framing == Framing::Lines && (payload.contains(&b'\n') || payload.ends_with(b"\r"))
+        {
+            let error = Error::new(ErrorKind::InvalidData, "a line cannot hold LF or end in CR");
+            return Err(error.remedy("send each line by itself, or drop ?framing=lines"));
         }
         Ok(())
     }
 
-    /// Waits until the receiving process has read every byte. The kernel gives no notice of that.
-    pub fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
-        self.flush(&mut deadline)?;
-        let (mut backoff, mut pause) = (Backoff::new(), Duration::ZERO);
-        loop {
-            if let Some(lost) = &self.out.lost {
-                return Err(lost.clone());
-            }
-            match self.out.conduit.is_drained(pause) {
-                Ok(true) => return Ok(()),
-                Ok(false) => {
-                    pause = backoff.next(&mut deadline).ok_or(Error::of(ErrorKind::TimedOut))?
-                }
-                Err(error) => self.out.lost = Some(error),
+    /// Once any of a frame is written the message counts as queued, and the rest follows later.
+    fn send(
+        &mut self,
+        tag: u8,
+        payload: &[u8],
+        fds: &[BorrowedFd<'_>],
+        mut deadline: Deadline,
+    ) -> Result<()> {
+        if self.framing != Framing::Frames {
+            self.vet(payload)?;
+            if tag != 0 || !fds.is_empty() {
+                let error = Error::new(ErrorKind::Unsupported, "tags and descriptors need frames");
+                return Err(error.remedy("drop ?framing"));
             }
         }
+        self.flush(&mut deadline)?;
+        let header = Header::new(payload.len(), tag);
+        let parts = self.frame(&header, payload);
+        let (len, mut written) = (parts[0].len() + parts[1].len(), 0);
+        let result = if len <= JOINED {
+            parts.iter().for_each(|part| self.pending.extend_from_slice(part));
+            let result = self.out.write(
+                &mut [IoSlice::new(&self.pending)],
+                fds,
+                &mut written,
+                &mut deadline,
+            );
+            self.pending.clear();
+            result
+        } else {
+            if !matches!(deadline, Deadline::Never) {
+                // After a partial write it would be too late to refuse the message.
+                crate::message::reserve(&mut self.pending, len)?;
+            }
+            self.out.write(&mut parts.map(IoSlice::new), fds, &mut written, &mut deadline)
+        };
+        if result.is_err() && written > 0 && self.out.broken.is_none() {
+            self.pending.extend_from_slice(parts[0].get(written..).unwrap_or_default());
+            self.pending.extend_from_slice(&parts[1][written.saturating_sub(parts[0].len())..]);
+            return Ok(());
+        }
+        if self.pending.capacity() > 2 * BATCH {
+            self.pending = Vec::new();
+        }
+        result
     }
 
-    pub fn close(&mut self) {
+    fn send_batch(&mut self, batch: Batch<'_, '_>) -> Result<()> {
+        let most = if self.shared { PIPE_BUF } else { BATCH };
+        for payload in batch {
+            if payload.len() > JOINED {
+                self.send(0, payload, &[], Deadline::Never)?;
+                continue;
+            }
+            let header = Header::new(payload.len(), 0);
+            let [first, second] = self.frame(&header, payload);
+            if self.pending.len() + first.len() + second.len() > most {
+                self.flush(&mut Deadline::Never)?;
+            }
+            self.pending.extend_from_slice(first);
+            self.pending.extend_from_slice(second);
+        }
+        self.flush(&mut Deadline::Never)
+    }
+
+    #[inline]
+    fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
+        if !self.pending.is_empty() {
+            let rest = &mut [IoSlice::new(&self.pending[self.flushed..])];
+            let result = self.out.write(rest, &[], &mut self.flushed, deadline);
+            if result.as_ref().is_err_and(Error::is_wait) {
+                return result;
+            }
+            self.flushed = 0;
+            self.pending.clear();
+            return result;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
+        self.flush(&mut deadline)?;
+        self.out.broken.clone().map_or(Ok(()), Err)?;
+        until_drained(&mut deadline, || self.out.conduit.is_drained())
+    }
+
+    fn close(&mut self) {
         let _ = self.flush(&mut Deadline::In(LINGER));
         self.out.conduit.shut(Shutdown::Write);
     }
@@ -125,32 +182,33 @@ impl Output {
     fn write(
         &mut self,
         mut parts: &mut [IoSlice<'_>],
+        mut fds: &[BorrowedFd<'_>],
         written: &mut usize,
         deadline: &mut Deadline,
     ) -> Result<()> {
-        let block = matches!(deadline, Deadline::Never) && !self.spins;
+        if let Some(broken) = &self.broken {
+            return Err(broken.clone());
+        }
+        let mut stall = Stall::new(self.wait, deadline);
+        IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
-            match self.conduit.write(parts, block) {
+            let error = match self.conduit.write(parts, fds, stall.blocks()) {
                 Ok(count) => {
-                    *written += count;
+                    (*written, fds) = (*written + count, &[]);
                     IoSlice::advance_slices(&mut parts, count);
+                    continue;
                 }
-                Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) if deadline.passed() => return Err(deadline.no_room()),
-                Err(Errno::AGAIN) if self.spins => std::thread::yield_now(),
-                Err(Errno::AGAIN) => {
-                    // A peer that only stops reading raises no event.
-                    poll_one(&self.conduit, PollFlags::OUT, Some(deadline.within(RECHECK)))?;
-                }
-                Err(errno @ (Errno::PIPE | Errno::CONNRESET)) => {
-                    let error = Error::new(ErrorKind::Closed, "the receiver has closed or died");
-                    if errno == Errno::CONNRESET || *written > 0 {
-                        self.lost = Some(error.clone());
-                    }
-                    return Err(error);
-                }
-                Err(errno) => return Err(Error::os("write", errno)),
+                Err(Errno::PIPE | Errno::CONNRESET) => Error::receiver_gone(),
+                Err(errno) => match stall.wait(errno, Some(self.conduit.as_fd())) {
+                    Ok(()) => continue,
+                    Err(error) => error,
+                },
+            };
+            // Another frame after a part of this one would be read as its rest.
+            if *written > 0 && !error.is_wait() {
+                self.broken = Some(error.clone());
             }
+            return Err(error);
         }
         Ok(())
     }

@@ -3,13 +3,26 @@
 pub mod barrier;
 pub mod fork;
 pub mod inherit;
+pub mod lease;
 pub mod mapping;
+pub mod mq;
 pub mod poller;
 pub mod process;
 pub mod sigpipe;
 pub mod socket;
+pub mod sysv;
 
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::Result;
+use crate::error::Doing;
 
 /// A value that changes with every kernel timer tick, each 1 to 10 ms. Reading it takes a few
 /// nanoseconds and no system call, so the hot path can afford it.
@@ -32,9 +45,38 @@ impl Tick {
     }
 }
 
+/// A number that no other call gives, in this process or another.
+pub fn random() -> u64 {
+    // A forked child has its parent's keys.
+    RandomState::new().hash_one((std::process::id(), std::time::Instant::now()))
+}
+
+/// A path that leads to an open file.
+pub fn path_of(file: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// Opens a file again, which unlike `dup` shares no locks or flags.
+pub fn reopen(file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
+    rustix::fs::open(path_of(&file), flags, Mode::empty()).doing("open a file again through /proc")
+}
+
+/// Gives a file real space for its first `len` bytes, so that no write to a mapping of it fails.
+pub fn reserve(file: impl AsFd, len: usize) -> Result<(), Errno> {
+    // A signal undoes a whole `fallocate` on older kernels, so a long one might never finish.
+    const STEP: usize = 1 << 20;
+    // Growing a file past this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(Errno::FBIG);
+    }
+    (0..len).step_by(STEP).try_for_each(|start| {
+        retry_on_intr(|| {
+            fallocate(&file, FallocateFlags::empty(), start as u64, STEP.min(len - start) as u64)
+        })
+    })
+}
+
 /// The error of the last call made through libc.
-fn last_errno() -> rustix::io::Errno {
-    rustix::io::Errno::from_raw_os_error(
-        std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO),
-    )
+fn last_errno() -> Errno {
+    Errno::from_raw_os_error(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
 }

@@ -20,7 +20,7 @@ use crate::error::Doing;
 /// The most descriptors that the kernel passes at once (`SCM_MAX_FD`).
 pub const MOST_FDS: usize = 253;
 
-type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS))];
+type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCredentials(1))];
 
 /// A new Unix socket that does not block.
 pub fn new(kind: SocketType) -> Result<OwnedFd> {
@@ -55,7 +55,7 @@ pub fn at_path(
         (Err(Errno::NAMETOOLONG), Some(directory), Some(file)) => {
             let directory =
                 rustix::fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            let short = Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string());
+            let short = super::path_of(&directory);
             call(&SocketAddrUnix::new(short.join(file))?)
         }
         (address, ..) => call(&address?),
@@ -77,24 +77,48 @@ pub fn send_with_fds(
     rustix::net::sendmsg(socket, parts, &mut control, flags | SendFlags::NOSIGNAL)
 }
 
+/// What one read brought.
+#[derive(Debug, Default)]
+pub struct Received {
+    pub len: usize,
+    pub fds: Vec<OwnedFd>,
+    /// Whether some descriptors could not be taken, as at the descriptor limit.
+    pub lost_fds: bool,
+    /// Whether credentials came along.
+    pub stamped: bool,
+}
+
+impl Received {
+    pub fn bare(len: usize) -> Self {
+        Self { len, ..Self::default() }
+    }
+}
+
+pub fn receive(
+    socket: impl AsFd,
+    buffer: IoSliceMut<'_>,
+    flags: RecvFlags,
+) -> Result<Received, Errno> {
+    let mut space: Space = [MaybeUninit::uninit(); _];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let read =
+        rustix::net::recvmsg(socket, &mut [buffer], &mut control, flags | RecvFlags::CMSG_CLOEXEC)?;
+    let mut received = Received::bare(read.bytes);
+    received.lost_fds = read.flags.contains(ReturnFlags::CTRUNC);
+    for message in control.drain() {
+        match message {
+            RecvAncillaryMessage::ScmRights(passed) => received.fds.extend(passed),
+            _ => received.stamped = true,
+        }
+    }
+    Ok(received)
+}
+
 /// Reads the first waiting packet and copies of its descriptors, and leaves it queued. At the
 /// descriptor limit this gives `EMFILE`, where a real read would lose the descriptors for good.
 pub fn peek(socket: impl AsFd, bytes: &mut [u8]) -> Result<(usize, Vec<OwnedFd>), Errno> {
-    let mut space: Space = [MaybeUninit::uninit(); _];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let packet = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(passed) = message {
-            fds.extend(passed);
-        }
-    }
-    if packet.flags.contains(ReturnFlags::CTRUNC) {
-        Err(Errno::MFILE)
-    } else {
-        Ok((packet.bytes, fds))
-    }
+    let read = receive(socket, IoSliceMut::new(bytes), RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+    if read.lost_fds { Err(Errno::MFILE) } else { Ok((read.len, read.fds)) }
 }
 
 /// Whether the peer has yet to read something that was sent on `socket`.
@@ -103,4 +127,15 @@ pub fn has_unread(socket: impl AsFd) -> Result<bool, Errno> {
     let queued =
         unsafe { ioctl(socket, Getter::<{ libc::TIOCOUTQ as Opcode }, libc::c_int>::new()) };
     Ok(queued? > 0)
+}
+
+/// Whether a record socket's peer has stopped reading.
+///
+/// An empty write would be a message. One from a null pointer fails either way, and the kernel
+/// looks at the shutdown before it looks at the bytes.
+pub fn refuses_writes(socket: impl AsFd) -> bool {
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    // SAFETY: the kernel checks the pointer, and answers EFAULT.
+    let sent = unsafe { libc::send(socket.as_fd().as_raw_fd(), std::ptr::null(), 1, flags) };
+    sent < 0 && super::last_errno() == Errno::PIPE
 }

@@ -1,6 +1,6 @@
 //! What every scheme does, driven by the capability table.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -9,17 +9,35 @@ use nearwire::{Receiver, Scheme, Sender, channel};
 
 use crate::stage::*;
 
-/// Every scheme in every wait mode, and shm's other options.
+/// Every scheme in every wait mode, and the options that change how messages travel.
 fn unnamed() -> Vec<String> {
-    let modes = Scheme::ALL
-        .iter()
-        .flat_map(|s| WAITS.map(|wait| format!("{}?{wait}", s.capabilities().name)));
-    let extra = ["shm?memory=posix", "shm?memory=anon", "shm?copy", "shm?capacity=4KiB"];
-    modes.chain(extra.map(String::from)).collect()
+    let modes = schemes(|_| true)
+        .into_iter()
+        .flat_map(|scheme| WAITS.map(|wait| format!("{scheme}?{wait}")));
+    let chunked = schemes(|can| can.options.contains(&"chunk"))
+        .into_iter()
+        .map(|scheme| format!("{scheme}?chunk"));
+    let extra = [
+        "shm?memory=posix",
+        "shm?memory=anon",
+        "shm?copy",
+        "shm?capacity=4KiB",
+        "file?capacity=4KiB",
+    ];
+    modes.chain(chunked).chain(extra.map(String::from)).collect()
 }
 
-fn schemes(can: impl Fn(nearwire::Capabilities) -> bool) -> impl Iterator<Item = &'static str> {
-    Scheme::ALL.iter().map(|scheme| scheme.capabilities()).filter(move |&c| can(c)).map(|c| c.name)
+fn reliable() -> impl Iterator<Item = String> {
+    unnamed().into_iter().filter(|address| can(address).reliable)
+}
+
+/// The tag to use in place of `tag`, so that it is allowed and keeps the order.
+fn allowed_tag(address: &str, tag: usize) -> u8 {
+    match can(address) {
+        can if can.priorities => 9,
+        can if can.tags || address.contains("chunk") => tag as u8,
+        _ => 0,
+    }
 }
 
 const SIZES: [usize; 20] = [
@@ -49,31 +67,107 @@ const SIZES: [usize; 20] = [
 fn messages_of_every_size_arrive_whole_in_order_and_tagged() {
     for address in unnamed() {
         let (mut tx, mut rx) = channel(&address).unwrap();
-        let sender = std::thread::spawn(move || {
-            for (index, size) in SIZES.repeat(4).into_iter().enumerate() {
-                tx.send_tagged(index as u8 * 3, &pattern(index, size)).unwrap();
+        let sizes = SIZES.map(|size| size.min(tx.max_message())).repeat(4);
+        let (taken, may_go_on) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            let (address, sizes) = (&address, &sizes);
+            scope.spawn(move || {
+                for (index, &size) in sizes.iter().enumerate() {
+                    tx.send_tagged(allowed_tag(address, index * 3), &pattern(index, size)).unwrap();
+                    (!can(address).reliable).then(|| may_go_on.recv());
+                }
+            });
+            for (index, &size) in sizes.iter().enumerate() {
+                if index % 3 == 0 {
+                    assert!(
+                        rx.recv_with(|bytes| bytes == pattern(index, size)).unwrap(),
+                        "{address}"
+                    );
+                } else {
+                    let message = rx.recv().unwrap();
+                    assert!(*message == pattern(index, size), "{address}: {size} bytes");
+                    assert_eq!(message.tag(), allowed_tag(address, index * 3));
+                }
+                let _ = taken.send(());
             }
         });
-        for (index, size) in SIZES.repeat(4).into_iter().enumerate() {
-            if index % 3 == 0 {
-                assert!(rx.recv_with(|bytes| bytes == pattern(index, size)).unwrap(), "{address}");
-            } else {
-                let message = rx.recv().unwrap();
-                assert!(*message == pattern(index, size), "{address}: {size} bytes");
-                assert_eq!(message.tag(), index as u8 * 3);
-            }
-        }
-        sender.join().unwrap();
-        assert_eq!([failure(&mut rx), failure(&mut rx)], [Closed; 2], "{address}");
+        assert_ended(&mut rx);
+        assert_ended(&mut rx);
     }
+}
+
+#[test]
+fn a_tag_is_refused_where_it_would_be_lost() {
+    for address in
+        schemes(|can| !can.tags).into_iter().chain(["pipe?framing=lines", "tcp?framing=none"])
+    {
+        let (mut tx, mut rx) = channel(address).unwrap();
+        assert_eq!(kind(tx.send_tagged(1, b"tagged")), Unsupported);
+        assert!(rx.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_batch_arrives_in_order_and_one_with_a_message_too_large_sends_nothing() {
+    for address in reliable() {
+        let (mut tx, mut rx) = channel(&address).unwrap();
+        assert_eq!(kind(tx.send_batch(&[vec![1], vec![0; tx.max_message() + 1]])), TooLarge);
+        let size = |n: usize| if n % 900 == 7 { 70_000 } else { n % 100 };
+        let batch: Vec<_> = (0..3000).map(|n| pattern(n, size(n).min(tx.max_message()))).collect();
+        std::thread::scope(|scope| {
+            scope.spawn(|| tx.send_batch(&batch).unwrap());
+            batch.iter().for_each(|message| assert!(next(&mut rx) == *message, "{address}"));
+        });
+        tx.send_batch(&batch[..0]).unwrap();
+        assert!(rx.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_stream_of_bytes_is_copied_over_every_reliable_scheme() {
+    let bytes = pattern(1, 1_000_000);
+    for address in reliable().chain(["unix?framing=none".into()]) {
+        let (tx, rx) = channel(&address).unwrap();
+        let (mut reader, mut copy) = (nearwire::io::Reader::new(rx).unwrap(), Vec::new());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut writer = nearwire::io::Writer::new(tx).unwrap();
+                writeln!(writer, "first line").unwrap();
+                std::io::copy(&mut &bytes[..], &mut writer).unwrap();
+            });
+            assert_eq!(reader.by_ref().lines().next().unwrap().unwrap(), "first line");
+            std::io::copy(&mut reader, &mut copy).unwrap();
+        });
+        assert!(copy == bytes && reader.read(&mut [0]).unwrap() == 0, "{address}");
+    }
+    for address in ["udp", "pipe?framing=lines"] {
+        let (tx, rx) = channel(address).unwrap();
+        assert_eq!(
+            [kind(nearwire::io::Writer::new(tx)), kind(nearwire::io::Reader::new(rx))],
+            [Unsupported; 2]
+        );
+    }
+}
+
+#[test]
+#[cfg(feature = "serde")]
+fn a_value_of_the_wrong_type_or_depth_is_an_error_and_the_next_arrives() {
+    let (mut tx, mut rx) = channel("shm").unwrap();
+    tx.send_value("text").unwrap();
+    assert_eq!(kind(rx.recv_value::<u32>()), InvalidData);
+    tx.send(&[0x91; 1_000_000]).unwrap();
+    assert_eq!(kind(rx.recv_value::<serde::de::IgnoredAny>()), InvalidData);
+    tx.send_value(&[(1, Some("a"))]).unwrap();
+    assert_eq!(rx.recv().unwrap().value::<Vec<(u8, Option<&str>)>>().unwrap(), [(1, Some("a"))]);
 }
 
 #[test]
 fn a_message_past_the_ring_arrives_and_one_past_the_limit_is_refused_at_once() {
     let sender = role(|address| {
         let mut tx = Sender::open(address).unwrap();
-        let limit = tx.address().message_limit();
-        tx.send(&pattern(1, 5 << 20)).unwrap();
+        let limit = tx.max_message();
+        assert_eq!(limit, can(address).max_message, "the table assumes the kernel's usual limits");
+        tx.send(&pattern(1, limit.min(5 << 20))).unwrap();
         let error = tx.send(&vec![0; limit + 1]).unwrap_err();
         assert_eq!((error.kind(), kind(tx.loan(usize::MAX))), (TooLarge, TooLarge));
         assert!(error.to_string().starts_with(&format!("{address}: send: ")), "{error}");
@@ -83,31 +177,41 @@ fn a_message_past_the_ring_arrives_and_one_past_the_limit_is_refused_at_once() {
         tx.send_loan(loan).unwrap();
     });
     for scheme in schemes(|can| can.named) {
-        let name = Name::new(scheme);
+        let (name, limit) = (Name::new(scheme), can(scheme).max_message);
         let mut rx = Receiver::open(&name).unwrap();
         let mut sender = sender.start(&name);
-        assert!(next(&mut rx) == pattern(1, 5 << 20));
+        assert!(next(&mut rx) == pattern(1, limit.min(5 << 20)), "{scheme}");
         assert_eq!(next(&mut rx), b"small");
         let largest = rx.recv_timeout(PATIENCE).unwrap();
-        assert_eq!((largest.len(), largest.last()), (rx.address().message_limit(), Some(&9)));
+        assert_eq!((largest.len(), largest.last()), (limit, Some(&9)));
         sender.succeeds();
     }
 }
 
 #[test]
 fn a_full_channel_refuses_then_blocks_and_loses_nothing() {
-    for address in unnamed() {
-        for size in [100, 100_000] {
+    for address in reliable() {
+        for size in [1000, 100_000] {
             let (mut tx, mut rx) = channel(&address).unwrap();
-            let queued = (0..).take_while(|&n| tx.try_send(&pattern(n, size)).is_ok()).count();
-            assert_eq!(kind(tx.try_send(&pattern(0, size))), Full, "{address}");
-            let (start, timeout) = (Instant::now(), Duration::from_millis(15));
-            assert_eq!(kind(tx.send_timeout(&pattern(0, size), timeout)), TimedOut);
-            assert!(start.elapsed() >= timeout);
+            let size = size.min(tx.max_message());
+            let mut queued = 0;
+            // TCP can find more room for a while after it first says no.
+            let timeout = Duration::from_millis(5);
+            let waited = loop {
+                let start = Instant::now();
+                match tx.try_send(&pattern(queued, size)).or_else(|error| {
+                    assert_eq!(error.kind(), Full, "{address}");
+                    tx.send_timeout(&pattern(queued, size), timeout)
+                }) {
+                    Ok(()) => queued += 1,
+                    Err(error) => break (error.kind(), start.elapsed() >= timeout),
+                }
+            };
+            assert_eq!(waited, (TimedOut, true), "{address}");
             let sender = std::thread::spawn(move || tx.send(&pattern(queued, size)).unwrap());
             (0..=queued).for_each(|n| assert!(next(&mut rx) == pattern(n, size), "{address}"));
             sender.join().unwrap();
-            assert_eq!(failure(&mut rx), Closed);
+            assert_ended(&mut rx);
         }
     }
 }
@@ -136,19 +240,23 @@ fn an_empty_channel_times_out_no_earlier_than_asked() {
         tx.send_timeout(b"a", Duration::MAX).unwrap();
         tx.send_timeout(b"b", Duration::ZERO).unwrap();
         assert_eq!(&*rx.recv_timeout(Duration::MAX).unwrap(), b"a");
-        assert_eq!(&*rx.recv_timeout(Duration::ZERO).unwrap(), b"b");
+        assert_eq!(&*until(|| rx.recv_timeout(Duration::ZERO).ok()), b"b");
     }
 }
 
 #[test]
 fn drain_waits_for_the_receiver_and_tells_when_it_leaves_early() {
-    for address in unnamed() {
+    // On a network, the other machine's kernel taking the bytes is all that can be known.
+    for address in unnamed().into_iter().filter(|address| !can(address).network) {
         let (mut tx, mut rx) = channel(&address).unwrap();
         tx.send(b"taken").unwrap();
         assert_eq!(kind(tx.drain_timeout(Duration::from_millis(5))), TimedOut, "{address}");
         let receiver = std::thread::spawn(move || (next(&mut rx), rx));
         tx.drain().unwrap();
         let (_, rx) = receiver.join().unwrap();
+        if !can(&address).tells_close {
+            continue;
+        }
         tx.send(b"left behind").unwrap();
         drop(rx);
         assert_eq!(
@@ -161,7 +269,7 @@ fn drain_waits_for_the_receiver_and_tells_when_it_leaves_early() {
 
 #[test]
 fn drain_on_a_connection_tells_when_the_peer_stops_reading() {
-    for scheme in schemes(|can| can.duplex) {
+    for scheme in schemes(|can| can.duplex && !can.network) {
         for keeps_sending in [true, false] {
             let name = Name::new(scheme);
             let mut listener = nearwire::listen(&name).unwrap();
@@ -184,12 +292,13 @@ fn loans_are_sent_in_any_order_and_a_dropped_one_sends_nothing() {
         let [first, dropped, mut third, foreign] = loans;
         drop((dropped, other));
         third.truncate(2);
-        third.set_tag(5);
+        let tag = if can(&address).priorities { 9 } else { allowed_tag(&address, 5) };
+        third.set_tag(tag);
         for loan in [third, foreign, first, tx.loan(0).unwrap()] {
             tx.send_loan(loan).unwrap();
         }
         let message = rx.recv().unwrap();
-        assert_eq!((&*message, message.tag()), (&[3, 3][..], 5));
+        assert_eq!((&*message, message.tag()), (&[3, 3][..], tag));
         assert_eq!([(); 3].map(|()| next(&mut rx)), [vec![4; 10], vec![1; 10], vec![]]);
         assert!(rx.try_recv().unwrap().is_none());
     }
@@ -197,9 +306,10 @@ fn loans_are_sent_in_any_order_and_a_dropped_one_sends_nothing() {
 
 #[test]
 fn messages_outlive_their_channel_on_another_thread() {
-    for address in unnamed() {
+    // A message that is kept takes up room in a file.
+    for address in unnamed().into_iter().filter(|address| address != "file?capacity=4KiB") {
         let (mut tx, mut rx) = channel(&address).unwrap();
-        let sizes = [5, 500, 9000].repeat(500);
+        let sizes = [5, 500, tx.max_message().min(9000)].repeat(500);
         let mut kept = Vec::new();
         for (index, &size) in sizes.iter().enumerate() {
             tx.send(&pattern(index, size)).unwrap();
@@ -239,29 +349,36 @@ fn descriptors_travel_with_their_message() {
     }
 }
 
-fn echo((mut tx, mut rx): (Sender, Receiver)) {
-    loop {
-        match rx.recv() {
-            Ok(message) => tx.send(&message).unwrap(),
-            Err(error) => return assert_eq!(error.kind(), Closed),
-        }
-    }
+/// Sends back `count` messages.
+fn echo((mut tx, mut rx): (Sender, Receiver), count: usize) {
+    (0..count).for_each(|_| tx.send(&rx.recv().unwrap()).unwrap());
+    assert_ended(&mut rx);
 }
+
+const EXCHANGED: usize = 10_000;
 
 /// Keeps both directions full at once, from two threads.
 fn exchange(mut tx: Sender, mut rx: Receiver) {
-    let size = |n: usize| if n.is_multiple_of(500) { 300_000 } else { n % 700 };
-    let sender = std::thread::spawn(move || {
-        (0..20_000).for_each(|n| tx.send(&pattern(n, size(n))).unwrap())
-    });
-    (0..20_000).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
-    sender.join().unwrap();
-    assert_eq!(failure(&mut rx), Closed);
+    let largest = tx.max_message().min(300_000);
+    let size = move |n: usize| if n.is_multiple_of(500) { largest } else { n % 700 };
+    if can(tx.address()).reliable {
+        let sender = std::thread::spawn(move || {
+            (0..EXCHANGED).for_each(|n| tx.send(&pattern(n, size(n))).unwrap())
+        });
+        (0..EXCHANGED).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
+        sender.join().unwrap();
+    } else {
+        for n in 0..EXCHANGED {
+            tx.send(&pattern(n, size(n))).unwrap();
+            assert!(next(&mut rx) == pattern(n, size(n)));
+        }
+    }
+    assert_ended(&mut rx);
 }
 
 #[test]
 fn a_connection_carries_both_ways_at_once() {
-    let client = role(|address| echo(nearwire::connect(address).unwrap()));
+    let client = role(|address| echo(nearwire::connect(address).unwrap(), EXCHANGED));
     for scheme in schemes(|can| can.duplex) {
         for wait in WAITS {
             let name = Name::new(scheme);
@@ -282,9 +399,9 @@ fn a_spawned_program_finds_its_parent_once() {
     let child = role(|_| {
         let ends = nearwire::parent().unwrap();
         assert_eq!(kind(nearwire::parent()), InUse);
-        echo(ends);
+        echo(ends, EXCHANGED);
     });
-    for address in schemes(|_| true).chain(["shm?memory=posix&wait=sleep"]) {
+    for address in schemes(|_| true).into_iter().chain(["shm?memory=posix&wait=sleep"]) {
         let (child, tx, rx) = nearwire::spawn(child.command(""), address).unwrap();
         let mut child = Actor::new(child);
         exchange(tx, rx);
@@ -303,7 +420,8 @@ fn one_way_and_two_way_ends_can_meet() {
         let mut listener = nearwire::listen(&name).unwrap();
         Sender::open(&name).unwrap().send(b"one way").unwrap();
         let (mut tx, mut rx) = listener.accept().unwrap();
-        assert_eq!((next(&mut rx), kind(tx.send(b""))), (b"one way".to_vec(), Closed));
+        assert_eq!(next(&mut rx), b"one way");
+        assert_eq!(until(|| tx.send(b"").err()).kind(), Closed);
         drop(listener);
 
         let mut owner = Receiver::open(&name).unwrap();

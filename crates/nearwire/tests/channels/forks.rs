@@ -1,7 +1,7 @@
 //! Ends and forked children.
 
 use nearwire::ErrorKind::*;
-use nearwire::{Receiver, Scheme, Sender, channel};
+use nearwire::{Receiver, Sender, channel};
 
 use crate::stage::*;
 
@@ -96,8 +96,8 @@ fn a_killed_sender_is_lost_though_its_forked_child_lives_on() {
 #[test]
 fn a_token_carries_an_end_across_a_fork() {
     alone(|| {
-        let schemes = Scheme::ALL.iter().map(|scheme| scheme.capabilities().name);
-        for address in schemes.chain(["shm?memory=anon", "shm?memory=posix"]) {
+        for address in schemes(|_| true).into_iter().chain(["shm?memory=anon", "shm?memory=posix"])
+        {
             let ((mut tx, requests), (replies, mut rx)) =
                 (channel(address).unwrap(), channel(address).unwrap());
             tx.send(b"before").unwrap();
@@ -107,12 +107,12 @@ fn a_token_carries_an_end_across_a_fork() {
                 (0..4).for_each(|_| tx.send(&next(&mut rx)).unwrap());
             });
             assert_eq!(next(&mut rx), b"before");
-            for size in [0, 1000, 1 << 20] {
+            for size in [0, 1000, tx.max_message().min(1 << 20)] {
                 tx.send(&pattern(1, size)).unwrap();
                 assert!(next(&mut rx) == pattern(1, size), "{address}");
             }
-            assert_eq!(failure(&mut rx), Closed);
             join(child);
+            assert_ended(&mut rx);
         }
     });
 }

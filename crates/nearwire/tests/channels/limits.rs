@@ -9,11 +9,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::stage::*;
 
-/// Runs a role with a `/dev/shm` of its own, and with no privileges on the machine.
-const CONTAINER: [&str; 6] = [
+/// Runs a role with a `/dev/shm` and queues of its own, and with no privileges on the machine.
+const CONTAINER: [&str; 7] = [
     "unshare",
     "--map-root-user",
     "--mount",
+    "--ipc",
     "sh",
     "-c",
     r#"mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" "$@""#,
@@ -84,7 +85,7 @@ fn the_default_directory_must_be_private() {
 fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
     alone(|| {
         let before = open_fds();
-        for scheme in ["shm", "unix"] {
+        for scheme in schemes(|can| can.duplex) {
             let outcomes = (0..20).map(|spare| {
                 let name = Name::new(scheme);
                 let outcome = with_fds(spare, || {
@@ -125,6 +126,60 @@ fn a_receiver_out_of_descriptors_loses_nothing() {
         }
         assert_eq!(failure(&mut rx), Closed);
     });
+}
+
+#[test]
+fn descriptors_that_a_socket_loses_at_the_limit_are_reported() {
+    alone(|| {
+        for scheme in ["unix", "seqpacket", "dgram"] {
+            let (mut tx, mut rx) = channel(scheme).unwrap();
+            tx.send_with_fds(b"bare", &[std::io::stdin().as_fd()]).unwrap();
+            let error = with_fds(0, || rx.recv()).unwrap_err();
+            assert!(error.to_string().contains("descriptors were lost"), "{error}");
+            assert_eq!(next(&mut rx), b"bare");
+        }
+    });
+}
+
+#[test]
+fn enobufs_only_holds_a_sender_back() {
+    let sender = role(|_| {
+        let (mut tx, mut rx) = channel("dgram").unwrap();
+        assert_eq!(kind(tx.try_send(b"refused")), Full);
+        tx.send(b"sent").unwrap();
+        assert_eq!(next(&mut rx), b"sent");
+    });
+    Actor::start(&mut sender.wrapped(&refusing("sendto", "ENOBUFS:when=1..4"), "")).succeeds();
+}
+
+#[test]
+fn a_full_disk_is_an_error_when_a_queue_is_made_and_leaves_nothing() {
+    let tenant = role(|_| {
+        assert_exhausted(Sender::open("file:///dev/shm/queue?capacity=128MiB"), "lower ?capacity");
+        assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
+    });
+    Actor::start(&mut tenant.wrapped(&CONTAINER, "")).succeeds();
+}
+
+#[test]
+fn no_scheme_leaves_anything_behind() {
+    let tenant = role(|_| {
+        let before = open_fds();
+        for scheme in schemes(|_| true) {
+            drop(channel(scheme).unwrap());
+            assert!(nearwire::spawn(std::process::Command::new("/no/such"), scheme).is_err());
+        }
+        for address in ["mq:///a", "sysv://1", "fifo:///dev/shm/a", "dgram:///dev/shm/b"] {
+            let mut rx = Receiver::open(address).unwrap();
+            Sender::open(address).unwrap().send(b"").unwrap();
+            rx.recv().unwrap();
+        }
+        assert_eq!((open_fds(), shared_mappings()), (before, vec![]));
+        assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
+        assert_eq!(std::fs::read_to_string("/proc/sysvipc/msg").unwrap().lines().count(), 1);
+        assert_eq!(kind(Sender::open("mq:///a?connect_timeout=0")), NotFound);
+    });
+    Actor::start(tenant.wrapped(&CONTAINER, "").env("TMPDIR", "/dev/shm")).succeeds();
 }
 
 #[test]

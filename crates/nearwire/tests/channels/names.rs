@@ -41,14 +41,15 @@ fn of_eight_processes_exactly_one_gets_a_stale_name() {
         let opened = Receiver::open(address);
         say(format_args!("{:?}", opened.as_ref().map(drop).map_err(nearwire::Error::kind)));
         if let Ok(mut rx) = opened {
-            say(rx.recv().unwrap().len());
+            let len = rx.recv().unwrap().len();
+            say(len);
             await_cue();
         }
     });
-    for scheme in ["shm", "unix"] {
+    for scheme in ["shm", "unix", "dgram", "file"] {
         let name = Name::new(scheme);
         // Each round's winner is killed, which leaves the name stale for the next.
-        for _ in 0..10 {
+        for _ in 0..8 {
             let mut rivals = [(); 8].map(|()| rival.start(&name));
             rivals.iter().for_each(|rival| assert_eq!(rival.hear(), "ready"));
             rivals.iter_mut().for_each(Actor::cue);
@@ -73,21 +74,26 @@ fn a_guest_removes_nothing_and_a_refused_rival_disturbs_nothing() {
         assert_eq!(kind(Receiver::open(address)), InUse);
         Sender::open(address).unwrap().send(b"guest").unwrap();
     });
-    for scheme in ["shm", "unix"] {
+    for scheme in schemes(|can| can.named && !can.many_receivers) {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
         for _ in 0..3 {
-            assert_eq!([kind(Receiver::open(&name)), kind(nearwire::listen(&name))], [InUse; 2]);
+            let listening = if can(scheme).duplex { InUse } else { Unsupported };
+            assert_eq!(
+                [kind(Receiver::open(&name)), kind(nearwire::listen(&name))],
+                [InUse, listening]
+            );
             assert!(rx.try_recv().unwrap().is_none());
             guest.start(&name).succeeds();
-            assert_eq!((next(&mut rx), failure(&mut rx)), (b"guest".to_vec(), Closed));
+            assert_eq!(next(&mut rx), b"guest");
+            assert_ended(&mut rx);
         }
     }
 }
 
 #[test]
 fn a_sender_may_start_first_and_gives_up_after_its_timeout() {
-    for scheme in ["shm", "unix"] {
+    for scheme in schemes(|can| can.options.contains(&"connect_timeout")) {
         let name = Name::new(scheme);
         let address = name.with("connect_timeout=60s");
         let early = std::thread::spawn(move || Sender::open(address)?.send(b"early"));
@@ -143,6 +149,12 @@ fn what_is_not_a_name_is_refused_with_the_reason() {
         (&too_long, "up to 80 bytes"),
         ("shm://a?memory=anon", "anonymous memory"),
         ("pipe://a", "no name to open"),
+        ("mq:///a/b", "no further slash"),
+        ("sysv://0", "other than 0"),
+        ("sysv://jobs", "32-bit number"),
+        ("tcp://localhost", "host:port"),
+        ("udp://[::1]:99999", "host:port"),
+        ("fifo:///a?mode=999", "not a mode"),
         ("demo", "unknown scheme \"demo\""),
     ] {
         for error in [Receiver::open(address).unwrap_err(), Sender::open(address).unwrap_err()] {
@@ -151,4 +163,81 @@ fn what_is_not_a_name_is_refused_with_the_reason() {
         }
     }
     assert_eq!(kind(nearwire::channel("shm://named")), InvalidAddress);
+}
+
+#[test]
+fn every_name_works_again_after_either_end_is_killed() {
+    let receiver = role(|address| {
+        let mut rx = Receiver::open(address).unwrap();
+        say("open");
+        let len = rx.recv().unwrap().len();
+        say(len);
+        await_cue();
+    });
+    let sender = role(|address| {
+        let mut tx = Sender::open(address).unwrap();
+        tx.send(b"sent").unwrap();
+        say("sent");
+        await_cue();
+    });
+    for scheme in schemes(|can| can.named) {
+        let name = Name::new(scheme);
+        let mut receiver = receiver.start(&name);
+        receiver.hear();
+        let mut tx = Sender::open(&name).unwrap();
+        tx.send(b"one").unwrap();
+        assert_eq!(receiver.hear(), "3");
+        receiver.kill();
+        if !can(scheme).persistent {
+            assert!(
+                matches!(until(|| tx.send(b"to nobody").err()).kind(), Closed | PeerLost),
+                "{scheme}"
+            );
+        }
+        drop(tx);
+
+        // A FIFO keeps its bytes while anyone has it open, as another test's new process may.
+        let mut rx = Receiver::open(&name).unwrap();
+        while matches!(rx.try_recv(), Ok(Some(_)) | Err(_)) {}
+        for _ in 0..2 {
+            let mut sender = sender.start(&name);
+            sender.hear();
+            sender.kill();
+            assert_eq!(next(&mut rx), b"sent", "{scheme}");
+            if can(scheme).tells_death {
+                assert_eq!(failure(&mut rx), PeerLost)
+            } else {
+                assert_ended(&mut rx)
+            }
+        }
+    }
+}
+
+#[test]
+fn a_path_is_private_unless_mode_says_otherwise_and_only_its_maker_removes_it() {
+    for scheme in ["unix", "seqpacket", "dgram", "fifo", "file"] {
+        for (options, mode) in [("", 0o600), ("mode=0666", 0o666), ("mode=640", 0o640)] {
+            let name = Name::new(scheme);
+            let rx = Receiver::open(name.with(options)).unwrap();
+            drop(Sender::open(&name).unwrap());
+            assert_eq!(
+                std::fs::metadata(name.place()).unwrap().permissions().mode() & 0o7777,
+                mode
+            );
+            drop(rx);
+            assert_eq!(std::fs::exists(name.place()).unwrap(), can(scheme).persistent);
+        }
+        let name = Name::new(scheme);
+        std::fs::write(name.place(), "mine").unwrap();
+        assert_eq!(kind(Receiver::open(&name)), InUse);
+        assert!(
+            Sender::open(if scheme == "file" {
+                name.with("")
+            } else {
+                name.with("connect_timeout=0")
+            })
+            .is_err()
+        );
+        assert_eq!(std::fs::read(name.place()).unwrap(), b"mine");
+    }
 }

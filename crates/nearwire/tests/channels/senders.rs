@@ -8,7 +8,7 @@ use crate::stage::*;
 
 #[test]
 fn senders_with_a_backlog_are_served_in_turn() {
-    for scheme in ["shm", "unix"] {
+    for scheme in schemes(|can| can.many_senders && can.tells_close && !can.network) {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
         let mut senders = [(); 12].map(|()| Sender::open(&name).unwrap());
@@ -26,7 +26,7 @@ fn senders_with_a_backlog_are_served_in_turn() {
 
 #[test]
 fn a_sender_that_never_pauses_keeps_nobody_out() {
-    for scheme in ["shm", "unix"] {
+    for scheme in schemes(|can| can.many_senders && can.tells_close && !can.network) {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
         let mut quiet = [(); 20].map(|()| Sender::open(&name).unwrap());
@@ -47,7 +47,7 @@ fn a_sender_that_never_pauses_keeps_nobody_out() {
 
 #[test]
 fn closed_comes_once_when_every_sender_has_left() {
-    for scheme in ["shm", "unix"] {
+    for scheme in schemes(|can| can.many_senders && can.tells_close && !can.network) {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
         for _ in 0..3 {
@@ -125,4 +125,43 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
         assert_eq!(failure(&mut rx), Closed);
         assert_eq!(shared_mappings(), []);
     });
+}
+
+#[test]
+fn the_messages_of_several_processes_never_mix() {
+    const COUNT: usize = 300;
+    let message = |id: u8, n: usize, most: usize| {
+        [&[id][..], &pattern(n, n * 7919 % most.min(50_000))].concat()
+    };
+    let sender = role(|argument| {
+        let (id, address) = argument.split_once(' ').unwrap();
+        let mut tx = Sender::open(address).unwrap();
+        say(tx.max_message());
+        await_cue();
+        (0..COUNT)
+            .for_each(|n| tx.send(&message(id.parse().unwrap(), n, tx.max_message())).unwrap());
+    });
+    let plain =
+        schemes(|can| can.many_senders && can.reliable).into_iter().map(|scheme| (scheme, ""));
+    let chunked =
+        schemes(|can| can.options.contains(&"chunk")).into_iter().map(|scheme| (scheme, "chunk"));
+    for (scheme, options) in
+        plain.chain(chunked).chain([("fifo", "shared"), ("file", "capacity=64KiB")])
+    {
+        let name = Name::new(scheme);
+        let mut rx = Receiver::open(name.with(options)).unwrap();
+        let mut senders =
+            [0, 1, 2, 3].map(|id| sender.start(&format!("{id} {}", name.with(options))));
+        let most = senders.each_ref().map(Actor::hear)[0].parse().unwrap();
+        senders.iter_mut().for_each(Actor::cue);
+        let mut counts = [0; 4];
+        for _ in 0..4 * COUNT {
+            let bytes = next(&mut rx);
+            let count = &mut counts[usize::from(bytes[0])];
+            assert!(bytes == message(bytes[0], *count, most), "{scheme}?{options}");
+            *count += 1;
+        }
+        senders.iter_mut().for_each(Actor::succeeds);
+        assert_ended(&mut rx);
+    }
 }

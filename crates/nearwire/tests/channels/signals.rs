@@ -53,13 +53,14 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
         tx.send(b"done").unwrap();
         await_cue();
     });
-    for address in Scheme::ALL
-        .iter()
-        .map(|scheme| scheme.capabilities().name)
-        .chain(["shm?wait=sleep", "shm?wait=spin"])
+    let chunked = schemes(|can| can.options.contains(&"chunk"))
+        .into_iter()
+        .map(|scheme| format!("{scheme}?chunk"));
+    let whole = schemes(|can| can.max_message > 1 << 20).into_iter();
+    for address in whole.chain(["shm?wait=sleep", "shm?wait=spin"]).map(String::from).chain(chunked)
     {
         let (child, mut tx, mut rx) = nearwire::spawn(victim.command(""), address).unwrap();
-        let victim = Actor::new(child);
+        let mut victim = Actor::new(child);
         assert_eq!(next(&mut rx), b"ready");
         let peer = std::thread::spawn(move || {
             (0..1000).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
@@ -71,15 +72,18 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
             peer.is_finished().then_some(())
         });
         peer.join().unwrap();
+        victim.cue();
+        victim.succeeds();
     }
 }
 
 fn send_to_the_departed() {
     // SAFETY: this puts back the default, which Rust's runtime had changed to ignore.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    for scheme in Scheme::ALL {
+    for scheme in schemes(|can| can.tells_close) {
         for size in [1, 1 << 20] {
-            let (mut tx, mut rx) = channel(scheme.capabilities().name).unwrap();
+            let (mut tx, mut rx) = channel(scheme).unwrap();
+            let size = size.min(tx.max_message());
             let receiver = std::thread::spawn(move || next(&mut rx));
             let error = std::iter::repeat_with(|| tx.send(&vec![0; size])).find_map(Result::err);
             assert_eq!(error.unwrap().kind(), Closed);
@@ -113,7 +117,7 @@ fn no_handler_is_installed_and_no_thread_is_started() {
         let channels =
             Scheme::ALL.iter().map(|scheme| channel(scheme.capabilities().name).unwrap());
         for (mut tx, mut rx) in channels {
-            tx.send(&[0; 20_000]).unwrap();
+            tx.send(&[0; 8000]).unwrap();
             rx.recv().unwrap();
             assert_eq!(state(), before);
         }

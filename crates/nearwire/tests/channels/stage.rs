@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use nearwire::{ErrorKind, Receiver};
+use nearwire::{Address, Capabilities, ErrorKind, Receiver, Scheme};
 use rustix::process::{Pid, Signal};
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
@@ -88,6 +88,12 @@ impl Actor {
     #[track_caller]
     pub fn hear(&self) -> String {
         self.lines.recv_timeout(PATIENCE).expect("the actor says something")
+    }
+
+    /// All that an actor that has ended said and was not yet heard.
+    pub fn last_words(mut self) -> Vec<String> {
+        drop(self.child.stdin.take());
+        self.lines.iter().collect()
     }
 
     /// Lets the actor past one [`await_cue`].
@@ -178,15 +184,24 @@ pub struct Name(String);
 impl Name {
     pub fn new(scheme: &str) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let unique = format!(
-            "nearwire-test-{}-{}",
-            std::process::id(),
-            COUNT.fetch_add(1, Ordering::Relaxed)
-        );
+        let (pid, count) = (std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let unique = format!("nearwire-test-{pid}-{count}");
         Self(match scheme {
             "shm" => format!("shm://{unique}"),
+            "mq" => format!("mq:///{unique}"),
+            "sysv" => format!("sysv://{}", pid << 10 | count as u32 & 0x3ff),
+            // A loopback address for each process, and a port below those that the kernel gives out.
+            "tcp" | "udp" => {
+                let [_, a, b, c] = pid.to_be_bytes();
+                format!("{scheme}://127.{}.{b}.{c}:{}", a + 100, 20_000 + count)
+            }
             _ => format!("{scheme}://{}", std::env::temp_dir().join(unique).display()),
         })
+    }
+
+    /// What follows the scheme.
+    pub fn place(&self) -> &str {
+        self.0.split_once("://").unwrap().1
     }
 
     pub fn shm() -> Self {
@@ -214,18 +229,44 @@ impl AsRef<str> for Name {
 
 impl Drop for Name {
     fn drop(&mut self) {
-        let _ = Receiver::open(&self.0);
+        let key = self.place().parse();
+        let place = std::ffi::CString::new(self.place()).unwrap();
+        match self.0.split_once("://").unwrap().0 {
+            "shm" => drop(Receiver::open(&self.0)),
+            "tcp" | "udp" => {}
+            // SAFETY: the name ends in NUL.
+            "mq" => _ = unsafe { libc::mq_unlink(place.as_ptr()) },
+            "sysv" => {
+                // SAFETY: these calls take no memory.
+                unsafe {
+                    libc::msgctl(
+                        libc::msgget(key.unwrap(), 0),
+                        libc::IPC_RMID,
+                        std::ptr::null_mut(),
+                    )
+                };
+            }
+            _ => drop(std::fs::remove_file(self.place())),
+        }
     }
+}
+
+/// A receive that only its own timeout brought to an end has missed a wake-up.
+#[track_caller]
+fn promptly(rx: &mut Receiver) -> nearwire::Result<nearwire::Message> {
+    let (start, received) = (Instant::now(), rx.recv_timeout(PATIENCE));
+    assert!(start.elapsed() < PATIENCE, "{rx:?} hung, and then gave {received:?}");
+    received
 }
 
 #[track_caller]
 pub fn next(rx: &mut Receiver) -> Vec<u8> {
-    rx.recv_timeout(PATIENCE).unwrap().to_vec()
+    promptly(rx).unwrap().to_vec()
 }
 
 #[track_caller]
 pub fn failure(rx: &mut Receiver) -> ErrorKind {
-    kind(rx.recv_timeout(PATIENCE))
+    kind(promptly(rx))
 }
 
 #[track_caller]
@@ -259,4 +300,24 @@ pub fn shared_mappings() -> Vec<std::ops::Range<usize>> {
 pub fn refusing(call: &str, errno: &str) -> Vec<&'static str> {
     let (trace, inject) = (format!("--trace={call}"), format!("--inject={call}:error={errno}"));
     vec!["strace", "-f", "--seccomp-bpf", "-o", "/dev/null", trace.leak(), inject.leak()]
+}
+
+/// The names of the schemes that can do something.
+pub fn schemes(can: impl Fn(Capabilities) -> bool) -> Vec<&'static str> {
+    let all = Scheme::ALL.iter().map(|scheme| scheme.capabilities());
+    all.filter(|&scheme| can(scheme)).map(|scheme| scheme.name).collect()
+}
+
+pub fn can(address: impl AsRef<str>) -> Capabilities {
+    Address::parse(address.as_ref()).unwrap().scheme().capabilities()
+}
+
+/// Checks that every sender has left: as `Closed` where that shows, and otherwise as silence.
+#[track_caller]
+pub fn assert_ended(rx: &mut Receiver) {
+    if can(rx.address()).tells_close {
+        assert_eq!(failure(rx), ErrorKind::Closed, "{rx:?}");
+    } else {
+        assert!(rx.try_recv().unwrap().is_none(), "{rx:?}");
+    }
 }

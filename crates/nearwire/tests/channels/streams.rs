@@ -1,7 +1,6 @@
 //! Byte streams against peers that contain no Nearwire.
 
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use nearwire::ErrorKind::*;
@@ -9,14 +8,10 @@ use nearwire::{Receiver, Sender, channel};
 
 use crate::stage::*;
 
-fn path(name: &Name) -> &str {
-    name.split_once("://").unwrap().1
-}
-
 #[test]
 fn the_bytes_on_a_socket_are_the_documented_frames() {
     let name = Name::new("unix");
-    let listener = UnixListener::bind(path(&name)).unwrap();
+    let listener = UnixListener::bind(name.place()).unwrap();
     let mut tx = Sender::open(&name).unwrap();
     tx.send_tagged(7, b"hi").unwrap();
     tx.send(&[1; 5000]).unwrap();
@@ -33,7 +28,7 @@ fn a_cut_or_oversized_frame_is_reported_and_other_senders_go_on() {
     let mut tx = Sender::open(&name).unwrap();
     for (tail, expected) in [(&[5, 0, 1][..], PeerLost), (&[254], PeerLost), (&[255; 10], TooLarge)]
     {
-        UnixStream::connect(path(&name)).unwrap().write_all(&[&[1, 0, 9], tail].concat()).unwrap();
+        UnixStream::connect(name.place()).unwrap().write_all(&[&[1, 0, 9], tail].concat()).unwrap();
         assert_eq!((next(&mut rx), failure(&mut rx)), (vec![9], expected));
         tx.send(b"on").unwrap();
         assert_eq!(next(&mut rx), b"on");
@@ -42,7 +37,7 @@ fn a_cut_or_oversized_frame_is_reported_and_other_senders_go_on() {
 
 #[test]
 fn a_frame_cut_short_by_a_timeout_is_finished_later() {
-    for scheme in ["pipe", "unix"] {
+    for scheme in ["pipe", "unix", "seqpacket?chunk", "mq?chunk", "sysv?chunk"] {
         let (mut tx, mut rx) = channel(scheme).unwrap();
         tx.try_send(&pattern(1, 4 << 20)).unwrap();
         assert!(rx.try_recv().unwrap().is_none());
@@ -55,24 +50,92 @@ fn a_frame_cut_short_by_a_timeout_is_finished_later() {
 }
 
 #[test]
-fn a_socket_file_is_private_and_removed_and_an_ordinary_file_is_left_alone() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("socket");
-    let address = format!("unix://{}", path.display());
-    let rx = Receiver::open(&address).unwrap();
-    assert_eq!(std::fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
-    drop(rx);
-    assert!(!path.exists());
-    std::fs::write(&path, "mine").unwrap();
-    assert_eq!(kind(Receiver::open(&address)), InUse);
-    assert_eq!(std::fs::read(&path).unwrap(), b"mine");
-}
-
-#[test]
 fn an_abstract_name_has_one_owner() {
     let address = format!("unix://@nearwire-test-{}", std::process::id());
     let mut rx = Receiver::open(&address).unwrap();
     assert_eq!(kind(Receiver::open(&address)), InUse);
     Sender::open(&address).unwrap().send(b"abstract").unwrap();
     assert_eq!(next(&mut rx), b"abstract");
+}
+
+#[test]
+fn tcp_and_udp_take_ipv4_ipv6_and_host_names_and_tell_the_port() {
+    for scheme in ["tcp", "udp"] {
+        for (owner, guest) in
+            [("127.0.0.1", "localhost"), ("[::1]", "[::1]"), ("localhost", "localhost")]
+        {
+            let mut rx = Receiver::open(format!("{scheme}://{owner}:0?wait=sleep")).unwrap();
+            let (_, port) = rx.address().name().rsplit_once(':').unwrap();
+            Sender::open(format!("{scheme}://{guest}:{port}")).unwrap().send(b"found").unwrap();
+            assert_eq!(next(&mut rx), b"found");
+        }
+    }
+}
+
+#[test]
+fn a_message_that_is_not_one_line_is_refused() {
+    let (mut tx, mut rx) = channel("pipe?framing=lines").unwrap();
+    assert_eq!(
+        [kind(tx.send(b"a\nb")), kind(tx.send(b"a\r")), kind(tx.send_batch(&["a", "\n"]))],
+        [InvalidData; 3]
+    );
+    tx.send_batch(&["", "a\rb"]).unwrap();
+    assert_eq!([next(&mut rx), next(&mut rx)], [&b""[..], b"a\rb"]);
+}
+
+#[test]
+fn a_fifo_takes_one_sender_at_a_time_unless_they_share_it() {
+    let name = Name::new("fifo");
+    let _rx = Receiver::open(&name).unwrap();
+    let open = |options: &str| Sender::open(name.with(&format!("connect_timeout=10ms&{options}")));
+    let sole = open("").unwrap();
+    assert_eq!([kind(open("")), kind(open("shared"))], [InUse; 2]);
+    drop(sole);
+    let mut shared = [open("shared").unwrap(), open("shared&framing=lines").unwrap()];
+    assert_eq!(kind(open("")), InUse);
+    assert_eq!(shared.each_ref().map(Sender::max_message), [4092, 4095]);
+    assert_eq!(kind(shared[0].send(&[0; 4093])), TooLarge);
+}
+
+#[test]
+fn a_frame_that_a_killed_sender_left_in_a_fifo_never_joins_the_next_senders() {
+    let sender = role(|address| {
+        let mut tx = Sender::open(address).unwrap();
+        tx.try_send(&[1; 1 << 20]).unwrap();
+        say("cut");
+        await_cue();
+    });
+    let name = Name::new("fifo");
+    let mut rx = Receiver::open(&name).unwrap();
+    let mut sender = sender.start(&name);
+    sender.hear();
+    sender.kill();
+    assert_eq!(kind(Sender::open(name.with("connect_timeout=10ms"))), InUse);
+    assert_eq!(failure(&mut rx), PeerLost);
+    Sender::open(&name).unwrap().send(b"whole").unwrap();
+    assert_eq!(next(&mut rx), b"whole");
+}
+
+#[test]
+fn a_fifo_goes_on_after_a_sender_that_wrote_nonsense() {
+    let name = Name::new("fifo");
+    let mut rx = Receiver::open(&name).unwrap();
+    let mut stranger = std::fs::File::options().write(true).open(name.place()).unwrap();
+    stranger.write_all(&[255; 10]).unwrap();
+    assert_eq!(failure(&mut rx), TooLarge);
+    stranger.write_all(&[1, 0, 1]).unwrap();
+    drop(stranger);
+    let address = name.with("connect_timeout=60s");
+    let sender = std::thread::spawn(move || Sender::open(address)?.send(b"sense"));
+    assert_eq!(next(&mut rx), b"sense");
+    sender.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_fifo_that_was_there_or_is_kept_stays() {
+    let name = Name::new("fifo");
+    for options in ["keep", ""] {
+        drop(Receiver::open(name.with(options)).unwrap());
+        assert!(std::fs::exists(name.place()).unwrap());
+    }
 }

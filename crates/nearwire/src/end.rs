@@ -1,0 +1,142 @@
+//! What the handles need from a scheme. `shm` has the same calls, but is dispatched statically.
+
+use std::os::fd::BorrowedFd;
+
+use nearwire_wire::units::format_count;
+
+use crate::deadline::Deadline;
+use crate::message::Slots;
+use crate::options::Options;
+use crate::{Error, ErrorKind, Message, Result};
+
+pub type Tx = Box<dyn Outgoing>;
+pub type Rx = Box<dyn Incoming>;
+pub type Batch<'a, 'b> = &'a mut dyn Iterator<Item = &'b [u8]>;
+
+/// The longest message, and how to raise that.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub bytes: usize,
+    pub remedy: &'static str,
+}
+
+impl Limit {
+    pub fn of(options: &Options) -> Self {
+        Self { bytes: options.max_message, remedy: "split it, or raise ?max_message" }
+    }
+
+    /// The lower of the two.
+    pub fn and(self, other: Self) -> Self {
+        if other.bytes < self.bytes { other } else { self }
+    }
+
+    #[cold]
+    pub fn error(self, len: u64) -> Error {
+        let (len, limit) = (format_count(len), format_count(self.bytes as u64));
+        let cause = format!("a {len}-byte message is over the limit of {limit} bytes");
+        Error::new(ErrorKind::TooLarge, cause).remedy(self.remedy)
+    }
+}
+
+pub trait Outgoing: Send + Sync {
+    /// The mechanism's own limit, if it has one.
+    fn limit(&self) -> Option<Limit>;
+
+    fn send(
+        &mut self,
+        tag: u8,
+        payload: &[u8],
+        fds: &[BorrowedFd<'_>],
+        deadline: Deadline,
+    ) -> Result<()>;
+
+    /// Fails if `payload` cannot be sent for a reason other than its length.
+    fn vet(&self, _payload: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn send_batch(&mut self, batch: Batch<'_, '_>) -> Result<()> {
+        send_each(self, batch)
+    }
+
+    /// Finishes a message that a timeout cut short.
+    fn flush(&mut self, _deadline: &mut Deadline) -> Result<()> {
+        Ok(())
+    }
+
+    fn drain(&mut self, deadline: Deadline) -> Result<()>;
+
+    /// Leaves cleanly. Only the process that owns the end calls this; a mere drop tells nobody.
+    fn close(&mut self) {}
+
+    /// Carries on in the process that opened this end's token.
+    fn arrive(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub fn send_each(end: &mut (impl Outgoing + ?Sized), mut batch: Batch<'_, '_>) -> Result<()> {
+    (&mut batch).try_for_each(|payload| end.send(0, payload, &[], Deadline::Never))
+}
+
+pub trait Incoming: Send + Sync {
+    fn recv(&mut self, deadline: &mut Deadline) -> Result<Message>;
+
+    fn senders(&self) -> usize;
+
+    /// As for [`Outgoing::close`].
+    fn close(&mut self);
+
+    /// Prepares an unnamed end to become a token.
+    fn depart(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn arrive(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What one turn of a sender brought.
+pub enum Turn {
+    Message(Message),
+    Nothing,
+    /// The sender closed cleanly, and all its messages were taken.
+    Closed,
+    /// The sender died or broke the protocol.
+    Failed(Error),
+}
+
+/// One kernel object that messages are read from.
+pub trait Source: Send + Sync {
+    /// What to poll, if this is a connection.
+    fn fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Reads once, waiting up to `timeout`. True if anything came.
+    fn fill(&mut self, timeout: Option<std::time::Duration>) -> Result<bool>;
+
+    /// Whether [`turn`](Self::turn) has something to give. It is not filled meanwhile.
+    fn is_ready(&self) -> bool;
+
+    /// After an `Err` the source goes on.
+    fn turn(&mut self, slots: &mut Slots) -> Result<Turn>;
+
+    fn close(&mut self);
+}
+
+/// The way back to a peer that only sends.
+pub struct Nowhere;
+
+impl Outgoing for Nowhere {
+    fn limit(&self) -> Option<Limit> {
+        None
+    }
+
+    fn send(&mut self, _: u8, _: &[u8], _: &[BorrowedFd<'_>], _: Deadline) -> Result<()> {
+        Err(Error::new(ErrorKind::Closed, "the peer opened this name only to send"))
+    }
+
+    fn drain(&mut self, _: Deadline) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Makes queue files. One gets its name only when it is complete, and never replaces another.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use nearwire_wire::queue::{self, RING};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::store::damaged;
+use crate::error::Doing;
+use crate::options::Options;
+use crate::{Result, sys};
+
+const ACCESS: OFlags = OFlags::RDWR.union(OFlags::CLOEXEC);
+
+/// Opens the file at `path`, and first makes an empty queue there if there is none.
+pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
+    match fs::stat(path) {
+        Ok(found) if !FileType::from_raw_mode(found.st_mode).is_file() => {
+            return Err(damaged(queue::Error::Foreign));
+        }
+        Err(Errno::NOENT) => {
+            let directory = path
+                .parent()
+                .filter(|parent| !parent.as_os_str().is_empty())
+                .unwrap_or(Path::new("."));
+            let draft = Draft::new(directory, options)?;
+            draft.file.sync_all().doing("write the queue to disk")?;
+            let source = draft.name.clone().unwrap_or_else(|| sys::path_of(&draft.file));
+            match fs::linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
+                Err(Errno::EXIST) => {}
+                linked => linked.doing("name the queue")?,
+            }
+        }
+        _ => {}
+    }
+    if options.sync {
+        let directory = std::path::absolute(path).doing("find the path")?.with_file_name("");
+        File::open(directory)
+            .and_then(|directory| directory.sync_all())
+            .doing("write the directory to disk")?;
+    }
+    fs::open(path, ACCESS, Mode::empty()).doing("open the queue")
+}
+
+pub fn unnamed(options: &Options) -> Result<OwnedFd> {
+    Ok(Draft::new(&std::env::temp_dir(), options)?
+        .file
+        .try_clone()
+        .doing("duplicate a descriptor")?
+        .into())
+}
+
+/// An empty queue, with a temporary name only where the file system insists on one.
+struct Draft {
+    file: File,
+    name: Option<PathBuf>,
+}
+
+impl Draft {
+    fn new(directory: &Path, options: &Options) -> Result<Self> {
+        let mut name = None;
+        let file = match fs::open(directory, ACCESS | OFlags::TMPFILE, Mode::empty()) {
+            Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
+                let name = name.insert(directory.join(format!(".nearwire-{:x}", sys::random())));
+                fs::open(&*name, ACCESS | OFlags::CREATE | OFlags::EXCL, Mode::empty())
+            }
+            opened => opened,
+        };
+        let draft =
+            Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
+        fs::fchmod(&draft.file, options.mode).doing("set the queue's mode")?;
+        let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
+        let reserved = match sys::reserve(&draft.file, len) {
+            Err(Errno::OPNOTSUPP) => (0..len as u64)
+                .step_by(RING)
+                .try_for_each(|at| draft.file.write_all_at(&[0; RING], at)),
+            reserved => reserved.map_err(Into::into),
+        };
+        let written = reserved.and_then(|()| draft.file.write_all_at(&header, 0));
+        written.doing(format_args!("reserve {len} bytes")).map_err(|error| {
+            error.remedy("free some space, raise ulimit -f, or lower ?capacity")
+        })?;
+        Ok(draft)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = self.name.as_ref().map(fs::unlink);
+    }
+}

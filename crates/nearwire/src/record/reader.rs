@@ -1,0 +1,134 @@
+//! The receiving end of a record mechanism.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use nearwire_wire::chunk::{self, Assembler};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::Medium;
+use crate::end::{Limit, Source, Turn};
+use crate::message::Slots;
+use crate::options::Options;
+use crate::sys::poller::poll_one;
+use crate::sys::socket::Received;
+use crate::{Error, ErrorKind, Result};
+
+/// Without a descriptor, a timed wait looks again after pauses that double within this range.
+const PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(5)];
+
+enum Next {
+    Record(u8, Received),
+    End(Option<Error>),
+}
+
+pub struct Reader<M> {
+    medium: M,
+    next: Option<Next>,
+    assembler: Option<Assembler>,
+    limit: Limit,
+    connected: bool,
+    pause: Duration,
+}
+
+impl<M: Medium> Reader<M> {
+    pub fn new(medium: M, options: &Options) -> Self {
+        let assembler = options.chunk.then(|| Assembler::new(options.max_message));
+        let remedy = "it was skipped; raise ?max_message here, or give both ends ?chunk";
+        let limit = Limit { bytes: options.max_message, remedy };
+        let connected = options.scheme.capabilities().tells_close;
+        Self { medium, next: None, assembler, limit, connected, pause: PAUSES[0] }
+    }
+
+    fn deliver(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fds: &mut Vec<OwnedFd>,
+        slots: &mut Slots,
+    ) -> Result<Turn> {
+        let record_limit = Limit { bytes: self.medium.limit().bytes, ..self.limit };
+        let record_limit =
+            if self.assembler.is_some() { record_limit } else { record_limit.and(self.limit) };
+        if len > record_limit.bytes {
+            return Err(record_limit.error(len as u64));
+        }
+        let record = &self.medium.bytes()[..len];
+        let mut message = match self.assembler.as_mut().map(|assembler| assembler.push(record)) {
+            None => slots.copy(tag, record)?,
+            Some(Ok(None)) => return Ok(Turn::Nothing),
+            Some(Ok(Some((tag, bytes)))) => slots.adopt(tag, bytes),
+            Some(Err(chunk::Error::TooLarge { announced })) => {
+                return Err(self.limit.error(announced));
+            }
+            Some(Err(chunk::Error::Incomplete)) => return Err(Error::cut_short()),
+            Some(Err(chunk::Error::OutOfMemory)) => return Err(Error::of(ErrorKind::Exhausted)),
+            Some(Err(chunk::Error::Malformed)) => {
+                let error =
+                    Error::new(ErrorKind::Corrupt, "a record is not a chunk, and was skipped");
+                return Err(error.remedy("give both ends ?chunk, or neither"));
+            }
+        };
+        if !fds.is_empty() {
+            message.set_fds(std::mem::take(fds));
+        }
+        Ok(Turn::Message(message))
+    }
+}
+
+impl<M: Medium> Source for Reader<M> {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.medium.fd().filter(|_| self.connected)
+    }
+
+    fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
+        let timed = timeout.filter(|timeout| !timeout.is_zero());
+        if let (Some(_), Some(fd)) = (timed, self.medium.fd()) {
+            poll_one(fd, PollFlags::IN, timed)?;
+        }
+        self.next = match self.medium.get(timeout.is_none()) {
+            Ok(Some((tag, read))) => Some(Next::Record(tag, read)),
+            Ok(None) => Some(Next::End(
+                self.assembler.as_ref().is_some_and(Assembler::is_midway).then(Error::cut_short),
+            )),
+            Err(Errno::AGAIN | Errno::INTR) => None,
+            Err(errno) => Some(Next::End(Some(
+                self.medium.explain(errno).ok_or_else(|| Error::os("receive", errno))?,
+            ))),
+        };
+        if self.next.is_some() {
+            self.pause = PAUSES[0];
+        } else if let (Some(timeout), None) = (timed, self.medium.fd()) {
+            std::thread::sleep(self.pause.min(timeout));
+            self.pause = (self.pause * 2).min(PAUSES[1]);
+        }
+        Ok(self.next.is_some())
+    }
+
+    fn is_ready(&self) -> bool {
+        self.next.is_some()
+    }
+
+    fn turn(&mut self, slots: &mut Slots) -> Result<Turn> {
+        let (tag, mut read) = match self.next.take() {
+            None => return Ok(Turn::Nothing),
+            Some(Next::End(error)) => return Ok(error.map_or(Turn::Closed, Turn::Failed)),
+            Some(Next::Record(tag, read)) => (tag, read),
+        };
+        let lost_fds = std::mem::take(&mut read.lost_fds);
+        let turn = if lost_fds {
+            Err(Error::lost_fds())
+        } else {
+            self.deliver(tag, read.len, &mut read.fds, slots)
+        };
+        if lost_fds || turn.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exhausted) {
+            self.next = Some(Next::Record(tag, read));
+        }
+        turn
+    }
+
+    fn close(&mut self) {
+        self.medium.close(false);
+    }
+}

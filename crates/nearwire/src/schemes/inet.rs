@@ -1,0 +1,141 @@
+//! The network schemes: `tcp` and `udp`.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use super::Mechanism;
+use crate::acceptor::Acceptor;
+use crate::deadline::{Deadline, retry};
+use crate::end::Rx;
+use crate::error::Doing;
+use crate::options::Options;
+use crate::{Address, Error, ErrorKind, Result};
+
+const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
+/// The least and most time for one attempt, so that a silent address leaves time for the others.
+const ATTEMPT: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
+
+/// The host's addresses, IPv4 first: programs that know only one family mostly know that one.
+fn resolve(address: &Address) -> Result<Vec<SocketAddr>> {
+    let form = "write host:port, as in 127.0.0.1:4000, [::1]:4000 or localhost:4000";
+    let found = address.name().to_socket_addrs().map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => {
+            Error::new(ErrorKind::InvalidAddress, error.to_string()).remedy(form)
+        }
+        _ => Error::new(ErrorKind::NotFound, format!("cannot find the host: {error}")).remedy(form),
+    });
+    let mut found: Vec<_> = found?.collect();
+    found.sort_by_key(SocketAddr::is_ipv6);
+    Ok(found)
+}
+
+/// Binds the first of the host's addresses that this machine has, and notes a port that was 0.
+fn bind<T>(
+    address: &mut Address,
+    bind: fn(SocketAddr) -> io::Result<T>,
+    local: fn(&T) -> io::Result<SocketAddr>,
+) -> Result<T> {
+    let mut bound = Err(io::ErrorKind::AddrNotAvailable.into());
+    for place in resolve(address)? {
+        bound = bind(place);
+        match &bound {
+            Ok(socket) if place.port() == 0 => {
+                *address = address.renamed(local(socket).doing("read the port")?)?
+            }
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => continue,
+            _ => {}
+        }
+        break;
+    }
+    bound.doing("bind the address")
+}
+
+pub struct Tcp;
+
+impl Mechanism for Tcp {
+    fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let connect = || {
+            let listener = TcpListener::bind(LOOPBACK)?;
+            let ours = TcpStream::connect_timeout(&listener.local_addr()?, ATTEMPT[1])?;
+            // Any program on the machine could have connected first.
+            loop {
+                let (theirs, from) = listener.accept()?;
+                if from == ours.local_addr()? {
+                    return io::Result::Ok((ours.into(), theirs.into()));
+                }
+            }
+        };
+        connect().doing("connect over loopback")
+    }
+
+    fn listen(&self, address: &mut Address) -> Result<Acceptor> {
+        let listener = bind(address, TcpListener::bind, TcpListener::local_addr)?;
+        listener.set_nonblocking(true).doing("keep a socket from blocking")?;
+        Acceptor::new(listener.into(), None)
+    }
+
+    fn connect(&self, address: &Address) -> Result<OwnedFd> {
+        let places = resolve(address)?;
+        let mut deadline = Deadline::In(address.options.connect_timeout).started();
+        let (mut each, mut last) = (deadline, None);
+        let connected = retry(&mut deadline, || {
+            for place in &places {
+                match TcpStream::connect_timeout(place, each.within(ATTEMPT[1]).max(ATTEMPT[0])) {
+                    // A socket can be given the very port that it calls, and reach itself.
+                    Ok(stream) if stream.local_addr().ok() == Some(*place) => {}
+                    Ok(stream) => return Ok(Some(stream.into())),
+                    Err(error) => match Err::<(), _>(error).doing("connect") {
+                        Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
+                        failed => last = failed.err(),
+                    },
+                }
+            }
+            Ok(None)
+        });
+        connected?.ok_or_else(|| {
+            match last.filter(|error| error.raw_os_error() != Some(libc::ECONNREFUSED)) {
+                Some(error) => Error::new(ErrorKind::NotFound, error.to_string())
+                    .remedy("check the host and the route to it"),
+                None => crate::connection::not_found(address),
+            }
+        })
+    }
+}
+
+pub struct Udp;
+
+impl Mechanism for Udp {
+    fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let connect = || {
+            let (ours, theirs) = (UdpSocket::bind(LOOPBACK)?, UdpSocket::bind(LOOPBACK)?);
+            ours.connect(theirs.local_addr()?)?;
+            theirs.connect(ours.local_addr()?)?;
+            io::Result::Ok((ours.into(), theirs.into()))
+        };
+        connect().doing("connect over loopback")
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        self.receiver(
+            bind(address, UdpSocket::bind, UdpSocket::local_addr)?.into(),
+            &address.options,
+        )
+    }
+
+    fn connect(&self, address: &Address) -> Result<OwnedFd> {
+        let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
+        for place in resolve(address)? {
+            let any = if place.is_ipv6() {
+                Ipv6Addr::UNSPECIFIED.into()
+            } else {
+                Ipv4Addr::UNSPECIFIED.into()
+            };
+            let connect = |socket: UdpSocket| socket.connect(place).map(|()| socket.into());
+            connected = connected
+                .or_else(|_: io::Error| UdpSocket::bind(SocketAddr::new(any, 0)).and_then(connect));
+        }
+        connected.doing("connect")
+    }
+}

@@ -1,0 +1,66 @@
+//! How each kernel scheme makes, names and opens its objects.
+
+mod fifo;
+mod inet;
+mod mq;
+mod pipe;
+mod socket_file;
+mod sysv;
+mod unix;
+
+use std::os::fd::OwnedFd;
+
+pub use self::socket_file::SocketFile;
+
+use crate::acceptor::Acceptor;
+use crate::end::{Rx, Tx};
+use crate::gather::Gather;
+use crate::options::Options;
+use crate::wired::Socket;
+use crate::{Address, Error, ErrorKind, Result, Scheme};
+
+/// The defaults suit a socket that has connections. An owner may change its address, to show the
+/// port that the kernel chose.
+pub trait Mechanism: Sync {
+    /// The sending and the receiving end of a new, unnamed object.
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)>;
+
+    fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
+        Socket::new(fd, options)?.sender(options)
+    }
+
+    fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
+        Socket::new(fd, options)?.receiver(options)
+    }
+
+    fn open_sender(&self, address: &Address) -> Result<Tx> {
+        self.sender(self.connect(address)?, &address.options)
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        Gather::all(self.listen(address)?, &address.options)
+    }
+
+    fn listen(&self, _address: &mut Address) -> Result<Acceptor> {
+        Err(Error::of(ErrorKind::Unsupported))
+    }
+
+    fn connect(&self, _address: &Address) -> Result<OwnedFd> {
+        Err(Error::of(ErrorKind::Unsupported))
+    }
+}
+
+/// `None` for `shm`, whose ends are types of their own.
+pub fn mechanism(scheme: Scheme) -> Option<&'static dyn Mechanism> {
+    Some(match scheme {
+        Scheme::Shm => return None,
+        Scheme::File => &crate::file::File,
+        Scheme::Pipe => &pipe::Pipe,
+        Scheme::Fifo => &fifo::Fifo,
+        Scheme::Unix | Scheme::Seqpacket | Scheme::Dgram => &unix::Unix,
+        Scheme::Tcp => &inet::Tcp,
+        Scheme::Udp => &inet::Udp,
+        Scheme::Mq => &mq::Mq,
+        Scheme::Sysv => &sysv::Sysv,
+    })
+}

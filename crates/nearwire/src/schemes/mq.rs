@@ -1,0 +1,199 @@
+//! The `mq` scheme: POSIX message queues.
+
+use std::ffi::{CStr, CString};
+use std::io::IoSlice;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::fs::{self, OFlags};
+use rustix::io::Errno;
+
+use super::Mechanism;
+use crate::deadline::{Deadline, retry};
+use crate::end::{Limit, Rx, Tx};
+use crate::error::Doing;
+use crate::gather::Gather;
+use crate::options::Options;
+use crate::record::{Medium, Reader, Writer};
+use crate::stall::RECHECK;
+use crate::sys::socket::Received;
+use crate::sys::{Tick, mq};
+use crate::{Address, Error, ErrorKind, Result};
+
+pub struct Mq;
+
+fn name(address: &Address) -> Result<CString> {
+    let name = address.name().strip_prefix('/').unwrap_or(address.name());
+    let valid =
+        (1..=254).contains(&name.len()) && !name.contains('/') && name != "." && name != "..";
+    CString::new(format!("/{name}")).ok().filter(|_| valid).ok_or_else(|| {
+        Error::new(
+            ErrorKind::InvalidAddress,
+            "a queue's name is up to 254 bytes, with no further slash",
+        )
+        .remedy("write it as in mq:///jobs")
+    })
+}
+
+/// Opens a queue, or gives `None` if there is none.
+fn open(name: &CStr, access: OFlags) -> Result<Option<OwnedFd>> {
+    match mq::open(name, access, (0, 0)) {
+        Err(Errno::NOENT) => Ok(None),
+        opened => opened.map(Some).doing("open the queue"),
+    }
+}
+
+/// Creates a queue, or gives `None` if there is one.
+fn create(name: &CStr, access: OFlags, options: &Options) -> Result<Option<OwnedFd>> {
+    let setting = |name: &str, usual: usize| {
+        let text = std::fs::read_to_string(format!("/proc/sys/fs/mqueue/{name}"));
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(usual)
+    };
+    let (most_depth, most_size) = (setting("msg_max", 10), setting("msgsize_max", 8192));
+    let depth = options.depth.unwrap_or_else(|| setting("msg_default", 10).min(most_depth));
+    let size =
+        options.record_size().unwrap_or_else(|| setting("msgsize_default", 8192).min(most_size));
+    let failed =
+        |errno| Error::os(format!("create a queue of {depth} messages of {size} bytes"), errno);
+    match mq::open(name, access | OFlags::CREATE | OFlags::EXCL, (depth, size.max(1))) {
+        Ok(queue) => fs::fchmod(&queue, options.mode).map(|()| Some(queue)).doing("set the queue's mode"),
+        Err(Errno::EXIST) => Ok(None),
+        Err(errno @ (Errno::INVAL | Errno::OVERFLOW)) => Err(failed(errno).remedy(format!(
+            "lower ?depth or ?max_message, or raise fs.mqueue.msg_max ({most_depth}) or fs.mqueue.msgsize_max ({most_size})"
+        ))),
+        Err(errno @ Errno::MFILE) => Err(failed(errno).remedy("raise the limit on queue bytes (ulimit -q) or on descriptors (ulimit -n)")),
+        Err(errno @ Errno::NOSPC) => Err(failed(errno).remedy("remove some queues, or raise fs.mqueue.queues_max")),
+        Err(errno) => Err(failed(errno)),
+    }
+}
+
+/// Also says whether the queue is new.
+fn open_or_create(name: &CStr, access: OFlags, options: &Options) -> Result<(OwnedFd, bool)> {
+    loop {
+        if let Some(queue) = open(name, access)? {
+            return Ok((queue, false));
+        }
+        if let Some(queue) = create(name, access, options)? {
+            return Ok((queue, true));
+        }
+    }
+}
+
+impl Mechanism for Mq {
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let name =
+            CString::new(format!("/nearwire-{:x}", crate::sys::random())).unwrap_or_default();
+        let queue = create(&name, OFlags::RDWR, options)?.ok_or(Error::of(ErrorKind::InUse))?;
+        mq::unlink(&name);
+        Ok((queue.try_clone().doing("duplicate a descriptor")?, queue))
+    }
+
+    fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
+        Writer::boxed(Queue::new(fd)?, options)
+    }
+
+    fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
+        Ok(Gather::one(Box::new(Reader::new(Queue::new(fd)?, options)), options))
+    }
+
+    fn open_sender(&self, address: &Address) -> Result<Tx> {
+        let (name, options) = (name(address)?, &address.options);
+        let queue = match options.keep {
+            true => Some(open_or_create(&name, OFlags::WRONLY, options)?.0),
+            false => {
+                retry(&mut Deadline::In(options.connect_timeout), || open(&name, OFlags::WRONLY))?
+            }
+        };
+        let queue = queue.ok_or_else(|| crate::connection::not_found(address))?;
+        Writer::boxed(Queue { named: Some(Tick::STALE), ..Queue::new(queue)? }, options)
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        let (name, options) = (name(address)?, &address.options);
+        let (queue, created) = open_or_create(&name, OFlags::RDONLY, options)?;
+        let queue =
+            Queue { to_remove: (created && !options.keep).then_some(name), ..Queue::new(queue)? };
+        Ok(Gather::one(Box::new(Reader::new(queue, options)), options))
+    }
+}
+
+struct Queue {
+    fd: OwnedFd,
+    message_size: usize,
+    buffer: Vec<u8>,
+    /// For a sender to a name: when the queue was last seen to have it.
+    named: Option<Tick>,
+    to_remove: Option<CString>,
+}
+
+impl Queue {
+    fn new(fd: OwnedFd) -> Result<Self> {
+        let message_size = mq::attributes(&fd).doing("examine the queue")?.message_size;
+        Ok(Self { fd, message_size, buffer: Vec::new(), named: None, to_remove: None })
+    }
+
+    /// A removed queue still takes messages, which no new receiver could reach.
+    fn is_removed(&self) -> bool {
+        fs::fstat(&self.fd).is_ok_and(|found| found.st_nlink == 0)
+    }
+}
+
+impl Medium for Queue {
+    fn limit(&self) -> Limit {
+        let remedy = "give both ends ?chunk, or raise fs.mqueue.msgsize_max and create the queue again with ?max_message";
+        Limit { bytes: self.message_size, remedy }
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.fd.as_fd())
+    }
+
+    fn put(
+        &mut self,
+        tag: u8,
+        parts: &[IoSlice<'_>],
+        _: &[BorrowedFd<'_>],
+        block: bool,
+    ) -> Result<(), Errno> {
+        if self.named.is_some_and(|seen| seen != Tick::now()) {
+            if self.is_removed() {
+                return Err(Errno::IDRM);
+            }
+            self.named = Some(Tick::now());
+        }
+        let wait = if block { self.named.map(|_| RECHECK) } else { Some(Duration::ZERO) };
+        if let [whole] = parts {
+            return mq::send(&self.fd, whole, tag, wait);
+        }
+        self.buffer.clear();
+        parts.iter().for_each(|part| self.buffer.extend_from_slice(part));
+        mq::send(&self.fd, &self.buffer, tag, wait)
+    }
+
+    fn get(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
+        self.buffer.resize(self.message_size, 0);
+        let (len, priority) = mq::receive(&self.fd, &mut self.buffer, block)?;
+        Ok(Some((priority.try_into().unwrap_or(u8::MAX), Received::bare(len))))
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.buffer
+    }
+
+    fn is_drained(&self) -> Result<bool> {
+        let removed = self.named.is_some() && self.is_removed();
+        let empty = mq::attributes(&self.fd).doing("examine the queue")?.queued == 0;
+        if removed && !empty { Err(Error::left_unread()) } else { Ok(empty) }
+    }
+
+    fn explain(&self, errno: Errno) -> Option<Error> {
+        (errno == Errno::IDRM).then(Error::queue_removed)
+    }
+
+    fn close(&mut self, _: bool) {
+        // If it was removed meanwhile, the name is another queue's now.
+        if let Some(name) = self.to_remove.take().filter(|_| !self.is_removed()) {
+            mq::unlink(&name);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What a sender does when the kernel will not take a write.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use crate::deadline::{Backoff, Deadline};
+use crate::sys::poller::poll_one;
+use crate::{Error, Result, Wait};
+
+/// A peer that only stops reading, or removes its queue, raises no event. So no wait is longer.
+pub const RECHECK: Duration = Duration::from_millis(50);
+
+pub struct Stall<'a> {
+    spins: bool,
+    deadline: &'a mut Deadline,
+    backoff: Backoff,
+}
+
+impl<'a> Stall<'a> {
+    #[inline]
+    pub fn new(wait: Wait, deadline: &'a mut Deadline) -> Self {
+        Self { spins: wait == Wait::Spin, deadline, backoff: Backoff::new() }
+    }
+
+    /// Whether the write itself should do the waiting.
+    #[inline]
+    pub fn blocks(&self) -> bool {
+        matches!(self.deadline, Deadline::Never) && !self.spins
+    }
+
+    /// Waits until a write that failed with `errno` is worth repeating, or gives the error.
+    pub fn wait(&mut self, errno: Errno, fd: Option<BorrowedFd<'_>>) -> Result<()> {
+        match (errno, fd) {
+            (Errno::INTR, _) => {}
+            (Errno::AGAIN | Errno::NOBUFS | Errno::TOOMANYREFS, _) if self.deadline.passed() => {
+                return Err(self.deadline.no_room());
+            }
+            (Errno::AGAIN, _) if self.spins => std::thread::yield_now(),
+            (Errno::AGAIN, Some(fd)) => {
+                poll_one(fd, PollFlags::OUT, Some(self.deadline.within(RECHECK)))?;
+            }
+            // Back-pressure whose end `poll` does not report.
+            (Errno::AGAIN | Errno::NOBUFS | Errno::TOOMANYREFS, _) => {
+                std::thread::sleep(self.backoff.next(self.deadline).unwrap_or_default());
+            }
+            _ => return Err(Error::os("send", errno)),
+        }
+        Ok(())
+    }
+}

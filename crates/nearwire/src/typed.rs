@@ -1,0 +1,50 @@
+//! Messages that are serde values, in MessagePack.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, ErrorKind, Receiver, Result, Sender};
+
+/// Deeper values are refused, so that a peer cannot overflow the stack.
+const DEEPEST: usize = 128;
+
+impl Sender {
+    /// Sends `value` as one message in MessagePack, with its fields named. Needs the `serde` feature.
+    ///
+    /// ```
+    /// let (mut tx, mut rx) = nearwire::channel("shm")?;
+    /// tx.send_value(&("resize", [640, 480]))?;
+    /// assert_eq!(rx.recv_value::<(String, [u32; 2])>()?, ("resize".into(), [640, 480]));
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    pub fn send_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
+        let bytes = rmp_serde::to_vec_named(value).map_err(|error| {
+            Error::new(ErrorKind::InvalidData, format!("cannot encode the value: {error}"))
+                .at(&self.address().text, "send_value")
+        })?;
+        self.send(&bytes)
+    }
+}
+
+impl Receiver {
+    /// Waits for the next message, and decodes it. Needs the `serde` feature.
+    pub fn recv_value<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.recv()?.value().map_err(|error| error.at(&self.address().text, "recv_value"))
+    }
+}
+
+impl crate::Message {
+    /// Decodes what [`Sender::send_value`] sent. Needs the `serde` feature.
+    pub fn value<'a, T: serde::Deserialize<'a>>(&'a self) -> Result<T> {
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(&**self);
+        decoder.set_max_depth(DEEPEST);
+        T::deserialize(&mut decoder).map_err(|error| {
+            let cause = format!(
+                "the message is not a {}: {}",
+                std::any::type_name::<T>(),
+                error.to_string().escape_debug()
+            );
+            Error::new(ErrorKind::InvalidData, cause).remedy("give both ends the same type")
+        })
+    }
+}
