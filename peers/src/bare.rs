@@ -1,9 +1,8 @@
-//! The floors: a spinning ring and a pipe, with no framing, no checks and no care for a dead peer.
+//! The floor: a spinning ring, with no checks and no care for a dead peer.
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::process::{Child, Command};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -12,48 +11,6 @@ use anyhow::Result;
 use nearwire_bench::{Job, Port};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-
-/// Tells the follower where to open one of the leader's descriptors.
-fn share(follower: &mut Command, variable: &str, fd: &impl AsRawFd) {
-    follower.env(variable, format!("/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd()));
-}
-
-fn shared(variable: &str, read: bool, write: bool) -> Result<File> {
-    Ok(File::options().read(read).write(write).open(std::env::var(variable)?)?)
-}
-
-pub struct Pipe {
-    output: File,
-    input: File,
-    _theirs: Option<[OwnedFd; 2]>,
-}
-
-impl Port for Pipe {
-    fn lead(_: &Job, mut follower: Command) -> Result<(Self, Child)> {
-        let ((their_input, output), (input, their_output)) = (std::io::pipe()?, std::io::pipe()?);
-        share(&mut follower, "BARE_INPUT", &their_input);
-        share(&mut follower, "BARE_OUTPUT", &their_output);
-        let (output, input) = (OwnedFd::from(output).into(), OwnedFd::from(input).into());
-        Ok((
-            Self { output, input, _theirs: Some([their_input.into(), their_output.into()]) },
-            follower.spawn()?,
-        ))
-    }
-
-    fn follow(_: &Job) -> Result<Self> {
-        let (output, input) =
-            (shared("BARE_OUTPUT", false, true)?, shared("BARE_INPUT", true, false)?);
-        Ok(Self { output, input, _theirs: None })
-    }
-
-    fn send(&mut self, message: &[u8]) -> Result<()> {
-        Ok(self.output.write_all(message)?)
-    }
-
-    fn recv(&mut self, into: &mut [u8]) -> Result<()> {
-        Ok(self.input.read_exact(into)?)
-    }
-}
 
 /// One direction: the reader's count, and after 4 KiB, slots that each start with their number.
 struct Lane {
@@ -110,12 +67,16 @@ impl Ring {
 impl Port for Ring {
     fn lead(job: &Job, mut follower: Command) -> Result<(Self, Child)> {
         let file = File::from(memfd_create("bare", MemfdFlags::CLOEXEC)?);
-        share(&mut follower, "BARE_RING", &file);
+        follower.env("BARE_RING", format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()));
         Ok((Self::map(job, file, [0, 1])?, follower.spawn()?))
     }
 
     fn follow(job: &Job) -> Result<Self> {
-        Self::map(job, shared("BARE_RING", true, true)?, [1, 0])
+        Self::map(
+            job,
+            File::options().read(true).write(true).open(std::env::var("BARE_RING")?)?,
+            [1, 0],
+        )
     }
 
     #[inline(always)]

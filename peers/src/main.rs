@@ -3,6 +3,7 @@
 mod bare;
 mod costs;
 mod iceoryx;
+mod kernel;
 mod loaned;
 mod report;
 mod zeromq;
@@ -35,6 +36,7 @@ enum Part {
     Stream,
     Loan,
     OneCpu,
+    Kernel,
     Costs,
 }
 
@@ -76,7 +78,8 @@ fn dispatch(job: &Job) -> Result<()> {
         "iceoryx2" => work::<iceoryx::Iceoryx>(job),
         "zeromq" => work::<zeromq::ZeroMq>(job),
         "bare ring" => work::<bare::Ring>(job),
-        "bare pipe" => work::<bare::Pipe>(job),
+        family if family.starts_with("bare ") => work::<kernel::Bare>(job),
+        "batched" => work::<kernel::Batched>(job),
         "loan" => work::<loaned::Loaned>(job),
         _ => work::<Channel>(job),
     }
@@ -93,7 +96,7 @@ fn cases(cpus: [usize; 2]) -> Vec<(Part, Case)> {
         cpus,
         duration: ROUND,
     };
-    let goal = |peer, bound| Goal { peer, bound };
+    let goal = |peer: &str, bound| Goal { peer: peer.into(), bound };
     let mut cases = Vec::new();
     for (experiment, size, goals) in [
         (PingPong, 32, vec![goal("iceoryx2", Faster(4.0)), goal("bare ring", AtMost(1.25))]),
@@ -131,5 +134,22 @@ fn cases(cpus: [usize; 2]) -> Vec<(Part, Case)> {
             goals: vec![goal("bare pipe", AtMost(1.2))],
         },
     ));
+    let mut pair = |ours: &str, peer: String, experiment, size, bound| {
+        let title =
+            format!("{experiment:?} on {ours}, {}", nearwire_wire::units::format_size(size));
+        let jobs = [ours, &peer].map(|subject| job(subject, experiment, size, cpus)).into();
+        cases.push((Part::Kernel, Case { title, jobs, goals: vec![goal(&peer, bound)] }));
+    };
+    for scheme in ["pipe", "fifo", "unix", "tcp", "seqpacket", "dgram", "udp", "mq", "sysv"] {
+        let bare = format!("bare {}", if scheme == "fifo" { "pipe" } else { scheme });
+        for size in [32, 1032] {
+            pair(scheme, bare.clone(), PingPong, size, AtMost(1.1));
+            if scheme != "udp" {
+                pair(scheme, bare.clone(), Stream, size, Faster(0.9));
+            }
+        }
+    }
+    pair("batched?unix", "unix".into(), Stream, 32, Faster(10.0));
+    pair("file?wait=sleep", "bare pipe".into(), Stream, 1032, Faster(2.0));
     cases
 }

@@ -14,7 +14,7 @@ pub struct Case {
 
 pub struct Goal {
     /// A subject's family. Of its settings, the one with the lowest median time counts.
-    pub peer: &'static str,
+    pub peer: String,
     pub bound: Bound,
 }
 

@@ -11,6 +11,7 @@
 //! assert_eq!(paired_ratio(&slow, &fast).unwrap().median, 4.0);
 //! ```
 
+pub mod doctor;
 mod job;
 pub mod machine;
 mod port;
@@ -22,4 +23,4 @@ mod worker;
 
 pub use job::{Experiment, Job, Outcome, WORKER};
 pub use port::{Channel, Port};
-pub use worker::work;
+pub use worker::{is_last, work};

@@ -4,15 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nearwire::Scheme;
+use nearwire::{Address, Capabilities, Scheme};
 use nearwire_wire::units::format_size;
 use serde::Serialize;
 
 use crate::rounds::{Series, alternate};
 use crate::{Experiment, Job, Outcome, machine, table};
 
-const ROUNDS: usize = 7;
-const ROUND: Duration = Duration::from_millis(60);
+const ROUNDS: usize = 5;
+const ROUND: Duration = Duration::from_millis(40);
 
 /// What to measure. An empty list stands for its default.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +31,8 @@ pub struct Survey {
     version: u32,
     machine: String,
     cpus: [usize; 2],
+    /// Subjects that were left out of what they cannot do.
+    skipped: Vec<String>,
     series: Vec<Series>,
 }
 
@@ -42,17 +44,24 @@ impl Plan {
         let experiments =
             or_default(&self.experiments, Experiment::ALL.map(|(_, experiment)| experiment));
         let cpus = machine::two_cpus()?;
-        let mut jobs = Vec::new();
+        let (mut jobs, mut skipped) = (Vec::new(), Vec::new());
         for size in or_default(&self.sizes, [32, 1032, 64 << 10, 1 << 20]) {
             for subject in &subjects {
+                let (subject, can) = fit(subject, size)?;
                 for &experiment in &experiments {
-                    jobs.push(Job {
-                        subject: subject.clone(),
-                        experiment,
-                        size,
-                        cpus,
-                        duration: ROUND,
-                    });
+                    if can.reliable
+                        || (experiment == Experiment::PingPong && size <= can.max_message)
+                    {
+                        jobs.push(Job {
+                            subject: subject.clone(),
+                            experiment,
+                            size,
+                            cpus,
+                            duration: ROUND,
+                        });
+                    } else if !skipped.contains(&subject) {
+                        skipped.push(subject.clone());
+                    }
                 }
             }
         }
@@ -60,9 +69,26 @@ impl Plan {
             version: 1,
             machine: machine::describe(),
             cpus,
+            skipped,
             series: alternate(jobs, ROUNDS),
         })
     }
+}
+
+/// Adds `?chunk` to a subject whose records are shorter than `size`.
+fn fit(subject: &str, size: usize) -> Result<(String, Capabilities)> {
+    let address = Address::parse(subject)?;
+    let can = address.scheme().capabilities();
+    let chunks = can.options.contains(&"chunk")
+        && nearwire::channel(&address).is_ok_and(|(tx, _)| tx.max_message() < size);
+    Ok((
+        if chunks {
+            format!("{subject}{}chunk", if subject.contains('?') { '&' } else { '?' })
+        } else {
+            subject.into()
+        },
+        can,
+    ))
 }
 
 /// The chosen values without repeats, or with none, the default.
@@ -108,11 +134,17 @@ impl Survey {
             ]);
         }
         let [first, second] = self.cpus;
+        let note = |subject| {
+            format!(
+                "{subject} is left out of streams, which it would lose, and of sizes past its limit.\n"
+            )
+        };
+        let skipped: String = self.skipped.iter().map(note).collect();
         format!(
             "{}, CPUs {first} and {second}\n\n{}\n\
              Two pinned processes copy each payload in and out; figures are medians of {ROUNDS} rounds.\n\
              \"round trip\" is the median time there and back, and \"messages/s\" is one way.\n\
-             CPU time counts both processes. By default shm spins while it is busy; the others sleep.\n",
+             CPU time counts both processes. By default shm and file spin while busy; the others sleep.\n{skipped}",
             self.machine,
             table::layout(&rows, 2),
         )

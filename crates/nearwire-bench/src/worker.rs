@@ -3,6 +3,7 @@
 //! A round is a series of phases: meeting, warming up, measuring and, for round trips, timing each one.
 //! Every message starts with its number, whose top bit marks the last message of a phase.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +13,8 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::machine::{cpu_time, pin};
 use crate::{Experiment, Job, Outcome, Port};
 
+/// How long past its own duration a round may take before it counts as hung.
+const GRACE: Duration = Duration::from_secs(60);
 const PAGE: usize = 4096;
 const LAST: u32 = 1 << 31;
 /// Set in the follower's environment.
@@ -19,17 +22,23 @@ const FOLLOWER: &str = "NEARWIRE_BENCH_FOLLOWER";
 
 /// Does one process's share of a job over `P`, and prints the result for the process above it.
 pub fn work<P: Port>(job: &Job) -> Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(job.size >= 4, "a message needs 4 bytes for its number");
     let follows = std::env::var_os(FOLLOWER).is_some();
     pin(job.cpus[usize::from(follows)])?;
     if follows {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
         let mut side = Side::new(job, P::follow(job)?)?;
         println!("{}", side.follow()?.as_nanos());
         // Some subjects lose the last answer if its sender leaves before it is read.
         side.port.recv(side.buffer)?;
         return Ok(());
     }
+    let limit = job.duration * 2 + GRACE;
+    std::thread::spawn(move || {
+        std::thread::sleep(limit);
+        let _ = writeln!(std::io::stderr(), "it did not finish within {} s", limit.as_secs());
+        std::process::exit(1);
+    });
     let mut command = job.command()?;
     command.env(FOLLOWER, "1");
     let (port, follower) = P::lead(job, command)?;
@@ -43,6 +52,11 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
     drop(side);
     println!("{}", serde_json::to_string(&outcome)?);
     Ok(())
+}
+
+/// Whether the sender of `message` waits for an answer next, so that a port must not hold it back.
+pub fn is_last(message: &[u8]) -> bool {
+    message.first_chunk().is_some_and(|&word| u32::from_ne_bytes(word) & LAST != 0)
 }
 
 struct Side<'a, P> {

@@ -22,6 +22,8 @@ enum Cli {
     Send(send::Args),
     /// Measure each scheme on this machine
     Bench(bench::Args),
+    /// Show which schemes work here, and the kernel limits that bind them
+    Doctor,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(name = WORKER, hide = true)]
@@ -51,6 +53,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Recv(args) => recv::run(&args),
         Cli::Send(args) => send::run(&args),
         Cli::Bench(args) => bench::run(args),
+        Cli::Doctor => Ok(io::stdout().write_all(nearwire_bench::doctor::report().as_bytes())?),
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nearwire", &mut script);

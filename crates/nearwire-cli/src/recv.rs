@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nearwire::{ErrorKind, Receiver};
+use nearwire::{ErrorKind, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -30,6 +30,7 @@ const OUTPUT: &str = "cannot write to standard output";
 pub fn run(args: &Args) -> Result<()> {
     let mut rx = Receiver::open(&args.address)?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let can = rx.address().scheme().capabilities();
     let (mut received, mut failures) = (0, 0);
     while args.count != Some(received) {
         let message = match rx.try_recv().transpose() {
@@ -42,7 +43,14 @@ pub fn run(args: &Args) -> Result<()> {
         let error = match message {
             Ok(message) => {
                 let end: &[u8] = if args.raw { b"" } else { b"\n" };
-                out.write_all(&message).and_then(|()| out.write_all(end)).context(OUTPUT)?;
+                let written = out.write_all(&message).and_then(|()| out.write_all(end));
+                if let Err(error) =
+                    written.and_then(|()| if can.persistent { out.flush() } else { Ok(()) })
+                {
+                    // A file keeps a message that is never dropped for the next receiver.
+                    std::mem::forget(message);
+                    return Err(error).context(OUTPUT);
+                }
                 received += 1;
                 continue;
             }
@@ -50,14 +58,16 @@ pub fn run(args: &Args) -> Result<()> {
         };
         out.flush().context(OUTPUT)?;
         match error.kind() {
+            ErrorKind::Closed if !can.tells_close => return Err(error.into()),
             ErrorKind::Closed if args.follow || args.count.is_some() => {}
             ErrorKind::Closed => break,
-            // One sender's trouble is no reason to drop what the others sent.
+            // One sender's trouble is no reason to drop what the others sent. A file's would
+            // only come again.
             ErrorKind::PeerLost
             | ErrorKind::Corrupt
             | ErrorKind::Incompatible
             | ErrorKind::TooLarge
-                if args.follow || rx.senders() > 0 =>
+                if (args.follow || rx.senders() > 0) && rx.address().scheme() != Scheme::File =>
             {
                 crate::complain(error);
                 failures += 1;

@@ -35,9 +35,10 @@ pub fn run(args: &Args) -> Result<()> {
         tx.send(message)?;
     }
     if args.messages.is_empty() && file.is_none() {
-        send_lines(&mut tx, limit)?;
+        send_lines(&mut tx)?;
     }
-    Ok(tx.drain()?)
+    // A queue keeps its messages for a receiver that may come much later.
+    Ok(if address.scheme().capabilities().persistent { tx.flush() } else { tx.drain() }?)
 }
 
 fn read_file(path: &PathBuf, limit: usize) -> Result<Vec<u8>> {
@@ -49,7 +50,8 @@ fn read_file(path: &PathBuf, limit: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn send_lines(tx: &mut Sender, limit: usize) -> Result<()> {
+fn send_lines(tx: &mut Sender) -> Result<()> {
+    let limit = tx.address().message_limit();
     let (mut input, mut buffer) = (io::stdin().lock(), Vec::new());
     for number in 1u64.. {
         buffer.clear();

@@ -156,6 +156,38 @@ fn wrong_usage_exits_with_2_and_other_failures_with_1() {
 }
 
 #[test]
+fn a_file_takes_messages_with_no_receiver_and_keeps_what_was_not_printed() {
+    let machine = Machine::new();
+    printed(machine.run(&["send", "file://queue", "a", "b", "c"], b""));
+    assert_eq!(printed(machine.run(&["recv", "file://queue", "--count", "1"], b"")), b"a\n");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+    command.args(["recv", "file://queue"]).current_dir(machine.0.path());
+    assert_fails(
+        &command.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap(),
+        1,
+        "No space",
+    );
+    assert_eq!(printed(machine.run(&["recv", "file://queue", "--count", "2"], b"")), b"b\nc\n");
+}
+
+#[test]
+fn doctor_tries_every_scheme_and_names_what_fails() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+    let report = printed(command.arg("doctor").env("TMPDIR", "/no/such").output().unwrap());
+    let report = String::from_utf8(report).unwrap();
+    for scheme in nearwire::Scheme::ALL.iter().map(|scheme| scheme.capabilities().name) {
+        let row = report.lines().find(|line| line.starts_with(&format!("{scheme} "))).unwrap();
+        assert_eq!(row.contains("/no/such"), ["file", "fifo"].contains(&scheme), "{row}");
+    }
+    let limit = std::fs::read_to_string("/proc/sys/fs/mqueue/msg_max").unwrap();
+    assert!(
+        report
+            .lines()
+            .any(|line| line.contains("fs.mqueue.msg_max") && line.contains(limit.trim()))
+    );
+}
+
+#[test]
 fn completions_know_the_commands() {
     let script =
         String::from_utf8(printed(Machine::new().run(&["completions", "bash"], b""))).unwrap();
