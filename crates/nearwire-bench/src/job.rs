@@ -5,10 +5,14 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
 /// The first argument of a worker process. The second is its job, for [`Job::parse`].
 pub const WORKER: &str = "bench-worker";
+
+/// How long past its own duration a round may take before it counts as hung.
+const GRACE: Duration = Duration::from_secs(60);
 
 /// A kind of work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,9 +73,18 @@ impl Job {
 
     /// Runs the round in two new processes.
     pub fn run(&self) -> Result<Outcome> {
-        let leader = self.command()?.stderr(Stdio::piped()).spawn()?;
+        let mut leader = self.command()?.stderr(Stdio::piped()).spawn()?;
+        // The leader prints only when it is done, and its follower dies with it.
+        let output = leader.stdout.as_ref().context("the worker has no output")?;
+        let limit = Timespec::try_from(self.duration * 2 + GRACE)?;
+        let mut fds = [PollFd::new(output, PollFlags::IN)];
+        let hung = rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&limit)))? == 0;
+        if hung {
+            leader.kill()?;
+        }
         let output = leader.wait_with_output()?;
         match String::from_utf8_lossy(&output.stderr).trim() {
+            _ if hung => bail!("it did not finish within {} s", limit.tv_sec),
             _ if output.status.success() => Ok(serde_json::from_slice(&output.stdout)?),
             "" => bail!("its worker ended with {}", output.status),
             complaint => bail!("{complaint}"),

@@ -3,7 +3,6 @@
 //! A round is a series of phases: meeting, warming up, measuring and, for round trips, timing each one.
 //! Every message starts with its number, whose top bit marks the last message of a phase.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -13,8 +12,6 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::machine::{cpu_time, pin};
 use crate::{Experiment, Job, Outcome, Port};
 
-/// How long past its own duration a round may take before it counts as hung.
-const GRACE: Duration = Duration::from_secs(60);
 const PAGE: usize = 4096;
 const LAST: u32 = 1 << 31;
 /// Set in the follower's environment.
@@ -33,12 +30,6 @@ pub fn work<P: Port>(job: &Job) -> Result<()> {
         side.port.recv(side.buffer)?;
         return Ok(());
     }
-    let limit = job.duration * 2 + GRACE;
-    std::thread::spawn(move || {
-        std::thread::sleep(limit);
-        let _ = writeln!(std::io::stderr(), "it did not finish within {} s", limit.as_secs());
-        std::process::exit(1);
-    });
     let mut command = job.command()?;
     command.env(FOLLOWER, "1");
     let (port, follower) = P::lead(job, command)?;

@@ -1,29 +1,6 @@
 //! The file behind `file://`. Every later release must read what this writes.
 //!
-//! ```text
-//! offset  bytes  holds (numbers are little-endian)
-//!      0     16  "Nearwire queue\r\n"
-//!     16      4  version: 1
-//!     20      8  capacity: the size of the ring, a power of two
-//!     28      4  CRC-32 of the 28 bytes above
-//!    128      8  head: the position of the first record that is not released
-//!    256      8  tail: the position after the last record
-//!    512    384  words for live processes, whose stored values do not matter
-//!  4,096         the ring
-//! ```
-//!
-//! A position counts the bytes written since the file was made, and lies in the ring at its
-//! remainder by the capacity. Head and tail each hold `position / 8` in seven bytes, and then those
-//! bytes and 0xA5 XORed together. They share a disk sector, so they reach the disk together.
-//!
-//! A record may wrap around the ring's end, and is padded to a multiple of 8 bytes:
-//!
-//! ```text
-//!      0      4  payload length
-//!      4      4  CRC-32 of the position (8 bytes), the length (4), the tag (1) and the payload
-//!      8      1  tag
-//!      9         payload
-//! ```
+//! `docs/file-queue.md` gives the format byte by byte.
 
 use std::fmt;
 use std::ops::RangeInclusive;

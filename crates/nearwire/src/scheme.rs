@@ -189,3 +189,42 @@ impl Scheme {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_this_table() {
+        let rows = Scheme::ALL.iter().map(|scheme| {
+            let can = scheme.capabilities();
+            let flags = [
+                can.named,
+                can.duplex,
+                can.reliable,
+                can.tags,
+                can.priorities,
+                can.many_senders,
+                can.many_receivers,
+                can.pollable,
+                can.descriptors,
+                can.persistent,
+                can.permissions,
+                can.network,
+                can.tells_close,
+                can.tells_death,
+            ];
+            let size = nearwire_wire::units::format_size(can.max_message);
+            format!(
+                "| `{}` | {size} | {} |\n",
+                can.name,
+                flags.map(|flag| if flag { "yes" } else { "-" }).join(" | ")
+            )
+        });
+        let table: String = rows.collect();
+        assert!(
+            include_str!("../../../docs/schemes.md").contains(&table),
+            "docs/schemes.md needs:\n{table}"
+        );
+    }
+}

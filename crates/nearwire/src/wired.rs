@@ -39,8 +39,7 @@ impl Socket {
                 .and_then(|()| sockopt::set_tcp_keepidle(&fd, Duration::from_secs(10)))
                 .and_then(|()| sockopt::set_tcp_keepintvl(&fd, Duration::from_secs(5)))
                 .and_then(|()| sockopt::set_tcp_keepcnt(&fd, 3)),
-            // Credentials come with every record, which tells an empty one from the end.
-            Scheme::Seqpacket => sockopt::set_socket_passcred(&fd, true),
+            Scheme::Seqpacket => socket::stamp_records(&fd),
             // The kernel caps this at net.core.rmem_max. What does not fit is lost.
             Scheme::Udp => sockopt::set_socket_recv_buffer_size(&fd, 4 << 20),
             _ => Ok(()),

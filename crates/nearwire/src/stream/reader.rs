@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nearwire_wire::frame::{self, Decoder};
 use rustix::event::PollFlags;
@@ -17,6 +17,8 @@ use crate::sys::poller::poll_one;
 use crate::sys::socket::MOST_FDS;
 use crate::{Error, ErrorKind, Result, Scheme};
 
+const HEAD_START: Duration = Duration::from_micros(10);
+
 #[derive(Debug)]
 pub struct Reader {
     pub conduit: Conduit,
@@ -24,6 +26,8 @@ pub struct Reader {
     limit: usize,
     /// The bytes read so far.
     offset: u64,
+    /// The messages taken since the last read.
+    taken: usize,
     /// Descriptors, each with the offset at which its read ended. The kernel ends a read inside
     /// the write that brought descriptors, so they belong to the frame that holds its last byte.
     fds: VecDeque<(u64, OwnedFd)>,
@@ -42,6 +46,7 @@ impl Reader {
             decoder,
             limit,
             offset: 0,
+            taken: 0,
             fds: VecDeque::new(),
             lost_fds: false,
             end: None,
@@ -73,6 +78,15 @@ impl Source for Reader {
         if timeout.is_some_and(|timeout| !timeout.is_zero()) {
             poll_one(&self.conduit, PollFlags::IN, timeout)?;
         }
+        // A reader at a streaming writer's heels keeps falling asleep, and the writer pays for each
+        // wake-up. Letting it get ahead takes about as long as one of those.
+        if timeout.is_none() && self.taken > 1 && self.decoder.buffered() == 0 {
+            let start = Instant::now();
+            while start.elapsed() < HEAD_START {
+                std::hint::spin_loop();
+            }
+        }
+        self.taken = 0;
         let space = self.decoder.space().map_err(|_| Error::of(ErrorKind::Exhausted))?;
         match self.conduit.read(space, timeout.is_none()) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
@@ -120,6 +134,7 @@ impl Source for Reader {
             }
         };
         let _ = self.decoder.next_frame();
+        self.taken += 1;
         let frame_end = self.offset - self.decoder.buffered() as u64;
         let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
         if count > 0 {

@@ -3,15 +3,15 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
 };
 
 use crate::Result;
@@ -20,7 +20,8 @@ use crate::error::Doing;
 /// The most descriptors that the kernel passes at once (`SCM_MAX_FD`).
 pub const MOST_FDS: usize = 253;
 
-type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCredentials(1))];
+/// Room for the most descriptors, and for a timestamp, which is no larger than credentials twice.
+type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCredentials(2))];
 
 /// A new Unix socket that does not block.
 pub fn new(kind: SocketType) -> Result<OwnedFd> {
@@ -84,7 +85,7 @@ pub struct Received {
     pub fds: Vec<OwnedFd>,
     /// Whether some descriptors could not be taken, as at the descriptor limit.
     pub lost_fds: bool,
-    /// Whether credentials came along.
+    /// Whether a timestamp came along.
     pub stamped: bool,
 }
 
@@ -94,24 +95,51 @@ impl Received {
     }
 }
 
+/// Makes a timestamp come with every record. It is the cheapest mark that tells an empty record
+/// from the end of the connection.
+pub fn stamp_records(socket: impl AsFd) -> Result<(), Errno> {
+    let (socket, on): (_, libc::c_int) = (socket.as_fd().as_raw_fd(), 1);
+    // SAFETY: the call reads one int.
+    let set = unsafe {
+        libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMP, (&raw const on).cast(), 4)
+    };
+    if set == 0 { Ok(()) } else { Err(super::last_errno()) }
+}
+
+// rustix hides the control messages that it does not know, and a timestamp is one.
 pub fn receive(
     socket: impl AsFd,
-    buffer: IoSliceMut<'_>,
+    mut buffer: IoSliceMut<'_>,
     flags: RecvFlags,
 ) -> Result<Received, Errno> {
-    let mut space: Space = [MaybeUninit::uninit(); _];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let read =
-        rustix::net::recvmsg(socket, &mut [buffer], &mut control, flags | RecvFlags::CMSG_CLOEXEC)?;
-    let mut received = Received::bare(read.bytes);
-    received.lost_fds = read.flags.contains(ReturnFlags::CTRUNC);
-    for message in control.drain() {
-        match message {
-            RecvAncillaryMessage::ScmRights(passed) => received.fds.extend(passed),
-            _ => received.stamped = true,
+    let mut space = [MaybeUninit::<libc::cmsghdr>::uninit();
+        size_of::<Space>().div_ceil(size_of::<libc::cmsghdr>())];
+    let flags = (flags | RecvFlags::CMSG_CLOEXEC).bits() as libc::c_int;
+    // SAFETY: zeroes are a valid `msghdr`, and an `IoSliceMut` is an `iovec`. The kernel fills the
+    // control space with whole messages, and each descriptor in them is newly opened for us.
+    unsafe {
+        let mut header: libc::msghdr = std::mem::zeroed();
+        (header.msg_iov, header.msg_iovlen) = ((&raw mut buffer).cast(), 1);
+        (header.msg_control, header.msg_controllen) =
+            (space.as_mut_ptr().cast(), size_of_val(&space) as _);
+        let len = libc::recvmsg(socket.as_fd().as_raw_fd(), &raw mut header, flags);
+        let mut received = Received::bare(len.try_into().map_err(|_| super::last_errno())?);
+        received.lost_fds = header.msg_flags & libc::MSG_CTRUNC != 0;
+        let mut control = libc::CMSG_FIRSTHDR(&header);
+        while !control.is_null() {
+            if (*control).cmsg_type == libc::SCM_RIGHTS {
+                let count = ((*control).cmsg_len as usize - libc::CMSG_LEN(0) as usize)
+                    / size_of::<RawFd>();
+                let fds =
+                    std::slice::from_raw_parts(libc::CMSG_DATA(control).cast::<RawFd>(), count);
+                received.fds.extend(fds.iter().map(|&fd| OwnedFd::from_raw_fd(fd)));
+            } else {
+                received.stamped = true;
+            }
+            control = libc::CMSG_NXTHDR(&header, control);
         }
+        Ok(received)
     }
-    Ok(received)
 }
 
 /// Reads the first waiting packet and copies of its descriptors, and leaves it queued. At the
