@@ -63,7 +63,7 @@ impl Header {
 /// Why a [`Decoder`] cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
-    /// A header announces more than the limit. The stream cannot be read past it.
+    /// A header announces more than the limit.
     TooLarge {
         /// The payload length in the header, or the length of a line so far.
         announced: u64,
@@ -107,6 +107,8 @@ pub struct Decoder {
     /// How many bytes of the first line are known to hold no LF.
     searched: usize,
     finished: bool,
+    /// The bytes of a refused frame that are still to be thrown away. For a line, any number but 0.
+    skipping: u64,
 }
 
 impl Decoder {
@@ -122,6 +124,7 @@ impl Decoder {
             framing,
             searched: 0,
             finished: false,
+            skipping: 0,
         }
     }
 
@@ -153,12 +156,38 @@ impl Decoder {
         self.search();
     }
 
+    /// After [`Error::TooLarge`], throws that message away as it arrives, and goes on behind it.
+    pub fn skip(&mut self) {
+        if let Err(Error::TooLarge { announced }) = self.extent() {
+            let header = match (self.framing, self.buffer[self.start]) {
+                (Framing::Frames, 255) => 10,
+                (Framing::Frames, 254) => 4,
+                (Framing::Frames, _) => 2,
+                _ => 0,
+            };
+            (self.skipping, self.searched) = (announced.saturating_add(header), 0);
+            self.search();
+        }
+    }
+
     /// Records the end of the stream, which completes a last line.
     pub fn finish(&mut self) {
         self.finished = true;
     }
 
     fn search(&mut self) {
+        if self.skipping > 0 {
+            let bytes = &self.buffer[self.start..self.end];
+            let rest = match self.framing {
+                Framing::Lines => bytes
+                    .iter()
+                    .position(|&byte| byte == b'\n')
+                    .map_or(u64::MAX, |at| at as u64 + 1),
+                _ => self.skipping,
+            };
+            let count = rest.min(bytes.len() as u64);
+            (self.start, self.skipping) = (self.start + count as usize, rest - count);
+        }
         if self.framing == Framing::Lines {
             let rest = &self.buffer[self.start + self.searched..self.end];
             self.searched += rest.iter().position(|&byte| byte == b'\n').unwrap_or(rest.len());

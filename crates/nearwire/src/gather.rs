@@ -22,6 +22,9 @@ const ACCEPTOR: usize = usize::MAX;
 /// blocks for this long, rounded up to a timer tick, before new senders get a look.
 const BUSY_READ: Duration = Duration::from_millis(1);
 
+/// Reads that a call may still make when its time is up, to finish a message that is already here.
+const OVERTIME: usize = 1024;
+
 pub struct Gather {
     sources: Slab<Box<dyn Source>>,
     /// The sources that are ready, in the order of their turns.
@@ -70,7 +73,7 @@ impl Gather {
             // What fails here fails again, and is reported, when nothing else is left to do.
             let _ = self.sweep(Some(Duration::ZERO));
         }
-        let mut expired = false;
+        let (mut expired, mut overtime) = (false, 0);
         loop {
             if let Some(key) = self.turns.pop_front() {
                 return Ok(key);
@@ -92,8 +95,8 @@ impl Gather {
             };
             self.busy =
                 read.or_else(|error| if self.turns.is_empty() { Err(error) } else { Ok(true) })?;
-            // What is already here is read even when the time is up. That ends with one message.
-            expired = left == Some(Duration::ZERO) && !self.busy;
+            overtime += usize::from(left == Some(Duration::ZERO));
+            expired = overtime > if self.busy { OVERTIME } else { 0 };
             if spins && !self.busy {
                 std::thread::yield_now();
             }
@@ -159,6 +162,7 @@ impl Gather {
 
 impl Incoming for Gather {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
+        let mut pieces = 0;
         loop {
             let key = self.next_turn(deadline)?;
             let turn = self.sources[key].turn(&mut self.slots);
@@ -167,7 +171,13 @@ impl Incoming for Gather {
             }
             let failure = match turn? {
                 Turn::Message(message) => return Ok(message),
-                Turn::Nothing => continue,
+                Turn::Nothing if pieces > OVERTIME && deadline.passed() => {
+                    return Err(Error::of(ErrorKind::TimedOut));
+                }
+                Turn::Nothing => {
+                    pieces += 1;
+                    continue;
+                }
                 Turn::Closed => None,
                 Turn::Failed(error) => Some(error),
             };

@@ -104,7 +104,7 @@ impl Drop for Writer {
 }
 
 /// Reads the bytes of one message after another. A close is the end of the stream, and a sender's
-/// death is an error.
+/// death is an error where the scheme [tells the two apart](crate::Capabilities::tells_death).
 #[derive(Debug)]
 pub struct Reader {
     rx: Receiver,

@@ -20,6 +20,8 @@ pub struct Receiver {
     tenure: Tenure,
     address: Address,
     owns_name: bool,
+    /// The message behind the last decoded value. A file must not release it yet.
+    pub(crate) in_hand: Option<Message>,
 }
 
 // Boxing the large variant would put a load on the path that is worth its size.
@@ -62,6 +64,7 @@ impl Receiver {
             tenure: Tenure::Of(Origin::here()),
             address: address.clone(),
             owns_name: false,
+            in_hand: None,
         }
     }
 
@@ -156,6 +159,7 @@ impl Receiver {
         call: &'static str,
         run: impl FnOnce(&mut Flavour) -> Result<T>,
     ) -> Result<T> {
+        self.in_hand = None;
         let result = self.tenure.check().and_then(|()| run(&mut self.flavour));
         result.map_err(|error| error.at(&self.address.text, call))
     }

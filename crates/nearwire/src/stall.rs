@@ -11,7 +11,7 @@ use crate::sys::poller::poll_one;
 use crate::{Error, Result, Wait};
 
 /// A peer that only stops reading, or removes its queue, raises no event. So no wait is longer.
-pub const RECHECK: Duration = Duration::from_millis(50);
+pub const RECHECK: Duration = Duration::from_millis(100);
 
 pub struct Stall<'a> {
     spins: bool,

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Receiver, Result, Sender};
+use crate::{Error, ErrorKind, Receiver, Result, Scheme, Sender};
 
 /// Deeper values are refused, so that a peer cannot overflow the stack.
 const DEEPEST: usize = 128;
@@ -28,8 +28,13 @@ impl Sender {
 
 impl Receiver {
     /// Waits for the next message, and decodes it. Needs the `serde` feature.
+    ///
+    /// On `file`, the message is released by the next receive, or when the receiver is dropped.
     pub fn recv_value<T: DeserializeOwned>(&mut self) -> Result<T> {
-        self.recv()?.value().map_err(|error| error.at(&self.address().text, "recv_value"))
+        let message = self.recv()?;
+        let value = message.value().map_err(|error| error.at(&self.address().text, "recv_value"));
+        self.in_hand = Some(message).filter(|_| self.address().scheme() == Scheme::File);
+        value
     }
 }
 

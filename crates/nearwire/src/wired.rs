@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
 
+use crate::deadline::{Deadline, LINGER, retry};
 use crate::end::{Rx, Source, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
@@ -28,6 +29,7 @@ struct Shared {
     scheme: Scheme,
     /// Whether the peer went with bytes unread. The kernel says so once, to whichever call is first.
     reset: AtomicBool,
+    half_shut: AtomicBool,
 }
 
 impl Socket {
@@ -45,7 +47,12 @@ impl Socket {
             _ => Ok(()),
         }
         .doing("set a socket's options")?;
-        Ok(Self(Arc::new(Shared { fd, scheme: options.scheme, reset: AtomicBool::new(false) })))
+        Ok(Self(Arc::new(Shared {
+            fd,
+            scheme: options.scheme,
+            reset: AtomicBool::new(false),
+            half_shut: AtomicBool::new(false),
+        })))
     }
 
     pub fn scheme(&self) -> Scheme {
@@ -138,7 +145,20 @@ impl Socket {
 
     /// Ends one direction, even if a forked child has a copy of the socket.
     pub fn shut(&self, direction: Shutdown) {
-        let _ = rustix::net::shutdown(self, direction);
+        // TCP that has stopped reading answers more bytes with a reset.
+        if self.0.scheme != Scheme::Tcp || direction == Shutdown::Write {
+            let _ = rustix::net::shutdown(self, direction);
+        }
+        // So does closing it with bytes unread, and a reset discards what is still to be sent.
+        if self.0.scheme == Scheme::Tcp && self.0.half_shut.swap(true, Ordering::Relaxed) {
+            let _ = retry(&mut Deadline::In(LINGER), || {
+                let mut unread = [0; 1 << 16];
+                let _ =
+                    (0..64).find(|_| !self.read(&mut unread, false).is_ok_and(|read| read.len > 0));
+                let closed = rustix::net::getpeername(self).is_err();
+                Ok((closed || socket::has_unread(self) != Ok(true)).then_some(()))
+            });
+        }
     }
 }
 

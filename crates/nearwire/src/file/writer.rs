@@ -2,6 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use nearwire_wire::queue::{self, HEAD, RECORD_HEADER, TAIL, WANTS_DATA, WANTS_ROOM, WRITER};
 
@@ -15,8 +16,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Attempts to get the turn before asking whether its holder is alive.
 const SPINS: u32 = 200;
-/// Ids are bytes of the file to lock. Byte 0 is the receiver's.
-const IDS: u64 = i64::MAX as u64 / 2;
+/// How long even a `try_send` waits for another sender's turn, which is not a full queue.
+const TURN_WAIT: Duration = Duration::from_millis(50);
 
 pub struct Writer {
     store: Store,
@@ -31,12 +32,13 @@ pub struct Writer {
 
 fn identify(store: &Store) -> Result<(u64, Lease)> {
     loop {
-        let id = crate::sys::random() % IDS + 1;
+        // Byte 0 is the receiver's.
+        let id = crate::sys::random() % lease::BYTES + 1;
         if let Some(lease) = Lease::take(&store.file, id)? {
             return Ok((id, lease));
         }
         // Two ids all but never collide, so some other program has locked the whole file.
-        if lease::is_held(&store.file, IDS + 1)? {
+        if lease::is_held(&store.file, lease::BYTES + 1)? {
             return Err(Error::new(ErrorKind::InUse, "another program has locked the file"));
         }
     }
@@ -57,6 +59,7 @@ impl Writer {
     /// turn can simply be taken over.
     fn take_turn(&self, deadline: &mut Deadline) -> Result<()> {
         let (turn, mut backoff, mut expected) = (self.store.word(WRITER), Backoff::new(), 0);
+        let mut least = Deadline::In(TURN_WAIT);
         for attempt in 1u32.. {
             let Err(holder) = turn.compare_exchange(expected, self.identity.0, Acquire, Relaxed)
             else {
@@ -65,10 +68,14 @@ impl Writer {
             expected = 0;
             if !attempt.is_multiple_of(SPINS) {
                 std::hint::spin_loop();
-            } else if holder > IDS || holder == 0 || !lease::is_held(&self.store.file, holder)? {
+            } else if holder > lease::BYTES
+                || holder == 0
+                || !lease::is_held(&self.store.file, holder)?
+            {
                 expected = holder;
             } else {
-                std::thread::sleep(backoff.next(deadline).ok_or_else(|| deadline.no_room())?);
+                let pause = backoff.next(deadline).or_else(|| backoff.next(&mut least));
+                std::thread::sleep(pause.ok_or_else(|| deadline.no_room())?);
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ use super::Medium;
 use crate::end::{Limit, Source, Turn};
 use crate::message::Slots;
 use crate::options::Options;
+use crate::stall::RECHECK;
 use crate::sys::poller::poll_one;
 use crate::sys::socket::Received;
 use crate::{Error, ErrorKind, Result};
@@ -85,7 +86,7 @@ impl<M: Medium> Source for Reader<M> {
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let timed = timeout.filter(|timeout| !timeout.is_zero());
         if let (Some(_), Some(fd)) = (timed, self.medium.fd()) {
-            poll_one(fd, PollFlags::IN, timed)?;
+            poll_one(fd, PollFlags::IN, timed.min(Some(RECHECK)))?;
         }
         self.next = match self.medium.get(timeout.is_none()) {
             Ok(Some((tag, read))) => Some(Next::Record(tag, read)),

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::pipe::PIPE_BUF;
 
 use super::pipe::Pipe;
@@ -90,7 +90,10 @@ impl Mechanism for Fifo {
                     "another sender has this FIFO",
                     "wait for it to close, or give every sender ?shared",
                 ))
-            } else if mode(&fifo).contains(Mode::SVTX) && lease::is_held(&fifo, 0)? {
+            } else if !options.shared
+                && mode(&fifo).contains(Mode::SVTX)
+                && lease::is_held(&fifo, 0)?
+            {
                 // Closing again lets the receiver see the end of the frame that was cut.
                 Some((
                     "the receiver has not got to the end of a dead sender's messages",
@@ -113,33 +116,55 @@ impl Mechanism for Fifo {
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
         let (path, options) = (Path::new(address.name()), address.options);
-        let mut created = match fs::mkfifoat(fs::CWD, path, Mode::RUSR | Mode::WUSR) {
-            Err(Errno::EXIST) => None,
-            made => Some(made.doing("create the FIFO").and_then(|()| SocketFile::new(path))?),
-        };
-        if created.is_some() {
-            fs::chmod(path, options.mode).doing("set the FIFO's mode")?;
-        }
-        let anchor = open(path, OFlags::RDONLY)?.ok_or(Error::of(ErrorKind::NotFound))?;
-        // A read-only descriptor can take only a shared lock, so each takes one and looks for others.
-        let alone = retry(&mut Deadline::In(lease::HANDOVER), || {
-            lease::share(&anchor, true)?;
-            if !lease::is_held(&anchor, 0)? {
-                return Ok(Some(()));
+        let mut refusal = Error::of(ErrorKind::InUse);
+        let claimed = retry(&mut Deadline::In(lease::HANDOVER), || match claim(path, &options) {
+            Err(error) if error.kind() == ErrorKind::InUse => {
+                refusal = error;
+                Ok(None)
             }
-            lease::share(&anchor, false).map(|()| None)
+            claimed => claimed.map(Some),
         });
-        let alone = alone?.is_some();
-        if let Some(file) = created.take_if(|_| options.keep || !alone) {
-            file.keep();
-        }
-        if !alone {
-            return Err(Error::of(ErrorKind::InUse));
-        }
+        let (anchor, file) = claimed?.ok_or(refusal)?;
         mark_unfinished(&anchor, false);
         let reader = FifoReader::listen(&anchor, &options)?;
-        let source = FifoReader { _file: created, anchor, reader, state: State::Waiting, options };
-        Ok(Gather::one(Box::new(source), &options))
+        Ok(Gather::one(
+            Box::new(FifoReader { file, anchor, reader, state: State::Waiting, options }),
+            &options,
+        ))
+    }
+}
+
+/// Becomes the FIFO's receiver, and gives the file too if it is this receiver's to remove.
+fn claim(path: &Path, options: &Options) -> Result<(OwnedFd, Option<SocketFile>)> {
+    let mut created = match fs::mkfifoat(fs::CWD, path, Mode::RUSR | Mode::WUSR) {
+        Err(Errno::EXIST) => None,
+        made => Some(made.doing("create the FIFO").and_then(|()| SocketFile::new(path))?),
+    };
+    if created.is_some() {
+        fs::chmod(path, options.mode).doing("set the FIFO's mode")?;
+    }
+    let anchor = open(path, OFlags::RDONLY)?.ok_or(Error::of(ErrorKind::InUse))?;
+    // The last receiver may have left in mid-frame, and a sender keeps the rest in the pipe.
+    let stranded = created.is_none()
+        && (ioctl_fionread(&anchor).is_ok_and(|bytes| bytes > 0)
+            || mode(&anchor).contains(Mode::SVTX))
+        && fs::flock(&anchor, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN);
+    let _ = fs::flock(&anchor, FlockOperation::Unlock);
+    // A read-only descriptor can take only a shared lock, so each takes one and looks for others.
+    lease::share(&anchor, true)?;
+    let removed = || fs::fstat(&anchor).is_ok_and(|found| found.st_nlink == 0);
+    let refusal = if lease::is_held(&anchor, 0)? || removed() {
+        Some(Error::of(ErrorKind::InUse))
+    } else {
+        let cause = "a sender to the last receiver still has this FIFO, perhaps in mid-message";
+        stranded.then(|| Error::new(ErrorKind::InUse, cause).remedy("close that sender first"))
+    };
+    if let Some(file) = created.take_if(|_| options.keep || refusal.is_some()) {
+        file.keep();
+    }
+    match refusal {
+        Some(error) => lease::share(&anchor, false).and(Err(error)),
+        None => Ok((anchor, created)),
     }
 }
 
@@ -195,7 +220,7 @@ impl Outgoing for FifoWriter {
 
     fn close(&mut self) {
         self.writer.close();
-        if self.writer.is_whole() {
+        if self.marked && self.writer.is_whole() {
             mark_unfinished(self.writer.conduit(), false);
         }
         // Closing is not enough if a forked child has a copy.
@@ -208,15 +233,13 @@ enum State {
     /// No sender has come yet. A read would say "end", so `poll` must do the waiting.
     Waiting,
     Reading,
-    /// The stream made no sense, and is thrown away until its senders have left.
-    Discarding,
     /// The senders have left. The descriptor would report that for ever, so it must be replaced.
     Spent,
 }
 
 /// Reads one group of senders after another.
 struct FifoReader {
-    _file: Option<SocketFile>,
+    file: Option<SocketFile>,
     /// Holds the lock, and keeps the pipe open while `reader` is replaced.
     anchor: OwnedFd,
     reader: Reader,
@@ -241,27 +264,16 @@ impl Source for FifoReader {
             self.reader = Self::listen(&self.anchor, &self.options)?;
             self.state = State::Waiting;
         }
-        if self.state == State::Reading {
-            // `poll` never reports the end of a sender that left before this descriptor was opened.
-            let timed = timeout.is_some_and(|timeout| !timeout.is_zero());
-            return Ok(
-                (timed && self.reader.fill(Some(Duration::ZERO))?) || self.reader.fill(timeout)?
-            );
-        }
-        if poll_one(&self.reader.conduit, PollFlags::IN, timeout)?.is_empty() {
-            return Ok(false);
-        }
         if self.state == State::Waiting {
+            if poll_one(&self.reader.conduit, PollFlags::IN, timeout)?.is_empty() {
+                return Ok(false);
+            }
             self.state = State::Reading;
             return self.reader.fill(Some(Duration::ZERO));
         }
-        let ended =
-            self.reader.conduit.read(&mut [0; 1 << 16], false).is_ok_and(|read| read.len == 0);
-        if ended {
-            self.state = State::Spent;
-            mark_unfinished(&self.anchor, false);
-        }
-        Ok(ended)
+        // `poll` never reports the end of a sender that left before this descriptor was opened.
+        let timed = timeout.is_some_and(|timeout| !timeout.is_zero());
+        Ok((timed && self.reader.fill(Some(Duration::ZERO))?) || self.reader.fill(timeout)?)
     }
 
     fn is_ready(&self) -> bool {
@@ -269,17 +281,24 @@ impl Source for FifoReader {
     }
 
     fn turn(&mut self, slots: &mut Slots) -> Result<Turn> {
-        let error = match self.reader.turn(slots)? {
-            Turn::Closed => Error::all_closed(),
-            Turn::Failed(error) => error,
-            turn => return Ok(turn),
+        let error = match self.reader.turn(slots) {
+            Ok(Turn::Closed) => Error::all_closed(),
+            Ok(Turn::Failed(error)) => error,
+            // If the length was nonsense, skipping it would swallow the next sender's frames too.
+            Err(error) if error.kind() == ErrorKind::TooLarge => {
+                mark_unfinished(&self.anchor, true);
+                return Err(error);
+            }
+            turn => return turn,
         };
-        self.state = if self.reader.has_ended() { State::Spent } else { State::Discarding };
-        mark_unfinished(&self.anchor, self.state == State::Discarding);
+        self.state = State::Spent;
+        mark_unfinished(&self.anchor, false);
         Err(error)
     }
 
     fn close(&mut self) {
+        // The file goes first, or the next receiver could lock one that is about to go.
+        self.file = None;
         let _ = lease::share(&self.anchor, false);
     }
 }

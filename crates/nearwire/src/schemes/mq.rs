@@ -111,8 +111,11 @@ impl Mechanism for Mq {
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
         let (name, options) = (name(address)?, &address.options);
         let (queue, created) = open_or_create(&name, OFlags::RDONLY, options)?;
-        let queue =
-            Queue { to_remove: (created && !options.keep).then_some(name), ..Queue::new(queue)? };
+        let queue = Queue {
+            named: Some(Tick::STALE),
+            to_remove: (created && !options.keep).then_some(name),
+            ..Queue::new(queue)?
+        };
         Ok(Gather::one(Box::new(Reader::new(queue, options)), options))
     }
 }
@@ -121,7 +124,7 @@ struct Queue {
     fd: OwnedFd,
     message_size: usize,
     buffer: Vec<u8>,
-    /// For a sender to a name: when the queue was last seen to have it.
+    /// For a queue opened by name: when the queue was last seen to have it.
     named: Option<Tick>,
     to_remove: Option<CString>,
 }
@@ -130,6 +133,10 @@ impl Queue {
     fn new(fd: OwnedFd) -> Result<Self> {
         let message_size = mq::attributes(&fd).doing("examine the queue")?.message_size;
         Ok(Self { fd, message_size, buffer: Vec::new(), named: None, to_remove: None })
+    }
+
+    fn wait(&self, block: bool) -> Option<Duration> {
+        if block { self.named.map(|_| RECHECK) } else { Some(Duration::ZERO) }
     }
 
     /// A removed queue still takes messages, which no new receiver could reach.
@@ -161,7 +168,7 @@ impl Medium for Queue {
             }
             self.named = Some(Tick::now());
         }
-        let wait = if block { self.named.map(|_| RECHECK) } else { Some(Duration::ZERO) };
+        let wait = self.wait(block);
         if let [whole] = parts {
             return mq::send(&self.fd, whole, tag, wait);
         }
@@ -172,7 +179,11 @@ impl Medium for Queue {
 
     fn get(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
         self.buffer.resize(self.message_size, 0);
-        let (len, priority) = mq::receive(&self.fd, &mut self.buffer, block)?;
+        let wait = self.wait(block);
+        let (len, priority) = match mq::receive(&self.fd, &mut self.buffer, wait) {
+            Err(Errno::AGAIN) if self.named.is_some() && self.is_removed() => Err(Errno::IDRM),
+            received => received,
+        }?;
         Ok(Some((priority.try_into().unwrap_or(u8::MAX), Received::bare(len))))
     }
 

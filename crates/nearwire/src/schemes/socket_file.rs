@@ -64,6 +64,10 @@ fn with_address(
 /// Gives `socket` the address's name, in place of a socket file that nobody uses.
 pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
     let name = address.name();
+    if name.starts_with('@') && address.text.to_ascii_lowercase().contains("mode=") {
+        let error = Error::new(ErrorKind::Unsupported, "an abstract name has no permissions");
+        return Err(error.remedy("use a path, or drop ?mode"));
+    }
     let bind = || with_address(name, |address| rustix::net::bind(socket, address));
     // The file takes its mode from the socket, so it is never open to others too early.
     fs::fchmod(socket, Mode::RUSR | Mode::WUSR).doing("set a socket's mode")?;

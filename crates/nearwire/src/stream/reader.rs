@@ -53,11 +53,6 @@ impl Reader {
         }
     }
 
-    /// Whether the stream's end has been read.
-    pub fn has_ended(&self) -> bool {
-        self.end.is_some()
-    }
-
     fn ending(&self) -> Result<()> {
         match &self.conduit {
             // Only on a network can a reset take bytes that were on their way here.
@@ -99,8 +94,7 @@ impl Source for Reader {
                 self.fds.extend(read.fds.into_iter().take(room).map(|fd| (self.offset, fd)));
             }
             Ok(_) | Err(Errno::CONNRESET) => {
-                self.decoder.finish();
-                self.end = Some(self.ending());
+                self.end = Some(self.ending().inspect(|()| self.decoder.finish()));
             }
             Err(errno) => {
                 self.end = Some(Err(Error::new(
@@ -128,9 +122,17 @@ impl Source for Reader {
             (Ok(None), Some(Ok(()))) => return Ok(Turn::Failed(Error::cut_short())),
             (Err(frame::Error::OutOfMemory), _) => return Err(Error::of(ErrorKind::Exhausted)),
             (Err(frame::Error::TooLarge { announced }), _) => {
-                let remedy =
-                    "that sender was dropped; raise ?max_message here, or check its ?framing";
-                return Ok(Turn::Failed(Limit { bytes: self.limit, remedy }.error(announced)));
+                let error = |remedy| Limit { bytes: self.limit, remedy }.error(announced);
+                // A pipe cannot drop one of its senders.
+                if let Conduit::Pipe { .. } = self.conduit {
+                    self.decoder.skip();
+                    return Err(error(
+                        "it was skipped; raise ?max_message here, or check the sender's ?framing",
+                    ));
+                }
+                return Ok(Turn::Failed(error(
+                    "that sender was dropped; raise ?max_message here, or check its ?framing",
+                )));
             }
         };
         let _ = self.decoder.next_frame();

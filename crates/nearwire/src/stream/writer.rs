@@ -160,6 +160,7 @@ impl Outgoing for Writer {
             }
             self.flushed = 0;
             self.pending.clear();
+            self.out.broken = result.clone().err();
             return result;
         }
         Ok(())

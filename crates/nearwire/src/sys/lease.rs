@@ -1,10 +1,10 @@
 //! Locks on single bytes of a file, which tell other processes that their holder is alive.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::fs::OFlags;
+use rustix::fs::{FsWord, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
@@ -15,6 +15,9 @@ use crate::error::Doing;
 
 /// How long a lock can outlast its holder, in a child that another thread is just starting.
 pub const HANDOVER: Duration = Duration::from_millis(100);
+
+/// The last byte that a [`Lease`] may be for. The one after it is never locked.
+pub const BYTES: u64 = i64::MAX as u64 / 2;
 
 fn call(
     file: impl AsFd,
@@ -47,26 +50,51 @@ pub fn share(file: impl AsFd, hold: bool) -> Result<()> {
 
 /// An exclusive lock that ends with this value or its process, and that no forked child keeps.
 ///
-/// It belongs to an open file that only a mapping refers to, and forks leave that mapping out.
+/// It belongs to an open file that only a mapping refers to, and forks leave that mapping out. On
+/// overlayfs a mapping refers to the file underneath instead. There a descriptor holds the lock,
+/// and a killed holder's forked child keeps it.
 #[derive(Debug)]
 pub struct Lease {
     mapping: Option<Mapping>,
+    descriptor: Option<(OwnedFd, u64)>,
     origin: Origin,
 }
 
 impl Lease {
     /// `None` if another holds it.
     pub fn take(file: impl AsFd, byte: u64) -> Result<Option<Self>> {
-        let own = super::reopen(file, OFlags::RDWR | OFlags::CLOEXEC)?;
-        match call(&own, libc::F_OFD_SETLK, libc::F_WRLCK, byte) {
-            Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
-            locked => locked.doing("lock")?,
-        };
+        let Some(own) = lock(&file, byte)? else { return Ok(None) };
+        // A byte that nobody else would lock shows whether the locks outlast the descriptor.
+        let witness = BYTES + 2 + super::random() % (BYTES / 2);
+        call(&own, libc::F_OFD_SETLK, libc::F_WRLCK, witness).doing("lock")?;
         let mapping = Mapping::new(Some(own.as_fd()), 1, false)?;
         // SAFETY: the mapping is never read, and a child never unmaps what it did not get.
         unsafe { madvise(mapping.at(0, 1).cast(), 1, Advice::LinuxDontFork) }
             .doing("keep a lock from forks")?;
-        Ok(Some(Self { mapping: Some(mapping), origin: Origin::here() }))
+        let mut lease = Self { mapping: Some(mapping), descriptor: None, origin: Origin::here() };
+        // A child that another thread is starting could make the witness lie, so the usual case is
+        // settled by name.
+        if rustix::fs::fstatfs(&own)
+            .is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC as FsWord)
+        {
+            lease.descriptor = Some((own, byte));
+            return Ok(Some(lease));
+        }
+        drop(own);
+        if !is_held(&file, witness)? {
+            let Some(own) = lock(&file, byte)? else { return Ok(None) };
+            lease.descriptor = Some((own, byte));
+        }
+        Ok(Some(lease))
+    }
+}
+
+/// A new open file that holds the lock, unless another does.
+fn lock(file: impl AsFd, byte: u64) -> Result<Option<OwnedFd>> {
+    let own = super::reopen(file, OFlags::RDWR | OFlags::CLOEXEC)?;
+    match call(&own, libc::F_OFD_SETLK, libc::F_WRLCK, byte) {
+        Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
+        locked => locked.map(|_| Some(own)).doing("lock"),
     }
 }
 
@@ -74,6 +102,8 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if !self.origin.is_here() {
             std::mem::forget(self.mapping.take());
+        } else if let Some((own, byte)) = &self.descriptor {
+            let _ = call(own, libc::F_OFD_SETLK, libc::F_UNLCK, *byte);
         }
     }
 }

@@ -74,10 +74,14 @@ pub fn send(
 }
 
 /// Gives the message's length and priority.
-pub fn receive(queue: &OwnedFd, buffer: &mut [u8], block: bool) -> Result<(usize, u32), Errno> {
-    let (now, mut priority) = (moment(Duration::ZERO), 0);
+pub fn receive(
+    queue: &OwnedFd,
+    buffer: &mut [u8],
+    wait: Option<Duration>,
+) -> Result<(usize, u32), Errno> {
+    let (until, mut priority) = (wait.map(moment), 0);
     let (start, until) =
-        (buffer.as_mut_ptr().cast(), if block { ptr::null() } else { &raw const now });
+        (buffer.as_mut_ptr().cast(), until.as_ref().map_or(ptr::null(), ptr::from_ref));
     // SAFETY: the call writes within the buffer, and one priority.
     let len = unsafe {
         libc::mq_timedreceive(queue.as_raw_fd(), start, buffer.len(), &raw mut priority, until)

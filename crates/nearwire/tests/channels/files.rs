@@ -91,18 +91,20 @@ fn a_queue_resumes_at_the_oldest_message_that_was_not_dropped() {
         say("handling");
         await_cue();
     });
-    let name = Name::new("file");
-    Sender::open(&name).unwrap().send_batch(&["a", "b", "c", "d"]).unwrap();
-    let mut receiver = receiver.start(&name);
-    receiver.hear();
-    assert_eq!(kind(Receiver::open(&name)), InUse);
-    receiver.kill();
-    // Each of these outlives its receiver.
-    for expected in [b"b", b"c", b"d"] {
-        let message = Receiver::open(&name).unwrap().recv().unwrap();
-        assert_eq!(&*message, expected);
-    }
-    assert_eq!(contents(&name), (vec![], None));
+    alone(|| {
+        let name = Name::new("file");
+        Sender::open(&name).unwrap().send_batch(&["a", "b", "c", "d"]).unwrap();
+        let mut receiver = receiver.start(&name);
+        receiver.hear();
+        assert_eq!(kind(Receiver::open(&name)), InUse);
+        receiver.kill();
+        // Each of these outlives its receiver.
+        for expected in [b"b", b"c", b"d"] {
+            let message = Receiver::open(&name).unwrap().recv().unwrap();
+            assert_eq!(&*message, expected);
+        }
+        assert_eq!(contents(&name), (vec![], None));
+    });
 }
 
 #[test]
@@ -196,4 +198,31 @@ fn with_sync_the_record_is_on_disk_before_the_tail_and_a_failure_is_reported() {
         let argument = format!("{stored} {}", name.with("sync&capacity=4KiB"));
         Actor::start(&mut sender.wrapped(&refusing("msync", failing), &argument)).succeeds();
     }
+}
+
+#[test]
+#[cfg(feature = "serde")]
+fn a_decoded_value_is_released_only_by_the_next_receive() {
+    let (mut tx, mut rx) = nearwire::channel("file").unwrap();
+    tx.send_value(&7).unwrap();
+    assert_eq!(rx.recv_value::<u8>().unwrap(), 7);
+    assert_eq!(kind(tx.drain_timeout(std::time::Duration::ZERO)), TimedOut);
+    assert!(rx.try_recv().unwrap().is_none());
+    tx.drain_timeout(PATIENCE).unwrap();
+}
+
+#[test]
+fn a_queue_on_overlayfs_has_one_receiver() {
+    let tenant = role(|_| {
+        let rx = Receiver::open("file:///dev/shm/root/queue").unwrap();
+        assert_eq!(kind(Receiver::open(rx.address())), InUse);
+        drop(rx);
+        Receiver::open("file:///dev/shm/root/queue").unwrap();
+    });
+    let script = r#"mount -t tmpfs tmpfs /dev/shm && cd /dev/shm && mkdir low up work root &&
+        mount -t overlay -o lowerdir=low,upperdir=up,workdir=work overlay root && exec "$0" "$@""#;
+    Actor::start(
+        &mut tenant.wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script], ""),
+    )
+    .succeeds();
 }

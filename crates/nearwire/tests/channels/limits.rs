@@ -247,3 +247,30 @@ fn a_peer_without_membarrier_loses_no_wake_up() {
     drop(tx);
     echo.succeeds();
 }
+
+#[test]
+fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
+    let pair = role(|address| {
+        let (mut tx, mut rx) = channel(address).unwrap();
+        say("start");
+        for _ in 0..1000 {
+            tx.send(&[0; 1032]).unwrap();
+            rx.recv().unwrap();
+        }
+        say("end");
+    });
+    for scheme in schemes(|can| can.name != "shm") {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let strace = ["strace", "-f", "-o", log.path().to_str().unwrap()];
+        Actor::start(&mut pair.wrapped(&strace, scheme)).succeeds();
+        let log = std::fs::read_to_string(&log).unwrap();
+        let (_, traced) = log.split_once("said: start").unwrap();
+        let (traced, _) = traced.split_once("said: end").unwrap();
+        // Without RWF_NOSIGNAL a pipe masks the signal, and some machines have no clock in the vDSO.
+        let aside = ["sigprocmask", "clock_gettime", "resumed"];
+        let calls =
+            traced.lines().filter(|line| !aside.iter().any(|word| line.contains(word))).count();
+        let expected = if scheme == "file" { 0 } else { 2000 };
+        assert!((expected..expected + 30).contains(&calls), "{scheme}: {calls} calls");
+    }
+}

@@ -115,3 +115,19 @@ fn a_sender_that_waits_on_a_full_queue_learns_that_it_was_removed() {
         }
     }
 }
+
+#[test]
+fn a_second_receiver_learns_that_the_queue_was_removed() {
+    for scheme in schemes(|can| can.many_receivers) {
+        for timed in [true, false] {
+            let name = Name::new(scheme);
+            let [creator, mut second] = [(); 2].map(|()| Receiver::open(&name).unwrap());
+            let waiting =
+                std::thread::spawn(
+                    move || if timed { failure(&mut second) } else { kind(second.recv()) },
+                );
+            drop(creator);
+            assert_eq!(waiting.join().unwrap(), Closed);
+        }
+    }
+}

@@ -54,6 +54,7 @@ fn an_abstract_name_has_one_owner() {
     let address = format!("unix://@nearwire-test-{}", std::process::id());
     let mut rx = Receiver::open(&address).unwrap();
     assert_eq!(kind(Receiver::open(&address)), InUse);
+    assert_eq!(kind(Receiver::open(format!("{address}?mode=600"))), Unsupported);
     Sender::open(&address).unwrap().send(b"abstract").unwrap();
     assert_eq!(next(&mut rx), b"abstract");
 }
@@ -127,7 +128,7 @@ fn a_fifo_goes_on_after_a_sender_that_wrote_nonsense() {
     drop(stranger);
     let address = name.with("connect_timeout=60s");
     let sender = std::thread::spawn(move || Sender::open(address)?.send(b"sense"));
-    assert_eq!(next(&mut rx), b"sense");
+    assert_eq!((failure(&mut rx), next(&mut rx)), (Closed, b"sense".to_vec()));
     sender.join().unwrap().unwrap();
 }
 
@@ -138,4 +139,48 @@ fn a_fifo_that_was_there_or_is_kept_stays() {
         drop(Receiver::open(name.with(options)).unwrap());
         assert!(std::fs::exists(name.place()).unwrap());
     }
+}
+
+#[test]
+fn a_fifo_skips_just_the_message_that_is_too_large() {
+    for framing in ["frames", "lines"] {
+        let name = Name::new("fifo");
+        let mut rx =
+            Receiver::open(name.with(&format!("max_message=4&framing={framing}"))).unwrap();
+        for size in [5, 300, 20_000] {
+            Sender::open(name.with(&format!("framing={framing}")))
+                .unwrap()
+                .send_batch(&[&vec![1; size][..], b"next"])
+                .unwrap();
+        }
+        (0..3).for_each(|_| {
+            assert_eq!((failure(&mut rx), next(&mut rx)), (TooLarge, b"next".to_vec()))
+        });
+    }
+}
+
+#[test]
+fn a_new_receiver_never_starts_in_the_middle_of_a_fifos_frame() {
+    let name = Name::new("fifo");
+    let mut rx = Receiver::open(name.with("keep")).unwrap();
+    let mut tx = Sender::open(&name).unwrap();
+    tx.send_batch(&[[1; 100]; 100]).unwrap();
+    next(&mut rx);
+    drop(rx);
+    assert!(Receiver::open(&name).unwrap_err().to_string().contains("close that sender first"));
+}
+
+#[test]
+fn closing_tcp_with_replies_unread_loses_nothing_that_was_sent() {
+    let name = Name::new("tcp");
+    let mut listener = nearwire::listen(&name).unwrap();
+    let (mut tx, unread) = nearwire::connect(&name).unwrap();
+    let (mut replies, mut rx) = listener.accept().unwrap();
+    replies.send(b"unread").and_then(|()| replies.drain()).unwrap();
+    let sender = std::thread::spawn(move || {
+        tx.send(&pattern(1, 30 << 20)).unwrap();
+        drop((tx, unread));
+    });
+    assert!(next(&mut rx) == pattern(1, 30 << 20));
+    sender.join().unwrap();
 }
