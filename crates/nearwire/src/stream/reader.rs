@@ -17,7 +17,8 @@ use crate::sys::poller::poll_one;
 use crate::sys::socket::MOST_FDS;
 use crate::{Error, ErrorKind, Result, Scheme};
 
-const HEAD_START: Duration = Duration::from_micros(10);
+/// Any longer, and a pipe frees and allocates pages in place of reusing two.
+const HEAD_START: Duration = Duration::from_micros(2);
 
 #[derive(Debug)]
 pub struct Reader {
@@ -74,7 +75,7 @@ impl Source for Reader {
             poll_one(&self.conduit, PollFlags::IN, timeout)?;
         }
         // A reader at a streaming writer's heels keeps falling asleep, and the writer pays for each
-        // wake-up. Letting it get ahead takes about as long as one of those.
+        // wake-up. Letting it get ahead takes less time than one of those.
         if timeout.is_none() && self.taken > 1 && self.decoder.buffered() == 0 {
             let start = Instant::now();
             while start.elapsed() < HEAD_START {
