@@ -90,9 +90,10 @@ fn connect(job: &Job) -> Result<[c_int; 4]> {
                 Ok(queue)
             }
         }),
-        // SAFETY: the call takes no memory.
         "sysv" => queues(&|| {
-            Ok(checked(unsafe { libc::msgget(libc::IPC_PRIVATE, 0o600) } as isize)? as c_int)
+            // SAFETY: the call takes no memory.
+            let id = unsafe { libc::msgget(libc::IPC_PRIVATE, 0o600) };
+            checked(id as isize).map(|_| id)
         }),
         other => bail!("there is no bare {other}"),
     }
