@@ -1,7 +1,6 @@
 //! A listening socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
@@ -11,7 +10,7 @@ use crate::end::{Rx, Tx};
 use crate::error::Doing;
 use crate::options::Options;
 use crate::schemes::SocketFile;
-use crate::sys::poller::poll_one;
+use crate::sys::poller::{is_readable, poll_one};
 use crate::sys::socket;
 use crate::wired::Socket;
 use crate::{Error, ErrorKind, Result};
@@ -31,8 +30,7 @@ impl Acceptor {
     }
 
     pub fn has_callers(&self) -> bool {
-        poll_one(&self.socket, PollFlags::IN, Some(Duration::ZERO))
-            .is_ok_and(|events| !events.is_empty())
+        is_readable(&self.socket).unwrap_or(false)
     }
 
     pub fn try_accept(&self) -> Result<Option<OwnedFd>> {

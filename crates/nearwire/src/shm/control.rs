@@ -11,7 +11,7 @@ use rustix::process::{Pid, getpid};
 
 use super::layout::{VERSION, packet};
 use crate::deadline::{Backoff, Deadline, retry};
-use crate::sys::poller::{Poller, poll, poll_one};
+use crate::sys::poller::{Poller, is_readable, poll, poll_one};
 use crate::sys::process::{Process, peer_pid};
 use crate::sys::socket;
 use crate::{Error, ErrorKind, Result};
@@ -146,9 +146,7 @@ impl Control {
 
     pub fn process_ended(&self) -> Result<bool> {
         Ok(match &self.process {
-            Process::Watched(pidfd) => {
-                !poll_one(pidfd, PollFlags::IN, Some(Duration::ZERO))?.is_empty()
-            }
+            Process::Watched(pidfd) => is_readable(pidfd)?,
             Process::Unwatched => false,
             Process::Dead => true,
         })
@@ -295,8 +293,7 @@ impl Control {
     /// The parcel that the current record asks for. It was sent before the record was published.
     pub fn parcel(&mut self, watcher: Watcher<'_>) -> Result<&mut Option<Vec<OwnedFd>>> {
         while self.parcel.is_none() {
-            let waiting = poll_one(&self.socket, PollFlags::IN, Some(Duration::ZERO))?;
-            if waiting.is_empty() || self.gone {
+            if !is_readable(&self.socket)? || self.gone {
                 return Err(Error::corrupt("record of passed descriptors"));
             }
             self.hear(false, watcher)?;

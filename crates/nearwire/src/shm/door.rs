@@ -1,9 +1,7 @@
 //! The owner's side of a name: takes connections in and reads their offers.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
-use rustix::event::PollFlags;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::Shutdown;
 
@@ -13,7 +11,7 @@ use super::layout::{RECEIVER, SENDER};
 use super::name::{Claim, Name};
 use crate::error::Doing;
 use crate::options::Options;
-use crate::sys::poller::{Poller, poll_one};
+use crate::sys::poller::{Poller, is_readable};
 use crate::sys::socket;
 use crate::{Address, ErrorKind, Result};
 
@@ -93,7 +91,7 @@ impl Door {
     }
 
     fn accept(&mut self) -> Result<bool> {
-        if poll_one(&self.listener, PollFlags::IN, Some(Duration::ZERO))?.is_empty() {
+        if !is_readable(&self.listener)? {
             return Ok(false);
         }
         // A caller that cannot be seen through stays in the kernel's queue. That also leaves one

@@ -76,6 +76,14 @@ pub fn reserve(file: impl AsFd, len: usize) -> Result<(), Errno> {
     })
 }
 
+/// The result of a queue call, where `would_wait` is that call's own word for `EAGAIN`.
+fn queue_result(result: isize, would_wait: Errno) -> Result<usize, Errno> {
+    usize::try_from(result).map_err(|_| match last_errno() {
+        errno if errno == would_wait => Errno::AGAIN,
+        errno => errno,
+    })
+}
+
 /// The error of the last call made through libc.
 fn last_errno() -> Errno {
     Errno::from_raw_os_error(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))

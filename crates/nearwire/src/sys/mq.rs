@@ -16,10 +16,7 @@ pub struct Attributes {
 }
 
 fn check(result: isize) -> Result<usize, Errno> {
-    usize::try_from(result).map_err(|_| match super::last_errno() {
-        Errno::TIMEDOUT => Errno::AGAIN,
-        errno => errno,
-    })
+    super::queue_result(result, Errno::TIMEDOUT)
 }
 
 /// Opens a queue. One that this creates is private, and has `depth` messages of `size` bytes.

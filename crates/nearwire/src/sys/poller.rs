@@ -29,6 +29,11 @@ pub fn poll_one(fd: impl AsFd, flags: PollFlags, timeout: Option<Duration>) -> R
     Ok(fds[0].revents())
 }
 
+/// Whether a read would find something now: data, a caller, an end or an error.
+pub fn is_readable(fd: impl AsFd) -> Result<bool> {
+    Ok(!poll_one(fd, PollFlags::IN, Some(Duration::ZERO))?.is_empty())
+}
+
 /// Caps a timeout at a day, which every kernel interface can express.
 fn timespec(timeout: Duration) -> Timespec {
     Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos() as _ }

@@ -8,10 +8,7 @@ use rustix::io::Errno;
 pub const TYPE: usize = size_of::<c_long>();
 
 fn check(result: isize) -> Result<usize, Errno> {
-    usize::try_from(result).map_err(|_| match super::last_errno() {
-        Errno::NOMSG => Errno::AGAIN,
-        errno => errno,
-    })
+    super::queue_result(result, Errno::NOMSG)
 }
 
 /// Finds a queue, or with a `mode`, creates one that must be new. Key 0 is always new.
