@@ -55,7 +55,8 @@ pub(crate) struct Options {
     pub memory: Memory,
     pub copy: bool,
     pub framing: Framing,
-    pub mode: Mode,
+    /// `None` unless it was given.
+    pub mode: Option<Mode>,
     pub chunk: bool,
     pub keep: bool,
     pub shared: bool,
@@ -82,7 +83,7 @@ impl Options {
             memory: Memory::Memfd,
             copy: false,
             framing: Framing::Frames,
-            mode: Mode::RUSR | Mode::WUSR,
+            mode: None,
             chunk: false,
             keep: false,
             shared: false,
@@ -91,6 +92,11 @@ impl Options {
             chosen_type: None,
             sized: false,
         }
+    }
+
+    /// The permissions of what this end creates.
+    pub fn permissions(&self) -> Mode {
+        self.mode.unwrap_or(Mode::RUSR | Mode::WUSR)
     }
 
     /// The size of record that the kernel should be asked for, if not its default.
@@ -123,9 +129,8 @@ impl Options {
                 let bits = u32::from_str_radix(value.trim_start_matches("0o"), 8)
                     .ok()
                     .filter(|&bits| bits <= 0o777);
-                self.mode = Mode::from_raw_mode(
-                    bits.ok_or(format!("{value:?} is not a mode such as 600 or 660"))?,
-                );
+                let bits = bits.ok_or(format!("{value:?} is not a mode such as 600 or 660"))?;
+                self.mode = Some(Mode::from_raw_mode(bits));
             }
             "chunk" => self.chunk = choose(value, &SWITCHES)?,
             "keep" => self.keep = choose(value, &SWITCHES)?,

@@ -72,7 +72,7 @@ impl Draft {
         };
         let draft =
             Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
-        fs::fchmod(&draft.file, options.mode).doing("set the queue's mode")?;
+        fs::fchmod(&draft.file, options.permissions()).doing("set the queue's mode")?;
         let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
         let reserved = match sys::reserve(&draft.file, len) {
             Err(Errno::OPNOTSUPP) => (0..len as u64)

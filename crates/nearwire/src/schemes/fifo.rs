@@ -141,7 +141,7 @@ fn claim(path: &Path, options: &Options) -> Result<(OwnedFd, Option<SocketFile>)
         made => Some(made.doing("create the FIFO").and_then(|()| SocketFile::new(path))?),
     };
     if created.is_some() {
-        fs::chmod(path, options.mode).doing("set the FIFO's mode")?;
+        fs::chmod(path, options.permissions()).doing("set the FIFO's mode")?;
     }
     let anchor = open(path, OFlags::RDONLY)?.ok_or(Error::of(ErrorKind::InUse))?;
     // The last receiver may have left in mid-frame, and a sender keeps the rest in the pipe.

@@ -56,7 +56,7 @@ fn create(name: &CStr, access: OFlags, options: &Options) -> Result<Option<Owned
     let failed =
         |errno| Error::os(format!("create a queue of {depth} messages of {size} bytes"), errno);
     match mq::open(name, access | OFlags::CREATE | OFlags::EXCL, (depth, size.max(1))) {
-        Ok(queue) => fs::fchmod(&queue, options.mode).map(|()| Some(queue)).doing("set the queue's mode"),
+        Ok(queue) => fs::fchmod(&queue, options.permissions()).map(|()| Some(queue)).doing("set the queue's mode"),
         Err(Errno::EXIST) => Ok(None),
         Err(errno @ (Errno::INVAL | Errno::OVERFLOW)) => Err(failed(errno).remedy(format!(
             "lower ?depth or ?max_message, or raise fs.mqueue.msg_max ({most_depth}) or fs.mqueue.msgsize_max ({most_size})"

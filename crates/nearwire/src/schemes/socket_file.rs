@@ -14,7 +14,8 @@ use crate::sys::fork::Origin;
 use crate::sys::socket;
 use crate::{Address, Error, ErrorKind, Result};
 
-/// A socket or FIFO in the file system. Dropping it removes that file, and no other that has taken its path.
+/// A socket or FIFO in the file system. Dropping it removes that file, and no other that has taken
+/// its path.
 #[derive(Debug)]
 pub struct SocketFile {
     path: PathBuf,
@@ -64,7 +65,7 @@ fn with_address(
 /// Gives `socket` the address's name, in place of a socket file that nobody uses.
 pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
     let name = address.name();
-    if name.starts_with('@') && address.text.to_ascii_lowercase().contains("mode=") {
+    if name.starts_with('@') && address.options.mode.is_some() {
         let error = Error::new(ErrorKind::Unsupported, "an abstract name has no permissions");
         return Err(error.remedy("use a path, or drop ?mode"));
     }
@@ -85,7 +86,7 @@ pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
         bound.doing("bind the path")?;
     }
     let file = SocketFile::new(&path)?;
-    fs::chmod(&path, address.options.mode).doing("set the socket's mode")?;
+    fs::chmod(&path, address.options.permissions()).doing("set the socket's mode")?;
     Ok(Some(file))
 }
 

@@ -45,7 +45,7 @@ fn find(key: i32) -> Result<Option<c_int>> {
 /// Also says whether the queue is new.
 fn find_or_create(key: i32, options: &Options) -> Result<(c_int, bool)> {
     loop {
-        match sysv::get(key, Some(options.mode.bits())) {
+        match sysv::get(key, Some(options.permissions().bits())) {
             Ok(id) => return Ok((id, true)),
             Err(Errno::EXIST) => {}
             Err(errno) => {

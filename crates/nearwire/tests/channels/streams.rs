@@ -51,7 +51,7 @@ fn a_frame_cut_short_by_a_timeout_is_finished_later() {
 
 #[test]
 fn an_abstract_name_has_one_owner() {
-    let address = format!("unix://@nearwire-test-{}", std::process::id());
+    let address = format!("unix://@nearwire-test-mode={}", std::process::id());
     let mut rx = Receiver::open(&address).unwrap();
     assert_eq!(kind(Receiver::open(&address)), InUse);
     assert_eq!(kind(Receiver::open(format!("{address}?mode=600"))), Unsupported);
