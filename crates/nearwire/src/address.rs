@@ -136,6 +136,16 @@ impl Address {
             .at(&address.text, call))
     }
 
+    /// Parses the address of a topic or a service.
+    pub(crate) fn pattern(text: &str) -> Result<Self> {
+        let address = Self::named(text, "open")?;
+        if address.scheme() == Scheme::Shm {
+            return Ok(address);
+        }
+        let error = Error::new(ErrorKind::Unsupported, "this scheme has no topics or services");
+        Err(error.at(&address.text, "open"))
+    }
+
     /// Parses the address of a call that opens a name.
     pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
         let address = Self::parse(text)?;

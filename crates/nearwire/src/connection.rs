@@ -1,12 +1,15 @@
 //! Two-way connections to a name.
 
 use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::acceptor::Acceptor;
 use crate::deadline::Deadline;
+use crate::error::unless_timed_out;
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
+use crate::waiting::{Fetch, Nap, Watched, waitable};
 use crate::wired::Socket;
 use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, shm};
 
@@ -14,11 +17,12 @@ use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, shm};
 pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
     let mut address = Address::two_way(address.as_ref(), "listen")?;
     let flavour = match mechanism(address.scheme()) {
-        None => shm::Door::open(&address, true).map(Flavour::Shm),
+        None => shm::listen(&address).map(|door| Flavour::Shm(door.into())),
         Some(mechanism) => mechanism.listen(&mut address).map(Flavour::Socket),
     };
     let flavour = flavour.map_err(|error| error.at(&address.text, "listen"))?;
-    Ok(Listener { flavour, origin: Origin::here(), address })
+    let watched = Watched::new(Entrance { flavour, address: address.clone() });
+    Ok(Listener { watched, origin: Origin::here(), address })
 }
 
 /// Connects to a name on which someone listens, or will within 5 seconds (`?connect_timeout`). It
@@ -51,13 +55,43 @@ pub(crate) fn not_found(address: &Address) -> Error {
 
 /// The owner of a name, made by [`listen`]. Dropping it frees the name; accepted ends live on.
 pub struct Listener {
-    flavour: Flavour,
+    pub(crate) watched: Watched<Entrance>,
     origin: Origin,
     address: Address,
 }
 
+waitable!(Listener, origin);
+
+pub(crate) struct Entrance {
+    flavour: Flavour,
+    address: Address,
+}
+
+impl Fetch for Entrance {
+    type Item = (Sender, Receiver);
+
+    fn fetch(&mut self, deadline: &mut Deadline) -> Result<Self::Item> {
+        let (address, options) = (&self.address, &self.address.options);
+        match &mut self.flavour {
+            Flavour::Shm(door) => {
+                shm::accept(door, options, deadline).map(|ends| handles(ends, address))
+            }
+            Flavour::Socket(acceptor) => {
+                acceptor.accept(options, deadline).map(|ends| handles(ends, address))
+            }
+        }
+    }
+
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        Some(Nap::on([match &self.flavour {
+            Flavour::Shm(door) => door.as_fd(),
+            Flavour::Socket(acceptor) => acceptor.as_fd(),
+        }]))
+    }
+}
+
 enum Flavour {
-    Shm(shm::Door),
+    Shm(Box<shm::Door>),
     Socket(Acceptor),
 }
 
@@ -74,10 +108,7 @@ impl Listener {
 
     /// Takes the next connection if one is waiting.
     pub fn try_accept(&mut self) -> Result<Option<(Sender, Receiver)>> {
-        match self.admit("try_accept", Deadline::Now) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
-            accepted => accepted.map(Some),
-        }
+        unless_timed_out(self.admit("try_accept", Deadline::Now))
     }
 
     /// Waits for the next connection, or fails with [`ErrorKind::TimedOut`] after `timeout`.
@@ -85,24 +116,23 @@ impl Listener {
         self.admit("accept_timeout", Deadline::In(timeout))
     }
 
+    /// A descriptor for another event loop. It is readable until
+    /// [`try_accept`](Self::try_accept) gives `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        let descriptor = self.origin.check().and_then(|()| self.watched.descriptor());
+        descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
+    }
+
     fn admit(&mut self, call: &'static str, mut deadline: Deadline) -> Result<(Sender, Receiver)> {
-        let (address, options) = (&self.address, &self.address.options);
-        let ends = self.origin.check().and_then(|()| match &mut self.flavour {
-            Flavour::Shm(door) => {
-                shm::accept(door, options, &mut deadline).map(|ends| handles(ends, address))
-            }
-            Flavour::Socket(acceptor) => {
-                acceptor.accept(options, &mut deadline).map(|ends| handles(ends, address))
-            }
-        });
-        ends.map_err(|error| error.at(&address.text, call))
+        let ends = self.origin.check().and_then(|()| self.watched.take(&mut deadline));
+        ends.map_err(|error| error.at(&self.address.text, call))
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         if self.origin.is_here() {
-            match &mut self.flavour {
+            match &mut self.watched.end.flavour {
                 Flavour::Shm(door) => door.close(),
                 Flavour::Socket(acceptor) => acceptor.close(),
             }

@@ -7,6 +7,7 @@ use nearwire_wire::units::format_count;
 use crate::deadline::Deadline;
 use crate::message::Slots;
 use crate::options::Options;
+use crate::waiting::Nap;
 use crate::{Error, ErrorKind, Message, Result};
 
 pub type Tx = Box<dyn Outgoing>;
@@ -23,6 +24,12 @@ pub struct Limit {
 impl Limit {
     pub fn of(options: &Options) -> Self {
         Self { bytes: options.max_message, remedy: "split it, or raise ?max_message" }
+    }
+
+    /// The error for a message that a receiver passed over.
+    pub fn skipped(options: &Options, len: usize) -> Error {
+        let remedy = "it was skipped; raise ?max_message here, or give the sender the same limit";
+        Self { bytes: options.max_message, remedy }.error(len as u64)
     }
 
     /// The lower of the two.
@@ -66,6 +73,11 @@ pub trait Outgoing: Send + Sync {
 
     fn drain(&mut self, deadline: Deadline) -> Result<()>;
 
+    /// What turns writable when there may be room, if there is such a thing.
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Leaves cleanly. Only the process that owns the end calls this; a mere drop tells nobody.
     fn close(&mut self) {}
 
@@ -83,6 +95,11 @@ pub trait Incoming: Send + Sync {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message>;
 
     fn senders(&self) -> usize;
+
+    /// What to sleep on after a receive found nothing. `None` if another is worth trying at once.
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        Some(Nap::timed(Nap::RETRY))
+    }
 
     /// As for [`Outgoing::close`].
     fn close(&mut self);
@@ -111,6 +128,9 @@ pub enum Turn {
 pub trait Source: Send + Sync {
     /// What to poll, if this is a connection.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// What to sleep on after a read brought nothing.
+    fn nap(&self) -> Nap<'_>;
 
     /// Reads once, waiting up to `timeout`. True if anything came.
     fn fill(&mut self, timeout: Option<std::time::Duration>) -> Result<bool>;

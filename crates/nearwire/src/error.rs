@@ -27,6 +27,10 @@ pub enum ErrorKind {
     Closed,
     /// The other side died. A receiver gets this after the last message that was sent.
     PeerLost,
+    /// The server answered the call with an error. [`Error::reason`] has its words.
+    Rejected,
+    /// The server dropped the request without answering it.
+    Unanswered,
     /// A `try_` call found no room. Nothing was sent.
     Full,
     /// The timeout passed. Nothing was sent or received.
@@ -63,6 +67,8 @@ impl ErrorKind {
             }
             Self::Closed => ("the other side has closed", "open a new channel to go on"),
             Self::PeerLost => ("the other side died", "restart it, then open a new channel"),
+            Self::Rejected => ("the server answered with an error", ""),
+            Self::Unanswered => ("the server dropped the request without a reply", ""),
             Self::Full => ("the channel is full", "try again later, or use a blocking send"),
             Self::TimedOut => ("timed out", "try again, or allow more time"),
             Self::TooLarge => ("the message is too large", "split it, or raise ?max_message"),
@@ -102,6 +108,7 @@ struct Detail {
     cause: Option<Cow<'static, str>>,
     remedy: Option<Cow<'static, str>>,
     errno: Option<i32>,
+    reason: Option<String>,
 }
 
 impl Error {
@@ -113,6 +120,24 @@ impl Error {
     /// The `errno` of the system call that failed, if one did.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.detail.as_ref()?.errno
+    }
+
+    /// For [`ErrorKind::Rejected`], the server's own words.
+    pub fn reason(&self) -> Option<&str> {
+        self.detail.as_ref()?.reason.as_deref()
+    }
+
+    /// What went wrong, without the place and the way out.
+    pub(crate) fn cause(&self) -> &str {
+        self.detail
+            .as_ref()
+            .and_then(|detail| detail.cause.as_deref())
+            .unwrap_or(self.kind.words().0)
+    }
+
+    pub(crate) fn rejected(reason: String) -> Self {
+        let detail = Detail { reason: Some(reason), ..Detail::default() };
+        Self { kind: ErrorKind::Rejected, place: None, detail: Some(Box::new(detail)) }
     }
 
     pub(crate) fn of(kind: ErrorKind) -> Self {
@@ -136,8 +161,8 @@ impl Error {
             .remedy("a new peer had to be dropped; raise fs.epoll.max_user_watches")
     }
 
-    pub(crate) fn all_closed() -> Self {
-        Self::new(ErrorKind::Closed, "every sender has closed")
+    pub(crate) fn all_closed(peer: &str) -> Self {
+        Self::new(ErrorKind::Closed, format!("every {peer} has closed"))
             .remedy("receive again to wait for new ones")
     }
 
@@ -192,6 +217,7 @@ impl Error {
             cause: Some(format!("cannot {doing}: {errno}").into()),
             remedy: remedy.map(Cow::from),
             errno: Some(errno.raw_os_error()),
+            reason: None,
         };
         Self { kind, place: None, detail: Some(Box::new(detail)) }
     }
@@ -206,6 +232,15 @@ impl Error {
     pub(crate) fn at(mut self, address: &Arc<str>, call: &'static str) -> Self {
         self.place = Some((Arc::clone(address), call));
         self
+    }
+}
+
+/// Turns the outcome of a receive that does not wait into what a `try_` call gives.
+#[inline]
+pub(crate) fn unless_timed_out<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind == ErrorKind::TimedOut => Ok(None),
+        result => result.map(Some),
     }
 }
 
@@ -232,24 +267,31 @@ impl<T> Doing<T> for io::Result<T> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (cause, remedy) = self.kind.words();
+        let (_, remedy) = self.kind.words();
         let detail = self.detail.as_deref();
         if let Some((address, call)) = &self.place {
-            // An address is the user's text, and must not steer the terminal that shows it.
-            for c in address.chars() {
-                if c.is_control() {
-                    write!(f, "{}", c.escape_default())
-                } else {
-                    write!(f, "{c}")
-                }?;
-            }
-            write!(f, ": {call}: ")?;
+            write!(f, "{}: {call}: ", Tame(address))?;
         }
-        f.write_str(detail.and_then(|d| d.cause.as_deref()).unwrap_or(cause))?;
+        f.write_str(self.cause())?;
+        if let Some(reason) = self.reason() {
+            write!(f, ": {}", Tame(reason))?;
+        }
         match detail.and_then(|d| d.remedy.as_deref()).unwrap_or(remedy) {
             "" => Ok(()),
             remedy => write!(f, "\n  {remedy}"),
         }
+    }
+}
+
+/// A user's or a peer's text, which must not steer the terminal that shows it.
+struct Tame<'a>(&'a str);
+
+impl fmt::Display for Tame<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
+        })
     }
 }
 
@@ -277,7 +319,11 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidData | ErrorKind::Corrupt | ErrorKind::Incompatible => {
                 io::ErrorKind::InvalidData
             }
-            ErrorKind::Forked | ErrorKind::Exhausted | ErrorKind::Io => io::ErrorKind::Other,
+            ErrorKind::Rejected
+            | ErrorKind::Unanswered
+            | ErrorKind::Forked
+            | ErrorKind::Exhausted
+            | ErrorKind::Io => io::ErrorKind::Other,
         };
         Self::new(kind, error)
     }

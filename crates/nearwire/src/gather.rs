@@ -1,6 +1,7 @@
 //! A receiver of kernel objects: one, or all the connections to a name, served in turn.
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -13,6 +14,7 @@ use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::Tick;
 use crate::sys::poller::Poller;
+use crate::waiting::Nap;
 use crate::wired::Socket;
 use crate::{Error, ErrorKind, Result, Wait};
 
@@ -105,7 +107,7 @@ impl Gather {
 
     /// Reads from every source that has bytes, and admits new ones. True if anything came.
     fn sweep(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        self.name.iter_mut().try_for_each(|(_, poller)| poller.wait(timeout))?;
+        self.name.iter_mut().try_for_each(|(_, poller)| poller.wait(timeout).map(drop))?;
         self.swept = Tick::now();
         let mut progress = Ok(false);
         while let Some(key) = self.name.as_mut().and_then(|(_, poller)| poller.next_key()) {
@@ -154,7 +156,7 @@ impl Gather {
         };
         if self.owes_closed && !acceptor.has_callers() {
             self.owes_closed = false;
-            return Err(Error::all_closed());
+            return Err(Error::all_closed("sender"));
         }
         Ok(())
     }
@@ -193,6 +195,15 @@ impl Incoming for Gather {
 
     fn senders(&self) -> usize {
         self.sources.iter().filter(|(_, source)| source.fd().is_some()).count()
+    }
+
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        match (&self.name, self.sources.iter().next()) {
+            _ if !self.turns.is_empty() => None,
+            (Some(_), None) if self.owes_closed => None,
+            (Some((_, poller)), _) => Some(Nap::on([poller.as_fd()])),
+            (None, only) => only.map(|(_, source)| source.nap()),
+        }
     }
 
     fn close(&mut self) {

@@ -25,14 +25,21 @@
 //! | Both ways, to a name | [`listen`], [`connect`] |
 //! | One way, between threads or across a fork | [`channel`], [`Token`] |
 //! | Both ways, to a new program | [`spawn`], [`parent`] |
+//! | From any number of publishers to any number of subscribers | [`Publisher`], [`Subscriber`] |
+//! | Calls from many clients, and their replies | [`Server`], [`Client`] |
+//! | The first of several to be ready | [`WaitSet`], or the `tokio` feature |
 //!
 //! An [`Address`] chooses the [`Scheme`] and carries the options: `shm://jobs?wait=spin`.
+
+// Only async code arms an end for sending.
+#![cfg_attr(not(feature = "tokio"), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Nearwire runs on Linux only");
 
 mod acceptor;
 mod address;
+mod client;
 mod connection;
 mod deadline;
 mod end;
@@ -43,33 +50,45 @@ pub mod io;
 mod loan;
 mod message;
 mod options;
+mod publisher;
 mod receiver;
 mod record;
 mod scheme;
 mod schemes;
 mod sender;
+mod server;
 mod shm;
 mod spin;
 mod stall;
 mod stream;
+mod subscriber;
 mod sys;
 mod token;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 #[cfg(feature = "serde")]
 mod typed;
 mod unnamed;
+mod waiting;
 mod wired;
 
 pub use address::Address;
+pub use client::{Call, Client};
 pub use connection::{Listener, connect, listen};
 pub use error::{Error, ErrorKind, Result};
 pub use loan::Loan;
 pub use message::Message;
 pub use options::{Memory, Wait};
+pub use publisher::Publisher;
 pub use receiver::Receiver;
 pub use scheme::{Capabilities, Scheme};
 pub use sender::Sender;
+pub use server::{Request, Server};
+pub use shm::census::{Kind, Status, names};
+pub use subscriber::Subscriber;
 pub use token::Token;
 pub use unnamed::{channel, parent, spawn};
+pub use waiting::{WaitSet, Waitable};
 
 /// The manual's examples compile and run with the tests.
 #[cfg(doctest)]

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use crate::shm::Chunk;
+use crate::{Result, message};
 
 /// A message being written in place. It derefs to its bytes.
 ///
@@ -11,17 +12,41 @@ use crate::shm::Chunk;
 /// an earlier message on this channel left there. Dropped instead of sent, it sends nothing. It
 /// may outlive its sender and move to another thread.
 pub struct Loan {
-    pub(crate) space: Space,
+    space: Space,
     pub(crate) len: usize,
     pub(crate) tag: u8,
 }
 
-pub(crate) enum Space {
+enum Space {
     Shared(Chunk),
     Private(Vec<u8>),
 }
 
 impl Loan {
+    pub(crate) fn shared(chunk: Chunk, len: usize) -> Self {
+        Self { space: Space::Shared(chunk), len, tag: 0 }
+    }
+
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        Ok(Self { space: Space::Private(message::zeroed(len)?), len, tag: 0 })
+    }
+
+    pub(crate) fn chunk(&self) -> Option<&Chunk> {
+        match &self.space {
+            Space::Shared(chunk) => Some(chunk),
+            Space::Private(_) => None,
+        }
+    }
+
+    /// Leaves the loan empty. Limits count lengths, so the chunk keeps no more than that.
+    pub(crate) fn take_chunk(&mut self) -> Option<Chunk> {
+        let len = std::mem::take(&mut self.len);
+        match std::mem::replace(&mut self.space, Space::Private(Vec::new())) {
+            Space::Shared(chunk) => Some(chunk.shrunk(len)),
+            Space::Private(_) => None,
+        }
+    }
+
     /// Sets the tag that the message will carry.
     pub fn set_tag(&mut self, tag: u8) {
         self.tag = tag;

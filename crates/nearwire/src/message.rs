@@ -59,14 +59,15 @@ struct Content {
 pub struct Message {
     bytes: NonNull<[u8]>,
     slot: NonNull<Slot>,
-    /// The tag, and the bits below.
-    flags: usize,
+    /// The tag, the bits below, and from bit [`MISSED`] up, what `missed` gives.
+    flags: u64,
 }
 
 /// The slot holds something that must go with the message.
-const LADEN: usize = 1 << 8;
+const LADEN: u64 = 1 << 8;
 /// The slot is the message's own.
-const SOLE: usize = 1 << 9;
+const SOLE: u64 = 1 << 9;
+const MISSED: u32 = 10;
 
 // SAFETY: a message is the only user of its slot's content, all of which is `Send` and `Sync`.
 unsafe impl Send for Message {}
@@ -80,6 +81,17 @@ impl Message {
     #[inline]
     pub fn tag(&self) -> u8 {
         self.flags as u8
+    }
+
+    /// How many of the same publisher's messages the [`Subscriber`](crate::Subscriber) lost just
+    /// before this one. It is 0 everywhere else.
+    #[inline]
+    pub fn missed(&self) -> u64 {
+        self.flags >> MISSED
+    }
+
+    pub(crate) fn set_missed(&mut self, missed: u64) {
+        self.flags |= missed << MISSED;
     }
 
     /// Takes the descriptors that came with the message. Those left are closed with it.
@@ -131,7 +143,7 @@ impl Drop for Message {
 ///
 /// `slot` must be lent to the caller, who must not use it again.
 #[inline(never)]
-unsafe fn unload(slot: NonNull<Slot>, flags: usize) {
+unsafe fn unload(slot: NonNull<Slot>, flags: u64) {
     if flags & SOLE != 0 {
         return drop(Owned(slot));
     }
@@ -260,7 +272,7 @@ impl Slots {
     }
 
     pub fn adopt(&mut self, tag: u8, buffer: Vec<u8>) -> Message {
-        self.lend(usize::from(tag) | LADEN, |content| {
+        self.lend(u64::from(tag) | LADEN, |content| {
             content.buffer = buffer;
             &content.buffer
         })
@@ -268,11 +280,11 @@ impl Slots {
 
     /// Makes a message of shared memory.
     pub fn hold(&mut self, tag: u8, held: Held) -> Message {
-        self.lend(usize::from(tag) | LADEN, |content| content.held.insert(held))
+        self.lend(u64::from(tag) | LADEN, |content| content.held.insert(held))
     }
 
     #[inline(always)]
-    fn lend(&mut self, flags: usize, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
+    fn lend(&mut self, flags: u64, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
         match self.vacancy() {
             Some(vacancy) => vacancy.fill(flags, fill),
             None => {
@@ -311,7 +323,7 @@ impl Vacancy<'_> {
     }
 
     #[inline(always)]
-    fn fill(self, flags: usize, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
+    fn fill(self, flags: u64, fill: impl FnOnce(&mut Content) -> &[u8]) -> Message {
         // SAFETY: the slot is alive and not lent, so nothing else uses its content.
         let bytes = unsafe {
             let bytes = NonNull::from(fill(&mut *self.0.as_ref().content.get()));

@@ -40,6 +40,8 @@ pub(crate) const WAITS: [(&str, Wait); 3] =
     [("auto", Wait::Auto), ("spin", Wait::Spin), ("sleep", Wait::Sleep)];
 pub(crate) const MEMORIES: [(&str, Memory); 3] =
     [("memfd", Memory::Memfd), ("posix", Memory::Posix), ("anon", Memory::Anon)];
+/// The ceiling of `depth` and `retain`.
+pub(crate) const DEEPEST: usize = 65_536;
 const FRAMINGS: [(&str, Framing); 3] =
     [("frames", Framing::Frames), ("lines", Framing::Lines), ("none", Framing::None)];
 const SWITCHES: [(&str, bool); 5] =
@@ -62,6 +64,9 @@ pub(crate) struct Options {
     pub shared: bool,
     pub sync: bool,
     pub depth: Option<usize>,
+    /// Whether a subscriber that falls behind holds its publishers back.
+    pub block: bool,
+    pub retain: usize,
     pub chosen_type: Option<libc::c_long>,
     /// Whether `max_message` was given.
     sized: bool,
@@ -89,6 +94,8 @@ impl Options {
             shared: false,
             sync: false,
             depth: None,
+            block: false,
+            retain: 0,
             chosen_type: None,
             sized: false,
         }
@@ -136,7 +143,9 @@ impl Options {
             "keep" => self.keep = choose(value, &SWITCHES)?,
             "shared" => self.shared = choose(value, &SWITCHES)?,
             "sync" => self.sync = choose(value, &SWITCHES)?,
-            "depth" => self.depth = Some(number(value, 65_536)?),
+            "depth" => self.depth = Some(number(value, DEEPEST)?),
+            "overflow" => self.block = choose(value, &[("drop", false), ("block", true)])?,
+            "retain" => self.retain = if value == "0" { 0 } else { number(value, DEEPEST)? },
             "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
             _ => return Err("there is no such option".into()),
         }

@@ -1,6 +1,7 @@
 //! The receiving end of a channel, on any scheme.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::deadline::Deadline;
@@ -8,6 +9,7 @@ use crate::end::Rx;
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
 use crate::token::{Tenure, Token};
+use crate::waiting::{Fetch, Nap, Watched, waitable};
 use crate::{Address, Error, ErrorKind, Message, Result, shm};
 
 /// The receiving end of a channel.
@@ -16,7 +18,7 @@ use crate::{Address, Error, ErrorKind, Message, Result, shm};
 /// comes when no sender is left and at least one closed cleanly. A named receiver reports each of
 /// these once, and can then go on to wait for new senders. Any other stays `Closed`.
 pub struct Receiver {
-    flavour: Flavour,
+    pub(crate) watched: Watched<Flavour>,
     tenure: Tenure,
     address: Address,
     owns_name: bool,
@@ -43,6 +45,35 @@ impl From<Rx> for Flavour {
     }
 }
 
+impl Fetch for Flavour {
+    type Item = Message;
+
+    #[inline]
+    fn fetch(&mut self, deadline: &mut Deadline) -> Result<Message> {
+        match self {
+            Self::Shm(inbox) => inbox.recv(deadline),
+            Self::Other(reader) => reader.recv(deadline),
+        }
+    }
+
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        match self {
+            Self::Shm(inbox) => inbox.arm(),
+            Self::Other(reader) => reader.arm(),
+        }
+    }
+
+    fn glance(&mut self) -> bool {
+        if let Self::Shm(inbox) = self { inbox.glance() } else { false }
+    }
+
+    fn crowding(&self) -> Option<bool> {
+        if let Self::Shm(inbox) = self { Some(inbox.is_crowded()) } else { None }
+    }
+}
+
+waitable!(Receiver, tenure);
+
 impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
     /// are served in turn.
@@ -60,7 +91,7 @@ impl Receiver {
 
     pub(crate) fn new(flavour: impl Into<Flavour>, address: &Address) -> Self {
         Self {
-            flavour: flavour.into(),
+            watched: Watched::new(flavour.into()),
             tenure: Tenure::Of(Origin::here()),
             address: address.clone(),
             owns_name: false,
@@ -75,7 +106,7 @@ impl Receiver {
 
     /// How many senders were connected during the last call. Always 0 without connections.
     pub fn senders(&self) -> usize {
-        match &self.flavour {
+        match &self.watched.end {
             Flavour::Shm(inbox) => inbox.senders(),
             Flavour::Other(reader) => reader.senders(),
         }
@@ -90,10 +121,7 @@ impl Receiver {
     /// Takes the next message if there is one.
     #[inline]
     pub fn try_recv(&mut self) -> Result<Option<Message>> {
-        match self.receive("try_recv", Deadline::Now) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
-            received => received.map(Some),
-        }
+        crate::error::unless_timed_out(self.receive("try_recv", Deadline::Now))
     }
 
     /// Waits for the next message, or fails with [`ErrorKind::TimedOut`] after `timeout`.
@@ -106,26 +134,31 @@ impl Receiver {
     /// shown, and descriptors that came with it are closed.
     #[inline]
     pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        self.call("recv_with", |flavour| match flavour {
-            Flavour::Shm(inbox) => inbox.recv_with(read),
-            Flavour::Other(reader) => {
-                reader.recv(&mut Deadline::Never).map(|message| read(&message))
-            }
+        self.call("recv_with", |watched| match (watched.is_plain(), &mut watched.end) {
+            (true, Flavour::Shm(inbox)) => inbox.recv_with(read),
+            _ => watched.take(&mut Deadline::Never).map(|message| read(&message)),
         })
+    }
+
+    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
+    /// `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        let descriptor = self.tenure.check().and_then(|()| self.watched.descriptor());
+        descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
     }
 
     /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
     /// its large messages may still be in use.
     pub fn into_token(mut self) -> Result<Token<Self>> {
         let owns_name = self.owns_name;
-        let ticket = self.call("into_token", |flavour| {
+        let ticket = self.call("into_token", |watched| {
             if owns_name {
                 let error =
                     Error::new(ErrorKind::Unsupported, "the owner of a name cannot become a token");
                 return Err(error.remedy("open the name after forking"));
             }
             let ticket = crate::token::ticket()?;
-            match flavour {
+            match &mut watched.end {
                 Flavour::Shm(inbox) => inbox.depart().map(|()| ticket),
                 Flavour::Other(reader) => reader.depart().map(|()| ticket),
             }
@@ -136,7 +169,8 @@ impl Receiver {
 
     #[inline(always)]
     fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
-        if let Flavour::Shm(inbox) = &mut self.flavour
+        if let Flavour::Shm(inbox) = &mut self.watched.end
+            && self.watched.ahead.is_none()
             && self.tenure.is_here()
             && let Some(message) = inbox.recv_short(!matches!(deadline, Deadline::Now))
         {
@@ -147,20 +181,17 @@ impl Receiver {
 
     #[inline(never)]
     fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
-        self.call(call, |flavour| match flavour {
-            Flavour::Shm(inbox) => inbox.recv(&mut deadline),
-            Flavour::Other(reader) => reader.recv(&mut deadline),
-        })
+        self.call(call, |watched| watched.take(&mut deadline))
     }
 
     #[inline(always)]
     fn call<T>(
         &mut self,
         call: &'static str,
-        run: impl FnOnce(&mut Flavour) -> Result<T>,
+        run: impl FnOnce(&mut Watched<Flavour>) -> Result<T>,
     ) -> Result<T> {
         self.in_hand = None;
-        let result = self.tenure.check().and_then(|()| run(&mut self.flavour));
+        let result = self.tenure.check().and_then(|()| run(&mut self.watched));
         result.map_err(|error| error.at(&self.address.text, call))
     }
 }
@@ -171,7 +202,7 @@ impl Token<Receiver> {
         let Self { end: mut receiver, ticket } = self;
         receiver.tenure =
             Tenure::redeem(&ticket).map_err(|e| e.at(&receiver.address.text, "open"))?;
-        receiver.call("open", |flavour| match flavour {
+        receiver.call("open", |watched| match &mut watched.end {
             Flavour::Shm(inbox) => inbox.arrive(),
             Flavour::Other(reader) => reader.arrive(),
         })?;
@@ -182,7 +213,7 @@ impl Token<Receiver> {
 impl Drop for Receiver {
     fn drop(&mut self) {
         if self.tenure.is_here() {
-            match &mut self.flavour {
+            match &mut self.watched.end {
                 Flavour::Shm(inbox) => inbox.close(),
                 Flavour::Other(reader) => reader.close(),
             }

@@ -137,7 +137,15 @@ impl Scheme {
         match self {
             Self::Shm => Capabilities {
                 name: "shm",
-                options: &["connect_timeout", "capacity", "memory", "copy"],
+                options: &[
+                    "connect_timeout",
+                    "capacity",
+                    "memory",
+                    "copy",
+                    "depth",
+                    "overflow",
+                    "retain",
+                ],
                 max_message: 1 << 30,
                 tells_death: true,
                 ..UNIX

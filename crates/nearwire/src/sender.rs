@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use crate::deadline::Deadline;
 use crate::end::{Limit, Nowhere, Tx};
-use crate::loan::Space;
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
 use crate::sys::socket::MOST_FDS;
 use crate::token::{Tenure, Token};
-use crate::{Address, Error, ErrorKind, Loan, Result, message, shm};
+use crate::waiting::Nap;
+use crate::{Address, Error, ErrorKind, Loan, Result, shm};
 
 /// The sending end of a channel. Dropping it closes cleanly, and what it sent still arrives.
 pub struct Sender {
@@ -134,34 +134,44 @@ impl Sender {
 
     /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
     pub fn loan(&mut self, len: usize) -> Result<Loan> {
-        self.call("loan", len, |flavour| {
-            let space = match flavour {
-                Flavour::Shm(outlet) => Space::Shared(outlet.loan(len)?),
-                Flavour::Other(_) => Space::Private(message::zeroed(len)?),
-            };
-            Ok(Loan { space, len, tag: 0 })
+        self.call("loan", len, |flavour| match flavour {
+            Flavour::Shm(outlet) => outlet.loan(len),
+            Flavour::Other(_) => Loan::private(len),
         })
     }
 
     /// Queues a loan, and waits while the channel is full. Another sender's loan is copied.
-    pub fn send_loan(&mut self, loan: Loan) -> Result<()> {
-        self.call("send_loan", loan.len, |flavour| match (flavour, loan) {
-            (Flavour::Shm(outlet), Loan { space: Space::Shared(chunk), len, tag })
-                if outlet.owns(&chunk) =>
-            {
-                outlet.send_chunk(tag, chunk, len)
-            }
-            (flavour, loan) => flavour.send(loan.tag, &loan, &[], Deadline::Never),
+    pub fn send_loan(&mut self, mut loan: Loan) -> Result<()> {
+        self.submit_loan(&mut loan, Deadline::Never)
+    }
+
+    /// After a failure the loan is as it was.
+    pub(crate) fn submit_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
+        self.call("send_loan", loan.len, |flavour| match flavour {
+            Flavour::Shm(outlet) => outlet.send_loan(loan, deadline),
+            Flavour::Other(writer) => writer.send(loan.tag, loan, &[], deadline),
         })
     }
 
     /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send queued only in part.
     /// The next send would do so too. On other schemes there is never anything to do.
     pub fn flush(&mut self) -> Result<()> {
+        self.flush_by(Deadline::Never)
+    }
+
+    pub(crate) fn flush_by(&mut self, mut deadline: Deadline) -> Result<()> {
         self.call("flush", 0, |flavour| match flavour {
-            Flavour::Other(writer) => writer.flush(&mut Deadline::Never),
+            Flavour::Other(writer) => writer.flush(&mut deadline),
             _ => Ok(()),
         })
+    }
+
+    /// What to sleep on after a call found no room. `None` if another is worth trying at once.
+    pub(crate) fn arm(&mut self) -> Option<Nap<'_>> {
+        match &mut self.flavour {
+            Flavour::Shm(outlet) => outlet.arm(),
+            Flavour::Other(writer) => Some(Nap::for_room(writer.fd())),
+        }
     }
 
     /// Waits until the receiver has taken every message. It fails if the receiver goes first.
@@ -188,7 +198,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn submit(
+    pub(crate) fn submit(
         &mut self,
         call: &'static str,
         tag: u8,

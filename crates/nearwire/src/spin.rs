@@ -17,6 +17,13 @@ const FREE_MISSES: u32 = 2;
 const RAREST_PROBE: u32 = 7;
 /// Pauses between looks at the clock.
 const BURST: u32 = 64;
+/// After this many messages in a row without a wait, the writer is taken to be streaming.
+const STREAMING: u32 = 3;
+/// A writer that finds its ring full first waits this long for a quarter of it to clear, so that a
+/// slow reader does not have to wake it for every message.
+pub const BATCH_WAIT: Duration = Duration::from_millis(2);
+/// Spins between a writer's looks at the reader's position. Each takes a cache line from it.
+pub const LOOK_EVERY: u32 = 16;
 
 /// What one end has learned about whether spinning pays.
 #[derive(Debug)]
@@ -122,10 +129,28 @@ impl Spin {
     }
 }
 
-/// Lets a streaming writer get ahead, for about a microsecond. A reader at its heels takes each
-/// cache line away while it is still being written, which slows both to a crawl.
+/// How many messages in a row a reader has found without waiting.
+#[derive(Debug, Default)]
+pub struct Pace(u32);
+
+impl Pace {
+    #[inline(always)]
+    pub fn found(&mut self) {
+        self.0 = self.0.saturating_add(1);
+    }
+
+    /// Lets a streaming writer get ahead, for about a microsecond. A reader at its heels takes
+    /// each cache line away while it is still being written, which slows both to a crawl.
+    #[inline(always)]
+    pub fn caught_up(&mut self) {
+        if std::mem::take(&mut self.0) >= STREAMING {
+            slip();
+        }
+    }
+}
+
 #[cold]
-pub fn slip() {
+fn slip() {
     (0..BURST / 2).for_each(|_| std::hint::spin_loop());
 }
 

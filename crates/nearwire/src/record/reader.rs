@@ -14,6 +14,7 @@ use crate::options::Options;
 use crate::stall::RECHECK;
 use crate::sys::poller::poll_one;
 use crate::sys::socket::Received;
+use crate::waiting::Nap;
 use crate::{Error, ErrorKind, Result};
 
 /// Without a descriptor, a timed wait looks again after pauses that double within this range.
@@ -30,6 +31,7 @@ pub struct Reader<M> {
     assembler: Option<Assembler>,
     limit: Limit,
     connected: bool,
+    removable: bool,
     pause: Duration,
 }
 
@@ -39,7 +41,8 @@ impl<M: Medium> Reader<M> {
         let remedy = "it was skipped; raise ?max_message here, or give both ends ?chunk";
         let limit = Limit { bytes: options.max_message, remedy };
         let connected = options.scheme.capabilities().tells_close;
-        Self { medium, next: None, assembler, limit, connected, pause: PAUSES[0] }
+        let removable = options.scheme.capabilities().persistent;
+        Self { medium, next: None, assembler, limit, connected, removable, pause: PAUSES[0] }
     }
 
     fn deliver(
@@ -81,6 +84,12 @@ impl<M: Medium> Reader<M> {
 impl<M: Medium> Source for Reader<M> {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.medium.fd().filter(|_| self.connected)
+    }
+
+    fn nap(&self) -> Nap<'_> {
+        // Only a queue can be removed without an event.
+        let limit = Some(RECHECK).filter(|_| self.removable);
+        self.medium.fd().map_or(Nap::timed(Nap::RETRY), |fd| Nap::on([fd]).within(limit))
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {

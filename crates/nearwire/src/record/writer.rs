@@ -151,6 +151,10 @@ impl<M: Medium> Outgoing for Writer<M> {
         until_drained(&mut deadline, || self.medium.is_drained())
     }
 
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.medium.fd()
+    }
+
     fn close(&mut self) {
         let _ = self.flush(&mut Deadline::In(LINGER));
         self.medium.close(true);

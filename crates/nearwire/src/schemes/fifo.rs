@@ -24,6 +24,7 @@ use crate::options::Options;
 use crate::stream::{Conduit, Reader, Writer};
 use crate::sys::lease;
 use crate::sys::poller::poll_one;
+use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Result};
 
 pub struct Fifo;
@@ -218,6 +219,10 @@ impl Outgoing for FifoWriter {
         self.writer.drain(deadline)
     }
 
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.writer.fd()
+    }
+
     fn close(&mut self) {
         self.writer.close();
         if self.marked && self.writer.is_whole() {
@@ -259,6 +264,10 @@ impl Source for FifoReader {
         self.reader.fd().filter(|_| self.state == State::Reading)
     }
 
+    fn nap(&self) -> Nap<'_> {
+        self.reader.nap()
+    }
+
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
         if self.state == State::Spent {
             self.reader = Self::listen(&self.anchor, &self.options)?;
@@ -282,7 +291,7 @@ impl Source for FifoReader {
 
     fn turn(&mut self, slots: &mut Slots) -> Result<Turn> {
         let error = match self.reader.turn(slots) {
-            Ok(Turn::Closed) => Error::all_closed(),
+            Ok(Turn::Closed) => Error::all_closed("sender"),
             Ok(Turn::Failed(error)) => error,
             // If the length was nonsense, skipping it would swallow the next sender's frames too.
             Err(error) if error.kind() == ErrorKind::TooLarge => {

@@ -12,16 +12,19 @@ use crate::options::Options;
 use crate::sys::mapping::Mapping;
 use crate::{Error, ErrorKind, Memory, Result};
 
+/// What a region's memfd is called in `/proc`.
+pub const REGION_NAME: &str = "nearwire-region";
+
 /// Makes and maps `len` zeroed bytes. Every page is reserved now, so that a lack of memory is an
 /// error here and not a SIGBUS later.
-pub fn create(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
+pub fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
     let failed = |errno| Error::os(format!("reserve {} of shared memory", format_size(len)), errno);
     let file = if memory == Memory::Posix {
         // What shm_open does, but with no name that a kill could leave behind.
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::EXCL | OFlags::CLOEXEC;
         fs::open("/dev/shm", flags, Mode::RUSR | Mode::WUSR).doing("create a file in /dev/shm")?
     } else {
-        fs::memfd_create("nearwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .doing("create a memfd")?
     };
     let mapping = Mapping::new(Some(file.as_fd()), len, true)?;
@@ -35,7 +38,7 @@ pub fn create(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
 
 /// Makes a region, with the file through which another process can map it.
 pub fn create_region(options: &Options) -> Result<(OwnedFd, Region)> {
-    let (file, mapping) = create(options.memory, RING + options.capacity)?;
+    let (file, mapping) = create(REGION_NAME, options.memory, RING + options.capacity)?;
     Ok((file, Region::new(mapping)))
 }
 

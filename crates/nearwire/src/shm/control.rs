@@ -30,18 +30,18 @@ pub struct Packet {
 }
 
 impl Packet {
-    pub fn versioned(kind: u8) -> [u8; 5] {
-        let [a, b, c, d] = VERSION.to_be_bytes();
+    pub fn numbered(kind: u8, number: u32) -> [u8; 5] {
+        let [a, b, c, d] = number.to_be_bytes();
         [kind, a, b, c, d]
     }
 
-    pub fn version(&self) -> u32 {
-        let [_, version @ ..] = self.bytes;
-        u32::from_be_bytes(version)
+    pub fn number(&self) -> u32 {
+        let [_, number @ ..] = self.bytes;
+        u32::from_be_bytes(number)
     }
 
     pub fn version_error(&self) -> Error {
-        let theirs = self.version();
+        let theirs = self.number();
         if theirs == VERSION {
             return Error::new(
                 ErrorKind::Incompatible,
@@ -73,6 +73,14 @@ impl Control {
     pub fn new(socket: OwnedFd) -> Self {
         let pid = peer_pid(socket.as_fd()).filter(|&pid| pid != getpid());
         Self { socket, pid, process: Process::Unwatched, parcel: None, unmoved: true, gone: false }
+    }
+
+    /// For a socket that was just connected. A killed owner's forked child keeps its socket
+    /// listening, with nobody to accept, and that gives `None`.
+    pub fn if_alive(socket: OwnedFd) -> Result<Option<Self>> {
+        let mut control = Self::new(socket);
+        control.find_process(None)?;
+        Ok((!control.process_ended()?).then_some(control))
     }
 
     /// For a socket whose other end is on its way to a new program.
@@ -120,7 +128,7 @@ impl Control {
         self.fds().for_each(|fd| poller.remove(fd));
     }
 
-    fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let pidfd = match &self.process {
             Process::Watched(pidfd) => Some(pidfd.as_fd()),
             Process::Unwatched | Process::Dead => None,
@@ -256,6 +264,17 @@ impl Control {
     /// Handles waiting packets: one, or if `thorough`, enough to know whether the peer is gone.
     /// False if a parcel is in the way, because the one before it has not been taken.
     pub fn hear(&mut self, thorough: bool, watcher: Watcher<'_>) -> Result<bool> {
+        self.hear_with(thorough, watcher, |_| Err(Error::corrupt("control packet")))
+    }
+
+    /// Like [`hear`](Self::hear), with `other` for packets of other kinds. If that fails, its
+    /// packet stays first.
+    pub fn hear_with(
+        &mut self,
+        thorough: bool,
+        watcher: Watcher<'_>,
+        mut other: impl FnMut(&Packet) -> Result<()>,
+    ) -> Result<bool> {
         // A peer that floods the socket cannot keep the caller here. A real queue is far shorter.
         for _ in 0..if thorough { 4096 } else { 1 } {
             let Some(mut first) = self.peek()? else {
@@ -283,7 +302,7 @@ impl Control {
                     self.unmoved = false;
                 }
                 packet::REFUSAL => return Err(first.version_error()),
-                _ => return Err(Error::corrupt("control packet")),
+                _ => other(&first)?,
             }
             self.discard();
         }

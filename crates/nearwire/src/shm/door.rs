@@ -8,12 +8,12 @@ use rustix::net::Shutdown;
 use super::control::Control;
 use super::handshake::{Arrival, Offer};
 use super::layout::{RECEIVER, SENDER};
-use super::name::{Claim, Name};
+use super::name::Claim;
 use crate::error::Doing;
 use crate::options::Options;
 use crate::sys::poller::{Poller, is_readable};
 use crate::sys::socket;
-use crate::{Address, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct Door {
@@ -26,13 +26,12 @@ pub struct Door {
     needed_fds: usize,
     closing: bool,
     options: Options,
-    _claim: Claim,
+    pub claim: Claim,
 }
 
 impl Door {
-    pub fn open(address: &Address, two_way: bool) -> Result<Self> {
+    pub fn open(claim: Claim, two_way: bool, options: &Options) -> Result<Self> {
         let poller = Poller::new()?;
-        let claim = Name::resolve(address.name())?.claim()?;
         let listener = claim.listen()?;
         poller.add(&listener, 0)?;
         // A socket, a pidfd and a ring's file. Two ways add a socket and a file.
@@ -43,8 +42,8 @@ impl Door {
             poller,
             needed_fds,
             closing: false,
-            options: address.options,
-            _claim: claim,
+            options: *options,
+            claim,
         })
     }
 

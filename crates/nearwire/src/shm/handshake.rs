@@ -7,6 +7,7 @@ use rustix::net::SocketType;
 
 use super::backing;
 use super::control::{Control, Packet};
+use super::exhibit::{Exhibit, Label};
 use super::layout::{VERSION, packet};
 use super::link::Link;
 use super::region::Region;
@@ -22,33 +23,37 @@ pub struct Arrival {
     pub outgoing: Option<Link>,
 }
 
-/// Offers an outgoing link, and if `two_way` an incoming one. `None` if the peer is gone.
+/// Offers an outgoing link, and if `two_way` an incoming one. `None` if the peer is gone. With a
+/// `label`, onlookers can find the outgoing one.
 ///
 /// Each direction has a socket of its own, so that a sender and a receiver on different threads
 /// never take each other's bells.
 pub fn offer(
     mut control: Control,
     two_way: bool,
+    label: Option<Label>,
     options: &Options,
     deadline: &mut Deadline,
 ) -> Result<Option<(Link, Option<Link>)>> {
     let (file, region) = backing::create_region(options)?;
-    let mut fds = vec![file];
-    let mut incoming = None;
+    label.inspect(|label| label.write(&region));
+    let (mut back, mut incoming) = (Vec::new(), None);
     if two_way {
         let (file, region) = backing::create_region(options)?;
         let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
-        fds.extend([file, theirs]);
-        incoming = Some(Link { region, control: control.sibling(ours) });
+        back.extend([file, theirs]);
+        incoming = Some(Link::new(region, control.sibling(ours)));
     }
-    let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-    let sent = control.send(&Packet::versioned(packet::HELLO), &fds, deadline)?;
-    Ok(sent.then_some((Link { region, control }, incoming)))
+    let fds: Vec<_> = [&file].into_iter().chain(&back).map(AsFd::as_fd).collect();
+    let sent = control.send(&Packet::numbered(packet::HELLO, VERSION), &fds, deadline)?;
+    let exhibit = label.and_then(|_| Exhibit::keep(file));
+    Ok(sent.then_some((Link { region, control, _exhibit: exhibit }, incoming)))
 }
 
 /// What an offer holds besides the socket that it came on.
 pub struct Offer {
     region: Region,
+    file: OwnedFd,
     outgoing: Option<Link>,
 }
 
@@ -59,13 +64,13 @@ impl Offer {
         if hello.bytes[0] != packet::HELLO {
             return Err(Error::corrupt("first packet"));
         }
-        let regions = match hello.version() {
+        let regions = match hello.number() {
             VERSION => map_regions(&hello, options),
             _ => Err(hello.version_error()),
         };
         if regions.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incompatible) {
             // The peer may be waiting on either direction. On a file this just fails.
-            let refusal = Packet::versioned(packet::REFUSAL);
+            let refusal = Packet::numbered(packet::REFUSAL, VERSION);
             let _ = control.try_send(&refusal, &[]);
             for other in hello.fds.drain(..) {
                 let _ = Control::new(other).try_send(&refusal, &[]);
@@ -76,12 +81,15 @@ impl Offer {
         if control.discard() != Some(packet::HELLO) {
             return Ok(None);
         }
-        let link = |(region, socket)| Link { region, control: control.sibling(socket) };
-        Ok(Some(Self { region, outgoing: back.zip(hello.fds.pop()).map(link) }))
+        let file = hello.fds.remove(0);
+        let link = |(region, socket)| Link::new(region, control.sibling(socket));
+        Ok(Some(Self { region, file, outgoing: back.zip(hello.fds.pop()).map(link) }))
     }
 
     pub fn accept(self, control: Control) -> Arrival {
-        Arrival { incoming: Link { region: self.region, control }, outgoing: self.outgoing }
+        let Self { region, file, outgoing } = self;
+        let exhibit = Label::is_on(&region).then(|| Exhibit::keep(file)).flatten();
+        Arrival { incoming: Link { region, control, _exhibit: exhibit }, outgoing }
     }
 }
 

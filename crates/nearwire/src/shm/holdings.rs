@@ -1,19 +1,19 @@
 //! The receiver's view of a sender's pool, and the messages that it holds there.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use super::control::Control;
 use super::layout::{RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
 use super::region::{Access, Region, Shared};
+use crate::message::{Message, Slots};
+use crate::options::Options;
 use crate::sys::fork::Origin;
 use crate::sys::mapping::Mapping;
 use crate::{Error, Result};
-
-/// Beyond this many messages or bytes held, further ones are copied out. So a receiver that keeps
-/// its messages never starves the sender, and dropping one never has to wake it.
-const MOST_HELD: (usize, usize) = (TICKETS / 2, 1 << 30);
 
 #[derive(Debug, Default)]
 struct Tally {
@@ -27,6 +27,18 @@ struct Returns {
     region: Region,
     // Messages are dropped on any thread, and the region's words have one writer at a time.
     tally: Mutex<Tally>,
+    /// The connection of a subscriber that has closed. Its hang-up frees what is held.
+    farewell: OnceLock<(Control, Origin)>,
+}
+
+impl Drop for Returns {
+    fn drop(&mut self) {
+        if let Some((control, origin)) = self.farewell.get()
+            && origin.is_here()
+        {
+            control.hang_up();
+        }
+    }
 }
 
 impl Returns {
@@ -37,52 +49,79 @@ impl Returns {
 
 #[derive(Debug)]
 pub struct Holdings {
-    segments: Vec<Option<Arc<Mapping>>>,
+    segments: BTreeMap<usize, Arc<Mapping>>,
     returns: Arc<Returns>,
+    most_bytes: usize,
 }
 
 impl Holdings {
-    pub fn new(region: Region) -> Self {
-        Self {
-            segments: Vec::new(),
-            returns: Arc::new(Returns { region, tally: Mutex::default() }),
-        }
+    /// Beyond `most_bytes` or half the tickets, further messages are copied out. So a receiver
+    /// that keeps its messages never starves the sender, and dropping one never has to wake it.
+    pub fn new(region: Region, most_bytes: usize) -> Self {
+        let returns = Returns { region, tally: Mutex::default(), farewell: OnceLock::new() };
+        Self { segments: BTreeMap::new(), returns: Arc::new(returns), most_bytes }
     }
 
     /// Adds a segment, or drops one.
     pub fn set_segment(&mut self, id: usize, mapping: Option<Mapping>) -> Result<()> {
-        if id >= SEGMENTS {
-            return Err(Error::corrupt("segment number"));
-        }
-        self.segments.resize(self.segments.len().max(id + 1), None);
-        self.segments[id] = mapping.map(Arc::new);
+        match mapping {
+            Some(_) if self.segments.len() > 2 * SEGMENTS => {
+                return Err(Error::corrupt("number of segments"));
+            }
+            Some(mapping) => self.segments.insert(id, Arc::new(mapping)),
+            None => self.segments.remove(&id),
+        };
         Ok(())
+    }
+
+    pub fn has_segment(&self, id: usize) -> bool {
+        self.segments.contains_key(&id)
+    }
+
+    /// Hangs `control` up once no message is held.
+    pub fn hang_up_last(self, control: Control) {
+        let _ = self.returns.farewell.set((control, Origin::here()));
     }
 
     pub fn is_empty(&self) -> bool {
         Arc::strong_count(&self.returns) == 1
     }
 
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         let tally = self.returns.tally();
-        tally.messages >= MOST_HELD.0 || tally.bytes >= MOST_HELD.1
+        tally.messages >= TICKETS / 2 || tally.bytes >= self.most_bytes
     }
 
     fn segment_of(&self, [segment, offset, len, _]: [usize; 4]) -> Result<&Arc<Mapping>> {
-        let mapping = self.segments.get(segment).and_then(Option::as_ref);
+        let mapping = self.segments.get(&segment);
         mapping
             .filter(|mapping| offset <= mapping.len() && len <= mapping.len() - offset)
             .ok_or_else(|| Error::corrupt("description of a large message"))
     }
 
-    /// The message that a `POOLED` record describes, before [`hold`](Self::hold) is called for it.
+    /// The message that a record describes, before [`hold`](Self::hold) is called for it.
     pub fn view(&self, place @ [_, offset, len, _]: [usize; 4]) -> Result<&[u8]> {
-        // SAFETY: the range is mapped while `self` is borrowed, and its ticket is still out.
+        // SAFETY: the range is mapped while `self` is borrowed. Either its ticket is still out, or
+        // the caller copies it and then checks that it was not written meanwhile.
         Ok(unsafe { std::slice::from_raw_parts(self.segment_of(place)?.at(offset, len), len) })
     }
 
-    /// Takes hold of the message that a `POOLED` record describes.
-    pub fn hold(&self, place @ [_, offset, len, ticket]: [usize; 4]) -> Result<Held> {
+    /// Makes a message of what a record describes. After `Exhausted` nothing has changed.
+    pub fn message(
+        &self,
+        tag: u8,
+        place @ [_, _, len, _]: [usize; 4],
+        options: &Options,
+        slots: &mut Slots,
+    ) -> Result<Message> {
+        let copied = len <= options.max_message && (options.copy || self.is_full());
+        let copy = copied.then(|| slots.copy(tag, self.view(place)?)).transpose()?;
+        // Once it is copied, holding it is only the way to return its ticket.
+        let held = self.hold(place)?;
+        Ok(copy.unwrap_or_else(|| slots.hold(tag, held)))
+    }
+
+    fn hold(&self, place @ [_, offset, len, ticket]: [usize; 4]) -> Result<Held> {
         let mapping = self.segment_of(place)?;
         let mut tally = self.returns.tally();
         tally.messages += 1;

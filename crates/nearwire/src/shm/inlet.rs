@@ -1,31 +1,61 @@
 //! The receiving end of one sender's ring.
 
-use std::os::fd::AsFd;
-
-use super::backing;
 use super::bell::{Bell, Fence};
-use super::control::{Control, Watcher};
+use super::control::{Packet, Watcher};
 use super::holdings::Holdings;
-use super::layout::{FIRST_LINE, Header, RECEIVER, SENDER, kind};
+use super::layout::{RECEIVER, SENDER};
 use super::link::{Link, share_cpu};
 use super::region::Region;
-use super::ring::{Reader, Record};
+use super::ring::Corrupt;
 use crate::end::{Limit, Turn};
-use crate::message::{Message, Slots};
+use crate::message::Slots;
 use crate::options::Options;
-use crate::spin::{Patience, slip};
+use crate::spin::Pace;
 use crate::sys::barrier;
 use crate::{Error, ErrorKind, Result};
 
-/// After this many records in a row without a wait, the sender is taken to be streaming.
-const STREAMING: u32 = 3;
+/// A kind of ring, as its reader sees it.
+pub trait Track: Sized {
+    /// What the writer is called in errors.
+    const PEER: &str;
+    /// The bytes of one writer's large messages that may be held before further ones are copied.
+    const MOST_HELD: usize;
+
+    fn new(region: Region, options: &Options) -> Self;
+
+    fn has_record(&self) -> bool;
+
+    fn position(&self) -> u64;
+
+    /// Checks that a ring that looks empty is so.
+    fn audit(&self) -> Result<(), Corrupt>;
+
+    /// Whether the reader stands exactly where a writer that has stopped left off.
+    fn is_at_end(&self) -> bool;
+
+    /// Takes a record of any kind, if there is one.
+    fn take(
+        inlet: &mut Inlet<Self>,
+        options: &Options,
+        slots: &mut Slots,
+        watcher: Watcher<'_>,
+    ) -> Result<Option<Turn>>;
+
+    /// Handles a packet that only this kind of writer sends.
+    fn heed(_: &Packet, _: &mut Holdings, _: &Options) -> Result<()> {
+        Err(Error::corrupt("control packet"))
+    }
+
+    fn close(inlet: Inlet<Self>) {
+        inlet.link.close(RECEIVER);
+    }
+}
 
 #[derive(Debug)]
-pub struct Inlet {
-    ring: Reader<Region>,
-    bell: Bell<Region>,
-    /// Records in a row that were there without waiting.
-    backlog: u32,
+pub struct Inlet<T> {
+    pub ring: T,
+    pub bell: Bell<Region>,
+    pub pace: Pace,
     /// Whether there is more to do than take records: the sender is gone, or `fault` is set.
     stirred: bool,
     fault: Option<Error>,
@@ -34,20 +64,20 @@ pub struct Inlet {
     /// The position at the last [`is_idle`](Self::is_idle).
     seen: u64,
     pub link: Link,
-    holdings: Holdings,
+    pub holdings: Holdings,
 }
 
-impl Inlet {
-    pub fn new(link: Link) -> Self {
+impl<T: Track> Inlet<T> {
+    pub fn new(link: Link, options: &Options) -> Self {
         Self {
-            ring: Reader::new(link.region.clone()),
+            ring: T::new(link.region.clone(), options),
             bell: link.bell(RECEIVER, SENDER),
             stirred: link.control.died_unseen(),
-            backlog: 0,
+            pace: Pace::default(),
             fault: None,
             parked: false,
             seen: u64::MAX,
-            holdings: Holdings::new(link.region.clone()),
+            holdings: Holdings::new(link.region.clone(), T::MOST_HELD),
             link,
         }
     }
@@ -94,8 +124,9 @@ impl Inlet {
     }
 
     /// Handles an event on the socket, or if `of_process`, on the pidfd.
-    pub fn hear(&mut self, of_process: bool, watcher: Watcher<'_>) {
-        match self.link.control.hear(of_process, watcher) {
+    pub fn hear(&mut self, of_process: bool, options: &Options, watcher: Watcher<'_>) {
+        let heed = |packet: &Packet| T::heed(packet, &mut self.holdings, options);
+        match self.link.control.hear_with(of_process, watcher, heed) {
             // A sender publishes one parcel's record before it sends the next parcel.
             Ok(false) if !self.ring.has_record() => self.stir(Error::corrupt("order of packets")),
             Ok(_) => self.stirred |= self.link.control.is_gone(),
@@ -108,51 +139,6 @@ impl Inlet {
         self.stirred = true;
     }
 
-    /// The hot path: takes a message of up to `limit` bytes that fits one line. With `patience`, it
-    /// waits a few microseconds for one.
-    #[inline(always)]
-    pub fn take_short<T>(
-        &mut self,
-        limit: usize,
-        patience: Option<&mut Patience>,
-        read: impl FnOnce(Header, &[u8; FIRST_LINE]) -> T,
-    ) -> Option<T> {
-        let limit = limit.min(FIRST_LINE) as u16;
-        let cursor = self.ring.cursor();
-        let header = match cursor.look() {
-            Some(header) => {
-                self.backlog = self.backlog.saturating_add(1);
-                header
-            }
-            None => {
-                let patience = patience.filter(|patience| patience.is_keen())?;
-                if share_cpu(&self.link.region, RECEIVER, SENDER) {
-                    return None;
-                }
-                if std::mem::take(&mut self.backlog) >= STREAMING {
-                    slip();
-                }
-                patience.spin_briefly(|| cursor.look())?
-            }
-        };
-        if !header.is_plain(limit) {
-            return None;
-        }
-        let (value, position) = cursor.take_line(|line| read(header, line));
-        if self.bell.must_ring(position) {
-            self.link.control.ring();
-        }
-        Some(value)
-    }
-
-    /// The next record, if it is a message in the ring, alone and of up to `limit` bytes.
-    #[inline]
-    pub fn plain(&mut self, limit: usize) -> Option<Plain<'_>> {
-        let record = self.ring.peek().ok()??;
-        let plain = record.header().is_plain(limit.try_into().unwrap_or(u16::MAX));
-        plain.then_some(Plain { record, bell: &mut self.bell, control: &self.link.control })
-    }
-
     /// Takes a record of any kind, or reports the sender's end. After an `Err` the inlet goes on.
     pub fn turn(
         &mut self,
@@ -160,7 +146,11 @@ impl Inlet {
         slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Turn> {
-        match self.try_turn(options, slots, watcher) {
+        let turn = T::take(self, options, slots, watcher).transpose();
+        match turn.unwrap_or_else(|| self.after_last_record(options, watcher)) {
+            Ok(Turn::Message(message)) if message.len() > options.max_message => {
+                Err(Limit::skipped(options, message.len()))
+            }
             Err(error) if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::TooLarge) => {
                 Ok(Turn::Failed(error))
             }
@@ -168,70 +158,11 @@ impl Inlet {
         }
     }
 
-    fn try_turn(
-        &mut self,
-        options: &Options,
-        slots: &mut Slots,
-        watcher: Watcher<'_>,
-    ) -> Result<Turn> {
-        let Some(record) = self.ring.peek().map_err(|_| Error::corrupt("record header"))? else {
-            return self.after_last_record(watcher);
-        };
-        let header = record.header();
-        let control = &mut self.link.control;
-        // Whatever can fail for lack of resources comes before the record is taken.
-        let with_fds = header.kind() & kind::WITH_FDS != 0;
-        if with_fds {
-            control.parcel(watcher)?;
-        }
-        let message = match header.kind() & !kind::WITH_FDS {
-            kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
-            kind::POOLED => {
-                let place @ [_, _, len, _] = numbers(&record)?;
-                let copied =
-                    len <= options.max_message && (options.copy || self.holdings.is_full());
-                let copy = copied
-                    .then(|| slots.copy(header.tag(), self.holdings.view(place)?))
-                    .transpose()?;
-                // Once it is copied, holding it is only the way to return its ticket.
-                let held = self.holdings.hold(place)?;
-                Some(copy.unwrap_or_else(|| slots.hold(header.tag(), held)))
-            }
-            kind::ADD_SEGMENT => {
-                let [id] = numbers(&record)?;
-                let parcel = control.parcel(watcher)?;
-                let file =
-                    parcel.iter().flatten().next().ok_or_else(|| Error::corrupt("segment"))?;
-                let mapping = backing::map_segment(file.as_fd(), options)?;
-                *parcel = None;
-                self.holdings.set_segment(id, Some(mapping)).map(|()| None)?
-            }
-            kind::DROP_SEGMENT => {
-                let [id] = numbers(&record)?;
-                self.holdings.set_segment(id, None).map(|()| None)?
-            }
-            kind::SKIP => None,
-            _ => return Err(Error::corrupt("record header")),
-        };
-        let fds = if with_fds { control.parcel(watcher)?.take() } else { None };
-        Plain { record, bell: &mut self.bell, control }.finish();
-        let Some(mut message) = message else { return Ok(Turn::Nothing) };
-        if let Some(fds) = fds {
-            message.set_fds(fds);
-        }
-        if message.len() > options.max_message {
-            let remedy =
-                "it was skipped; raise ?max_message here, or give the sender the same limit";
-            return Err(Limit { bytes: options.max_message, remedy }.error(message.len() as u64));
-        }
-        Ok(Turn::Message(message))
-    }
-
-    fn after_last_record(&mut self, watcher: Watcher<'_>) -> Result<Turn> {
+    fn after_last_record(&mut self, options: &Options, watcher: Watcher<'_>) -> Result<Turn> {
         // A lack of descriptors may have passed since it was noted.
         let starved = self.fault.take_if(|fault| fault.kind() == ErrorKind::Exhausted).is_some();
         if starved || self.link.control.died_unseen() {
-            self.hear(true, watcher);
+            self.hear(true, options, watcher);
         }
         self.stirred = self.link.control.is_gone() || self.link.control.died_unseen();
         if let Some(fault) = self.fault.take() {
@@ -251,42 +182,8 @@ impl Inlet {
         if closed {
             return Ok(Turn::Closed);
         }
-        let cause = format!("{} died", self.link.control.describe("sender"));
+        let cause = format!("{} died", self.link.control.describe(T::PEER));
         Err(Error::new(ErrorKind::PeerLost, cause)
             .remedy("all that it sent has been received; restart it to go on"))
     }
-}
-
-/// A small message that is still in the ring.
-pub struct Plain<'a> {
-    record: Record<'a, Region>,
-    bell: &'a mut Bell<Region>,
-    control: &'a Control,
-}
-
-impl Plain<'_> {
-    #[inline(always)]
-    pub fn copy_out(self, slots: &mut Slots) -> Message {
-        let tag = self.record.header().tag();
-        self.lend(|bytes| slots.copy_small(tag, bytes))
-    }
-
-    #[inline(always)]
-    pub fn lend<T>(self, read: impl FnOnce(&[u8]) -> T) -> T {
-        let value = read(self.record.payload());
-        self.finish();
-        value
-    }
-
-    #[inline(always)]
-    fn finish(self) {
-        if self.bell.must_ring(self.record.take()) {
-            self.control.ring();
-        }
-    }
-}
-
-fn numbers<const N: usize>(record: &Record<'_, Region>) -> Result<[usize; N]> {
-    let words = record.words().map_err(|_| Error::corrupt("record length"))?;
-    Ok(words.map(|word| usize::try_from(word).unwrap_or(usize::MAX)))
 }

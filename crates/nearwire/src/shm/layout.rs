@@ -8,9 +8,10 @@
 //! offset   written by  holds
 //!      0   sender      position: bytes put into the ring, ever
 //!    128   sender      flag, closed mark, CPU
-//!    256   receiver    position: bytes taken from the ring, ever
+//!    256   receiver    position: bytes taken from the ring, ever; messages taken and missed
 //!    384   receiver    flag, closed mark, CPU
 //!    512   receiver    how many tickets it has returned, ever
+//!    640   its maker   a label, which only onlookers read
 //!  4,096   receiver    the last 1,024 tickets that it returned
 //! 12,288   sender      the ring: `capacity` bytes of records
 //! ```
@@ -24,10 +25,29 @@
 //!
 //! The mark is the record's line number, counted from 1 since the ring was made. Storing the
 //! header publishes the record.
+//!
+//! # Topics
+//!
+//! From a publisher to a subscriber the ring is a wheel: each message takes one line, positions
+//! count messages, and the publisher may overwrite what was not read. A line is a [`Stamp`] and
+//! seven words:
+//!
+//! ```text
+//! bits  63..20  19..16  15..8  7..0
+//!       lap     form    tag    payload length, if it is in the line
+//! ```
+//!
+//! Laps count from 1. The stamp of a large message is the one word with two writers: the
+//! subscriber claims the message, or the publisher revokes it, by compare-and-swap.
+//!
+//! # Services
+//!
+//! A client has a two-way connection. Requests are numbered from 0 by their order, and the tag of
+//! each message on the way back is an [`answer`].
 
 use std::ops::RangeInclusive;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub const LINE: usize = 64;
 pub const CAPACITIES: RangeInclusive<usize> = 4 << 10..=1 << 30;
@@ -46,6 +66,16 @@ pub struct Side {
 
 pub const SENDER: Side = Side { position: 0, flag: 128, closed: 136, cpu: 144 };
 pub const RECEIVER: Side = Side { position: 256, flag: 384, closed: 392, cpu: 400 };
+/// The messages that were taken, and those that were missed. An owner of a name counts them for
+/// all its peers together on its board, a region whose ring is not used.
+pub const MESSAGES: usize = 264;
+pub const DROPS: usize = 272;
+/// On a board: how many peers there are.
+pub const PEERS: usize = 280;
+/// Five words: [`LABELLED`], a [`shape`], the key of the name's owner, and for a wheel, the key of
+/// its publisher and its depth.
+pub const LABEL: usize = 640;
+pub const LABELLED: u64 = u64::from_be_bytes(*b"nearwire") + VERSION as u64;
 pub const RETURN_COUNT: usize = 512;
 pub const RETURNS: usize = 4096;
 pub const RING: usize = RETURNS + TICKETS * 8;
@@ -87,6 +117,49 @@ pub mod kind {
     pub const WITH_FDS: u8 = 0x80;
 }
 
+/// What a labelled region is.
+pub mod shape {
+    pub const RING: u64 = 1;
+    pub const WHEEL: u64 = 2;
+    pub const BOARD: u64 = 3;
+}
+
+/// What a line of a wheel holds.
+pub mod form {
+    /// The message itself.
+    pub const INLINE: u8 = 1;
+    /// A message that is copied out of the pool, and valid until the line is overwritten: the
+    /// segment's serial, offset, length.
+    pub const SMALL: u8 = 2;
+    /// A message that must be claimed: the segment's serial, offset, length, ticket.
+    pub const LARGE: u8 = 3;
+    /// A large message that the subscriber has taken.
+    pub const CLAIMED: u8 = 4;
+    /// A message that the subscriber has missed.
+    pub const GONE: u8 = 5;
+}
+
+/// The longest message of the form `SMALL`.
+pub const LONGEST_SMALL: usize = 8 << 10;
+
+/// What a server sends. The first three answer the request after the one answered last.
+pub mod answer {
+    pub const REPLY: u8 = 0;
+    /// The payload is the reason.
+    pub const ERROR: u8 = 1;
+    pub const DROPPED: u8 = 2;
+    /// The next answer is for the request with this number.
+    pub const SEEK: u8 = 3;
+    /// The server has closed after taking this many requests. Those may still be answered.
+    pub const FAREWELL: u8 = 4;
+}
+
+/// The most requests that a client may have unanswered. Their answers always fit the ring, so
+/// that a server never waits for a client.
+pub const MOST_CALLS: usize = 512;
+/// A seek, a new segment and a pooled reply for each, and a farewell.
+pub const ANSWER_LINES: usize = 3 * MOST_CALLS + 1;
+
 /// The first byte of each packet on the socket.
 pub mod packet {
     /// From the side that connects: its version as a big-endian `u32`, and the region's file. A
@@ -102,6 +175,45 @@ pub mod packet {
     pub const PARCEL: u8 = b'P';
     /// This end is now in the process whose pidfd is attached, or with none, on its way there.
     pub const MOVED: u8 = b'M';
+    /// To a subscriber: the serial of a segment as a big-endian `u32`, and its file.
+    pub const SEGMENT: u8 = b'S';
+    /// To a subscriber: the serial of a segment that was given back.
+    pub const UNSEGMENT: u8 = b'U';
+}
+
+/// The first word of a line of a wheel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp(pub u64);
+
+impl Stamp {
+    #[inline]
+    pub fn new(lap: u64, form: u8, tag: u8, len: u8) -> Self {
+        Self(lap << 20 | u64::from(form) << 16 | u64::from(tag) << 8 | u64::from(len))
+    }
+
+    #[inline]
+    pub fn is_of(self, lap: u64) -> bool {
+        (self.0 ^ lap << 20) >> 20 == 0
+    }
+
+    #[inline]
+    pub fn form(self) -> u8 {
+        (self.0 >> 16) as u8 & 0xf
+    }
+
+    pub fn with_form(self, form: u8) -> Self {
+        Self(self.0 & !(0xf << 16) | u64::from(form) << 16)
+    }
+
+    #[inline]
+    pub fn tag(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        usize::from(self.0 as u8)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

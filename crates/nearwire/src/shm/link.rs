@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bell::Bell;
 use super::control::Control;
+use super::exhibit::Exhibit;
 use super::layout::{CLOSED, Side};
 use super::region::{Access, Region, Shared};
 use crate::sys::barrier;
@@ -14,9 +15,14 @@ use crate::{Error, Result};
 pub struct Link {
     pub region: Region,
     pub control: Control,
+    pub _exhibit: Option<Exhibit>,
 }
 
 impl Link {
+    pub fn new(region: Region, control: Control) -> Self {
+        Self { region, control, _exhibit: None }
+    }
+
     pub fn bell(&self, own: Side, peer: Side) -> Bell<Region> {
         Bell::new(self.region.clone(), own, peer, barrier::enrol())
     }

@@ -2,8 +2,10 @@
 
 mod backing;
 mod bell;
+pub mod census;
 mod control;
 mod door;
+mod exhibit;
 mod extents;
 mod handshake;
 mod holdings;
@@ -16,8 +18,12 @@ mod model;
 mod name;
 mod outlet;
 mod pool;
+mod records;
 mod region;
 mod ring;
+pub mod service;
+mod tickets;
+pub mod topic;
 
 use std::os::fd::OwnedFd;
 
@@ -31,44 +37,74 @@ pub use self::outlet::Outlet;
 pub use self::pool::Chunk;
 
 use self::control::Control;
+use self::exhibit::Label;
 use self::handshake::{Arrival, Offer};
+use self::layout::shape;
 use self::link::Link;
-use self::name::Name;
+use self::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
 use crate::deadline::{Deadline, retry};
 use crate::options::Options;
-use crate::sys::poller::poll_one;
+use crate::sys::poller::{Poller, poll_one};
 use crate::sys::socket;
 use crate::{Address, Error, ErrorKind, Memory, Result};
 
 pub fn open_receiver(address: &Address) -> Result<Inbox> {
-    Inbox::with_door(Door::open(address, false)?, &address.options)
+    let door = Door::open(Name::resolve(address.name())?.claim()?, false, &address.options)?;
+    Inbox::with_door(door, &address.options)
+}
+
+pub fn listen(address: &Address) -> Result<Door> {
+    Door::open(Name::resolve(address.name())?.claim()?, true, &address.options)
 }
 
 pub fn open_sender(address: &Address) -> Result<Outlet> {
-    Ok(Outlet::new(call(address, false)?.0, &address.options))
+    Ok(Outlet::new(reach(address, CHANNEL, false)?.0, &address.options))
 }
 
 pub fn connect(address: &Address) -> Result<(Outlet, Inbox)> {
-    let (outgoing, incoming) = call(address, true)?;
+    let (outgoing, incoming) = reach(address, CHANNEL, true)?;
     ends(outgoing, incoming, &address.options)
 }
 
-/// Waits for the name to have a live owner, and offers it the links.
-fn call(address: &Address, two_way: bool) -> Result<(Link, Option<Link>)> {
-    let name = Name::resolve(address.name())?;
+/// An outgoing link, and for a two-way connection an incoming one.
+type Links = (Link, Option<Link>);
+
+/// Waits for the name to have a live owner with this kind of `socket`, and offers it the links.
+fn reach(address: &Address, socket: &'static str, two_way: bool) -> Result<Links> {
+    let mut name = Name::resolve(address.name())?;
+    name.socket = socket;
     let mut deadline = Deadline::In(address.options.connect_timeout).started();
     let mut offer_deadline = deadline;
-    let links = retry(&mut deadline, || {
-        let Some(socket) = name.connect()? else { return Ok(None) };
-        let mut control = Control::new(socket);
-        control.find_process(None)?;
-        // A killed owner's forked child keeps the socket listening, with nobody to accept.
-        if control.process_ended()? {
-            return Ok(None);
-        }
-        handshake::offer(control, two_way, &address.options, &mut offer_deadline)
-    });
-    links?.ok_or_else(|| crate::connection::not_found(address))
+    let links =
+        retry(&mut deadline, || dial(&name, two_way, &address.options, &mut offer_deadline));
+    links?.ok_or_else(|| not_found(address, &name))
+}
+
+/// Offers the links if the name has a live owner now.
+fn dial(
+    name: &Name,
+    two_way: bool,
+    options: &Options,
+    deadline: &mut Deadline,
+) -> Result<Option<Links>> {
+    let Dial::Connected(socket) = name.connect()? else { return Ok(None) };
+    let Some(control) = Control::if_alive(socket)? else { return Ok(None) };
+    handshake::offer(control, two_way, Some(Label::of(shape::RING, name)), options, deadline)
+}
+
+/// Says so if the name is in use for another pattern.
+fn not_found(address: &Address, name: &Name) -> Error {
+    let uses = [
+        (CHANNEL, "this name is a channel's; use Sender, connect or nearwire send"),
+        (SERVICE, "this name is a server's; use Client or nearwire call"),
+        (TOPIC, "this name is a topic's; use Publisher or nearwire pub"),
+    ];
+    let error = crate::connection::not_found(address);
+    match uses.into_iter().find(|&(suffix, _)| suffix != name.socket && name.path(suffix).exists())
+    {
+        Some((_, remedy)) => error.remedy(remedy),
+        None => error,
+    }
 }
 
 /// A peer that only sends gives no outlet.
@@ -79,10 +115,10 @@ pub fn accept(
 ) -> Result<(Option<Outlet>, Inbox)> {
     loop {
         // Made first: once a peer is admitted, a lack of descriptors would lose its messages.
-        let inbox = Inbox::new(options)?;
+        let poller = Poller::new()?;
         if let Some(Arrival { incoming, outgoing }) = door.admit()? {
             let outlet = outgoing.map(|link| Outlet::new(link, options));
-            return Ok((outlet, inbox.with_link(incoming)?));
+            return Ok((outlet, Inbox::with_link(poller, incoming, options)?));
         }
         if deadline.passed() {
             return Err(Error::of(ErrorKind::TimedOut));
@@ -94,7 +130,7 @@ pub fn accept(
 pub fn channel(options: &Options) -> Result<(Outlet, Inbox)> {
     let region = backing::create_unnamed_region(options)?;
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
-    let link = |socket| Link { region: region.clone(), control: Control::new(socket) };
+    let link = |socket| Link::new(region.clone(), Control::new(socket));
     ends(link(ours), Some(link(theirs)), options)
 }
 
@@ -106,7 +142,7 @@ pub fn for_child(options: &Options) -> Result<((Outlet, Inbox), Vec<OwnedFd>)> {
     }
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let mut deadline = Deadline::In(options.connect_timeout);
-    let links = handshake::offer(Control::to_child(ours), true, options, &mut deadline)?;
+    let links = handshake::offer(Control::to_child(ours), true, None, options, &mut deadline)?;
     let (outgoing, incoming) = links.ok_or(Error::of(ErrorKind::PeerLost))?;
     Ok((ends(outgoing, incoming, options)?, vec![theirs]))
 }
@@ -130,9 +166,7 @@ pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(Outlet, Inbox)
 }
 
 fn ends(outgoing: Link, incoming: Option<Link>, options: &Options) -> Result<(Outlet, Inbox)> {
-    let mut inbox = Inbox::new(options)?;
-    if let Some(link) = incoming {
-        inbox = inbox.with_link(link)?;
-    }
+    let incoming = incoming.ok_or(Error::of(ErrorKind::Unsupported))?;
+    let inbox = Inbox::with_link(Poller::new()?, incoming, options)?;
     Ok((Outlet::new(outgoing, options), inbox))
 }

@@ -17,9 +17,9 @@ use super::ring::{Reader, Writer};
 
 /// loom's threads take turns on one real thread, so plain cells hold the bytes.
 #[derive(Clone)]
-struct Model(Rc<Cells>);
+pub struct Model(Rc<Cells>);
 
-struct Cells {
+pub struct Cells {
     /// The control words, and the first word of each line.
     words: BTreeMap<usize, AtomicU64>,
     /// One for each line. loom reports any two accesses to its payload that are not ordered.
@@ -31,6 +31,10 @@ impl Model {
     fn new(lines: usize) -> Self {
         let control = [SENDER.position, SENDER.flag, RECEIVER.position, RECEIVER.flag];
         let words = control.into_iter().chain((0..lines).map(|line| RING + line * LINE));
+        Self::with_words(lines, words)
+    }
+
+    pub fn with_words(lines: usize, words: impl Iterator<Item = usize>) -> Self {
         Self(Rc::new(Cells {
             words: words.map(|at| (at, AtomicU64::new(0))).collect(),
             guards: (0..lines).map(|_| loom::cell::UnsafeCell::new(())).collect(),
@@ -48,6 +52,10 @@ impl Shared for Model {
 
     fn fence() {
         fence(SeqCst);
+    }
+
+    fn half_fence(order: Ordering) {
+        fence(order);
     }
 
     // loom has no membarrier. `Region` gives the argument that this pair acts as two fences.
@@ -82,6 +90,10 @@ impl Access for &Cells {
 
     fn store(&self, at: usize, value: u64, order: Ordering) {
         self.words[&at].store(value, order);
+    }
+
+    fn exchange(&self, at: usize, old: u64, new: u64) -> bool {
+        self.words[&at].compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
     unsafe fn write(&self, at: usize, bytes: &[u8]) {

@@ -3,6 +3,9 @@
 //! A name is two files in a private directory. `NAME.sock` is what senders connect to, and the
 //! holder of an `F_SETLK` lock on `NAME.lock` is the owner. Only that kind of lock ends with its
 //! process: `flock`, OFD locks and the listening socket all live on in a forked child.
+//!
+//! A server has `NAME.srv` in place of `NAME.sock`. A topic is the directory `NAME.topic`, in which
+//! each participant owns a name of its own.
 
 use std::fs::DirBuilder;
 use std::io;
@@ -14,6 +17,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::SocketType;
+use rustix::process::{FlockType, Pid, fcntl_getlk, getpid};
 
 use crate::error::Doing;
 use crate::sys::fork::{Origin, PerProcess};
@@ -34,19 +38,37 @@ fn owned() -> MutexGuard<'static, Vec<Identity>> {
     OWNED.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[derive(Debug)]
+/// The suffixes of a channel's and a server's socket.
+pub const CHANNEL: &str = "sock";
+pub const SERVICE: &str = "srv";
+pub const TOPIC: &str = "topic";
+
+#[derive(Clone, Debug)]
 pub struct Name {
     directory: PathBuf,
     identity: Identity,
     /// Whoever may write to the directory may use its names, and nobody else.
-    mode: Mode,
+    pub mode: Mode,
+    /// The suffix of the socket.
+    pub socket: &'static str,
+}
+
+/// What came of connecting to a name.
+pub enum Dial {
+    Connected(OwnedFd),
+    Nobody,
+    /// The owner's queue is full.
+    Busy,
 }
 
 impl Name {
+    pub fn is_valid(name: &str) -> bool {
+        name.len() <= LONGEST && name.chars().all(|c| c.is_alphanumeric() || "._-/:@+".contains(c))
+    }
+
     /// Checks the name, and makes the directory if it is missing.
     pub fn resolve(name: &str) -> Result<Self> {
-        let allowed = |c: char| c.is_alphanumeric() || "._-/:@+".contains(c);
-        if name.len() > LONGEST || !name.chars().all(allowed) {
+        if !Self::is_valid(name) {
             let cause =
                 format!("a name is up to {LONGEST} bytes of letters, digits and . _ - / : @ +");
             return Err(Error::new(ErrorKind::InvalidAddress, cause));
@@ -76,21 +98,57 @@ impl Name {
         let writers = found.st_mode & 0o022;
         let mode = Mode::from_raw_mode(0o600 | writers | writers << 1);
         // No name holds a comma, so two names never share a file.
-        Ok(Self { directory, identity: (found.st_dev, found.st_ino, name.replace('/', ",")), mode })
+        let identity = (found.st_dev, found.st_ino, name.replace('/', ","));
+        Ok(Self { directory, identity, mode, socket: CHANNEL })
     }
 
-    fn path(&self, suffix: &str) -> PathBuf {
+    /// The name whose files, less their suffix, are at `file` in the same directory.
+    pub fn beside(&self, file: String) -> Self {
+        Self { identity: (self.identity.0, self.identity.1, file), ..self.clone() }
+    }
+
+    pub fn file(&self) -> &str {
+        &self.identity.2
+    }
+
+    pub fn directory(&self) -> &std::path::Path {
+        &self.directory
+    }
+
+    pub fn path(&self, suffix: &str) -> PathBuf {
         self.directory.join(format!("{}.{suffix}", self.identity.2))
     }
 
-    /// Connects, or gives `None` if nobody listens yet or the queue is full.
-    pub fn connect(&self) -> Result<Option<OwnedFd>> {
-        let (socket, path) = (socket::new(SocketType::SEQPACKET)?, self.path("sock"));
+    /// A number that stands for the present owner's socket, if there is one.
+    pub fn key(&self) -> Option<u64> {
+        let found = fs::lstat(self.path(self.socket)).ok()?;
+        // A file system may give the next socket the same inode.
+        Some(found.st_ino ^ found.st_dev.rotate_left(48) ^ (found.st_mtime_nsec as u64) << 20)
+    }
+
+    pub fn connect(&self) -> Result<Dial> {
+        let (socket, path) = (socket::new(SocketType::SEQPACKET)?, self.path(self.socket));
         match socket::at_path(&path, |address| rustix::net::connect(&socket, address)) {
-            Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
-            connected => {
-                connected.map(|()| Some(socket)).doing(format_args!("connect to {path:?}"))
-            }
+            Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(Dial::Nobody),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Dial::Busy),
+            connected => connected
+                .map(|()| Dial::Connected(socket))
+                .doing(format_args!("connect to {path:?}")),
+        }
+    }
+
+    /// The live owner, if there is one, with its id unless it is in another namespace.
+    pub fn owner(&self) -> Result<Option<Option<Pid>>> {
+        // Held to the end: closing the file below would drop a lock that this process has on it.
+        let owned = owned();
+        if owned.contains(&self.identity) {
+            return Ok(Some(Some(getpid())));
+        }
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let path = self.path("lock");
+        match fs::open(&path, flags, Mode::empty()) {
+            Err(Errno::NOENT) => Ok(None),
+            lock => Ok(holder(&lock.doing(format_args!("open {path:?}"))?)),
         }
     }
 
@@ -132,9 +190,12 @@ impl Name {
     }
 }
 
+fn holder(lock: &OwnedFd) -> Option<Option<Pid>> {
+    fcntl_getlk(lock, &FlockType::WriteLock.into()).ok().flatten().map(|holder| holder.pid)
+}
+
 fn in_use(lock: &OwnedFd) -> Error {
-    let holder = rustix::process::fcntl_getlk(lock, &rustix::process::FlockType::WriteLock.into());
-    match holder.ok().flatten().and_then(|holder| holder.pid) {
+    match holder(lock).flatten() {
         Some(pid) => {
             Error::new(ErrorKind::InUse, format!("process {} owns this name", pid.as_raw_pid()))
         }
@@ -142,7 +203,7 @@ fn in_use(lock: &OwnedFd) -> Error {
     }
 }
 
-fn in_the_way(path: &std::path::Path) -> Error {
+pub fn in_the_way(path: &std::path::Path) -> Error {
     Error::new(ErrorKind::InUse, format!("{path:?} is in the way, and is not Nearwire's"))
         .remedy("move it, or choose another name")
 }
@@ -154,7 +215,7 @@ fn is_socket(path: &std::path::Path) -> Option<bool> {
 /// The ownership of a name. Dropping it removes the name's files.
 #[derive(Debug)]
 pub struct Claim {
-    name: Name,
+    pub name: Name,
     lock: Option<OwnedFd>,
     origin: Origin,
 }
@@ -163,20 +224,28 @@ impl Claim {
     /// Listens under the name, in place of whatever a killed owner left.
     pub fn listen(&self) -> Result<OwnedFd> {
         // The socket gets its name last, so no sender finds it half set up.
-        let (fresh, path) = (self.name.path("new"), self.name.path("sock"));
+        let (fresh, path) = (self.name.path("new"), self.name.path(self.name.socket));
         if let Some(foreign) =
             [&fresh, &path].into_iter().find(|path| is_socket(path) == Some(false))
         {
             return Err(in_the_way(foreign));
         }
         let listener = socket::new(SocketType::SEQPACKET)?;
-        let _ = fs::unlink(&fresh);
+        self.remove_sockets();
         socket::at_path(&fresh, |address| rustix::net::bind(&listener, address))
             .and_then(|()| fs::chmod(&fresh, self.name.mode))
             .and_then(|()| rustix::net::listen(&listener, i32::MAX))
             .and_then(|()| fs::rename(&fresh, &path))
             .doing(format_args!("listen at {path:?}"))?;
         Ok(listener)
+    }
+
+    fn remove_sockets(&self) {
+        for path in ["new", CHANNEL, SERVICE].map(|suffix| self.name.path(suffix)) {
+            if is_socket(&path) == Some(true) {
+                let _ = fs::unlink(path);
+            }
+        }
     }
 }
 
@@ -193,11 +262,7 @@ impl Drop for Claim {
         if self.lock.as_ref().and_then(|lock| inode(fs::fstat(lock)))
             == inode(fs::stat(self.name.path("lock")))
         {
-            for path in ["new", "sock"].map(|suffix| self.name.path(suffix)) {
-                if is_socket(&path) == Some(true) {
-                    let _ = fs::unlink(path);
-                }
-            }
+            self.remove_sockets();
             let _ = fs::unlink(self.name.path("lock"));
         }
         self.lock = None;

@@ -11,20 +11,17 @@ use super::link::{Link, share_cpu};
 use super::pool::{Chunk, Pool};
 use super::region::{Access, Region, Shared};
 use super::ring::Writer;
+use super::tickets::Tickets;
 use crate::deadline::Deadline;
 use crate::options::Options;
-use crate::spin::Patience;
+use crate::spin::{BATCH_WAIT, LOOK_EVERY, Patience};
 use crate::sys::{Tick, barrier};
-use crate::{Error, ErrorKind, Result};
+use crate::waiting::Nap;
+use crate::{Error, ErrorKind, Loan, Result};
 
 /// The bytes of pooled messages that may wait for the receiver, unless `capacity` is more. Two
 /// messages may always wait, whatever their size.
 const QUEUED_BYTES: usize = 16 << 20;
-/// A sender that finds the channel full first waits this long for a quarter of it to clear, so
-/// that a slow receiver does not have to wake it for every message.
-const BATCH_WAIT: Duration = Duration::from_millis(2);
-/// Spins between looks at the receiver's position. Each look takes a cache line from it.
-const LOOK_EVERY: u32 = 16;
 
 #[derive(Debug)]
 pub struct Outlet {
@@ -35,11 +32,17 @@ pub struct Outlet {
     checked: Tick,
     link: Link,
     pool: Pool,
+    tickets: Tickets<Chunk>,
     /// The end position and length of each pooled message that may still be in the ring.
     queued: VecDeque<(u64, usize)>,
     queued_bytes: usize,
     /// The end position of the last message. Records about segments may follow it.
     last_message: u64,
+    /// The lines that only answers may use. See [`answer`](Self::answer).
+    reserved: usize,
+    /// The position that the last wait was for.
+    wanted: u64,
+    armed: bool,
     patience: Patience,
     doubt: Doubt,
     failure: Option<Error>,
@@ -52,15 +55,24 @@ impl Outlet {
             bell: link.bell(SENDER, RECEIVER),
             longest_in_ring: layout::longest_in_ring(link.region.view().capacity()),
             checked: Tick::STALE,
-            pool: Pool::new(link.region.clone(), options),
+            pool: Pool::new(options),
+            tickets: Tickets::new(link.region.clone()),
             link,
             queued: VecDeque::new(),
             queued_bytes: 0,
             last_message: 0,
+            reserved: 0,
+            wanted: 0,
+            armed: false,
             patience: Patience::new(options.wait),
             doubt: Doubt::default(),
             failure: None,
         }
+    }
+
+    /// The way back from a server to a client.
+    pub fn for_answers(link: Link, options: &Options) -> Self {
+        Self { reserved: layout::ANSWER_LINES, ..Self::new(link, options) }
     }
 
     /// The hot path: queues a small message if there is room. Call [`confirm`](Self::confirm) next,
@@ -81,6 +93,10 @@ impl Outlet {
     #[inline(never)]
     fn push_long(&mut self, tag: u8, payload: &[u8]) -> bool {
         payload.len() <= self.longest_in_ring && self.push_message(kind::PLAIN, tag, payload)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// Fails if the receiver is gone and did not take the last message.
@@ -115,19 +131,93 @@ impl Outlet {
         self.push_chunk(tag, chunk, payload.len(), fds, deadline)
     }
 
-    pub fn loan(&mut self, len: usize) -> Result<Chunk> {
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
         self.check()?;
-        self.allocate(len)
+        Ok(Loan::shared(self.allocate(len)?, len))
     }
 
-    pub fn owns(&self, chunk: &Chunk) -> bool {
-        self.pool.owns(chunk) && chunk.is_here()
+    /// Queues a loan and takes it. After a failure the caller still has it.
+    pub fn send_loan(&mut self, loan: &mut Loan, mut deadline: Deadline) -> Result<()> {
+        let (tag, len) = (loan.tag, loan.len);
+        let Some(id) = loan.chunk().filter(|chunk| self.pool.owns(chunk)).map(Chunk::segment)
+        else {
+            return self.send(tag, loan, &[], deadline);
+        };
+        self.check()?;
+        self.wait_for_queue(len, &mut deadline)?;
+        self.introduce(id, &mut deadline)?;
+        loan.take_chunk()
+            .map_or(Ok(()), |chunk| self.push_chunk(tag, chunk, len, &[], &mut deadline))
     }
 
-    pub fn send_chunk(&mut self, tag: u8, chunk: Chunk, len: usize) -> Result<()> {
+    /// Queues a message without waiting. A client limits its calls, so lines are left for this.
+    #[inline]
+    pub fn answer(&mut self, tag: u8, payload: &[u8]) -> Result<()> {
         self.check()?;
-        self.wait_for_queue(len, &mut Deadline::Never)?;
-        self.push_chunk(tag, chunk, len, &[], &mut Deadline::Never)
+        // A record that does not fit the end of the ring wastes less than its own size there.
+        let lines = 2 * layout::footprint(payload.len()) / layout::LINE + self.reserved;
+        let inline = payload.len() <= FIRST_LINE
+            || (payload.len() <= self.longest_in_ring && self.has_lines(lines)?);
+        if !inline {
+            let mut chunk = self.allocate(payload.len())?;
+            chunk.bytes_mut()[..payload.len()].copy_from_slice(payload);
+            return self.answer_chunk(tag, chunk, payload.len());
+        }
+        self.expect_lines(1)?;
+        assert!(self.push_message(kind::PLAIN, tag, payload), "there is room");
+        Ok(())
+    }
+
+    pub fn answer_loan(&mut self, tag: u8, mut loan: Loan) -> Result<()> {
+        let len = loan.len;
+        let own = loan.chunk().is_some_and(|chunk| self.pool.owns(chunk));
+        match own.then(|| loan.take_chunk()).flatten() {
+            Some(chunk) => self.answer_chunk(tag, chunk, len),
+            None => self.answer(tag, &loan),
+        }
+    }
+
+    fn answer_chunk(&mut self, tag: u8, chunk: Chunk, len: usize) -> Result<()> {
+        self.check()?;
+        self.expect_lines(2)?;
+        self.forget_taken();
+        self.push_chunk(tag, chunk, len, &[], &mut Deadline::Now).map_err(|error| {
+            match error.is_wait() {
+                true => Error::new(
+                    ErrorKind::Exhausted,
+                    "too many descriptors are in flight to the client",
+                ),
+                false => error,
+            }
+        })
+    }
+
+    fn has_lines(&mut self, count: usize) -> Result<bool> {
+        let room = self.ring.room_for_lines_at(count);
+        Ok(room <= self.ring.taken() || room <= self.refresh()?)
+    }
+
+    fn expect_lines(&mut self, count: usize) -> Result<()> {
+        if self.has_lines(count)? {
+            Ok(())
+        } else {
+            Err(self.fail(Error::corrupt("count of calls")))
+        }
+    }
+
+    /// Asks for a bell when the last call that ran out of time could go on.
+    pub fn arm(&mut self) -> Option<Nap<'_>> {
+        self.sleep(Some(Duration::ZERO)).and_then(|()| self.fail_if_gone()).ok()?;
+        // Then it was the socket that had no room, and that gives no notice.
+        if self.wanted <= self.ring.taken() {
+            return Some(Nap::timed(Nap::RETRY));
+        }
+        let fence = self.bell.raise(self.wanted);
+        self.doubt.note(fence);
+        // The next send then takes the slow path, which lowers the flag.
+        (self.armed, self.checked) = (true, Tick::STALE);
+        let taken = fence.then::<Region, _>(|| self.refresh()).ok()?;
+        (taken < self.wanted).then(|| Nap::on(self.link.control.fds()).within(self.doubt.cap(None)))
     }
 
     /// Waits until the receiver has taken every message.
@@ -144,7 +234,7 @@ impl Outlet {
 
     /// Prepares this end to go on in another process.
     pub fn depart(&mut self) -> Result<()> {
-        if self.pool.has_loans() {
+        if self.pool.chunks() > self.tickets.len() {
             return Err(Error::new(ErrorKind::InUse, "this end has loans")
                 .remedy("send or drop them first"));
         }
@@ -153,7 +243,7 @@ impl Outlet {
 
     pub fn arrive(&mut self) -> Result<()> {
         self.bell.moved(barrier::enrol());
-        self.pool.moved();
+        self.tickets.iter_mut().for_each(Chunk::moved);
         self.checked = Tick::STALE;
         self.link.control.find_process(None)?;
         self.link.control.announce_move(true)
@@ -167,16 +257,19 @@ impl Outlet {
 
     /// Fails if the receiver is gone. A sender that never has to wait would otherwise go on
     /// filling the ring of a dead one, so once a tick this asks the kernel, and tidies the pool.
-    fn check(&mut self) -> Result<()> {
+    pub fn check(&mut self) -> Result<()> {
         if self.is_checked() {
             return Ok(());
+        }
+        if std::mem::take(&mut self.armed) {
+            self.bell.lower();
         }
         let now = Tick::now();
         self.sleep(Some(Duration::ZERO))?;
         self.refresh()?;
         self.fail_if_gone()?;
         share_cpu(&self.link.region, SENDER, RECEIVER);
-        self.pool.reclaim().map_err(|error| self.fail(error))?;
+        self.tickets.reclaim().map_err(|error| self.fail(error))?;
         self.pool.trim(now);
         self.report_dropped(0);
         self.checked = now;
@@ -185,8 +278,8 @@ impl Outlet {
 
     /// Tells the receiver of segments that were given back, while that leaves `spare` lines free.
     fn report_dropped(&mut self, spare: usize) {
-        while self.ring.room_for_lines_at(spare + 1) <= self.ring.taken()
-            && let Some(id) = self.pool.next_dropped()
+        while self.ring.room_for_lines_at(self.reserved + spare + 1) <= self.ring.taken()
+            && let Some((id, _)) = self.pool.next_dropped()
         {
             self.push_numbers(kind::DROP_SEGMENT, 0, [id]);
         }
@@ -228,7 +321,7 @@ impl Outlet {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Chunk> {
-        self.pool.reclaim().map_err(|error| self.fail(error))?;
+        self.tickets.reclaim().map_err(|error| self.fail(error))?;
         self.pool.allocate(len, Tick::now())
     }
 
@@ -237,15 +330,19 @@ impl Outlet {
         self.ring.position().saturating_sub(self.link.region.view().capacity() as u64 / 4 * 3)
     }
 
-    /// Waits until a pooled message of `len` bytes may be queued, with a new segment before it.
-    fn wait_for_queue(&mut self, len: usize, deadline: &mut Deadline) -> Result<()> {
-        let capacity = self.link.region.view().capacity();
+    fn forget_taken(&mut self) {
         while let Some(&(end, len)) = self.queued.front()
             && end <= self.ring.taken()
         {
             self.queued.pop_front();
             self.queued_bytes -= len;
         }
+    }
+
+    /// Waits until a pooled message of `len` bytes may be queued, with a new segment before it.
+    fn wait_for_queue(&mut self, len: usize, deadline: &mut Deadline) -> Result<()> {
+        let capacity = self.link.region.view().capacity();
+        self.forget_taken();
         let mut room = self.ring.room_for_lines_at(2);
         let mut batch = self.ring_batch();
         let (mut count, mut bytes) = (self.queued.len(), self.queued_bytes);
@@ -278,6 +375,7 @@ impl Outlet {
 
     /// Waits until the receiver reaches `position`. False if the deadline passes first.
     fn wait_until(&mut self, position: u64, deadline: &mut Deadline) -> Result<bool> {
+        self.wanted = position;
         loop {
             // Gone first and the position second, or a receiver's last step could be missed.
             let alive = self.fail_if_gone();
@@ -341,6 +439,19 @@ impl Outlet {
         Err(self.fail(Error::of(ErrorKind::PeerLost)))
     }
 
+    /// Gives the receiver a segment, unless it has it.
+    fn introduce(&mut self, segment: usize, deadline: &mut Deadline) -> Result<()> {
+        if let Some(file) = self.pool.take_unsent_file(segment) {
+            self.report_dropped(2);
+            if let Err(error) = self.send_parcel(&[file.as_fd()], deadline) {
+                self.pool.keep_unsent_file(segment, file);
+                return Err(error);
+            }
+            self.push_numbers(kind::ADD_SEGMENT, 0, [segment]);
+        }
+        Ok(())
+    }
+
     fn push_chunk(
         &mut self,
         tag: u8,
@@ -350,16 +461,9 @@ impl Outlet {
         deadline: &mut Deadline,
     ) -> Result<()> {
         let (segment, offset) = (chunk.segment(), chunk.offset());
-        if let Some(file) = self.pool.take_unsent_file(segment) {
-            self.report_dropped(2);
-            if let Err(error) = self.send_parcel(&[file.as_fd()], deadline) {
-                self.pool.keep_unsent_file(segment, file);
-                return Err(error);
-            }
-            self.push_numbers(kind::ADD_SEGMENT, 0, [segment]);
-        }
+        self.introduce(segment, deadline)?;
         let kind = kind::POOLED | self.send_parcel(fds, deadline)?;
-        let ticket = self.pool.issue_ticket(chunk).map_err(|error| self.fail(error))?;
+        let ticket = self.tickets.issue(chunk).map_err(|error| self.fail(error))?;
         self.push_numbers(kind, tag, [segment, offset, len, ticket]);
         self.last_message = self.ring.position();
         self.queued.push_back((self.last_message, len));

@@ -2,8 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nearwire_wire::units::format_size;
@@ -11,8 +10,7 @@ use slab::Slab;
 
 use super::backing;
 use super::extents::Extents;
-use super::layout::{LINE, RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
-use super::region::{Access, Region, Shared};
+use super::layout::{LINE, SEGMENTS};
 use crate::options::Options;
 use crate::sys::Tick;
 use crate::sys::fork::Origin;
@@ -27,6 +25,8 @@ const IDLE_SECONDS: u64 = 2;
 #[derive(Debug)]
 struct Segment {
     id: usize,
+    /// Unlike the id, it is not used again.
+    serial: u32,
     mapping: Mapping,
     // Loans are dropped on any thread.
     extents: Mutex<Extents>,
@@ -51,6 +51,10 @@ impl Chunk {
         self.segment.id
     }
 
+    pub fn serial(&self) -> u32 {
+        self.segment.serial
+    }
+
     pub fn offset(&self) -> usize {
         self.range.start
     }
@@ -58,6 +62,20 @@ impl Chunk {
     /// False in a forked child, where the memory is still the parent's.
     pub fn is_here(&self) -> bool {
         self.origin.is_here()
+    }
+
+    /// Gives back what lies past `len` bytes.
+    pub fn shrunk(mut self, len: usize) -> Self {
+        let end = self.range.start + len.max(1).next_multiple_of(LINE);
+        if end < self.range.end {
+            self.segment.extents().give_back(end..std::mem::replace(&mut self.range.end, end));
+        }
+        self
+    }
+
+    /// Carries the chunk on in another process.
+    pub fn moved(&mut self) {
+        self.origin = Origin::here();
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -84,29 +102,25 @@ impl Drop for Chunk {
 
 #[derive(Debug)]
 enum Entry {
-    /// `file` is kept until the receiver has been sent it.
-    Live { segment: Arc<Segment>, file: Option<OwnedFd>, used: Tick },
-    /// Gone here, but the receiver has yet to be told, so the id is not free.
-    Dropped,
+    /// `file` is kept while a peer may still need it. A segment is `known` once a peer has it.
+    Live { segment: Arc<Segment>, file: Option<OwnedFd>, known: bool, used: Tick },
+    /// Gone here, but peers have yet to be told, so the id is not free.
+    Dropped { serial: u32 },
 }
 
 #[derive(Debug)]
 pub struct Pool {
-    region: Region,
     memory: Memory,
     limit: usize,
     segments: Slab<Entry>,
-    /// The chunks that the receiver may be reading, by ticket.
-    sent: Slab<Chunk>,
-    returned: u64,
+    serials: u32,
 }
 
 impl Pool {
-    pub fn new(region: Region, options: &Options) -> Self {
+    pub fn new(options: &Options) -> Self {
         // Enough for what the receiver may hold, what may be queued, and the message being written.
         let limit = options.max_message.max(1 << 30).saturating_mul(8);
-        let (segments, sent) = (Slab::new(), Slab::new());
-        Self { region, memory: options.memory, limit, segments, sent, returned: 0 }
+        Self { memory: options.memory, limit, segments: Slab::new(), serials: 0 }
     }
 
     /// A chunk of at least `len` bytes, aligned to a cache line.
@@ -142,67 +156,51 @@ impl Pool {
             let cause = format!("the pool is at its limit of {limit} or {SEGMENTS} segments");
             return Err(Error::new(ErrorKind::Exhausted, cause).remedy("send or drop some loans"));
         }
-        let (file, mapping) = match backing::create(self.memory, len) {
-            Err(_) if needed < len => backing::create(self.memory, needed),
+        let create = |len| backing::create("nearwire-pool", self.memory, len);
+        let (file, mapping) = match create(len) {
+            Err(_) if needed < len => create(needed),
             created => created,
         }?;
         let extents = Mutex::new(Extents::new(mapping.len()));
-        let segment = Arc::new(Segment { id: self.segments.vacant_key(), mapping, extents });
-        self.segments.insert(Entry::Live { segment, file: Some(file), used: now });
+        self.serials = self.serials.wrapping_add(1);
+        let (id, serial) = (self.segments.vacant_key(), self.serials);
+        let segment = Arc::new(Segment { id, serial, mapping, extents });
+        self.segments.insert(Entry::Live { segment, file: Some(file), known: false, used: now });
         Ok(())
     }
 
     fn live(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.segments.iter().filter_map(|(_, entry)| match entry {
             Entry::Live { segment, .. } => Some(segment),
-            Entry::Dropped => None,
+            Entry::Dropped { .. } => None,
         })
     }
 
     pub fn owns(&self, chunk: &Chunk) -> bool {
         matches!(self.segments.get(chunk.segment()),
             Some(Entry::Live { segment, .. }) if Arc::ptr_eq(segment, &chunk.segment))
+            && chunk.is_here()
     }
 
-    /// The file of a segment that the receiver does not have yet.
+    /// The file of a segment that the only receiver does not have yet.
     pub fn take_unsent_file(&mut self, id: usize) -> Option<OwnedFd> {
-        match self.segments.get_mut(id)? {
-            Entry::Live { file, .. } => file.take(),
-            Entry::Dropped => None,
-        }
+        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
+        *known = true;
+        file.take()
     }
 
     /// Puts back a file that could not be sent.
     pub fn keep_unsent_file(&mut self, id: usize, unsent: OwnedFd) {
-        if let Some(Entry::Live { file, .. }) = self.segments.get_mut(id) {
-            *file = Some(unsent);
+        if let Some(Entry::Live { file, known, .. }) = self.segments.get_mut(id) {
+            (*file, *known) = (Some(unsent), false);
         }
     }
 
-    /// Keeps a chunk from reuse until the receiver returns the ticket.
-    pub fn issue_ticket(&mut self, chunk: Chunk) -> Result<usize> {
-        if self.sent.len() == TICKETS {
-            self.reclaim()?;
-        }
-        if self.sent.len() == TICKETS {
-            return Err(Error::corrupt("count of returned messages"));
-        }
-        Ok(self.sent.insert(chunk))
-    }
-
-    /// Frees the chunks whose tickets came back.
-    pub fn reclaim(&mut self) -> Result<()> {
-        // Acquire: the tickets are written, and the receiver is done reading their chunks.
-        let count = self.region.view().load(RETURN_COUNT, Acquire);
-        while self.returned != count {
-            let ticket =
-                self.region.view().load(RETURNS + self.returned as usize % TICKETS * 8, Relaxed);
-            let chunk =
-                usize::try_from(ticket).ok().and_then(|ticket| self.sent.try_remove(ticket));
-            drop(chunk.ok_or_else(|| Error::corrupt("list of returned messages"))?);
-            self.returned += 1;
-        }
-        Ok(())
+    /// The file of a segment, for one of many peers.
+    pub fn share_file(&mut self, id: usize) -> Option<BorrowedFd<'_>> {
+        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
+        *known = true;
+        file.as_ref().map(AsFd::as_fd)
     }
 
     /// Gives back the segments that have stood empty for a while.
@@ -212,28 +210,31 @@ impl Pool {
 
     fn drop_empty(&mut self, due: impl Fn(Tick) -> bool) {
         self.segments.retain(|_, entry| match entry {
-            Entry::Live { segment, file, used } if due(*used) && segment.extents().is_unused() => {
-                let known_to_receiver = file.is_none();
-                *entry = Entry::Dropped;
-                known_to_receiver
+            Entry::Live { segment, known, used, .. }
+                if due(*used) && segment.extents().is_unused() =>
+            {
+                // A stopped peer's mapping would otherwise keep the pages.
+                segment.mapping.discard();
+                let known = *known;
+                *entry = Entry::Dropped { serial: segment.serial };
+                known
             }
             _ => true,
         });
     }
 
-    /// Frees the id of a segment that was given back. The receiver must be told next.
-    pub fn next_dropped(&mut self) -> Option<usize> {
-        let (id, _) = self.segments.iter().find(|(_, entry)| matches!(entry, Entry::Dropped))?;
-        self.segments.remove(id);
-        Some(id)
+    /// Frees the id of a segment that was given back, and gives it with the serial. Peers must be
+    /// told next.
+    pub fn next_dropped(&mut self) -> Option<(usize, u32)> {
+        let dropped = self.segments.iter().find_map(|(id, entry)| match entry {
+            Entry::Dropped { serial } => Some((id, *serial)),
+            Entry::Live { .. } => None,
+        });
+        dropped.inspect(|&(id, _)| drop(self.segments.remove(id)))
     }
 
-    pub fn has_loans(&self) -> bool {
-        self.live().map(|segment| Arc::strong_count(segment) - 1).sum::<usize>() > self.sent.len()
-    }
-
-    /// Carries the pool on in another process. It has no loans, so no lock is held.
-    pub fn moved(&mut self) {
-        self.sent.iter_mut().for_each(|(_, chunk)| chunk.origin = Origin::here());
+    /// How many chunks there are.
+    pub fn chunks(&self) -> usize {
+        self.live().map(|segment| Arc::strong_count(segment) - 1).sum()
     }
 }

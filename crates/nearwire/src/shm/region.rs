@@ -22,6 +22,9 @@ pub trait Shared: Clone {
     /// Orders an earlier store before a later load.
     fn fence();
 
+    /// An acquire or a release fence.
+    fn half_fence(order: Ordering);
+
     /// A [`fence`](Self::fence) that costs nothing, and counts only against a `heavy_fence`.
     fn light_fence();
 
@@ -35,6 +38,9 @@ pub trait Access {
     fn load(&self, at: usize, order: Ordering) -> u64;
 
     fn store(&self, at: usize, value: u64, order: Ordering);
+
+    /// Replaces `old` with `new`, if the word still holds it.
+    fn exchange(&self, at: usize, old: u64, new: u64) -> bool;
 
     /// # Safety
     ///
@@ -94,6 +100,11 @@ impl Shared for Region {
         fence(Ordering::SeqCst);
     }
 
+    #[inline(always)]
+    fn half_fence(order: Ordering) {
+        fence(order);
+    }
+
     // membarrier(2) makes every thread of an enrolled process run a full barrier at some point
     // during the call. If that point lies after the light side's store, the heavy side's later
     // load sees the store. If it lies before, it also lies before the light side's load, which
@@ -143,6 +154,11 @@ impl Access for View<'_> {
     #[inline]
     fn store(&self, at: usize, value: u64, order: Ordering) {
         self.word(at).store(value, order);
+    }
+
+    #[inline]
+    fn exchange(&self, at: usize, old: u64, new: u64) -> bool {
+        self.word(at).compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
     #[inline(always)]

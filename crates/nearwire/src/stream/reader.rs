@@ -15,6 +15,7 @@ use crate::message::Slots;
 use crate::options::Options;
 use crate::sys::poller::poll_one;
 use crate::sys::socket::MOST_FDS;
+use crate::waiting::Nap;
 use crate::{Error, ErrorKind, Result, Scheme};
 
 /// Any longer, and a pipe frees and allocates pages in place of reusing two.
@@ -68,6 +69,10 @@ impl Reader {
 impl Source for Reader {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.conduit.as_fd())
+    }
+
+    fn nap(&self) -> Nap<'_> {
+        Nap::on([self.conduit.as_fd()])
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {

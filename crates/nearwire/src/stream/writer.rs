@@ -172,6 +172,10 @@ impl Outgoing for Writer {
         until_drained(&mut deadline, || self.out.conduit.is_drained())
     }
 
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.out.conduit.as_fd())
+    }
+
     fn close(&mut self) {
         let _ = self.flush(&mut Deadline::In(LINGER));
         self.out.conduit.shut(Shutdown::Write);

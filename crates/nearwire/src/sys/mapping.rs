@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use nearwire_wire::units::format_size;
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::{Error, Result};
 
@@ -45,6 +45,12 @@ impl Mapping {
     pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset);
         self.base.wrapping_add(offset)
+    }
+
+    /// Frees the pages in every process that maps them. Nothing may point into the mapping.
+    pub fn discard(&self) {
+        // SAFETY: the range is this mapping's own, and stays mapped; it only reads as zeroes.
+        let _ = unsafe { madvise(self.base.cast(), self.len, Advice::LinuxRemove) };
     }
 }
 

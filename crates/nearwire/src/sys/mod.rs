@@ -8,6 +8,7 @@ pub mod mapping;
 pub mod mq;
 pub mod poller;
 pub mod process;
+pub mod signals;
 pub mod sigpipe;
 pub mod socket;
 pub mod sysv;

@@ -35,7 +35,7 @@ pub fn is_readable(fd: impl AsFd) -> Result<bool> {
 }
 
 /// Caps a timeout at a day, which every kernel interface can express.
-fn timespec(timeout: Duration) -> Timespec {
+pub fn timespec(timeout: Duration) -> Timespec {
     Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos() as _ }
 }
 
@@ -57,13 +57,23 @@ impl Poller {
             .doing("watch a descriptor")
     }
 
+    /// Adds a descriptor for reading or writing, unless it is in the set.
+    pub fn ensure(&self, fd: impl AsFd, writes: bool) -> Result<()> {
+        let flags = if writes { EventFlags::OUT } else { EventFlags::IN };
+        match epoll::add(&self.epoll, fd, EventData::new_u64(0), flags) {
+            Err(Errno::EXIST) => Ok(()),
+            added => added.doing("watch a descriptor"),
+        }
+    }
+
     /// Closing a descriptor is not enough: a forked child's copy would keep it in the set.
     pub fn remove(&self, fd: impl AsFd) {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
     /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
-    pub fn wait(&mut self, mut timeout: Option<Duration>) -> Result<()> {
+    /// False if there may be more than it took.
+    pub fn wait(&mut self, mut timeout: Option<Duration>) -> Result<bool> {
         self.keys.clear();
         // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
         if let Some(left) = &mut timeout {
@@ -81,7 +91,7 @@ impl Poller {
                 self.keys.extend(events.iter().rev().map(|event| event.data.u64() as usize));
             }
         }
-        Ok(())
+        Ok(self.keys.len() < BATCH)
     }
 
     pub fn next_key(&mut self) -> Option<usize> {

@@ -1,6 +1,9 @@
-//! The promises of a channel, checked with real processes.
+//! The promises of channels, topics and services, checked with real processes.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod basics;
+mod census;
 mod corruption;
 mod crash;
 mod deaths;
@@ -13,6 +16,9 @@ mod names;
 mod queue;
 mod records;
 mod senders;
+mod services;
 mod signals;
 mod stage;
 mod streams;
+mod topics;
+mod waiting;

@@ -41,10 +41,6 @@ fn is_shared(bytes: &[u8]) -> bool {
     shared_mappings().iter().any(|mapping| mapping.contains(&bytes.as_ptr().addr()))
 }
 
-fn mapped() -> usize {
-    shared_mappings().iter().map(ExactSizeIterator::len).sum()
-}
-
 #[test]
 fn a_busy_channel_allocates_nothing() {
     for size in [0, 32, 1032, 8192, 65_536] {

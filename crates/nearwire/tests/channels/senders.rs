@@ -110,7 +110,7 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
     alone(|| {
         let name = Name::shm();
         let mut rx = Receiver::open(&name).unwrap();
-        let mut crowd = crowd.start(&name);
+        let (mut crowd, board) = (crowd.start(&name), shared_mappings());
         allow_fds(open_fds() + 2 * 1000 + 4);
         let mut rounds = [0; 1000];
         for _ in 0..20 * 1000 {
@@ -119,11 +119,11 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
             assert_eq!(message.tag(), std::mem::replace(round, message.tag() + 1));
         }
         let mappings = shared_mappings();
-        assert_eq!((mappings.len(), rx.senders()), (1000, 1000));
+        assert_eq!((mappings.len(), rx.senders()), (1000 + board.len(), 1000));
         assert!(mappings.iter().all(|mapping| mapping.len() <= 256 << 10));
         crowd.cue();
         assert_eq!(failure(&mut rx), Closed);
-        assert_eq!(shared_mappings(), []);
+        assert_eq!(shared_mappings(), board);
     });
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use nearwire::{Address, Capabilities, ErrorKind, Receiver, Scheme};
+use nearwire::{Address, Capabilities, ErrorKind, Receiver, Scheme, Subscriber};
 use rustix::process::{Pid, Signal};
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
@@ -232,7 +232,7 @@ impl Drop for Name {
         let key = self.place().parse();
         let place = std::ffi::CString::new(self.place()).unwrap();
         match self.0.split_once("://").unwrap().0 {
-            "shm" => drop(Receiver::open(&self.0)),
+            "shm" => drop((Receiver::open(&self.0), Subscriber::open(&self.0))),
             "tcp" | "udp" => {}
             // SAFETY: the name ends in NUL.
             "mq" => _ = unsafe { libc::mq_unlink(place.as_ptr()) },
@@ -279,6 +279,23 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
     bytes
+}
+
+/// The number at the start of a message.
+pub fn number(message: &[u8]) -> u64 {
+    u64::from_le_bytes(*message.first_chunk().unwrap())
+}
+
+/// A message of `len` bytes that starts with its number, and is that number's low byte after it.
+pub fn numbered(number: u64, len: usize) -> Vec<u8> {
+    let mut message = vec![number as u8; len];
+    message[..8].copy_from_slice(&number.to_le_bytes());
+    message
+}
+
+/// The bytes of shared memory that this process has mapped.
+pub fn mapped() -> usize {
+    shared_mappings().iter().map(ExactSizeIterator::len).sum()
 }
 
 pub fn open_fds() -> usize {

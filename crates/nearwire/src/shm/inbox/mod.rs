@@ -1,14 +1,19 @@
 //! A receiver: serves its senders in turn, admits new ones, and sleeps when all are quiet.
 
+mod taking;
+
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use slab::Slab;
 
 use super::bell::{Doubt, Fence};
 use super::door::Door;
-use super::inlet::Inlet;
-use super::layout::{Header, RECEIVER, SENDER};
+use super::exhibit::Board;
+use super::inlet::{Inlet, Track};
+use super::layout::{MESSAGES, PEERS, SENDER};
 use super::link::Link;
+use super::records::Records;
 use super::region::Region;
 use crate::deadline::Deadline;
 use crate::end::Turn;
@@ -17,6 +22,7 @@ use crate::options::Options;
 use crate::spin::Patience;
 use crate::sys::Tick;
 use crate::sys::poller::Poller;
+use crate::waiting::Nap;
 use crate::{Error, ErrorKind, Result};
 
 /// Up to this many senders are all polled. With more, the quiet ones are parked behind their
@@ -28,8 +34,9 @@ const SWEEP_EVERY: u32 = 512;
 const DOOR: usize = usize::MAX;
 
 #[derive(Debug)]
-pub struct Inbox {
-    inlets: Slab<Inlet>,
+pub struct Inbox<T = Records> {
+    inlets: Slab<Inlet<T>>,
+    board: Board,
     /// The keys of the inlets that are not parked.
     active: Vec<usize>,
     /// Where in `active` the next scan starts.
@@ -50,11 +57,15 @@ pub struct Inbox {
     owes_closed: bool,
     /// Why a sender could not be admitted. It is reported once there is nothing else to do.
     starved: Option<Error>,
+    /// For a server or a client: the ways back to new senders, by key, until they are collected.
+    /// Such an inbox reports no `Closed` of its own.
+    pub returns: Option<Vec<(usize, Option<Link>)>>,
 }
 
-impl Inbox {
-    pub fn new(options: &Options) -> Result<Self> {
-        Ok(Self {
+impl<T: Track> Inbox<T> {
+    pub fn new(poller: Poller, board: Board, options: &Options) -> Self {
+        Self {
+            board,
             inlets: Slab::new(),
             active: Vec::new(),
             next: 0,
@@ -64,39 +75,31 @@ impl Inbox {
             patience: Patience::new(options.wait),
             slots: Slots::default(),
             options: *options,
-            poller: Poller::new()?,
+            poller,
             doubt: Doubt::default(),
             doubted: Vec::new(),
             door: None,
             owes_closed: false,
             starved: None,
-        })
+            returns: None,
+        }
     }
 
     pub fn with_door(door: Door, options: &Options) -> Result<Self> {
-        let mut inbox = Self::new(options)?;
+        let mut inbox = Self::new(Poller::new()?, Board::new(&door.claim.name, options)?, options);
         inbox.poller.add(&door, DOOR)?;
         inbox.door = Some(door);
         Ok(inbox)
     }
 
-    pub fn with_link(mut self, link: Link) -> Result<Self> {
-        self.add(link)?;
-        Ok(self)
+    pub fn with_link(poller: Poller, link: Link, options: &Options) -> Result<Self> {
+        let mut inbox = Self::new(poller, Board::in_ring(link.region.clone()), options);
+        inbox.add(link)?;
+        Ok(inbox)
     }
 
     pub fn senders(&self) -> usize {
         self.inlets.len()
-    }
-
-    /// The hot path: a short message from a sole busy sender, after a brief spin if `waits`.
-    #[inline(always)]
-    pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
-        let key = self.sole_sender()?;
-        let vacancy = self.slots.vacancy()?;
-        let patience = waits.then_some(&mut self.patience);
-        let copy = |header: Header, line: &_| vacancy.copy_line(header.tag(), line, header.len());
-        self.inlets.get_mut(key)?.take_short(self.options.max_message, patience, copy)
     }
 
     /// The only sender that is not parked, unless it is time to look for others.
@@ -107,57 +110,38 @@ impl Inbox {
         (!due).then_some(key)
     }
 
-    #[inline]
-    pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        loop {
-            let key = self.ready(deadline)?;
-            if let Some(plain) = self.inlets[key].plain(self.options.max_message) {
-                self.last_len = 0;
-                return Ok(plain.copy_out(&mut self.slots));
-            }
-            if let Some(message) = self.turn(key)? {
-                return Ok(message);
-            }
-        }
-    }
-
-    #[inline]
-    pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        if self.options.copy {
-            return self.recv(&mut Deadline::Never).map(|message| read(&message));
-        }
-        if let Some(message) = self.recv_short(true) {
-            return Ok(read(&message));
-        }
-        loop {
-            let key = self.ready(&mut Deadline::Never)?;
-            if let Some(plain) = self.inlets[key].plain(self.options.max_message) {
-                self.last_len = 0;
-                return Ok(plain.lend(read));
-            }
-            if let Some(message) = self.turn(key)? {
-                return Ok(read(&message));
-            }
-        }
-    }
-
     pub fn close(&mut self) {
         // These go first, because turning callers away takes descriptors.
-        self.inlets.drain().for_each(|inlet| inlet.link.close(RECEIVER));
+        self.inlets.drain().for_each(T::close);
         self.door.iter_mut().for_each(Door::close);
     }
 
-    /// Prepares this end to go on in another process.
-    pub fn depart(&mut self) -> Result<()> {
-        if self.inlets.iter().any(|(_, inlet)| inlet.holds_messages()) {
-            let cause = "large messages from this end are still in use";
-            return Err(Error::new(ErrorKind::InUse, cause).remedy("drop them first"));
-        }
-        self.inlets.iter_mut().try_for_each(|(_, inlet)| inlet.link.control.announce_move(false))
+    /// Whether a receive is worth trying. It makes no system call.
+    pub fn glance(&mut self) -> bool {
+        self.unpark_few();
+        self.active.iter().any(|&key| self.inlets[key].is_ready())
+            || self.swept != Tick::now()
+            || self.parked_are_due()
+            || self.is_closed()
     }
 
-    pub fn arrive(&mut self) -> Result<()> {
-        self.inlets.iter_mut().try_for_each(|(key, inlet)| inlet.arrive(Some((&self.poller, key))))
+    /// Whether a busy sender needs the CPU that this thread is on.
+    pub fn is_crowded(&self) -> bool {
+        self.active.iter().take(POLLED).any(|&key| self.inlets[key].shares_cpu())
+    }
+
+    /// Asks every sender for a bell. `None` if another receive is worth trying at once.
+    pub fn arm(&mut self) -> Option<Nap<'_>> {
+        self.park(|_| true);
+        let quiet = self.active.is_empty() && !self.is_closed();
+        quiet.then(|| Nap::on([self.poller.as_fd()]).within(self.doubt.cap(None)))
+    }
+
+    /// Whether a receive would give `Closed`.
+    fn is_closed(&self) -> bool {
+        self.inlets.is_empty()
+            && self.returns.is_none()
+            && self.door.as_ref().is_none_or(|door| self.owes_closed && !door.has_callers())
     }
 
     /// Waits for an inlet that has something to do, and gives its key.
@@ -198,6 +182,7 @@ impl Inbox {
 
     #[inline(never)]
     fn wait(&mut self, deadline: &mut Deadline) -> Result<usize> {
+        self.unpark_few();
         loop {
             if self.inlets.is_empty() {
                 self.check_closed()?;
@@ -229,9 +214,7 @@ impl Inbox {
     #[inline(always)]
     fn spin(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
         let Some(mut spin) = self.patience.begin(self.last_len, deadline) else { return Ok(None) };
-        while spin.pause(deadline, || {
-            self.active.iter().take(POLLED).any(|&key| self.inlets[key].shares_cpu())
-        }) {
+        while spin.pause(deadline, || self.is_crowded()) {
             if let Some(key) = self.scan() {
                 self.patience.hit(&spin);
                 return Ok(Some(key));
@@ -247,14 +230,19 @@ impl Inbox {
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
         self.park(|_| true);
         let slept = self.sweep(if self.active.is_empty() { timeout } else { Some(Duration::ZERO) });
-        if self.inlets.len() <= POLLED {
-            (0..self.inlets.capacity().min(2 * POLLED)).for_each(|key| self.unpark(key));
-        }
+        self.unpark_few();
         slept
     }
 
+    #[inline]
+    fn unpark_few(&mut self) {
+        if self.inlets.len() <= POLLED && self.active.len() < self.inlets.len() {
+            (0..self.inlets.capacity().min(2 * POLLED)).for_each(|key| self.unpark(key));
+        }
+    }
+
     /// Parks the chosen inlets, but for those that turn out to be ready.
-    fn park(&mut self, mut choose: impl FnMut(&mut Inlet) -> bool) {
+    fn park(&mut self, mut choose: impl FnMut(&mut Inlet<T>) -> bool) {
         let mut fence: Option<Fence> = None;
         for &key in &self.active {
             let inlet = &mut self.inlets[key];
@@ -315,7 +303,7 @@ impl Inbox {
             let key = event / 2;
             knocked |= event == DOOR;
             if let Some(inlet) = self.inlets.get_mut(key) {
-                inlet.hear(event % 2 == 1, Some((&self.poller, key)));
+                inlet.hear(event % 2 == 1, &self.options, Some((&self.poller, key)));
                 self.unpark(key);
             }
         }
@@ -328,9 +316,12 @@ impl Inbox {
             match self.door.as_mut().map_or(Ok(None), Door::admit) {
                 Ok(None) => break,
                 Ok(Some(arrival)) => {
-                    // A two-way peer learns that nothing will come back.
-                    arrival.outgoing.inspect(|link| link.close(SENDER));
-                    self.add(arrival.incoming)?;
+                    let key = self.add(arrival.incoming)?;
+                    match &mut self.returns {
+                        Some(returns) => returns.push((key, arrival.outgoing)),
+                        // A two-way peer learns that nothing will come back.
+                        None => arrival.outgoing.iter().for_each(|link| link.close(SENDER)),
+                    }
                 }
                 Err(error) if error.kind() == ErrorKind::Exhausted => {
                     self.starved = Some(error);
@@ -342,36 +333,57 @@ impl Inbox {
         Ok(())
     }
 
-    fn add(&mut self, link: Link) -> Result<()> {
+    pub fn add(&mut self, link: Link) -> Result<usize> {
         link.control.watch(&self.poller, self.inlets.vacant_key()).map_err(Error::dropped_peer)?;
-        self.active.push(self.inlets.insert(Inlet::new(link)));
-        Ok(())
+        let key = self.inlets.insert(Inlet::new(link, &self.options));
+        self.active.push(key);
+        self.board.set(PEERS, self.inlets.len());
+        Ok(key)
     }
 
-    #[inline(never)]
-    fn turn(&mut self, key: usize) -> Result<Option<Message>> {
-        let watcher = Some((&self.poller, key));
-        let failure = match self.inlets[key].turn(&self.options, &mut self.slots, watcher)? {
-            Turn::Message(message) => {
-                self.last_len = message.len();
-                return Ok(Some(message));
-            }
-            Turn::Nothing => return Ok(None),
-            Turn::Closed => None,
-            Turn::Failed(error) => Some(error),
-        };
+    /// Hangs up on a sender.
+    pub fn remove(&mut self, key: usize) {
         let control = self.inlets.remove(key).link.control;
         control.unwatch(&self.poller);
         control.hang_up();
         self.active.retain(|&other| other != key);
         self.next = self.next.saturating_sub(1);
-        self.owes_closed |= failure.is_none();
-        failure.map_or(Ok(None), Err)
+        self.board.set(PEERS, self.inlets.len());
+    }
+
+    /// Gives an inlet its turn, and removes it after its last.
+    #[inline(never)]
+    fn step(&mut self, key: usize) -> Result<Turn> {
+        let watcher = Some((&self.poller, key));
+        let turn = self.inlets[key].turn(&self.options, &mut self.slots, watcher)?;
+        match &turn {
+            Turn::Message(message) => {
+                self.last_len = message.len();
+                self.board.add(MESSAGES, 1);
+            }
+            Turn::Nothing => {}
+            Turn::Closed | Turn::Failed(_) => self.remove(key),
+        }
+        Ok(turn)
+    }
+
+    #[inline(never)]
+    fn turn(&mut self, key: usize) -> Result<Option<Message>> {
+        self.step(key).and_then(|turn| self.outcome(turn))
+    }
+
+    fn outcome(&mut self, turn: Turn) -> Result<Option<Message>> {
+        self.owes_closed |= matches!(turn, Turn::Closed);
+        match turn {
+            Turn::Message(message) => Ok(Some(message)),
+            Turn::Nothing | Turn::Closed => Ok(None),
+            Turn::Failed(error) => Err(error),
+        }
     }
 
     /// With no senders left: reports that, once for a name and from then on for any other end.
     fn check_closed(&mut self) -> Result<()> {
-        if self.door.is_none() {
+        if self.door.is_none() && self.returns.is_none() {
             return Err(Error::new(ErrorKind::Closed, "the sender has gone"));
         }
         if self.owes_closed {
@@ -379,7 +391,7 @@ impl Inbox {
             let awaited = self.door.as_ref().is_some_and(Door::has_callers);
             if self.inlets.is_empty() && !awaited && self.starved.is_none() {
                 self.owes_closed = false;
-                return Err(Error::all_closed());
+                return Err(Error::all_closed(T::PEER));
             }
         }
         Ok(())

@@ -1,0 +1,223 @@
+//! The calling side of request and reply.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::deadline::Deadline;
+use crate::end::Limit;
+use crate::error::unless_timed_out;
+use crate::shm::service::Caller;
+use crate::sys::fork::Origin;
+use crate::waiting::{Fetch, Nap, Watched, waitable};
+use crate::{Address, ErrorKind, Loan, Message, Result};
+
+/// A connection to a [`Server`](crate::Server).
+///
+/// When the server dies or closes, the calls in flight fail at once with
+/// [`PeerLost`](ErrorKind::PeerLost) or [`Closed`](ErrorKind::Closed). Nothing is sent again, and
+/// the next call connects again.
+pub struct Client {
+    pub(crate) watched: Watched<Caller>,
+    origin: Origin,
+    address: Address,
+}
+
+/// A call in flight, from [`Client::start`]. It means something only to that client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Call(u64);
+
+impl Fetch for Caller {
+    type Item = Call;
+
+    fn fetch(&mut self, deadline: &mut Deadline) -> Result<Call> {
+        self.wait_any(deadline).map(Call)
+    }
+
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        self.inbox.arm()
+    }
+
+    fn glance(&mut self) -> bool {
+        self.has_answers() || self.inbox.glance()
+    }
+
+    fn crowding(&self) -> Option<bool> {
+        Some(self.inbox.is_crowded())
+    }
+}
+
+waitable!(Client, origin);
+
+impl Client {
+    /// Connects to a name that a server owns, or will own within 5 seconds (`?connect_timeout`).
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::pattern(address.as_ref())?;
+        let caller = Caller::open(&address).map_err(|error| error.at(&address.text, "open"))?;
+        Ok(Self { watched: Watched::new(caller), origin: Origin::here(), address })
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Sends a request, and waits for its reply.
+    pub fn call(&mut self, request: &[u8]) -> Result<Message> {
+        self.call_by("call", request, Deadline::Never)
+    }
+
+    /// Like [`call`](Self::call), but fails with [`ErrorKind::TimedOut`] after `timeout`. The server
+    /// may still act on the request, and its late reply is discarded.
+    pub fn call_timeout(&mut self, request: &[u8], timeout: Duration) -> Result<Message> {
+        self.call_by("call_timeout", request, Deadline::In(timeout).started())
+    }
+
+    /// Lends `len` bytes to be filled and passed to [`call_loan`](Self::call_loan) or
+    /// [`start_loan`](Self::start_loan). Without a server, it waits for one as a call does.
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.loan_by(len, Deadline::Never)
+    }
+
+    /// Sends a loan as a request, and waits for its reply.
+    pub fn call_loan(&mut self, loan: Loan) -> Result<Message> {
+        let call = self.start_loan(loan)?;
+        self.wait(call).inspect_err(|_| self.cancel(call))
+    }
+
+    /// Sends a request without waiting for its reply. It waits while the server has 512 of this
+    /// client's calls to answer, or no room for the request.
+    pub fn start(&mut self, request: &[u8]) -> Result<Call> {
+        self.start_by("start", request, &mut Deadline::Never)
+    }
+
+    /// Like [`start`](Self::start), for a loan. One from before the client connected again is copied.
+    pub fn start_loan(&mut self, mut loan: Loan) -> Result<Call> {
+        self.start_loan_by(&mut loan, Deadline::Never)
+    }
+
+    /// Waits for the reply to a call, which ends it.
+    pub fn wait(&mut self, call: Call) -> Result<Message> {
+        self.with("wait", 0, |caller| caller.wait(call.0, &mut Deadline::Never))
+    }
+
+    /// Like [`wait`](Self::wait), but fails with [`ErrorKind::TimedOut`] after `timeout`. The call
+    /// then stays open.
+    pub fn wait_timeout(&mut self, call: Call, timeout: Duration) -> Result<Message> {
+        self.with("wait_timeout", 0, |caller| caller.wait(call.0, &mut Deadline::In(timeout)))
+    }
+
+    /// Waits for any call to be answered or to fail, so that [`wait`](Self::wait) returns at once
+    /// for it. `None` if no call is open.
+    pub fn wait_any(&mut self) -> Result<Option<Call>> {
+        self.with("wait_any", 0, |caller| {
+            caller.has_calls().then(|| caller.fetch(&mut Deadline::Never)).transpose()
+        })
+    }
+
+    /// A call for which [`wait`](Self::wait) returns at once, if there is one.
+    pub fn try_wait_any(&mut self) -> Result<Option<Call>> {
+        let call = self.origin.check().and_then(|()| self.watched.take(&mut Deadline::Now));
+        unless_timed_out(call).map_err(|error| error.at(&self.address.text, "try_wait_any"))
+    }
+
+    /// Ends a call and discards its reply. The server is not told.
+    pub fn cancel(&mut self, call: Call) {
+        self.watched.ahead = None;
+        self.watched.end.cancel(call.0);
+    }
+
+    /// A descriptor for another event loop. It is readable until
+    /// [`try_wait_any`](Self::try_wait_any) gives `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        let descriptor = self.origin.check().and_then(|()| self.watched.descriptor());
+        descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
+    }
+
+    #[inline(always)]
+    fn call_by(
+        &mut self,
+        name: &'static str,
+        request: &[u8],
+        mut deadline: Deadline,
+    ) -> Result<Message> {
+        let Call(call) = self.start_by(name, request, &mut deadline)?;
+        let caller = &mut self.watched.end;
+        caller.wait(call, &mut deadline).map_err(|error| {
+            caller.cancel(call);
+            match error.kind() {
+                ErrorKind::TimedOut => error.remedy("the server may still act on the request"),
+                _ => error,
+            }
+            .at(&self.address.text, name)
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_by(
+        &mut self,
+        name: &'static str,
+        request: &[u8],
+        deadline: &mut Deadline,
+    ) -> Result<Call> {
+        self.with(name, request.len(), |caller| {
+            let call =
+                caller.start(deadline, |outlet, deadline| match outlet.push_at_once(0, request) {
+                    true => Ok(()),
+                    false => outlet.send(0, request, &[], deadline),
+                });
+            call.map(Call)
+        })
+    }
+
+    pub(crate) fn loan_by(&mut self, len: usize, mut deadline: Deadline) -> Result<Loan> {
+        self.with("loan", len, |caller| caller.outlet(&mut deadline)?.loan(len))
+    }
+
+    /// After a failure the loan is as it was.
+    pub(crate) fn start_loan_by(
+        &mut self,
+        loan: &mut Loan,
+        mut deadline: Deadline,
+    ) -> Result<Call> {
+        self.with("start_loan", loan.len, |caller| {
+            caller
+                .start(&mut deadline, |outlet, deadline| outlet.send_loan(loan, deadline))
+                .map(Call)
+        })
+    }
+
+    /// Runs a call about `len` bytes after the checks that all share.
+    #[inline(always)]
+    fn with<T>(
+        &mut self,
+        name: &'static str,
+        len: usize,
+        run: impl FnOnce(&mut Caller) -> Result<T>,
+    ) -> Result<T> {
+        let options = &self.address.options;
+        let result = self.origin.check().and_then(|()| {
+            if len > options.max_message {
+                return Err(Limit::of(options).error(len as u64));
+            }
+            // It only names a call, which stays in the caller.
+            self.watched.ahead = None;
+            run(self.watched.stir())
+        });
+        result.map_err(|error| error.at(&self.address.text, name))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.origin.is_here() {
+            self.watched.end.close();
+        }
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.address).finish()
+    }
+}

@@ -1,0 +1,171 @@
+//! The serving side of request and reply.
+
+use std::fmt;
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::deadline::Deadline;
+use crate::error::unless_timed_out;
+use crate::shm::service::{Answer, Desk, Slip};
+use crate::sys::fork::Origin;
+use crate::waiting::{Fetch, Nap, Watched, waitable};
+use crate::{Address, Loan, Message, Result};
+
+/// The owner of a name that [`Client`](crate::Client)s call. They are served in turn.
+///
+/// No client can hold a server up or make its calls fail: clients come, go, stop and die unnoticed.
+///
+/// ```
+/// # let name = format!("shm://doc-server-{}", std::process::id());
+/// let mut server = nearwire::Server::open(&name)?;
+/// std::thread::spawn(move || {
+///     let request = server.recv()?;
+///     request.reply(&request.to_ascii_uppercase())
+/// });
+/// assert_eq!(&*nearwire::Client::open(&name)?.call(b"ping")?, b"PING");
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+pub struct Server {
+    pub(crate) watched: Watched<Desk>,
+    origin: Origin,
+    address: Address,
+}
+
+impl Fetch for Desk {
+    type Item = Request;
+
+    #[inline(always)]
+    fn fetch(&mut self, deadline: &mut Deadline) -> Result<Request> {
+        self.recv(deadline).map(|(message, slip)| Request { message, slip })
+    }
+
+    fn arm(&mut self) -> Option<Nap<'_>> {
+        self.inbox.arm()
+    }
+
+    fn glance(&mut self) -> bool {
+        self.inbox.glance()
+    }
+
+    fn crowding(&self) -> Option<bool> {
+        Some(self.inbox.is_crowded())
+    }
+}
+
+waitable!(Server, origin);
+
+impl Server {
+    /// Becomes the owner of a name.
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::pattern(address.as_ref())?;
+        let desk = Desk::open(&address).map_err(|error| error.at(&address.text, "open"))?;
+        Ok(Self { watched: Watched::new(desk), origin: Origin::here(), address })
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// How many clients were connected during the last call.
+    pub fn clients(&self) -> usize {
+        self.watched.end.inbox.senders()
+    }
+
+    /// Waits for the next request.
+    pub fn recv(&mut self) -> Result<Request> {
+        self.receive("recv", Deadline::Never)
+    }
+
+    /// Takes the next request if there is one.
+    pub fn try_recv(&mut self) -> Result<Option<Request>> {
+        unless_timed_out(self.receive("try_recv", Deadline::Now))
+    }
+
+    /// Waits for the next request, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after
+    /// `timeout`.
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Request> {
+        self.receive("recv_timeout", Deadline::In(timeout))
+    }
+
+    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
+    /// `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        let descriptor = self.origin.check().and_then(|()| self.watched.descriptor());
+        descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
+    }
+
+    fn receive(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Request> {
+        let request = self.origin.check().and_then(|()| self.watched.take(&mut deadline));
+        request.map_err(|error| error.at(&self.address.text, call))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.origin.is_here() {
+            self.watched.ahead = None;
+            self.watched.end.close();
+        }
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Server").field(&self.address).finish()
+    }
+}
+
+/// A call that waits for its answer. It derefs to its bytes.
+///
+/// It may outlive its server, move to another thread, and be answered in any order, once. Dropped
+/// instead, it fails the call with [`Unanswered`](crate::ErrorKind::Unanswered). Answering never
+/// waits, and an answer to a client that has gone is discarded without an error.
+pub struct Request {
+    message: Message,
+    slip: Slip,
+}
+
+impl Request {
+    /// Answers the call. If this fails, the call fails too, with the same cause.
+    pub fn reply(&self, reply: &[u8]) -> Result<()> {
+        self.slip.answer(Answer::Reply(reply))
+    }
+
+    /// Fails the call with [`Rejected`](crate::ErrorKind::Rejected) and the first 4 KiB of `reason`.
+    pub fn reject(&self, reason: &str) -> Result<()> {
+        self.slip.answer(Answer::Error(reason))
+    }
+
+    /// Lends `len` bytes to be filled and passed to [`reply_loan`](Self::reply_loan).
+    pub fn loan(&self, len: usize) -> Result<Loan> {
+        self.slip.loan(len)
+    }
+
+    /// Answers the call with a loan. One that was not made for this client is copied.
+    pub fn reply_loan(&self, loan: Loan) -> Result<()> {
+        self.slip.answer(Answer::Loan(loan))
+    }
+}
+
+impl Deref for Request {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.message
+    }
+}
+
+impl AsRef<[u8]> for Request {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.message).finish()
+    }
+}

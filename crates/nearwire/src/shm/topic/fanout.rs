@@ -1,0 +1,447 @@
+//! A publisher: finds its subscribers, and hands each message to them all.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::feed::{Body, Feed, Item, MOST_LARGE, words};
+use super::roster::{Role, Roster, Terms};
+use super::wheel::slots_for;
+use crate::deadline::Deadline;
+use crate::options::Options;
+use crate::shm::bell::Doubt;
+use crate::shm::control::Control;
+use crate::shm::exhibit::{Board, Label};
+use crate::shm::handshake;
+use crate::shm::layout::{FIRST_LINE, LINE, LONGEST_SMALL, MESSAGES, RECEIVER, SENDER, shape};
+use crate::shm::link::share_cpu;
+use crate::shm::name::{Claim, Dial, Name};
+use crate::shm::pool::{Chunk, Pool};
+use crate::shm::region::Region;
+use crate::spin::{BATCH_WAIT, LOOK_EVERY, Patience};
+use crate::sys::poller::Poller;
+use crate::sys::{Tick, socket};
+use crate::waiting::Nap;
+use crate::{Address, Error, ErrorKind, Loan, Result};
+
+/// The door's key in the poller.
+const DOOR: usize = usize::MAX;
+/// Small messages between looks at what the subscribers are done with.
+const RECLAIM_EVERY: u32 = 32;
+
+/// What the last call that ran out of time was waiting for.
+#[derive(Clone, Copy, Debug)]
+enum Want {
+    /// A feed's subscriber to reach a position.
+    Position(usize, u64),
+    /// Room in a socket, of which there is no notice.
+    Socket,
+    Subscriber,
+}
+
+pub struct Fanout {
+    feeds: Slab<Feed>,
+    /// The keys of the feeds whose subscribers have not closed.
+    live: Vec<usize>,
+    /// When the door was last answered.
+    swept: Tick,
+    board: Board,
+    /// The messages for late joiners, and the count and bytes of the large ones among them.
+    history: VecDeque<Item>,
+    large_history: (usize, usize),
+    pool: Pool,
+    allocations: u32,
+    patience: Patience,
+    doubt: Doubt,
+    want: Want,
+    /// The feed whose flag is up.
+    raised: Option<usize>,
+    /// Whether the directory may hold a subscriber that has no feed.
+    knocked: bool,
+    options: Options,
+    poller: Poller,
+    /// A subscriber connects to this only to knock.
+    door: OwnedFd,
+    claim: Claim,
+    roster: Roster,
+}
+
+impl Fanout {
+    pub fn open(address: &Address) -> Result<Self> {
+        let (roster, options) = (Roster::of(address.name())?, address.options);
+        let claim = roster.join(Role::Publisher)?;
+        let (door, poller) = (claim.listen()?, Poller::new()?);
+        poller.add(&door, DOOR)?;
+        let mut fanout = Self {
+            feeds: Slab::new(),
+            live: Vec::new(),
+            swept: Tick::STALE,
+            board: Board::new(&claim.name, &options)?,
+            history: VecDeque::new(),
+            large_history: (0, 0),
+            pool: Pool::new(&options),
+            allocations: 0,
+            patience: Patience::new(options.wait),
+            doubt: Doubt::default(),
+            want: Want::Subscriber,
+            raised: None,
+            knocked: true,
+            options,
+            poller,
+            door,
+            claim,
+            roster,
+        };
+        fanout.answer_door().inspect_err(|_| fanout.close())?;
+        Ok(fanout)
+    }
+
+    pub fn door(&self) -> BorrowedFd<'_> {
+        self.door.as_fd()
+    }
+
+    /// The hot path: publishes a message that fits a line, if nothing stands in the way.
+    #[inline(always)]
+    pub fn push_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
+        if payload.len() > FIRST_LINE || self.swept != Tick::now() || self.obstacle(0).is_some() {
+            return false;
+        }
+        let words = words(payload);
+        for &key in &self.live {
+            self.feeds[key].push_inline(tag, payload.len(), &words);
+        }
+        self.board.add(MESSAGES, 1);
+        true
+    }
+
+    pub fn send(&mut self, tag: u8, payload: &[u8], mut deadline: Deadline) -> Result<()> {
+        let len = payload.len();
+        self.make_way(len, None, &mut deadline)?;
+        let body = if len <= FIRST_LINE {
+            Body::Inline(words(payload))
+        } else {
+            let mut chunk = self.allocate(len)?;
+            chunk.bytes_mut()[..len].copy_from_slice(payload);
+            self.make_way(len, Some(&chunk), &mut deadline)?;
+            Body::Pooled(Arc::new(chunk))
+        };
+        self.push(Item { tag, len, body });
+        Ok(())
+    }
+
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.check()?;
+        Ok(Loan::shared(self.allocate(len)?, len))
+    }
+
+    /// Publishes a loan and takes it. After a failure the caller still has it.
+    pub fn send_loan(&mut self, loan: &mut Loan, mut deadline: Deadline) -> Result<()> {
+        let (tag, len) = (loan.tag, loan.len);
+        let Some(chunk) = loan.chunk().filter(|chunk| len > FIRST_LINE && self.pool.owns(chunk))
+        else {
+            return self.send(tag, loan, deadline);
+        };
+        self.make_way(len, Some(chunk), &mut deadline)?;
+        if let Some(chunk) = loan.take_chunk() {
+            self.push(Item { tag, len, body: Body::Pooled(Arc::new(chunk)) });
+        }
+        Ok(())
+    }
+
+    pub fn subscribers(&mut self) -> Result<usize> {
+        self.sweep(Some(Duration::ZERO))?;
+        Ok(self.live.len())
+    }
+
+    pub fn wait_for(&mut self, count: usize, mut deadline: Deadline) -> Result<()> {
+        self.sweep(Some(Duration::ZERO))?;
+        while self.live.len() < count {
+            self.want = Want::Subscriber;
+            if deadline.passed() {
+                let cause = format!("only {} of {count} subscribers came in time", self.live.len());
+                return Err(Error::new(ErrorKind::TimedOut, cause));
+            }
+            self.sweep(deadline.left())?;
+        }
+        Ok(())
+    }
+
+    /// Asks for a bell when the last call that ran out of time could go on. `None` if it can now.
+    pub fn arm(&mut self) -> Option<Nap<'_>> {
+        let limit = match self.want {
+            Want::Position(key, position) => {
+                (!self.raise(key, position)).then(|| self.doubt.cap(None))?
+            }
+            Want::Socket => Some(Nap::RETRY),
+            Want::Subscriber => None,
+        };
+        // The next call then sweeps, which lowers the flag.
+        self.swept = Tick::STALE;
+        Some(Nap::on([self.poller.as_fd()]).within(limit))
+    }
+
+    pub fn close(&mut self) {
+        self.feeds.iter().for_each(|(_, feed)| feed.link.close(SENDER));
+    }
+
+    fn push(&mut self, item: Item) {
+        for &key in &self.live {
+            self.feeds[key].push(&item, &mut self.pool);
+        }
+        self.board.add(MESSAGES, 1);
+        if self.options.retain > 0 {
+            self.remember(item);
+        }
+    }
+
+    fn remember(&mut self, item: Item) {
+        let (count, bytes) = &mut self.large_history;
+        if item.is_large() {
+            (*count, *bytes) = (*count + 1, *bytes + item.len);
+        }
+        self.history.push_back(item);
+        while self.history.len() > self.options.retain
+            || *count > MOST_LARGE
+            || (*count > 1 && *bytes > Terms::MOST_BYTES)
+        {
+            if let Some(oldest) = self.history.pop_front().filter(Item::is_large) {
+                (*count, *bytes) = (*count - 1, *bytes - oldest.len);
+            }
+        }
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Chunk> {
+        self.allocations = self.allocations.wrapping_add(1);
+        if len > LONGEST_SMALL || self.allocations.is_multiple_of(RECLAIM_EVERY) {
+            self.feeds.iter_mut().for_each(|(_, feed)| feed.reclaim());
+        }
+        self.pool.allocate(len, Tick::now())
+    }
+
+    /// A blocking subscriber that had no room for `len` bytes when last seen, and the position at
+    /// which it will.
+    #[inline(always)]
+    fn obstacle(&self, len: usize) -> Option<(usize, u64)> {
+        self.live.iter().find_map(|&key| {
+            let feed = &self.feeds[key];
+            let room = feed.blocks().then(|| feed.room_at(len))?;
+            (room > feed.wheel.taken()).then_some((key, room))
+        })
+    }
+
+    /// Waits until every blocking subscriber can take a message, so that all get it or none.
+    fn make_way(
+        &mut self,
+        len: usize,
+        chunk: Option<&Chunk>,
+        deadline: &mut Deadline,
+    ) -> Result<()> {
+        self.check()?;
+        let (mut swept, mut batches) = (false, true);
+        loop {
+            if let Some((key, room)) = self.obstacle(len) {
+                if self.wait_for_room(key, room, std::mem::take(&mut batches), deadline)? {
+                    continue;
+                }
+                self.want = Want::Position(key, room);
+            } else if chunk.is_none_or(|chunk| self.introduce(chunk)) {
+                return Ok(());
+            } else if !deadline.passed() {
+                self.sweep(Some(deadline.within(Nap::RETRY)))?;
+                continue;
+            } else {
+                self.want = Want::Socket;
+            }
+            // The subscriber that is in the way may have died.
+            if std::mem::replace(&mut swept, true) {
+                return Err(deadline.no_room());
+            }
+            self.sweep(Some(Duration::ZERO))?;
+        }
+    }
+
+    fn introduce(&mut self, chunk: &Chunk) -> bool {
+        self.live.iter().all(|&key| {
+            let feed = &mut self.feeds[key];
+            !feed.blocks() || feed.introduce(chunk, &mut self.pool)
+        })
+    }
+
+    /// Waits for a subscriber to reach `room`, or for any event. If it `batches`, it waits only a
+    /// moment, and for more room than that. False once the time is up.
+    fn wait_for_room(
+        &mut self,
+        key: usize,
+        room: u64,
+        batches: bool,
+        deadline: &mut Deadline,
+    ) -> Result<bool> {
+        let feed = &mut self.feeds[key];
+        let reached = feed.has_reached(room);
+        if reached || deadline.passed() {
+            return Ok(reached);
+        }
+        let batch = Some(feed.batch_at()).filter(|&batch| batches && batch > room);
+        let position = batch.unwrap_or(room);
+        if self.spin(key, position, deadline) {
+            return Ok(true);
+        }
+        let timeout =
+            if batch.is_some() { Some(deadline.within(BATCH_WAIT)) } else { deadline.left() };
+        if !self.patience.sleeps() {
+            self.sweep(Some(Duration::ZERO))?;
+        } else if !self.raise(key, position) {
+            let timeout = self.doubt.cap(timeout);
+            self.sweep(timeout)?;
+        }
+        self.lower();
+        Ok(true)
+    }
+
+    fn spin(&mut self, key: usize, position: u64, deadline: &mut Deadline) -> bool {
+        let Some(mut spin) = self.patience.begin(0, deadline) else { return false };
+        let (feed, mut turn, mut crowded) = (&mut self.feeds[key], 0u32, false);
+        while spin.pause(deadline, || {
+            crowded = share_cpu(&feed.link.region, SENDER, RECEIVER);
+            crowded
+        }) {
+            turn += 1;
+            if (crowded || turn.is_multiple_of(LOOK_EVERY)) && feed.has_reached(position) {
+                self.patience.hit(&spin);
+                return true;
+            }
+        }
+        self.patience.miss();
+        false
+    }
+
+    /// Asks a subscriber for a bell at `position`. True if it is there already.
+    fn raise(&mut self, key: usize, position: u64) -> bool {
+        self.lower();
+        let Some(feed) = self.feeds.get_mut(key) else { return true };
+        let fence = feed.bell.raise(position);
+        self.doubt.note(fence);
+        self.raised = Some(key);
+        fence.then::<Region, _>(|| feed.has_reached(position))
+    }
+
+    fn lower(&mut self) {
+        if let Some(feed) = self.raised.take().and_then(|key| self.feeds.get_mut(key)) {
+            feed.bell.lower();
+        }
+    }
+
+    /// Once a tick: answers the door, drops the dead, and tidies the pool.
+    fn check(&mut self) -> Result<()> {
+        let now = Tick::now();
+        if self.swept == now {
+            return Ok(());
+        }
+        for (_, feed) in &mut self.feeds {
+            feed.reclaim();
+            share_cpu(&feed.link.region, SENDER, RECEIVER);
+        }
+        self.sweep(Some(Duration::ZERO))?;
+        self.pool.trim(now);
+        while let Some((_, serial)) = self.pool.next_dropped() {
+            self.feeds.iter_mut().for_each(|(_, feed)| feed.drop_segment(serial));
+        }
+        self.feeds.iter_mut().for_each(|(_, feed)| feed.report_dropped());
+        self.swept = now;
+        Ok(())
+    }
+
+    /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and knocks.
+    pub fn sweep(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let mut timeout = if self.knocked { Some(Duration::ZERO) } else { timeout };
+        // With more events than one wait takes, a knock could be among those left.
+        loop {
+            let whole = self.poller.wait(timeout)?;
+            self.lower();
+            while let Some(event) = self.poller.next_key() {
+                self.knocked |= event == DOOR;
+                if let Some(feed) = self.feeds.get_mut(event / 2) {
+                    feed.hear((&self.poller, event / 2));
+                }
+            }
+            self.prune();
+            if whole || self.knocked {
+                break;
+            }
+            timeout = Some(Duration::ZERO);
+        }
+        self.answer_door().inspect_err(|_| self.swept = Tick::STALE)
+    }
+
+    fn prune(&mut self) {
+        self.feeds.retain(|_, feed| {
+            let ended = feed.broken || feed.link.control.is_gone();
+            if ended {
+                feed.link.control.unwatch(&self.poller);
+                feed.link.control.hang_up();
+                let _ = Roster::is_live(&feed.name);
+            }
+            !ended
+        });
+        self.live.retain(|&key| self.feeds.get(key).is_some_and(|feed| !feed.left));
+    }
+
+    /// Gives a feed to each subscriber that has none.
+    fn answer_door(&mut self) -> Result<()> {
+        if !self.knocked {
+            return Ok(());
+        }
+        while socket::accept(&self.door)?.is_some() {}
+        for (name, role) in self.roster.members()? {
+            let fed = self.feeds.iter().any(|(_, feed)| feed.name.file() == name.file());
+            match role {
+                Role::Subscriber(terms) if !fed => self.feed(name, terms)?,
+                Role::Subscriber(_) => {}
+                Role::Publisher => drop(Roster::is_live(&name)),
+            }
+        }
+        self.knocked = false;
+        Ok(())
+    }
+
+    fn feed(&mut self, name: Name, terms: Terms) -> Result<()> {
+        let clogged = || {
+            Error::new(ErrorKind::Exhausted, "a subscriber has too many publishers waiting for it")
+                .remedy("let it receive, or raise ulimit -n and net.core.somaxconn")
+        };
+        // One that does not listen yet will knock.
+        let control = match name.connect()? {
+            Dial::Connected(socket) => Control::if_alive(socket)?,
+            Dial::Busy if Roster::is_live(&name)? => return Err(clogged()),
+            Dial::Busy | Dial::Nobody => None,
+        };
+        let Some(control) = control else { return Roster::is_live(&name).map(drop) };
+        // A blocking subscriber gets the whole history, and any other as much as it would keep.
+        let kept =
+            if terms.block { self.history.len() } else { self.history.len().min(terms.depth) };
+        let mut options = self.options;
+        options.capacity = slots_for(terms.depth.max(kept)) * LINE;
+        let label = Label {
+            publisher: self.claim.name.key().unwrap_or(0),
+            depth: terms.depth.max(kept) as u64,
+            ..Label::of(shape::WHEEL, &name)
+        };
+        let key = self.feeds.vacant_key();
+        let offered = handshake::offer(control, false, Some(label), &options, &mut Deadline::Now);
+        let Some((link, _)) =
+            offered.map_err(|error| if error.is_wait() { clogged() } else { error })?
+        else {
+            return Ok(());
+        };
+        link.control.watch(&self.poller, key).inspect_err(|_| link.close(SENDER))?;
+        let feed = self.feeds.vacant_entry().insert(Feed::new(link, name, terms));
+        self.history
+            .range(self.history.len() - kept..)
+            .for_each(|item| feed.push(item, &mut self.pool));
+        self.live.push(key);
+        Ok(())
+    }
+}

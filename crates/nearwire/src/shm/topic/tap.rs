@@ -1,0 +1,207 @@
+//! A subscriber's end of one publisher's wheel.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::roster::Terms;
+use super::wheel::{Reader, Words};
+use crate::end::{Limit, Turn};
+use crate::message::{Message, Slots, Vacancy};
+use crate::options::Options;
+use crate::shm::backing;
+use crate::shm::control::{Packet, Watcher};
+use crate::shm::holdings::Holdings;
+use crate::shm::inlet::{Inlet, Track};
+use crate::shm::layout::{
+    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, form, packet,
+};
+use crate::shm::link::share_cpu;
+use crate::shm::region::{Access, Region, Shared};
+use crate::shm::ring::Corrupt;
+use crate::spin::Patience;
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub struct Tap {
+    wheel: Reader<Region>,
+    /// The messages lost since the last that was delivered.
+    gap: u64,
+    /// Those lost before that.
+    missed: u64,
+    /// How many of both the subscriber's own count includes.
+    tallied: u64,
+    /// A large message that is this side's, but could not be copied yet.
+    claimed: Option<(u8, [usize; 4])>,
+}
+
+impl Track for Tap {
+    const PEER: &str = "publisher";
+    const MOST_HELD: usize = 256 << 20;
+
+    fn new(region: Region, options: &Options) -> Self {
+        let terms = Terms::of(options);
+        let wheel = Reader::new(region, if terms.block { usize::MAX } else { terms.depth });
+        Self { wheel, gap: 0, missed: 0, tallied: 0, claimed: None }
+    }
+
+    #[inline(always)]
+    fn has_record(&self) -> bool {
+        self.wheel.look().is_some() || self.claimed.is_some()
+    }
+
+    fn position(&self) -> u64 {
+        self.wheel.position()
+    }
+
+    fn audit(&self) -> Result<(), Corrupt> {
+        self.wheel.audit()
+    }
+
+    fn is_at_end(&self) -> bool {
+        self.wheel.is_at_end()
+    }
+
+    fn take(
+        inlet: &mut Inlet<Self>,
+        options: &Options,
+        slots: &mut Slots,
+        watcher: Watcher<'_>,
+    ) -> Result<Option<Turn>> {
+        if !inlet.ring.has_record() {
+            return Ok(None);
+        }
+        let mut message = None;
+        if inlet.ring.claimed.is_none() {
+            message = inlet.take_line(options, slots, watcher)?;
+        }
+        let tap = &mut inlet.ring;
+        if let Some((tag, place)) = tap.claimed {
+            message = Some(inlet.holdings.message(tag, place, options, slots)?);
+            tap.claimed = None;
+        }
+        let Some(mut message) = message else { return Ok(Some(Turn::Nothing)) };
+        if message.len() > options.max_message {
+            tap.gap += 1;
+            return Err(Limit::skipped(options, message.len()));
+        }
+        message.set_missed(tap.gap);
+        tap.missed += std::mem::take(&mut tap.gap);
+        Ok(Some(Turn::Message(message)))
+    }
+
+    fn heed(packet: &Packet, holdings: &mut Holdings, options: &Options) -> Result<()> {
+        let mapping = match (packet.bytes[0], &packet.fds[..]) {
+            (packet::SEGMENT, [file]) => Some(backing::map_segment(file.as_fd(), options)?),
+            (packet::UNSEGMENT, []) => None,
+            _ => return Err(Error::corrupt("control packet")),
+        };
+        holdings.set_segment(packet.number() as usize, mapping)
+    }
+
+    /// The publisher goes on, and would write over what is still held if it saw a hang-up.
+    fn close(inlet: Inlet<Self>) {
+        inlet.link.region.view().store(RECEIVER.closed, CLOSED, Release);
+        inlet.link.control.stop_hearing();
+        if !inlet.holdings.is_empty() {
+            inlet.link.control.ring();
+        }
+        inlet.holdings.hang_up_last(inlet.link.control);
+    }
+}
+
+impl Inlet<Tap> {
+    /// The hot path: takes a message of up to `limit` bytes that lies in its line and follows no
+    /// gap. With `patience`, it waits a few microseconds for one.
+    #[inline(always)]
+    pub fn take_short(
+        &mut self,
+        limit: usize,
+        patience: Option<&mut Patience>,
+        vacancy: Vacancy<'_>,
+    ) -> Option<Message> {
+        if self.ring.gap != 0 || self.ring.claimed.is_some() {
+            return None;
+        }
+        let wheel = &self.ring.wheel;
+        let stamp = match wheel.look() {
+            Some(stamp) => {
+                self.pace.found();
+                stamp
+            }
+            None => {
+                let patience = patience.filter(|patience| patience.is_keen())?;
+                if share_cpu(&self.link.region, RECEIVER, SENDER) {
+                    return None;
+                }
+                self.pace.caught_up();
+                patience.spin_briefly(|| wheel.look())?
+            }
+        };
+        if stamp.form() != form::INLINE || stamp.len() > limit.min(FIRST_LINE) {
+            return None;
+        }
+        let message = vacancy.copy_line(stamp.tag(), &bytes(wheel.read(stamp)?), stamp.len());
+        self.advance();
+        Some(message)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        if self.bell.must_ring(self.ring.wheel.advance()) {
+            self.link.control.ring();
+        }
+    }
+
+    /// Moves past one line. That gives a message, claims one, or widens the gap.
+    fn take_line(
+        &mut self,
+        options: &Options,
+        slots: &mut Slots,
+        watcher: Watcher<'_>,
+    ) -> Result<Option<Message>> {
+        let corrupt = || Error::corrupt("record header");
+        let line = self.ring.wheel.peek(&mut self.ring.gap).map_err(|_| corrupt())?;
+        let Some((stamp, words)) = line else { return Ok(None) };
+        let place @ [segment, _, len, _] =
+            std::array::from_fn(|index| usize::try_from(words[index]).unwrap_or(usize::MAX));
+        if matches!(stamp.form(), form::SMALL | form::LARGE) && !self.holdings.has_segment(segment)
+        {
+            // It was sent before the line was published, and may since have been given back.
+            let heed = |packet: &Packet| Tap::heed(packet, &mut self.holdings, options);
+            self.link.control.hear_with(true, watcher, heed)?;
+        }
+        let message = match stamp.form() {
+            form::INLINE => Some(
+                slots.copy_small(stamp.tag(), bytes(words).get(..stamp.len()).ok_or_else(corrupt)?),
+            ),
+            form::SMALL if len <= LONGEST_SMALL => {
+                let copy =
+                    self.holdings.view(place).map(|bytes| slots.copy_small(stamp.tag(), bytes));
+                self.ring.wheel.is_intact().then_some(copy).transpose()?
+            }
+            form::LARGE if self.ring.wheel.claim(stamp) => {
+                self.ring.claimed = Some((stamp.tag(), place));
+                None
+            }
+            form::LARGE | form::GONE => None,
+            _ => return Err(corrupt()),
+        };
+        self.ring.gap += u64::from(message.is_none() && self.ring.claimed.is_none());
+        self.advance();
+        Ok(message)
+    }
+
+    /// How many messages were lost since the last call.
+    pub fn tally_missed(&mut self) -> u64 {
+        let total = self.ring.missed + self.ring.gap;
+        self.link.region.view().store(DROPS, total, Relaxed);
+        total - std::mem::replace(&mut self.ring.tallied, total)
+    }
+}
+
+#[inline(always)]
+fn bytes(words: Words) -> [u8; FIRST_LINE] {
+    let mut line = [0; FIRST_LINE];
+    line.copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
+    line
+}

@@ -1,0 +1,76 @@
+//! The async ends that things come out of.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_core::Stream;
+
+use super::{Async, Listener, Receiver, Sender, Server, Sleeper, Subscriber, opening};
+use crate::waiting::Sealed;
+use crate::{ErrorKind, Message, Request, Result};
+
+macro_rules! receives {
+    ($end:ident, $item:ty) => {
+        impl $end {
+            #[doc = concat!("Like [`crate::", stringify!($end), "::open`].")]
+            pub async fn open(address: impl AsRef<str>) -> Result<Self> {
+                Self::new(opening(address, crate::$end::open).await?)
+            }
+
+            #[doc = concat!("Like [`crate::", stringify!($end), "::recv`].")]
+            pub async fn recv(&mut self) -> Result<$item> {
+                poll_fn(|cx| self.sleeper.poll_take(cx, &mut self.end, crate::$end::try_recv)).await
+            }
+        }
+
+        /// It ends where `recv` gives `Closed`, and yields every other error.
+        impl Stream for $end {
+            type Item = Result<$item>;
+
+            fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+                let this = self.get_mut();
+                this.sleeper.poll_take(cx, &mut this.end, crate::$end::try_recv).map(unless_closed)
+            }
+        }
+    };
+}
+
+receives!(Receiver, Message);
+receives!(Subscriber, Message);
+receives!(Server, Request);
+
+fn unless_closed<T>(taken: Result<T>) -> Option<Result<T>> {
+    Some(taken).filter(|taken| !matches!(taken, Err(error) if error.kind() == ErrorKind::Closed))
+}
+
+impl Listener {
+    /// Like [`crate::Listener::accept`].
+    pub async fn accept(&mut self) -> Result<(Sender, Receiver)> {
+        poll_fn(|cx| self.poll_accept(cx)).await
+    }
+
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Sender, Receiver)>> {
+        self.sleeper.poll_take(cx, &mut self.end, |listener| {
+            if !listener.look(true) {
+                return Ok(None);
+            }
+            // Made first: at the descriptor limit, the connection then waits in the listener.
+            let [sending, receiving] = [Sleeper::new()?, Sleeper::new()?];
+            Ok(listener.try_accept()?.map(|(tx, rx)| {
+                (
+                    Async { sleeper: sending, end: tx, unsent: None },
+                    Async { sleeper: receiving, end: rx, unsent: None },
+                )
+            }))
+        })
+    }
+}
+
+impl Stream for Listener {
+    type Item = Result<(Sender, Receiver)>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.get_mut().poll_accept(cx).map(unless_closed)
+    }
+}

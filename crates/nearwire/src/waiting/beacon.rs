@@ -1,0 +1,89 @@
+//! One descriptor that stands for a [`Nap`], for event loops that want nothing else.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::Nap;
+use crate::Result;
+use crate::error::Doing;
+use crate::sys::poller::{Poller, timespec};
+
+/// Turns readable when its nap is over.
+pub struct Alarm {
+    poller: Poller,
+    timer: OwnedFd,
+    timed: bool,
+}
+
+impl Alarm {
+    pub fn new() -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
+        let (poller, timer) = (Poller::new()?, timer.doing("create a timer")?);
+        poller.add(&timer, 0)?;
+        Ok(Self { poller, timer, timed: false })
+    }
+
+    /// An end's descriptors stay in the set until they are closed.
+    pub fn set(&mut self, nap: Nap<'_>) -> Result<()> {
+        nap.fds().try_for_each(|fd| self.poller.ensure(fd, nap.writes))?;
+        if std::mem::replace(&mut self.timed, nap.limit.is_some()) || self.timed {
+            // Zero stops the timer.
+            let limit =
+                nap.limit.map_or(Duration::ZERO, |limit| limit.max(Duration::from_nanos(1)));
+            let time =
+                Itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(limit) };
+            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time)
+                .doing("set a timer")?;
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+/// An alarm that also stays readable while its end is not armed. So a loop that takes one message
+/// for each event misses none.
+pub struct Beacon {
+    alarm: Alarm,
+    lamp: OwnedFd,
+    lit: bool,
+}
+
+impl Beacon {
+    pub fn new() -> Result<Self> {
+        let lamp = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let (alarm, lamp) = (Alarm::new()?, lamp.doing("create an eventfd")?);
+        alarm.poller.add(&lamp, 0)?;
+        Ok(Self { alarm, lamp, lit: false })
+    }
+
+    pub fn light(&mut self) {
+        if !std::mem::replace(&mut self.lit, true) {
+            let _ = rustix::io::write(&self.lamp, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub fn follow(&mut self, nap: Nap<'_>) -> Result<()> {
+        self.alarm.set(nap).inspect_err(|_| self.light())?;
+        if std::mem::take(&mut self.lit) {
+            let _ = rustix::io::read(&self.lamp, &mut [0; 8]);
+        }
+        // An edge-triggered loop would wait in vain for what is readable already.
+        if crate::sys::poller::is_readable(&self.alarm).unwrap_or(true) {
+            self.light();
+        }
+        Ok(())
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.alarm.as_fd()
+    }
+}

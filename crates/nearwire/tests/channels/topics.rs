@@ -1,0 +1,516 @@
+//! Publishers and subscribers.
+
+use std::time::Duration;
+
+use nearwire::ErrorKind::*;
+use nearwire::{Message, Publisher, Subscriber};
+use rustix::process::Signal;
+
+use crate::stage::*;
+
+/// In the line, copied from the pool, and read in the pool.
+const SIZES: [usize; 3] = [8, 1000, 20_000];
+const FRAME: usize = 1920 * 1080 * 3;
+
+#[track_caller]
+fn next(subscriber: &mut Subscriber) -> Message {
+    subscriber.recv_timeout(PATIENCE).unwrap()
+}
+
+/// The number of each message that is there now, and how many were missed before it.
+fn all(subscriber: &mut Subscriber) -> Vec<(u64, u64)> {
+    let read = |message: Message| {
+        assert!(*message == numbered(number(&message), message.len()), "a torn message");
+        (number(&message), message.missed())
+    };
+    std::iter::from_fn(|| subscriber.try_recv().unwrap()).map(read).collect()
+}
+
+fn publish(publisher: &mut Publisher, numbers: std::ops::Range<u64>, len: usize) {
+    numbers.for_each(|number| publisher.send(&numbered(number, len)).unwrap());
+}
+
+/// The shared memory that has pages behind it, in bytes.
+fn resident() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn every_subscriber_gets_every_publishers_messages_whoever_came_first() {
+    let name = Name::shm();
+    let early = Subscriber::open(&name).unwrap();
+    let mut publishers = [(); 2].map(|()| Publisher::open(&name).unwrap());
+    let mut subscribers = [early, Subscriber::open(name.with("overflow=block&copy")).unwrap()];
+    for len in [0, 1, 56, 57, 8192, 8193, 3 << 20] {
+        for (publisher, tag) in publishers.iter_mut().zip(0..) {
+            publisher.send_tagged(tag, &pattern(len, len)).unwrap();
+            let mut loan = publisher.loan(len + 100_000).unwrap();
+            loan.truncate(len);
+            loan.set_tag(tag);
+            loan.copy_from_slice(&pattern(len, len));
+            publisher.send_loan(loan).unwrap();
+            for subscriber in &mut subscribers {
+                for message in [next(subscriber), next(subscriber)] {
+                    assert!(*message == pattern(len, len));
+                    assert_eq!((message.tag(), message.missed()), (tag, 0));
+                }
+            }
+        }
+    }
+    drop(publishers);
+    for subscriber in &mut subscribers {
+        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        assert!(subscriber.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn what_is_published_after_a_subscriber_opens_always_reaches_it() {
+    let name = Name::shm();
+    let mut publisher = Publisher::open(&name).unwrap();
+    for number in 0..100 {
+        publisher.send(b"too early").unwrap();
+        let mut subscriber = Subscriber::open(&name).unwrap();
+        publish(&mut publisher, number..number + 1, 8);
+        assert_eq!(all(&mut subscriber), [(number, 0)]);
+    }
+}
+
+#[test]
+fn a_slow_subscriber_keeps_exactly_the_newest_and_counts_the_rest() {
+    for len in SIZES {
+        for depth in [1, 2, 5, 128, 300] {
+            let name = Name::shm();
+            let mut subscriber = Subscriber::open(name.with(&format!("depth={depth}"))).unwrap();
+            let (mut publisher, mut sent) = (Publisher::open(&name).unwrap(), 0);
+            for extra in [0, 1, 2000] {
+                publish(&mut publisher, sent..sent + depth + extra, len);
+                sent += depth + extra;
+                let mut newest: Vec<_> = (sent - depth..sent).map(|number| (number, 0)).collect();
+                newest[0].1 = extra;
+                assert_eq!(all(&mut subscriber), newest, "{len} bytes, depth {depth}");
+            }
+            assert_eq!(subscriber.missed(), 2001);
+        }
+    }
+}
+
+#[test]
+fn of_100_000_unpaced_messages_each_is_received_or_counted() {
+    const COUNT: u64 = 100_000;
+    let len =
+        |number: u64| if number.is_multiple_of(5) { SIZES[number as usize / 5 % 3] } else { 32 };
+    let subscriber = role(|address| {
+        let (mut subscriber, mut expected, mut received) =
+            (Subscriber::open(address).unwrap(), 0, 0);
+        while let Ok(message) = subscriber.recv() {
+            expected += message.missed();
+            assert!(*message == numbered(expected, len(expected)));
+            (expected, received) = (expected + 1, received + 1);
+        }
+        assert_eq!((received + subscriber.missed(), expected), (COUNT, COUNT));
+        say(received);
+    });
+    let name = Name::shm();
+    let terms = [
+        "overflow=block",
+        "overflow=block&depth=2&wait=sleep",
+        "",
+        "depth=1",
+        "depth=9&wait=sleep",
+    ];
+    let subscribers = terms.map(|terms| subscriber.start(&name.with(terms)));
+    let mut publisher = Publisher::open(&name).unwrap();
+    publisher.wait_for_subscribers_timeout(terms.len(), PATIENCE).unwrap();
+    (0..COUNT).for_each(|number| publisher.send(&numbered(number, len(number))).unwrap());
+    drop(publisher);
+    assert_eq!(subscribers.each_ref().map(Actor::hear)[..2], ["100000"; 2]);
+}
+
+#[test]
+fn fifteen_messages_of_a_publisher_that_exits_at_once_all_arrive() {
+    let publisher = role(|argument| {
+        let (len, address) = argument.split_once(' ').unwrap();
+        let mut publisher = Publisher::open(address).unwrap();
+        say("open");
+        publisher.wait_for_subscribers(1).unwrap();
+        publish(&mut publisher, 0..15, len.parse().unwrap());
+    });
+    for len in SIZES.into_iter().chain([FRAME]) {
+        let name = Name::shm();
+        let mut publisher = publisher.start(&format!("{len} {}", &*name));
+        publisher.hear();
+        let mut subscriber = Subscriber::open(&name).unwrap();
+        publisher.succeeds();
+        (0..15).for_each(|number| assert!(*next(&mut subscriber) == numbered(number, len)));
+        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+    }
+}
+
+#[test]
+fn a_killed_publisher_is_reported_and_its_successor_is_picked_up() {
+    let publisher = role(|address| {
+        let mut publisher = Publisher::open(address).unwrap();
+        publish(&mut publisher, 0..1, 20_000);
+        publisher.loan(20_000).unwrap().fill(9);
+        say("sent");
+        await_cue();
+    });
+    for wait in WAITS {
+        let name = Name::shm();
+        let mut subscriber = Subscriber::open(name.with(wait)).unwrap();
+        for _ in 0..3 {
+            let mut publisher = publisher.start(&name);
+            publisher.hear();
+            let killer = std::thread::spawn(move || publisher.kill());
+            let message = next(&mut subscriber);
+            let error = subscriber.recv_timeout(PATIENCE).unwrap_err();
+            assert!(
+                error.kind() == PeerLost && error.to_string().contains("the publisher (process")
+            );
+            assert!(*message == numbered(0, 20_000));
+            killer.join().unwrap();
+        }
+    }
+}
+
+#[test]
+fn killing_and_restarting_one_of_three_subscribers_costs_the_others_nothing() {
+    let victim = role(|argument| {
+        let (hoard, address) = argument.split_once(' ').unwrap();
+        let mut subscriber = Subscriber::open(address).unwrap();
+        let _held: Vec<_> = (0..hoard.parse().unwrap()).map(|_| next(&mut subscriber)).collect();
+        say("holding");
+        while subscriber.recv().is_ok() {}
+    });
+    let steady = role(|address| {
+        let (mut subscriber, mut received) = (Subscriber::open(address).unwrap(), 0);
+        while let Ok(message) = subscriber.recv() {
+            assert!(*message == numbered(received, 100_000));
+            received += 1;
+        }
+        say(received);
+    });
+    alone(|| {
+        let (name, mut random) = (Name::shm(), fastrand::Rng::with_seed(1));
+        let steady = [(); 2].map(|()| steady.start(&name.with("overflow=block&depth=8")));
+        let mut publisher = Publisher::open(&name).unwrap();
+        publisher.wait_for_subscribers(2).unwrap();
+        let (fds, mut sent) = (open_fds(), 0);
+        for _ in 0..60 {
+            let address = name.with(random.choice(["depth=8", "depth=8&overflow=block"]).unwrap());
+            let mut victim = victim.start(&format!("{} {address}", random.usize(..20)));
+            let delay = Duration::from_micros(random.u64(..3000));
+            let killer = std::thread::spawn(move || {
+                victim.hear();
+                std::thread::sleep(delay);
+                victim.kill();
+            });
+            while !killer.is_finished() {
+                publish(&mut publisher, sent..sent + 1, 100_000);
+                sent += 1;
+            }
+            killer.join().unwrap();
+            assert_eq!(publisher.subscribers().unwrap(), 2);
+            // What one victim can pin is under 4 MB, and the pool grows by doubling.
+            assert!(mapped() < 12 << 20, "{} bytes", mapped());
+        }
+        until(|| (open_fds() < fds + 10).then_some(()));
+        drop(publisher);
+        assert_eq!(steady.each_ref().map(Actor::hear), [(); 2].map(|()| sent.to_string()));
+    });
+}
+
+#[test]
+fn a_blocking_subscriber_holds_the_publisher_back_and_nobody_gets_a_refused_message() {
+    for len in SIZES {
+        let name = Name::shm();
+        let mut lossy = Subscriber::open(&name).unwrap();
+        let mut lossless = Subscriber::open(name.with("overflow=block&depth=3")).unwrap();
+        let mut publisher = Publisher::open(&name).unwrap();
+        publish(&mut publisher, 0..3, len);
+        assert_eq!(kind(publisher.try_send(&numbered(9, len))), Full);
+        assert_eq!(
+            kind(publisher.send_timeout(&numbered(9, len), Duration::from_millis(5))),
+            TimedOut
+        );
+        drop(next(&mut lossless));
+        publisher.try_send(&numbered(3, len)).unwrap();
+        assert_eq!(all(&mut lossy), [0, 1, 2, 3].map(|number| (number, 0)));
+        assert_eq!(all(&mut lossless), [1, 2, 3].map(|number| (number, 0)));
+    }
+}
+
+#[test]
+fn a_blocked_publisher_goes_on_when_its_subscriber_dies_or_closes() {
+    let subscriber = role(|address| {
+        let mut subscriber = Subscriber::open(address).unwrap();
+        let _held = next(&mut subscriber);
+        await_cue();
+        drop(subscriber);
+        await_cue();
+    });
+    for (wait, dies) in WAITS.into_iter().flat_map(|wait| [(wait, true), (wait, false)]) {
+        let name = Name::shm();
+        let mut subscriber = subscriber.start(&name.with("overflow=block&depth=1"));
+        let mut publisher = Publisher::open(name.with(wait)).unwrap();
+        publisher.wait_for_subscribers(1).unwrap();
+        publish(&mut publisher, 0..2, 20_000);
+        std::thread::scope(|scope| {
+            scope.spawn(|| if dies { subscriber.kill() } else { subscriber.cue() });
+            let start = std::time::Instant::now();
+            publisher.send_timeout(b"next", PATIENCE).unwrap();
+            assert!(start.elapsed() < PATIENCE);
+        });
+        assert_eq!(publisher.subscribers().unwrap(), 0);
+    }
+}
+
+#[test]
+fn a_large_payload_is_written_once_and_mapped_read_only() {
+    alone(|| {
+        let name = Name::shm();
+        let mut subscribers = [(); 8].map(|()| Subscriber::open(&name).unwrap());
+        let mut publisher = Publisher::open(&name).unwrap();
+        let mut frame = publisher.loan(FRAME).unwrap();
+        frame.fill(7);
+        publisher.send_loan(frame).unwrap();
+        let frames = subscribers.each_mut().map(next);
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let places = frames.each_ref().map(|frame| {
+            let line = maps
+                .lines()
+                .find(|line| line.starts_with(&format!("{:x}-", frame.as_ptr().addr())));
+            let fields: Vec<_> = line.unwrap().split_whitespace().collect();
+            assert!(frame.iter().all(|&byte| byte == 7));
+            (fields[1], fields[4])
+        });
+        assert_eq!(places, [("r--s", places[0].1); 8]);
+    });
+}
+
+#[test]
+fn a_message_stays_as_it_is_after_its_subscriber_has_closed() {
+    alone(|| {
+        let name = Name::shm();
+        let (mut subscriber, mut publisher) =
+            (Subscriber::open(&name).unwrap(), Publisher::open(&name).unwrap());
+        let fds = open_fds();
+        publish(&mut publisher, 1..4, 100_000);
+        let held = next(&mut subscriber);
+        drop(subscriber);
+        assert_eq!(publisher.subscribers().unwrap(), 0);
+        let loans: Vec<_> = (0..20).map(|_| publisher.loan(100_000).unwrap()).collect();
+        loans.into_iter().for_each(|mut loan| loan.fill(0));
+        assert!(*held == numbered(1, 100_000));
+        let holding = open_fds();
+        drop(held);
+        publisher.subscribers().unwrap();
+        assert!(open_fds() < holding.min(fds));
+    });
+}
+
+#[test]
+fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
+    let stopped = role(|address| {
+        let mut subscriber = Subscriber::open(address).unwrap();
+        await_cue();
+        let kept = all(&mut subscriber);
+        say(format!("{:?} {:?}", kept[0], kept[kept.len() - 1]));
+    });
+    let hoarder = role(|address| {
+        let mut subscriber = Subscriber::open(address).unwrap();
+        let hoard: Vec<_> = (0..400).map(|_| next(&mut subscriber)).collect();
+        assert!(
+            hoard.iter().zip(0..).all(|(message, number)| **message == numbered(number, 1 << 20))
+        );
+    });
+    alone(|| {
+        let name = Name::shm();
+        let (mut stopped, mut publisher) = (stopped.start(&name), Publisher::open(&name).unwrap());
+        publisher.wait_for_subscribers(1).unwrap();
+        stopped.signal(Signal::STOP);
+        publish(&mut publisher, 0..400, 1 << 20);
+        assert!(mapped() < (128 + 20) << 20, "{} bytes", mapped());
+        stopped.signal(Signal::CONT);
+        stopped.cue();
+        assert_eq!(stopped.hear(), "(272, 272) (399, 0)");
+        stopped.succeeds();
+
+        let mut hoarder = hoarder.start(&name.with("overflow=block&depth=2"));
+        publisher.wait_for_subscribers(1).unwrap();
+        publish(&mut publisher, 0..400, 1 << 20);
+        assert!(mapped() < (256 + 20) << 20, "{} bytes", mapped());
+        hoarder.succeeds();
+    });
+}
+
+#[test]
+fn memory_that_the_publisher_gives_back_is_freed_though_a_subscriber_is_idle() {
+    alone(|| {
+        let name = Name::shm();
+        let mut subscriber = Subscriber::open(name.with("depth=1")).unwrap();
+        let mut publisher = Publisher::open(&name).unwrap();
+        publish(&mut publisher, 0..1, 32 << 20);
+        assert_eq!(all(&mut subscriber), [(0, 0)]);
+        assert!(resident() >= 64 << 20);
+        until(|| {
+            publish(&mut publisher, 1..2, 8);
+            (resident() < 1 << 20).then_some(())
+        });
+        publish(&mut publisher, 2..3, 20_000);
+        assert_eq!(number(&next(&mut subscriber)), 2);
+    });
+}
+
+#[test]
+fn late_joiners_get_the_retained_messages_from_an_idle_publisher() {
+    let publisher = role(|address| {
+        let mut publisher = Publisher::open(address).unwrap();
+        (0..10).for_each(|number| {
+            publish(&mut publisher, number..number + 1, SIZES[number as usize % 3])
+        });
+        say("idle");
+        await_cue();
+        publish(&mut publisher, 10..11, 8);
+    });
+    let name = Name::shm();
+    let mut publisher = publisher.start(&name.with("retain=4"));
+    publisher.hear();
+    let terms = [("", 6), ("depth=1", 9), ("depth=1&overflow=block", 6)];
+    let subscribers = terms.map(|(terms, first)| {
+        let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+        for number in first..10 {
+            assert!(*next(&mut subscriber) == numbered(number, SIZES[number as usize % 3]));
+        }
+        subscriber
+    });
+    publisher.cue();
+    for mut subscriber in subscribers {
+        assert_eq!((number(&next(&mut subscriber)), subscriber.missed()), (10, 0));
+    }
+    publisher.succeeds();
+}
+
+#[test]
+fn only_retain_starts_a_thread() {
+    alone(|| {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let (name, before) = (Name::shm(), threads());
+        let _plain = (Publisher::open(&name).unwrap(), Subscriber::open(&name).unwrap());
+        assert_eq!(threads(), before);
+        let retaining = Publisher::open(name.with("retain=1")).unwrap();
+        assert_eq!(threads(), before + 1);
+        drop(retaining);
+        until(|| (threads() == before).then_some(()));
+    });
+}
+
+#[test]
+fn limits_and_wrong_addresses_are_named() {
+    let name = Name::shm();
+    let mut subscriber = Subscriber::open(name.with("max_message=10")).unwrap();
+    let mut publisher = Publisher::open(name.with("max_message=30000")).unwrap();
+    assert_eq!(kind(publisher.send(&[0; 30_001])), TooLarge);
+    assert_eq!(kind(publisher.wait_for_subscribers_timeout(2, Duration::from_millis(1))), TimedOut);
+    for len in [11, 1000, 20_000] {
+        publish(&mut publisher, 0..1, len);
+        publish(&mut publisher, 1..2, 10);
+        assert_eq!(kind(subscriber.try_recv()), TooLarge);
+        assert_eq!(all(&mut subscriber), [(1, 1)]);
+    }
+    assert_eq!(kind(Publisher::open("unix://@topic")), Unsupported);
+    assert_eq!(kind(Subscriber::open(name.with("depth=0"))), InvalidAddress);
+    let error = nearwire::Sender::open(name.with("connect_timeout=0s")).unwrap_err();
+    assert!(error.to_string().contains("a topic's"), "{error}");
+}
+
+#[test]
+fn a_forked_child_cannot_use_or_disturb_a_topic() {
+    alone(|| {
+        let name = Name::shm();
+        let mut ends = Some((
+            Publisher::open(name.with("retain=1")).unwrap(),
+            Subscriber::open(&name).unwrap(),
+        ));
+        join(fork(|| {
+            let (mut publisher, mut subscriber) = ends.take().unwrap();
+            assert_eq!((kind(publisher.send(b"")), kind(subscriber.try_recv())), (Forked, Forked));
+        }));
+        let (mut publisher, mut subscriber) = ends.unwrap();
+        publish(&mut publisher, 0..1, 8);
+        assert_eq!(number(&next(&mut subscriber)), 0);
+        assert_eq!(number(&next(&mut Subscriber::open(&name).unwrap())), 0);
+    });
+}
+
+#[test]
+fn the_last_to_leave_removes_the_topic_with_what_the_killed_left() {
+    let victim = role(|address| {
+        let _ends = (Publisher::open(address).unwrap(), Subscriber::open(address).unwrap());
+        say("open");
+        await_cue();
+    });
+    let visitor = role(|address| {
+        for _ in 0..100 {
+            drop((Subscriber::open(address).unwrap(), Publisher::open(address).unwrap()));
+        }
+    });
+    let directory = tempfile::tempdir().unwrap();
+    let start =
+        |role: &Role| Actor::start(role.command("shm://a/b").env("NEARWIRE_DIR", directory.path()));
+    let mut victim = start(&victim);
+    victim.hear();
+    victim.kill();
+    [(); 4].map(|()| start(&visitor)).iter_mut().for_each(Actor::succeeds);
+    assert_eq!(directory.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
+    use std::os::unix::fs::FileExt;
+    alone(|| {
+        let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
+        let (name, mut noticed) = (Name::shm(), 0);
+        for seed in 0..400 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let terms = random.choice(["depth=3", "depth=3&overflow=block"]).unwrap();
+            let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+            let mut publisher = Publisher::open(&name).unwrap();
+            let mut errors = Vec::new();
+            for _ in 0..80 {
+                let step = match random.u8(..12) {
+                    0 => {
+                        let is_wheel =
+                            |range: &std::ops::Range<_>| range.len() == 12_288 + 256 * 64;
+                        let Some(wheel) = shared_mappings().into_iter().find(is_wheel) else {
+                            break;
+                        };
+                        let word = random.choice([0, 128, 136, 256, 384, 392, 512, 4096]).unwrap();
+                        let word =
+                            if random.bool() { word } else { 12_288 + 8 * random.usize(..8 * 30) };
+                        let noise = random.u64(..) >> random.choice([0, 42, 61]).unwrap();
+                        memory
+                            .write_all_at(&noise.to_le_bytes(), (wheel.start + word) as u64)
+                            .unwrap();
+                        Ok(())
+                    }
+                    1..7 => publisher.try_send(&vec![0; random.choice(SIZES).unwrap()]),
+                    _ => subscriber
+                        .try_recv()
+                        .map(|message| drop(message.map(|message| message.to_vec()))),
+                };
+                errors.extend(step.err().map(|error| error.kind()).filter(|&kind| kind != Full));
+            }
+            drop(publisher);
+            while errors.is_empty() {
+                errors.extend(subscriber.recv_timeout(PATIENCE).err().map(|error| error.kind()));
+            }
+            assert!(matches!(errors[0], Corrupt | Closed | PeerLost), "seed {seed}: {errors:?}");
+            noticed += usize::from(errors[0] == Corrupt);
+        }
+        assert!(noticed > 50, "the noise hit only {noticed} times");
+    });
+}
