@@ -1,8 +1,13 @@
 //! The `nearwire` command.
 
 mod bench;
+mod call;
+mod input;
+mod ls;
 mod recv;
+mod reply;
 mod send;
+mod topic;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -20,6 +25,16 @@ enum Cli {
     Recv(recv::Args),
     /// Send messages to an address, and wait until they are taken
     Send(send::Args),
+    /// Join a topic and print what is published, one message a line
+    Sub(topic::Sub),
+    /// Publish messages to a topic
+    Pub(topic::Pub),
+    /// Own an address and answer the calls to it
+    Reply(reply::Args),
+    /// Call a server and print its reply
+    Call(call::Args),
+    /// Show the live shm:// names and their traffic
+    Ls(ls::Args),
     /// Measure each scheme on this machine
     Bench(bench::Args),
     /// Show which schemes work here, and the kernel limits that bind them
@@ -34,6 +49,8 @@ const EXAMPLE: &str = "\
 Example, in two terminals and in either order:
   nearwire recv shm://demo
   nearwire send shm://demo hello";
+
+const OUTPUT: &str = "cannot write to standard output";
 
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
@@ -52,6 +69,11 @@ fn run(cli: Cli) -> Result<()> {
     match cli {
         Cli::Recv(args) => recv::run(&args),
         Cli::Send(args) => send::run(&args),
+        Cli::Sub(args) => topic::subscribe(&args),
+        Cli::Pub(args) => topic::publish(&args),
+        Cli::Reply(args) => reply::run(&args),
+        Cli::Call(args) => call::run(&args),
+        Cli::Ls(args) => ls::run(&args),
         Cli::Bench(args) => bench::run(args),
         Cli::Doctor => Ok(io::stdout().write_all(nearwire_bench::doctor::report().as_bytes())?),
         Cli::Completions { shell } => {

@@ -7,6 +7,8 @@ use anyhow::{Context, Result, bail};
 use nearwire::{ErrorKind, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
 
+use crate::OUTPUT;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to receive, such as shm://demo or unix:///tmp/demo.sock
@@ -24,8 +26,6 @@ pub struct Args {
     #[arg(long)]
     follow: bool,
 }
-
-const OUTPUT: &str = "cannot write to standard output";
 
 pub fn run(args: &Args) -> Result<()> {
     let mut rx = Receiver::open(&args.address)?;

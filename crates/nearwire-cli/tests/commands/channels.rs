@@ -1,52 +1,8 @@
-//! The `nearwire` command, as a user runs it.
+//! `send`, `recv`, and what all commands share.
 
-use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::process::{Child, Command, Output, Stdio};
 
-use tempfile::TempDir;
-
-const DEMO: &str = "shm://demo?connect_timeout=60s";
-
-/// A directory of names that no other test sees.
-struct Machine(TempDir);
-
-impl Machine {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn start(&self, args: &[impl AsRef<OsStr>]) -> Child {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
-        command.args(args).env("NEARWIRE_DIR", self.0.path()).current_dir(self.0.path());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    }
-
-    fn run(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Output {
-        let mut child = self.start(args);
-        let _ = child.stdin.take().unwrap().write_all(input);
-        child.wait_with_output().unwrap()
-    }
-}
-
-#[track_caller]
-fn printed(output: Output) -> Vec<u8> {
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-    output.stdout
-}
-
-#[track_caller]
-fn assert_fails(output: &Output, code: i32, reason: &str) {
-    assert_eq!(output.status.code(), Some(code), "{output:?}");
-    assert!(String::from_utf8_lossy(&output.stderr).contains(reason), "{output:?}");
-}
-
-fn read_line(child: &mut Child) -> String {
-    let mut line = String::new();
-    BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-    line
-}
+use super::*;
 
 #[test]
 fn send_and_recv_work_in_either_order_and_leave_nothing() {
@@ -192,26 +148,4 @@ fn completions_know_the_commands() {
     let script =
         String::from_utf8(printed(Machine::new().run(&["completions", "bash"], b""))).unwrap();
     assert!(script.contains("--follow") && script.contains("bench"));
-}
-
-#[test]
-fn bench_measures_each_scheme_and_reports_the_one_that_fails() {
-    let machine = Machine::new();
-    let only = "shm,pipe,unix?max_message=10";
-    let output = machine.run(&["bench", "--only", only, "--sizes", "1kib", "--out", "out"], b"");
-    assert_fails(&output, 1, "unix?max_message=10 at 1 KiB failed");
-    let table = String::from_utf8(output.stdout).unwrap();
-    let rows: Vec<_> = table.lines().filter(|line| line.starts_with("1 KiB")).collect();
-    assert_eq!(
-        rows.iter().map(|row| row.contains("failed")).collect::<Vec<_>>(),
-        [false, false, true]
-    );
-
-    let saved = std::fs::read(machine.0.path().join("out/run.json")).unwrap();
-    let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap();
-    let round = &saved["series"][0]["outcomes"][0];
-    let figure = |name: &str| round[name].as_f64().unwrap();
-    assert!(
-        figure("cpu_ns") > 0.0 && figure("p50_ns") > 0.0 && figure("p99_ns") >= figure("p50_ns")
-    );
 }

@@ -1,0 +1,49 @@
+//! `nearwire call`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nearwire::{Address, Client};
+use nearwire_wire::units::parse_duration;
+
+use crate::OUTPUT;
+use crate::input::read_all;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The server, such as shm://resize
+    address: String,
+    /// The request. With none, it is all of standard input, and the reply is printed as it is
+    #[arg(allow_negative_numbers = true)]
+    message: Option<OsString>,
+    /// Fail when the reply takes longer than this, such as 5s or 250ms
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
+    timeout: Option<Duration>,
+    /// Print the reply as it is, without making it end in a newline
+    #[arg(long)]
+    raw: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let address = Address::parse(&args.address)?;
+    let request = match &args.message {
+        Some(message) => message.as_bytes().to_vec(),
+        None => {
+            read_all(io::stdin(), address.message_limit()).context("cannot send standard input")?
+        }
+    };
+    let mut client = Client::open(&address)?;
+    let reply = match args.timeout {
+        Some(timeout) => client.call_timeout(&request, timeout),
+        None => client.call(&request),
+    }?;
+    let raw = args.raw || args.message.is_none() || reply.ends_with(b"\n");
+    let (mut out, end) = (io::stdout().lock(), if raw { "" } else { "\n" });
+    out.write_all(&reply)
+        .and_then(|()| out.write_all(end.as_bytes()))
+        .and_then(|()| out.flush())
+        .context(OUTPUT)
+}

@@ -1,0 +1,52 @@
+//! The `nearwire` command, as a user runs it.
+
+mod bench;
+mod channels;
+mod patterns;
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Output, Stdio};
+
+use tempfile::TempDir;
+
+const DEMO: &str = "shm://demo?connect_timeout=60s";
+
+/// A directory of names that no other test sees.
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn start(&self, args: &[impl AsRef<OsStr>]) -> Child {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
+        command.args(args).env("NEARWIRE_DIR", self.0.path()).current_dir(self.0.path());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    fn run(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Output {
+        let mut child = self.start(args);
+        let _ = child.stdin.take().unwrap().write_all(input);
+        child.wait_with_output().unwrap()
+    }
+}
+
+#[track_caller]
+fn printed(output: Output) -> Vec<u8> {
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    output.stdout
+}
+
+#[track_caller]
+fn assert_fails(output: &Output, code: i32, reason: &str) {
+    assert_eq!(output.status.code(), Some(code), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains(reason), "{output:?}");
+}
+
+fn read_line(child: &mut Child) -> String {
+    let mut line = String::new();
+    BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    line
+}
