@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nearwire::{Address, Client};
@@ -19,7 +19,7 @@ pub struct Args {
     /// The request. With none, it is all of standard input, and the reply is printed as it is
     #[arg(allow_negative_numbers = true)]
     message: Option<OsString>,
-    /// Fail when the reply takes longer than this, such as 5s or 250ms
+    /// Fail when finding the server and its reply take longer than this, such as 5s or 250ms
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     timeout: Option<Duration>,
     /// Print the reply as it is, without making it end in a newline
@@ -35,9 +35,12 @@ pub fn run(args: &Args) -> Result<()> {
             read_all(io::stdin(), address.message_limit()).context("cannot send standard input")?
         }
     };
-    let mut client = Client::open(&address)?;
+    let start = Instant::now();
+    let patient =
+        args.timeout.map(|timeout| address.clone().connect_timeout(timeout)).transpose()?;
+    let mut client = Client::open(patient.unwrap_or(address))?;
     let reply = match args.timeout {
-        Some(timeout) => client.call_timeout(&request, timeout),
+        Some(timeout) => client.call_timeout(&request, timeout.saturating_sub(start.elapsed())),
         None => client.call(&request),
     }?;
     let raw = args.raw || args.message.is_none() || reply.ends_with(b"\n");

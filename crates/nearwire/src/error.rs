@@ -166,6 +166,11 @@ impl Error {
             .remedy("receive again to wait for new ones")
     }
 
+    pub(crate) fn died(peer: &str) -> Self {
+        Self::new(ErrorKind::PeerLost, format!("{peer} died"))
+            .remedy("all that it sent has been received; restart it to go on")
+    }
+
     pub(crate) fn receiver_gone() -> Self {
         Self::new(ErrorKind::Closed, "the receiver has closed or died")
     }

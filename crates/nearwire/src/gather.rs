@@ -16,7 +16,7 @@ use crate::sys::Tick;
 use crate::sys::poller::Poller;
 use crate::waiting::Nap;
 use crate::wired::Socket;
-use crate::{Error, ErrorKind, Result, Wait};
+use crate::{Error, ErrorKind, Result, Scheme, Wait};
 
 /// The acceptor's key in the poller.
 const ACCEPTOR: usize = usize::MAX;
@@ -37,6 +37,8 @@ pub struct Gather {
     busy: bool,
     /// Whether a sender has closed since `Closed` was last reported.
     owes_closed: bool,
+    /// A source that has ended, and is closed with this end.
+    spent: Option<Box<dyn Source>>,
     slots: Slots,
     options: Options,
 }
@@ -64,6 +66,7 @@ impl Gather {
             swept,
             busy: false,
             owes_closed: false,
+            spent: None,
             slots,
             options,
         })
@@ -187,7 +190,11 @@ impl Incoming for Gather {
             if let (Some((_, poller)), Some(fd)) = (&self.name, source.fd()) {
                 poller.remove(fd);
             }
-            source.close();
+            match (&self.name, &failure) {
+                // Closing a connection's last half can linger, which a receive must not.
+                (None, None) if self.options.scheme == Scheme::Tcp => self.spent = Some(source),
+                _ => source.close(),
+            }
             failure.map_or(Ok(()), Err)?;
             self.owes_closed = true;
         }
@@ -209,5 +216,6 @@ impl Incoming for Gather {
     fn close(&mut self) {
         self.name.iter().for_each(|(acceptor, _)| acceptor.close());
         self.sources.iter_mut().for_each(|(_, source)| source.close());
+        self.spent.iter_mut().for_each(|source| source.close());
     }
 }

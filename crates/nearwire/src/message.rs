@@ -110,6 +110,13 @@ impl Message {
         self.flags |= LADEN;
     }
 
+    /// Drops a message that nobody has seen. A file keeps it for the next receive.
+    pub(crate) fn put_back(self) {
+        // SAFETY: as for `fds`.
+        let receipt = unsafe { (*self.slot.as_ref().content.get()).receipt.take() };
+        receipt.into_iter().for_each(Receipt::abandon);
+    }
+
     fn fds(&mut self) -> &mut Vec<OwnedFd> {
         // SAFETY: the content is this message's, and `bytes` does not point into this field.
         unsafe { &mut (*self.slot.as_ref().content.get()).fds }

@@ -67,12 +67,16 @@ impl Fetch for Flavour {
         if let Self::Shm(inbox) = self { inbox.glance() } else { false }
     }
 
+    fn may_fetch_unasked(&self) -> bool {
+        matches!(self, Self::Shm(_))
+    }
+
     fn crowding(&self) -> Option<bool> {
         if let Self::Shm(inbox) = self { Some(inbox.is_crowded()) } else { None }
     }
 }
 
-waitable!(Receiver, tenure);
+waitable!(Receiver, tenure, in_hand);
 
 impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
@@ -102,6 +106,10 @@ impl Receiver {
     /// The address that this end was opened with. For port 0, it has the port that the kernel chose.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    pub(crate) fn is_here(&self) -> bool {
+        self.tenure.is_here()
     }
 
     /// How many senders were connected during the last call. Always 0 without connections.
@@ -213,6 +221,12 @@ impl Token<Receiver> {
 impl Drop for Receiver {
     fn drop(&mut self) {
         if self.tenure.is_here() {
+            self.watched
+                .ahead
+                .take()
+                .into_iter()
+                .flat_map(|ahead| *ahead)
+                .for_each(Message::put_back);
             match &mut self.watched.end {
                 Flavour::Shm(inbox) => inbox.close(),
                 Flavour::Other(reader) => reader.close(),

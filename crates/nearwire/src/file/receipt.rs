@@ -75,7 +75,7 @@ impl Ledger {
         let mut book = self.book();
         book.set(position, State::InUse);
         book.end = book.end.max(end);
-        Receipt { ledger: Arc::clone(self), position, origin: Origin::here() }
+        Receipt { ledger: Arc::clone(self), position, origin: Origin::here(), unseen: false }
     }
 }
 
@@ -85,6 +85,14 @@ pub struct Receipt {
     ledger: Arc<Ledger>,
     position: u64,
     origin: Origin,
+    unseen: bool,
+}
+
+impl Receipt {
+    /// Leaves the record to be delivered again.
+    pub fn abandon(mut self) {
+        self.unseen = true;
+    }
 }
 
 impl Drop for Receipt {
@@ -93,7 +101,7 @@ impl Drop for Receipt {
             return;
         }
         let (store, mut book) = (&self.ledger.store, self.ledger.book());
-        if std::thread::panicking() {
+        if self.unseen || std::thread::panicking() {
             book.set(self.position, State::Abandoned);
             self.ledger.has_abandoned.store(true, Ordering::SeqCst);
             return store.wake(WANTS_DATA);

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nearwire_wire::units::format_size;
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
-use super::layout::{CAPACITIES, RING};
+use super::layout::{CAPACITIES, LARGEST_MESSAGE, RING};
 use super::region::Region;
 use crate::error::Doing;
 use crate::options::Options;
@@ -56,11 +56,23 @@ pub fn map_region(file: BorrowedFd<'_>, options: &Options) -> Result<Region> {
     if !CAPACITIES.contains(&capacity) || !capacity.is_power_of_two() {
         return Err(Error::corrupt("ring size"));
     }
-    Mapping::new(Some(file), len, true).map(Region::new)
+    map(file, len, true).map(Region::new)
 }
 
 pub fn map_segment(file: BorrowedFd<'_>, options: &Options) -> Result<Mapping> {
-    Mapping::new(Some(file), checked_len(file, options)?, false)
+    match checked_len(file, options)? {
+        len if len / 2 > LARGEST_MESSAGE => Err(Error::corrupt("segment size")),
+        len => map(file, len, false),
+    }
+}
+
+/// Only a lack of resources is this side's trouble. Any other failure comes from the peer's file.
+fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Mapping> {
+    Mapping::new(Some(file), len, writable).map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => Error::corrupt("shared memory"),
+        _ if error.raw_os_error() == Some(libc::ENODEV) => Error::corrupt("shared memory"),
+        _ => error,
+    })
 }
 
 fn checked_len(file: BorrowedFd<'_>, options: &Options) -> Result<usize> {

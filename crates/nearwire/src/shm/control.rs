@@ -76,11 +76,10 @@ impl Control {
     }
 
     /// For a socket that was just connected. A killed owner's forked child keeps its socket
-    /// listening, with nobody to accept, and that gives `None`.
-    pub fn if_alive(socket: OwnedFd) -> Result<Option<Self>> {
-        let mut control = Self::new(socket);
-        control.find_process(None)?;
-        Ok((!control.process_ended()?).then_some(control))
+    /// listening, with nobody to accept.
+    pub fn is_alive(&mut self) -> Result<bool> {
+        self.find_process(None)?;
+        self.process_ended().map(|ended| !ended)
     }
 
     /// For a socket whose other end is on its way to a new program.
@@ -104,6 +103,11 @@ impl Control {
             self.set_process(Process::behind(self.socket.as_fd())?, watcher)?;
         }
         Ok(())
+    }
+
+    /// What turns readable when the peer's process ends, if that can be watched.
+    pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
+        self.fds().nth(1)
     }
 
     fn set_process(&mut self, process: Process, watcher: Watcher<'_>) -> Result<()> {
@@ -353,6 +357,16 @@ impl Control {
     /// Makes the peer's further packets fail. Those already sent can still be read.
     pub fn stop_hearing(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
+    }
+
+    /// Makes the peer take this side for gone. Its own hang-up can still be heard.
+    pub fn stop_speaking(&self) {
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+    }
+
+    /// Whether the peer has yet to hear a packet.
+    pub fn is_unheard(&self) -> bool {
+        socket::has_unread(&self.socket).unwrap_or(false)
     }
 
     /// Hangs up, even if a forked child has a copy of the socket.

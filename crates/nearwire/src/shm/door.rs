@@ -6,6 +6,7 @@ use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::Shutdown;
 
 use super::control::Control;
+use super::exhibit::Label;
 use super::handshake::{Arrival, Offer};
 use super::layout::{RECEIVER, SENDER};
 use super::name::Claim;
@@ -13,13 +14,16 @@ use crate::error::Doing;
 use crate::options::Options;
 use crate::sys::poller::{Poller, is_readable};
 use crate::sys::socket;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct Door {
     listener: OwnedFd,
     /// Connections whose offers have not been read yet.
     callers: Vec<Control>,
+    /// Publishers that were knocked on and have not called yet, by key. An idle one calls only
+    /// with its next message, and its death must be reported all the same.
+    expected: Vec<(u64, Control)>,
     /// Readable when the listener or a caller needs attention.
     poller: Poller,
     /// How many descriptors it takes to admit one caller.
@@ -39,6 +43,7 @@ impl Door {
         Ok(Self {
             listener,
             callers: Vec::new(),
+            expected: Vec::new(),
             poller,
             needed_fds,
             closing: false,
@@ -48,11 +53,39 @@ impl Door {
     }
 
     pub fn has_callers(&self) -> bool {
-        !self.callers.is_empty()
+        !self.callers.is_empty() || !self.expected.is_empty()
+    }
+
+    pub fn expect(&mut self, key: u64, publisher: Control) -> Result<()> {
+        publisher.pidfd().map_or(Ok(()), |pidfd| self.poller.add(pidfd, 0))?;
+        self.expected.push((key, publisher));
+        Ok(())
+    }
+
+    fn stop_expecting(&mut self, key: u64) -> Option<Control> {
+        let index = self.expected.iter().position(|expected| expected.0 == key)?;
+        let (_, publisher) = self.expected.swap_remove(index);
+        publisher.pidfd().inspect(|pidfd| self.poller.remove(pidfd));
+        Some(publisher)
     }
 
     /// Admits one peer, if any is ready. After `Exhausted` the peer is still waiting.
     pub fn admit(&mut self) -> Result<Option<Arrival>> {
+        // Asked first, so that a call made just before the end is not missed.
+        let ended =
+            self.expected.iter().find(|(_, publisher)| publisher.process_ended().unwrap_or(false));
+        let ended = ended.map(|&(key, _)| key);
+        if let Some(arrival) = self.next_arrival()? {
+            Label::on(&arrival.incoming.region).map(|label| self.stop_expecting(label.publisher));
+            return Ok(Some(arrival));
+        }
+        match ended.and_then(|key| self.stop_expecting(key)) {
+            Some(publisher) => Err(Error::died(&publisher.describe("publisher"))),
+            None => Ok(None),
+        }
+    }
+
+    fn next_arrival(&mut self) -> Result<Option<Arrival>> {
         let mut index = 0;
         while index < self.callers.len() || self.accept()? {
             let offer = self.interview(index);

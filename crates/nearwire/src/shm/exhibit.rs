@@ -48,8 +48,8 @@ impl Label {
         (mark == LABELLED).then_some(Self { shape, owner, publisher, depth })
     }
 
-    pub fn is_on(region: &Region) -> bool {
-        Self::read(|at| region.view().load(at, Relaxed)).is_some()
+    pub fn on(region: &Region) -> Option<Self> {
+        Self::read(|at| region.view().load(at, Relaxed))
     }
 }
 

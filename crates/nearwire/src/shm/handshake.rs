@@ -29,12 +29,12 @@ pub struct Arrival {
 /// Each direction has a socket of its own, so that a sender and a receiver on different threads
 /// never take each other's bells.
 pub fn offer(
-    mut control: Control,
+    control: &mut Control,
     two_way: bool,
     label: Option<Label>,
     options: &Options,
     deadline: &mut Deadline,
-) -> Result<Option<(Link, Option<Link>)>> {
+) -> Result<Option<Offered>> {
     let (file, region) = backing::create_region(options)?;
     label.inspect(|label| label.write(&region));
     let (mut back, mut incoming) = (Vec::new(), None);
@@ -47,7 +47,21 @@ pub fn offer(
     let fds: Vec<_> = [&file].into_iter().chain(&back).map(AsFd::as_fd).collect();
     let sent = control.send(&Packet::numbered(packet::HELLO, VERSION), &fds, deadline)?;
     let exhibit = label.and_then(|_| Exhibit::keep(file));
-    Ok(sent.then_some((Link { region, control, _exhibit: exhibit }, incoming)))
+    Ok(sent.then_some(Offered { region, exhibit, incoming }))
+}
+
+/// What an offer gave its maker besides the socket that it went on.
+pub struct Offered {
+    region: Region,
+    exhibit: Option<Exhibit>,
+    incoming: Option<Link>,
+}
+
+impl Offered {
+    /// The outgoing link, and the incoming one if there is one.
+    pub fn with(self, control: Control) -> (Link, Option<Link>) {
+        (Link { region: self.region, control, _exhibit: self.exhibit }, self.incoming)
+    }
 }
 
 /// What an offer holds besides the socket that it came on.
@@ -88,7 +102,7 @@ impl Offer {
 
     pub fn accept(self, control: Control) -> Arrival {
         let Self { region, file, outgoing } = self;
-        let exhibit = Label::is_on(&region).then(|| Exhibit::keep(file)).flatten();
+        let exhibit = Label::on(&region).and_then(|_| Exhibit::keep(file));
         Arrival { incoming: Link { region, control, _exhibit: exhibit }, outgoing }
     }
 }

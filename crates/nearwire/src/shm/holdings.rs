@@ -52,6 +52,8 @@ pub struct Holdings {
     segments: BTreeMap<usize, Arc<Mapping>>,
     returns: Arc<Returns>,
     most_bytes: usize,
+    /// How many tickets were taken, ever.
+    taken: usize,
 }
 
 impl Holdings {
@@ -59,7 +61,7 @@ impl Holdings {
     /// that keeps its messages never starves the sender, and dropping one never has to wake it.
     pub fn new(region: Region, most_bytes: usize) -> Self {
         let returns = Returns { region, tally: Mutex::default(), farewell: OnceLock::new() };
-        Self { segments: BTreeMap::new(), returns: Arc::new(returns), most_bytes }
+        Self { segments: BTreeMap::new(), returns: Arc::new(returns), most_bytes, taken: 0 }
     }
 
     /// Adds a segment, or drops one.
@@ -72,6 +74,13 @@ impl Holdings {
             None => self.segments.remove(&id),
         };
         Ok(())
+    }
+
+    /// Asks for the lines that dropping the next message will write, if the last was dropped.
+    pub fn prefetch(&self) {
+        for at in [RETURN_COUNT, RETURNS + self.taken % TICKETS * 8] {
+            self.returns.region.view().prefetch(at);
+        }
     }
 
     pub fn has_segment(&self, id: usize) -> bool {
@@ -87,11 +96,6 @@ impl Holdings {
         Arc::strong_count(&self.returns) == 1
     }
 
-    fn is_full(&self) -> bool {
-        let tally = self.returns.tally();
-        tally.messages >= TICKETS / 2 || tally.bytes >= self.most_bytes
-    }
-
     fn segment_of(&self, [segment, offset, len, _]: [usize; 4]) -> Result<&Arc<Mapping>> {
         let mapping = self.segments.get(&segment);
         mapping
@@ -99,7 +103,7 @@ impl Holdings {
             .ok_or_else(|| Error::corrupt("description of a large message"))
     }
 
-    /// The message that a record describes, before [`hold`](Self::hold) is called for it.
+    /// The message that a record describes, before it is held.
     pub fn view(&self, place @ [_, offset, len, _]: [usize; 4]) -> Result<&[u8]> {
         // SAFETY: the range is mapped while `self` is borrowed. Either its ticket is still out, or
         // the caller copies it and then checks that it was not written meanwhile.
@@ -108,26 +112,27 @@ impl Holdings {
 
     /// Makes a message of what a record describes. After `Exhausted` nothing has changed.
     pub fn message(
-        &self,
+        &mut self,
         tag: u8,
-        place @ [_, _, len, _]: [usize; 4],
+        place @ [_, offset, len, ticket]: [usize; 4],
         options: &Options,
         slots: &mut Slots,
     ) -> Result<Message> {
-        let copied = len <= options.max_message && (options.copy || self.is_full());
-        let copy = copied.then(|| slots.copy(tag, self.view(place)?)).transpose()?;
+        let (mapping, mut tally, mut copy) = (self.segment_of(place)?, self.returns.tally(), None);
+        let full = tally.messages >= TICKETS / 2 || tally.bytes >= self.most_bytes;
+        if len <= options.max_message && (options.copy || full) {
+            drop(tally);
+            copy = Some(slots.copy(tag, self.view(place)?)?);
+            tally = self.returns.tally();
+        }
+        (tally.messages, tally.bytes) = (tally.messages + 1, tally.bytes.wrapping_add(len));
+        drop(tally);
         // Once it is copied, holding it is only the way to return its ticket.
-        let held = self.hold(place)?;
-        Ok(copy.unwrap_or_else(|| slots.hold(tag, held)))
-    }
-
-    fn hold(&self, place @ [_, offset, len, ticket]: [usize; 4]) -> Result<Held> {
-        let mapping = self.segment_of(place)?;
-        let mut tally = self.returns.tally();
-        tally.messages += 1;
-        tally.bytes = tally.bytes.wrapping_add(len);
         let (mapping, returns) = (Arc::clone(mapping), Arc::clone(&self.returns));
-        Ok(Held { mapping, returns, offset, len, ticket: ticket as u32, origin: Origin::here() })
+        let held =
+            Held { mapping, returns, offset, len, ticket: ticket as u32, origin: Origin::here() };
+        self.taken = self.taken.wrapping_add(1);
+        Ok(copy.unwrap_or_else(|| slots.hold(tag, held)))
     }
 }
 

@@ -49,6 +49,11 @@ pub trait Track: Sized {
     fn close(inlet: Inlet<Self>) {
         inlet.link.close(RECEIVER);
     }
+
+    /// Leaves a writer that has gone or broken the protocol.
+    fn abandon(inlet: Inlet<Self>) {
+        inlet.link.control.hang_up();
+    }
 }
 
 #[derive(Debug)]
@@ -182,8 +187,6 @@ impl<T: Track> Inlet<T> {
         if closed {
             return Ok(Turn::Closed);
         }
-        let cause = format!("{} died", self.link.control.describe(T::PEER));
-        Err(Error::new(ErrorKind::PeerLost, cause)
-            .remedy("all that it sent has been received; restart it to go on"))
+        Err(Error::died(&self.link.control.describe(T::PEER)))
     }
 }

@@ -88,8 +88,13 @@ fn dial(
     deadline: &mut Deadline,
 ) -> Result<Option<Links>> {
     let Dial::Connected(socket) = name.connect()? else { return Ok(None) };
-    let Some(control) = Control::if_alive(socket)? else { return Ok(None) };
-    handshake::offer(control, two_way, Some(Label::of(shape::RING, name)), options, deadline)
+    let mut control = Control::new(socket);
+    if !control.is_alive()? {
+        return Ok(None);
+    }
+    let label = Some(Label::of(shape::RING, name));
+    let offered = handshake::offer(&mut control, two_way, label, options, deadline)?;
+    Ok(offered.map(|offered| offered.with(control)))
 }
 
 /// Says so if the name is in use for another pattern.
@@ -142,8 +147,9 @@ pub fn for_child(options: &Options) -> Result<((Outlet, Inbox), Vec<OwnedFd>)> {
     }
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let mut deadline = Deadline::In(options.connect_timeout);
-    let links = handshake::offer(Control::to_child(ours), true, None, options, &mut deadline)?;
-    let (outgoing, incoming) = links.ok_or(Error::of(ErrorKind::PeerLost))?;
+    let mut control = Control::to_child(ours);
+    let offered = handshake::offer(&mut control, true, None, options, &mut deadline)?;
+    let (outgoing, incoming) = offered.ok_or(Error::of(ErrorKind::PeerLost))?.with(control);
     Ok((ends(outgoing, incoming, options)?, vec![theirs]))
 }
 

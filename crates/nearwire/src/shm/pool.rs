@@ -125,22 +125,22 @@ impl Pool {
 
     /// A chunk of at least `len` bytes, aligned to a cache line.
     pub fn allocate(&mut self, len: usize, now: Tick) -> Result<Chunk> {
-        let size = len.max(1).next_multiple_of(LINE);
         loop {
-            for (_, entry) in &mut self.segments {
-                if let Entry::Live { segment, used, .. } = entry
-                    && let Some(range) = segment.extents().take(size)
-                {
-                    *used = now;
-                    return Ok(Chunk {
-                        segment: Arc::clone(segment),
-                        range,
-                        origin: Origin::here(),
-                    });
-                }
+            if let Some(chunk) = self.reuse(len, now) {
+                return Ok(chunk);
             }
-            self.grow(size, now)?;
+            self.grow(len.max(1).next_multiple_of(LINE), now)?;
         }
+    }
+
+    /// Like [`allocate`](Self::allocate), if the pool need not grow.
+    pub fn reuse(&mut self, len: usize, now: Tick) -> Option<Chunk> {
+        self.segments.iter_mut().find_map(|(_, entry)| {
+            let Entry::Live { segment, used, .. } = entry else { return None };
+            let range = segment.extents().take(len.max(1).next_multiple_of(LINE))?;
+            *used = now;
+            Some(Chunk { segment: Arc::clone(segment), range, origin: Origin::here() })
+        })
     }
 
     #[cold]

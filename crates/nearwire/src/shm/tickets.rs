@@ -48,6 +48,13 @@ impl<T> Tickets<T> {
         self.sent.try_remove(ticket);
     }
 
+    /// Asks for the lines that [`reclaim`](Self::reclaim) will read, without waiting for them.
+    pub fn prefetch(&self) {
+        for at in [RETURN_COUNT, RETURNS + self.returned as usize % TICKETS * 8] {
+            std::hint::black_box(self.region.view().load(at, Relaxed));
+        }
+    }
+
     /// Lets go of the chunks whose tickets came back.
     pub fn reclaim(&mut self) -> Result<()> {
         // Acquire: the tickets are written, and the receiver is done reading their chunks.

@@ -57,13 +57,14 @@ impl Poller {
             .doing("watch a descriptor")
     }
 
-    /// Adds a descriptor for reading or writing, unless it is in the set.
-    pub fn ensure(&self, fd: impl AsFd, writes: bool) -> Result<()> {
-        let flags = if writes { EventFlags::OUT } else { EventFlags::IN };
-        match epoll::add(&self.epoll, fd, EventData::new_u64(0), flags) {
-            Err(Errno::EXIST) => Ok(()),
-            added => added.doing("watch a descriptor"),
+    /// Watches a descriptor for reading or writing, until a wait has reported it once.
+    pub fn add_once(&self, fd: impl AsFd, writes: bool) -> Result<()> {
+        let flags = EventFlags::ONESHOT | if writes { EventFlags::OUT } else { EventFlags::IN };
+        match epoll::modify(&self.epoll, &fd, EventData::new_u64(0), flags) {
+            Err(Errno::NOENT) => epoll::add(&self.epoll, &fd, EventData::new_u64(0), flags),
+            modified => modified,
         }
+        .doing("watch a descriptor")
     }
 
     /// Closing a descriptor is not enough: a forked child's copy would keep it in the set.

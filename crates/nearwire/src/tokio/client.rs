@@ -5,6 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use ::tokio::sync::oneshot;
 use ::tokio::task::AbortHandle;
@@ -34,8 +35,10 @@ struct State {
     client: Option<crate::Client>,
     waiting: HashMap<Call, oneshot::Sender<Result<Message>>>,
     dispatcher: Option<Waker>,
-    /// A call that waits for answers to earlier ones before it can start.
+    /// The call that waits to start.
     starter: Option<Waker>,
+    /// Since when there has been no server.
+    absent: Option<Instant>,
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -61,6 +64,7 @@ impl Client {
             waiting: HashMap::new(),
             dispatcher: None,
             starter: None,
+            absent: None,
         };
         let state = Arc::new(Mutex::new(state));
         let mut dispatcher = Dispatcher { state: Arc::clone(&state), sleeper };
@@ -110,28 +114,27 @@ impl Client {
     ) -> Result<T> {
         let Handle { state, starter, address, origin, .. } = &*self.0;
         origin.check().map_err(|error| error.at(&address.text, "call"))?;
-        // Calls that queue for a missing server wait side by side, not one after another.
-        let mut patience = Deadline::In(address.options.connect_timeout).started();
-        let (mut sleeper, mut served) = (starter.lock().await, false);
+        let began = Instant::now();
+        let mut sleeper = starter.lock().await;
         let start = |cx: &mut Context<'_>| {
             let state = &mut *lock(state);
             let client = state.client.as_mut().ok_or_else(stopped)?;
             let attempt = |client: &mut crate::Client| match attempt(client, &mut state.waiting) {
                 Err(error) if error.is_wait() && client.watched.end.lacks_server() => {
-                    if std::mem::take(&mut served) {
-                        patience = Deadline::In(address.options.connect_timeout).started();
-                    }
+                    // Calls that queue for a missing server wait side by side, not in a row.
+                    let waited =
+                        began.max(*state.absent.get_or_insert_with(Instant::now)).elapsed();
                     let absent = || client.watched.end.not_found().at(&address.text, "call");
-                    Err(if patience.passed() { absent() } else { error })
+                    Err(if waited >= address.options.connect_timeout { absent() } else { error })
                 }
                 attempted => {
-                    served = true;
+                    state.absent = None;
                     attempted
                 }
             };
             let started = sleeper
                 .poll(cx, client, attempt, |client, sleep| sleep(client.watched.end.arm_start()));
-            state.starter = (!client.watched.end.has_credit()).then(|| cx.waker().clone());
+            state.starter = started.is_pending().then(|| cx.waker().clone());
             // The attempt may have taken answers in, or left the client without its bell.
             state.dispatcher.take().into_iter().for_each(Waker::wake);
             started
@@ -174,11 +177,12 @@ impl Dispatcher {
                 }
                 Err(error) => {
                     fail_all(client, &mut state.waiting, &error);
+                    state.starter.take().into_iter().for_each(Waker::wake);
                     break;
                 }
             }
         }
-        if client.watched.end.has_credit() {
+        if client.watched.end.may_start() {
             state.starter.take().into_iter().for_each(Waker::wake);
         }
         state.dispatcher = Some(cx.waker().clone());

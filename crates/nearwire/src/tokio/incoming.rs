@@ -20,7 +20,8 @@ macro_rules! receives {
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::recv`].")]
             pub async fn recv(&mut self) -> Result<$item> {
-                poll_fn(|cx| self.sleeper.poll_take(cx, &mut self.end, crate::$end::try_recv)).await
+                poll_fn(|cx| self.sleeper.poll_take(cx, &mut *self.end, crate::$end::try_recv))
+                    .await
             }
         }
 
@@ -30,7 +31,7 @@ macro_rules! receives {
 
             fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
                 let this = self.get_mut();
-                this.sleeper.poll_take(cx, &mut this.end, crate::$end::try_recv).map(unless_closed)
+                this.sleeper.poll_take(cx, &mut *this.end, crate::$end::try_recv).map(unless_closed)
             }
         }
     };
@@ -51,18 +52,15 @@ impl Listener {
     }
 
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Sender, Receiver)>> {
-        self.sleeper.poll_take(cx, &mut self.end, |listener| {
+        self.sleeper.poll_take(cx, &mut *self.end, |listener| {
             if !listener.look(true) {
                 return Ok(None);
             }
             // Made first: at the descriptor limit, the connection then waits in the listener.
             let [sending, receiving] = [Sleeper::new()?, Sleeper::new()?];
-            Ok(listener.try_accept()?.map(|(tx, rx)| {
-                (
-                    Async { sleeper: sending, end: tx, unsent: None },
-                    Async { sleeper: receiving, end: rx, unsent: None },
-                )
-            }))
+            Ok(listener
+                .try_accept()?
+                .map(|(tx, rx)| (Async::with(sending, tx), Async::with(receiving, rx))))
         })
     }
 }

@@ -12,10 +12,11 @@
 //!
 //! Every call can be cancelled, by `select!` or `tokio::time::timeout`. A cancelled receive or
 //! accept has taken nothing. A cancelled send has sent nothing, except that a byte stream or
-//! `?chunk` finishes a message that it has begun, during the next send. A cancelled call may have
+//! `?chunk` finishes a message that it has begun, during the next send or after a drop. A cancelled call may have
 //! reached the server, and its reply is discarded.
 
 mod client;
+mod closer;
 mod incoming;
 mod outgoing;
 mod sleeper;
@@ -24,6 +25,7 @@ use std::fmt;
 
 pub use self::client::Client;
 
+use self::closer::{Closer, End};
 use self::sleeper::Sleeper;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -41,42 +43,46 @@ pub type Subscriber = Async<crate::Subscriber>;
 pub type Server = Async<crate::Server>;
 
 /// The async form of an end.
-pub struct Async<End> {
+pub struct Async<E: End> {
     sleeper: Sleeper,
-    end: End,
+    end: Closer<E>,
     /// What a `Sink` has taken and not yet sent.
     unsent: Option<Vec<u8>>,
 }
 
-impl<End> Async<End> {
+impl<E: End> Async<E> {
     /// Makes an end async, such as one from [`channel`](crate::channel) or [`spawn`](crate::spawn).
     ///
     /// # Panics
     ///
     /// Outside a runtime that has its I/O driver.
-    pub fn new(end: End) -> Result<Self> {
-        Ok(Self { sleeper: Sleeper::new()?, end, unsent: None })
+    pub fn new(end: E) -> Result<Self> {
+        Ok(Self::with(Sleeper::new()?, end))
+    }
+
+    fn with(sleeper: Sleeper, end: E) -> Self {
+        Self { sleeper, end: Closer::new(end), unsent: None }
     }
 
     /// The end itself.
-    pub fn get_ref(&self) -> &End {
+    pub fn get_ref(&self) -> &E {
         &self.end
     }
 
     /// The end itself, for its calls that never wait: `try_recv`, `loan` and the like.
-    pub fn get_mut(&mut self) -> &mut End {
+    pub fn get_mut(&mut self) -> &mut E {
         &mut self.end
     }
 
     /// Makes the end a blocking one again. A `Sink` must have been flushed.
-    pub fn into_inner(self) -> End {
-        self.end
+    pub fn into_inner(self) -> E {
+        self.end.into_inner()
     }
 }
 
-impl<End: fmt::Debug> fmt::Debug for Async<End> {
+impl<E: End + fmt::Debug> fmt::Debug for Async<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Async").field(&self.end).finish()
+        f.debug_tuple("Async").field(&*self.end).finish()
     }
 }
 

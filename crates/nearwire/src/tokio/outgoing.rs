@@ -17,7 +17,7 @@ impl Sender {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut crate::Sender) -> Result<T>,
     ) -> Poll<Result<T>> {
-        self.sleeper.poll(cx, &mut self.end, attempt, |tx, sleep| sleep(tx.arm()))
+        self.sleeper.poll(cx, &mut *self.end, attempt, |tx, sleep| sleep(tx.arm()))
     }
 
     /// Finishes a message that a byte stream or `?chunk` has taken only in part.
@@ -44,7 +44,7 @@ impl Publisher {
     ) -> Poll<Result<T>> {
         // The thread that `retain` starts can take the event that was meant for this task.
         let limit = (self.end.address().options.retain > 0).then_some(Duration::from_millis(10));
-        self.sleeper.poll(cx, &mut self.end, attempt, |publisher, sleep| {
+        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| {
             publisher.call("send", 0, |fanout| sleep(fanout.arm().map(|nap| nap.within(limit))))
         })
     }

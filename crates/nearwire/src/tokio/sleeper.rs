@@ -1,6 +1,7 @@
 //! Puts a task to sleep on an end's naps.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Context, Poll, ready};
 
@@ -9,11 +10,22 @@ use ::tokio::io::unix::AsyncFd;
 
 use super::stopped;
 use crate::error::Doing;
+use crate::sys::fork::Origin;
 use crate::sys::poller::is_readable;
 use crate::waiting::{Alarm, Nap, Sealed};
 use crate::{Error, ErrorKind, Result};
 
-pub struct Sleeper(AsyncFd<Registered>);
+pub struct Sleeper(ManuallyDrop<AsyncFd<Registered>>, Origin);
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        // A forked child shares the runtime's epoll set, and would take the parent's entry out.
+        if self.1.is_here() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}
 
 struct Registered(Alarm);
 
@@ -28,7 +40,8 @@ impl Sleeper {
         let alarm = Registered(Alarm::new()?);
         // SAFETY: an alarm owns its descriptor, and has that same one for as long as it lives.
         let alarm = unsafe { AsyncFd::register_with_interest(alarm, Interest::READABLE) };
-        alarm.map(Self).map_err(std::io::Error::from).doing("register with the runtime")
+        let alarm = alarm.map_err(std::io::Error::from).doing("register with the runtime")?;
+        Ok(Self(ManuallyDrop::new(alarm), Origin::here()))
     }
 
     /// Wakes the task when `nap` is over, or with none, once other tasks have had their turn.

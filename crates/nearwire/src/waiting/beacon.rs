@@ -9,7 +9,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use super::Nap;
 use crate::Result;
 use crate::error::Doing;
-use crate::sys::poller::{Poller, timespec};
+use crate::sys::poller::{Poller, is_readable, timespec};
 
 /// Turns readable when its nap is over.
 pub struct Alarm {
@@ -27,9 +27,10 @@ impl Alarm {
         Ok(Self { poller, timer, timed: false })
     }
 
-    /// An end's descriptors stay in the set until they are closed.
     pub fn set(&mut self, nap: Nap<'_>) -> Result<()> {
-        nap.fds().try_for_each(|fd| self.poller.ensure(fd, nap.writes))?;
+        // An earlier nap's descriptors may be closed, and so past removing. This silences them.
+        self.poller.wait(Some(Duration::ZERO))?;
+        nap.fds().try_for_each(|fd| self.poller.add_once(fd, nap.writes))?;
         if std::mem::replace(&mut self.timed, nap.limit.is_some()) || self.timed {
             // Zero stops the timer.
             let limit =
@@ -71,16 +72,17 @@ impl Beacon {
         }
     }
 
-    pub fn follow(&mut self, nap: Nap<'_>) -> Result<()> {
-        self.alarm.set(nap).inspect_err(|_| self.light())?;
+    /// Call after a fetch found nothing, with what arming the end gave.
+    pub fn follow(&mut self, nap: Option<Nap<'_>>) -> Result<()> {
         if std::mem::take(&mut self.lit) {
             let _ = rustix::io::read(&self.lamp, &mut [0; 8]);
         }
+        let set = nap.map(|nap| self.alarm.set(nap)).transpose();
         // An edge-triggered loop would wait in vain for what is readable already.
-        if crate::sys::poller::is_readable(&self.alarm).unwrap_or(true) {
+        if !matches!(set, Ok(Some(()))) || is_readable(&self.alarm).unwrap_or(true) {
             self.light();
         }
-        Ok(())
+        set.map(drop)
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {

@@ -78,6 +78,10 @@ pub(crate) trait Fetch {
         false
     }
 
+    fn may_fetch_unasked(&self) -> bool {
+        true
+    }
+
     /// `None` unless a glance can see anything. Otherwise, whether a peer needs this very CPU.
     fn crowding(&self) -> Option<bool> {
         None
@@ -117,10 +121,7 @@ impl<E: Fetch> Watched<E> {
         }
         let taken = self.ahead.take().map_or_else(|| self.end.fetch(deadline), |ahead| *ahead);
         if let Some(beacon) = &mut self.beacon {
-            match is_empty(&taken).then(|| self.end.arm()).flatten() {
-                Some(nap) => beacon.follow(nap)?,
-                None => beacon.light(),
-            }
+            if is_empty(&taken) { beacon.follow(self.end.arm())? } else { beacon.light() }
         }
         taken
     }
@@ -138,10 +139,9 @@ impl<E: Fetch> Watched<E> {
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         if self.beacon.is_none() {
             let mut beacon = Box::new(Beacon::new()?);
-            match (!self.look(true)).then(|| self.end.arm()).flatten() {
-                Some(nap) => beacon.follow(nap)?,
-                None => beacon.light(),
-            }
+            // What it fetched from a kernel queue would be lost if the end were then dropped.
+            let quiet = self.end.may_fetch_unasked() && !self.look(true);
+            beacon.follow(quiet.then(|| self.end.arm()).flatten())?;
             self.beacon = Some(beacon);
         }
         Ok(self.beacon.as_ref().expect("it was just made").fd())
@@ -153,13 +153,15 @@ fn is_empty<T>(fetched: &Result<T>) -> bool {
 }
 
 /// Makes a handle [`Waitable`]. It has a field `watched`, and `$owner` tells whether it is used in
-/// its own process. Elsewhere it counts as ready, so that its next call gives `Forked`.
+/// its own process. Elsewhere it counts as ready, so that its next call gives `Forked`. The field
+/// `$released` holds what a receive lets go of first.
 macro_rules! waitable {
-    ($handle:ty, $owner:ident) => {
+    ($handle:ty, $owner:ident $(, $released:ident)?) => {
         impl $crate::waiting::Waitable for $handle {}
 
         impl $crate::waiting::Sealed for $handle {
             fn look(&mut self, thorough: bool) -> bool {
+                $(self.$released = None;)?
                 !self.$owner.is_here() || self.watched.look(thorough)
             }
 

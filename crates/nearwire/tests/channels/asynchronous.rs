@@ -256,3 +256,53 @@ fn an_async_client_fails_with_its_server_and_finds_the_next() {
         assert_eq!(kind(hasty.call(b"").await), NotFound);
     });
 }
+
+#[test]
+fn a_waiting_drain_sleeps_after_the_channel_was_once_full() {
+    run(async {
+        let (mut tx, mut rx) = pair("pipe");
+        let large = vec![0; 1 << 20];
+        let (sent, received) = tokio::join!(tx.send(&large), rx.recv());
+        sent.and(received).unwrap();
+        tx.send(b"unread").await.unwrap();
+        let (mut drain, mut polls, start) = (Box::pin(tx.drain()), 0, std::time::Instant::now());
+        let counted = std::future::poll_fn(|cx| {
+            polls += 1;
+            drain.as_mut().poll(cx)
+        });
+        tokio::time::timeout(Duration::from_millis(50), counted).await.unwrap_err();
+        assert!(polls <= start.elapsed().as_millis() + 10, "{polls} polls");
+    });
+}
+
+#[test]
+fn a_sender_dropped_in_mid_message_finishes_it_without_blocking_the_runtime() {
+    for scheme in ["unix", "tcp"] {
+        run(async {
+            let (mut tx, mut rx) = pair(scheme);
+            assert!(tx.send(&pattern(1, 20 << 20)).now_or_never().is_none());
+            drop(tx);
+            assert!(*rx.recv().await.unwrap() == pattern(1, 20 << 20));
+        });
+    }
+}
+
+#[test]
+fn a_call_that_waits_for_room_outlives_its_server() {
+    run(async {
+        let name = Name::shm();
+        for yields in 0..20 {
+            let server = nearwire::Server::open(&name).unwrap();
+            let client = Client::open(name.with("connect_timeout=1ms")).await.unwrap();
+            let calls = futures_util::future::join_all((0..20).map(|_| client.call(&[0; 8000])));
+            let closing = async {
+                for _ in 0..yields {
+                    tokio::task::yield_now().await;
+                }
+                drop(server);
+            };
+            let (replies, ()) = tokio::join!(biased; calls, closing);
+            assert!(replies.into_iter().all(|reply| matches!(kind(reply), Closed | NotFound)));
+        }
+    });
+}

@@ -514,3 +514,88 @@ fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
         assert!(noticed > 50, "the noise hit only {noticed} times");
     });
 }
+
+#[test]
+fn a_publisher_that_has_sent_nothing_counts_until_it_closes_or_dies() {
+    let idle = role(|address| {
+        let _publisher = Publisher::open(address).unwrap();
+        say("open");
+        await_cue();
+    });
+    for dies in [false, true] {
+        let name = Name::shm();
+        let mut idle = idle.start(&name);
+        idle.hear();
+        let mut subscriber = Subscriber::open(&name).unwrap();
+        drop(Publisher::open(&name).unwrap());
+        assert_eq!(kind(subscriber.recv_timeout(Duration::from_millis(20))), TimedOut);
+        if dies {
+            idle.kill();
+            assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), PeerLost);
+        } else {
+            idle.cue();
+            idle.succeeds();
+        }
+        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        assert!(subscriber.try_recv().unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_held_message_stays_as_it_is_after_its_connection_is_damaged() {
+    use std::os::unix::fs::FileExt;
+    // The subscriber's position, which the publisher reads, and the next stamp.
+    const WORDS: [usize; 2] = [256, 12_288 + 64];
+    alone(|| {
+        for word in WORDS {
+            let name = Name::shm();
+            let mut subscriber = Subscriber::open(name.with("depth=1&overflow=block")).unwrap();
+            let mut publisher = Publisher::open(&name).unwrap();
+            publish(&mut publisher, 1..2, 100_000);
+            let held = next(&mut subscriber);
+            let wheel =
+                shared_mappings().into_iter().find(|range| range.len() == 12_288 + 256 * 64);
+            let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
+            memory.write_all_at(&[0xee; 8], (wheel.unwrap().start + word) as u64).unwrap();
+            let error = until(|| {
+                let received = subscriber.try_recv();
+                publish(&mut publisher, 2..3, 100_000);
+                received.err()
+            });
+            assert_eq!((error.kind(), publisher.subscribers().unwrap()), (Corrupt, 0));
+            let loans: Vec<_> = (0..20).map(|_| publisher.loan(100_000).unwrap()).collect();
+            loans.into_iter().for_each(|mut loan| loan.fill(0));
+            assert!(*held == numbered(1, 100_000));
+        }
+    });
+}
+
+#[test]
+fn a_publisher_without_descriptors_says_so_and_loses_nothing() {
+    let subscriber = role(|address| {
+        let mut subscriber = Subscriber::open(address).unwrap();
+        say("open");
+        await_cue();
+        assert_eq!(all(&mut subscriber), [(0, 0)]);
+    });
+    alone(|| {
+        let name = Name::shm();
+        let mut publisher = Publisher::open(&name).unwrap();
+        let mut subscriber = subscriber.start(&name);
+        subscriber.hear();
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        let few = rustix::process::Rlimit { current: Some(64), ..limit };
+        rustix::process::setrlimit(rustix::process::Resource::Nofile, few).unwrap();
+        let mut hoard: Vec<_> =
+            std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        // More tries at each stage than the subscriber's queue has places.
+        while let Some(errors) =
+            (0..5000).map(|_| publisher.send(&numbered(0, 8)).err()).collect::<Option<Vec<_>>>()
+        {
+            assert!(errors.iter().all(|error| error.kind() == Exhausted), "{}", errors[0]);
+            hoard.pop().unwrap();
+        }
+        subscriber.cue();
+        subscriber.succeeds();
+    });
+}

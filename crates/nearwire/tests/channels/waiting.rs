@@ -204,3 +204,41 @@ fn busy_sources_are_served_in_turn() {
     }
     assert_eq!(kind(set.wait(&mut [])), InvalidData);
 }
+
+#[test]
+fn an_edge_triggered_loop_never_misses_a_message() {
+    use rustix::event::epoll;
+    let (mut tx, mut rx) = channel("shm").unwrap();
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+    epoll::add(&set, rx.descriptor().unwrap(), epoll::EventData::new_u64(0), flags).unwrap();
+    let sender = std::thread::spawn(move || {
+        for number in 0..100_000 {
+            tx.send(&numbered(number, 8)).unwrap();
+            (0..number % 200).for_each(|_| std::hint::spin_loop());
+        }
+        tx
+    });
+    let (mut received, mut events) = (0, [std::mem::MaybeUninit::uninit(); 1]);
+    while received < 100_000 {
+        let (events, _) =
+            epoll::wait(&set, &mut events, Some(&PATIENCE.try_into().unwrap())).unwrap();
+        assert_eq!(events.len(), 1, "a wake-up was lost");
+        received += std::iter::from_fn(|| rx.try_recv().unwrap()).count();
+    }
+    sender.join().unwrap();
+}
+
+#[test]
+fn waiting_takes_nothing_from_a_file_and_a_descriptor_nothing_from_any_queue() {
+    for scheme in schemes(|can| can.persistent) {
+        let name = Name::new(scheme);
+        let address = name.with(if scheme == "file" { "" } else { "keep" });
+        Sender::open(&address).unwrap().send(b"kept").unwrap();
+        let mut rx = Receiver::open(&address).unwrap();
+        assert!(is_readable(rx.descriptor().unwrap(), Duration::ZERO));
+        assert!(scheme != "file" || ready(&mut WaitSet::new(), &mut [&mut rx]) == 0);
+        drop(rx);
+        assert_eq!(next(&mut Receiver::open(&address).unwrap()), b"kept");
+    }
+}

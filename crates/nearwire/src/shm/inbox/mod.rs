@@ -343,9 +343,9 @@ impl<T: Track> Inbox<T> {
 
     /// Hangs up on a sender.
     pub fn remove(&mut self, key: usize) {
-        let control = self.inlets.remove(key).link.control;
-        control.unwatch(&self.poller);
-        control.hang_up();
+        let inlet = self.inlets.remove(key);
+        inlet.link.control.unwatch(&self.poller);
+        T::abandon(inlet);
         self.active.retain(|&other| other != key);
         self.next = self.next.saturating_sub(1);
         self.board.set(PEERS, self.inlets.len());

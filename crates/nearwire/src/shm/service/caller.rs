@@ -121,6 +121,7 @@ impl Caller {
             }
         }
         self.collect()?;
+        self.hold = Hold::Server;
         let options = self.address.options;
         let mut patience = Deadline::In(options.connect_timeout).started();
         let mut wait =
@@ -129,10 +130,7 @@ impl Caller {
         match retry(&mut wait, || dial(&self.name, true, &options, &mut offer_wait))? {
             Some(links) => self.begin(links),
             None if patience.passed() => Err(self.not_found()),
-            None => {
-                self.hold = Hold::Server;
-                Err(Error::new(deadline.no_room().kind(), "no server came in time"))
-            }
+            None => Err(Error::new(deadline.no_room().kind(), "no server came in time")),
         }
     }
 
@@ -158,7 +156,7 @@ impl Caller {
     }
 
     #[inline(always)]
-    pub fn has_credit(&self) -> bool {
+    fn has_credit(&self) -> bool {
         self.outlet.is_none()
             || self.sessions.last().is_none_or(|last| last.open.len() < MOST_CALLS)
     }
@@ -189,6 +187,15 @@ impl Caller {
             (Hold::Server, ..) => Some(Nap::timed(Nap::RETRY)),
             (Hold::Answers, credit, _) => (!credit).then(Nap::default),
             (Hold::Room, _, outlet) => outlet.as_mut()?.arm(),
+        }
+    }
+
+    /// Whether something happened that the nap of [`arm_start`](Self::arm_start) does not report.
+    pub fn may_start(&self) -> bool {
+        match self.hold {
+            Hold::Server => false,
+            Hold::Answers => self.has_credit(),
+            Hold::Room => self.outlet.is_none(),
         }
     }
 

@@ -1,10 +1,12 @@
 //! A publisher: finds its subscribers, and hands each message to them all.
 
-use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::net::Shutdown;
 use slab::Slab;
 
 use super::feed::{Body, Feed, Item, MOST_LARGE, words};
@@ -16,7 +18,7 @@ use crate::shm::bell::Doubt;
 use crate::shm::control::Control;
 use crate::shm::exhibit::{Board, Label};
 use crate::shm::handshake;
-use crate::shm::layout::{FIRST_LINE, LINE, LONGEST_SMALL, MESSAGES, RECEIVER, SENDER, shape};
+use crate::shm::layout::{FIRST_LINE, LINE, MESSAGES, RECEIVER, SENDER, shape};
 use crate::shm::link::share_cpu;
 use crate::shm::name::{Claim, Dial, Name};
 use crate::shm::pool::{Chunk, Pool};
@@ -53,7 +55,7 @@ pub struct Fanout {
     history: VecDeque<Item>,
     large_history: (usize, usize),
     pool: Pool,
-    allocations: u32,
+    pushes: u32,
     patience: Patience,
     doubt: Doubt,
     want: Want,
@@ -61,6 +63,9 @@ pub struct Fanout {
     raised: Option<usize>,
     /// Whether the directory may hold a subscriber that has no feed.
     knocked: bool,
+    /// Connections whose offers could not be made yet. A new one for each try would fill the
+    /// subscriber's queue.
+    dialled: HashMap<String, Control>,
     options: Options,
     poller: Poller,
     /// A subscriber connects to this only to knock.
@@ -83,12 +88,13 @@ impl Fanout {
             history: VecDeque::new(),
             large_history: (0, 0),
             pool: Pool::new(&options),
-            allocations: 0,
+            pushes: 0,
             patience: Patience::new(options.wait),
             doubt: Doubt::default(),
             want: Want::Subscriber,
             raised: None,
             knocked: true,
+            dialled: HashMap::new(),
             options,
             poller,
             door,
@@ -184,14 +190,25 @@ impl Fanout {
     }
 
     pub fn close(&mut self) {
+        // Whoever has knocked is owed the history and the news of the close.
+        let _ = rustix::net::shutdown(&self.door, Shutdown::Both);
+        self.knocked = true;
+        let _ = self.answer_door();
         self.feeds.iter().for_each(|(_, feed)| feed.link.close(SENDER));
     }
 
     fn push(&mut self, item: Item) {
+        // Counting a reference waits for the store before it, so the lines are asked for together.
+        self.live.iter().for_each(|&key| self.feeds[key].wheel.prefetch());
         for &key in &self.live {
             self.feeds[key].push(&item, &mut self.pool);
         }
         self.board.add(MESSAGES, 1);
+        // Now, while the subscribers read, and not in the way of the next message.
+        self.pushes = self.pushes.wrapping_add(1);
+        if item.is_large() || self.pushes.is_multiple_of(RECLAIM_EVERY) {
+            self.reclaim();
+        }
         if self.options.retain > 0 {
             self.remember(item);
         }
@@ -214,11 +231,16 @@ impl Fanout {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Chunk> {
-        self.allocations = self.allocations.wrapping_add(1);
-        if len > LONGEST_SMALL || self.allocations.is_multiple_of(RECLAIM_EVERY) {
-            self.feeds.iter_mut().for_each(|(_, feed)| feed.reclaim());
-        }
-        self.pool.allocate(len, Tick::now())
+        let now = Tick::now();
+        self.pool.reuse(len, now).map(Ok).unwrap_or_else(|| {
+            self.reclaim();
+            self.pool.allocate(len, now)
+        })
+    }
+
+    fn reclaim(&mut self) {
+        self.feeds.iter().for_each(|(_, feed)| feed.prefetch_returns());
+        self.feeds.iter_mut().for_each(|(_, feed)| feed.reclaim());
     }
 
     /// A blocking subscriber that had no room for `len` bytes when last seen, and the position at
@@ -345,7 +367,10 @@ impl Fanout {
             share_cpu(&feed.link.region, SENDER, RECEIVER);
         }
         self.sweep(Some(Duration::ZERO))?;
-        self.pool.trim(now);
+        // Segments that come and go would fill the socket of a subscriber that is not listening.
+        if !self.live.iter().any(|&key| self.feeds[key].is_deaf()) {
+            self.pool.trim(now);
+        }
         while let Some((_, serial)) = self.pool.next_dropped() {
             self.feeds.iter_mut().for_each(|(_, feed)| feed.drop_segment(serial));
         }
@@ -378,7 +403,8 @@ impl Fanout {
 
     fn prune(&mut self) {
         self.feeds.retain(|_, feed| {
-            let ended = feed.broken || feed.link.control.is_gone();
+            feed.leave_if_broken();
+            let ended = feed.link.control.is_gone();
             if ended {
                 feed.link.control.unwatch(&self.poller);
                 feed.link.control.hang_up();
@@ -403,6 +429,7 @@ impl Fanout {
                 Role::Publisher => drop(Roster::is_live(&name)),
             }
         }
+        self.dialled.clear();
         self.knocked = false;
         Ok(())
     }
@@ -412,13 +439,18 @@ impl Fanout {
             Error::new(ErrorKind::Exhausted, "a subscriber has too many publishers waiting for it")
                 .remedy("let it receive, or raise ulimit -n and net.core.somaxconn")
         };
-        // One that does not listen yet will knock.
-        let control = match name.connect()? {
-            Dial::Connected(socket) => Control::if_alive(socket)?,
-            Dial::Busy if Roster::is_live(&name)? => return Err(clogged()),
-            Dial::Busy | Dial::Nobody => None,
+        let control = match self.dialled.entry(name.file().into()) {
+            Entry::Occupied(dialled) => dialled.into_mut(),
+            Entry::Vacant(vacant) => match name.connect()? {
+                Dial::Connected(socket) => vacant.insert(Control::new(socket)),
+                Dial::Busy if Roster::is_live(&name)? => return Err(clogged()),
+                // One that does not listen yet will knock.
+                Dial::Busy | Dial::Nobody => return Roster::is_live(&name).map(drop),
+            },
         };
-        let Some(control) = control else { return Roster::is_live(&name).map(drop) };
+        if !control.is_alive()? {
+            return Roster::is_live(&name).map(drop);
+        }
         // A blocking subscriber gets the whole history, and any other as much as it would keep.
         let kept =
             if terms.block { self.history.len() } else { self.history.len().min(terms.depth) };
@@ -431,11 +463,11 @@ impl Fanout {
         };
         let key = self.feeds.vacant_key();
         let offered = handshake::offer(control, false, Some(label), &options, &mut Deadline::Now);
-        let Some((link, _)) =
-            offered.map_err(|error| if error.is_wait() { clogged() } else { error })?
-        else {
+        let offered = offered.map_err(|error| if error.is_wait() { clogged() } else { error })?;
+        let Some((offered, control)) = offered.zip(self.dialled.remove(name.file())) else {
             return Ok(());
         };
+        let (link, _) = offered.with(control);
         link.control.watch(&self.poller, key).inspect_err(|_| link.close(SENDER))?;
         let feed = self.feeds.vacant_entry().insert(Feed::new(link, name, terms));
         self.history

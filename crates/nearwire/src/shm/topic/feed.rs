@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use rustix::io::Errno;
 
@@ -9,17 +10,20 @@ use super::roster::Terms;
 use super::wheel::{Words, Writer};
 use crate::shm::bell::Bell;
 use crate::shm::control::Packet;
-use crate::shm::layout::{FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet};
+use crate::shm::layout::{
+    CLOSED, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
+};
 use crate::shm::link::Link;
 use crate::shm::name::Name;
 use crate::shm::pool::{Chunk, Pool};
-use crate::shm::region::Region;
+use crate::shm::region::{Access, Region, Shared};
 use crate::shm::tickets::Tickets;
 use crate::sys::poller::Poller;
 
 /// The large messages that may wait for a subscriber. With those that it may hold, and the few
 /// that are changing hands, they stay within the tickets.
 pub const MOST_LARGE: usize = 500;
+const MOST_UNHEARD: usize = 8;
 
 /// A message as all feeds share it.
 #[derive(Clone, Debug)]
@@ -74,8 +78,10 @@ pub struct Feed {
     segments: BTreeSet<u32>,
     /// Those of them that were given back, until it has been told.
     dropped: Vec<u32>,
-    /// The subscriber broke the protocol, and must be dropped.
-    pub broken: bool,
+    /// Segments sent since the subscriber was last known to have heard all.
+    unheard: usize,
+    /// The shared words make no sense.
+    broken: bool,
     pub link: Link,
     pub name: Name,
 }
@@ -93,6 +99,7 @@ impl Feed {
             tickets: Tickets::new(link.region.clone()),
             segments: BTreeSet::new(),
             dropped: Vec::new(),
+            unheard: 0,
             broken: false,
             link,
             name,
@@ -141,12 +148,21 @@ impl Feed {
             return true;
         }
         self.report_dropped();
+        self.unheard += 1;
         let bytes = Packet::numbered(packet::SEGMENT, chunk.serial());
         match self.link.control.try_send(&bytes, pool.share_file(chunk.segment()).as_slice()) {
             // A subscriber that has gone is in nobody's way.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => self.segments.insert(chunk.serial()),
             Err(_) => false,
         }
+    }
+
+    /// Whether segments are piling up in the socket.
+    pub fn is_deaf(&mut self) -> bool {
+        if self.unheard > MOST_UNHEARD && !self.link.control.is_unheard() {
+            self.unheard = 0;
+        }
+        self.unheard > MOST_UNHEARD
     }
 
     pub fn drop_segment(&mut self, serial: u32) {
@@ -233,6 +249,10 @@ impl Feed {
         }
     }
 
+    pub fn prefetch_returns(&self) {
+        self.tickets.prefetch();
+    }
+
     /// Lets go of every chunk that the subscriber is done with.
     pub fn reclaim(&mut self) {
         if self.tickets.len() > 0 {
@@ -248,7 +268,19 @@ impl Feed {
     pub fn hear(&mut self, watcher: (&Poller, usize)) {
         let heard = self.link.control.hear(true, Some(watcher));
         let closed = self.link.has_closed(RECEIVER);
-        self.broken |= !matches!(heard, Ok(true)) || closed.is_err();
+        self.broken |= closed.is_err();
         self.left |= matches!(closed, Ok(true));
+        if !matches!(heard, Ok(true)) {
+            self.link.control.give_up();
+        }
+    }
+
+    /// Stops feeding a subscriber after damage. What it holds stays its own until it hangs up.
+    pub fn leave_if_broken(&mut self) {
+        if self.broken && !std::mem::replace(&mut self.left, true) {
+            // A mark that is neither open nor closed makes it report `Corrupt`.
+            self.link.region.view().store(SENDER.closed, !CLOSED, Release);
+            self.link.control.stop_speaking();
+        }
     }
 }

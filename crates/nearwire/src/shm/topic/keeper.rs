@@ -48,10 +48,7 @@ impl Keeper {
     pub fn close(self) {
         let _ = rustix::io::write(&*self.stop, &1u64.to_ne_bytes());
         let _ = self.thread.join();
-        let mut fanout = lock(&self.fanout);
-        // A subscriber that has knocked is owed the history.
-        let _ = fanout.sweep(Some(Duration::ZERO));
-        fanout.close();
+        lock(&self.fanout).close();
     }
 }
 

@@ -16,6 +16,7 @@ pub use self::keeper::Keeper;
 pub use self::tap::Tap;
 
 use self::roster::{Role, Roster, Terms};
+use super::control::Control;
 use super::name::Dial;
 use super::{Door, Inbox};
 use crate::sys::Tick;
@@ -30,15 +31,23 @@ pub struct Subscription {
 /// Joins a topic. Whatever is published after this returns reaches the inbox.
 pub fn subscribe(address: &Address) -> Result<Subscription> {
     let (roster, options) = (Roster::of(address.name())?, &address.options);
-    let door = Door::open(roster.join(Role::Subscriber(Terms::of(options)))?, false, options)?;
-    let inbox = Inbox::with_door(door, options)?;
-    let mut knocked = false;
+    let claim = roster.join(Role::Subscriber(Terms::of(options)))?;
+    let (mut door, mut knocked) = (Door::open(claim, false, options)?, false);
     for (name, role) in roster.members()? {
-        // A publisher whose queue is full has been knocked on already.
-        if Roster::is_live(&name)? && role == Role::Publisher {
-            knocked |= !matches!(name.connect()?, Dial::Nobody);
+        let live = Roster::is_live(&name)? && role == Role::Publisher;
+        let Some(key) = live.then(|| name.key()).flatten() else { continue };
+        match name.connect()? {
+            Dial::Connected(socket) => {
+                let mut publisher = Control::new(socket);
+                publisher.is_alive()?.then(|| door.expect(key, publisher)).transpose()?;
+            }
+            // Its queue is full of knocks already.
+            Dial::Busy => {}
+            Dial::Nobody => continue,
         }
+        knocked = true;
     }
+    let inbox = Inbox::with_door(door, options)?;
     // A publisher answers its door before the first message of each tick.
     let tick = Tick::now();
     while knocked && tick == Tick::now() {

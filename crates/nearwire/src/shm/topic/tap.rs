@@ -30,6 +30,9 @@ pub struct Tap {
     missed: u64,
     /// How many of both the subscriber's own count includes.
     tallied: u64,
+    /// Whether the last message was a large one, as the next then probably is. It is set while
+    /// one is `claimed`.
+    large: bool,
     /// A large message that is this side's, but could not be copied yet.
     claimed: Option<(u8, [usize; 4])>,
 }
@@ -41,7 +44,7 @@ impl Track for Tap {
     fn new(region: Region, options: &Options) -> Self {
         let terms = Terms::of(options);
         let wheel = Reader::new(region, if terms.block { usize::MAX } else { terms.depth });
-        Self { wheel, gap: 0, missed: 0, tallied: 0, claimed: None }
+        Self { wheel, gap: 0, missed: 0, tallied: 0, large: false, claimed: None }
     }
 
     #[inline(always)]
@@ -107,6 +110,10 @@ impl Track for Tap {
         }
         inlet.holdings.hang_up_last(inlet.link.control);
     }
+
+    fn abandon(inlet: Inlet<Self>) {
+        Self::close(inlet);
+    }
 }
 
 impl Inlet<Tap> {
@@ -119,7 +126,12 @@ impl Inlet<Tap> {
         patience: Option<&mut Patience>,
         vacancy: Vacancy<'_>,
     ) -> Option<Message> {
-        if self.ring.gap != 0 || self.ring.claimed.is_some() {
+        if self.ring.large {
+            self.ring.wheel.prefetch();
+            self.holdings.prefetch();
+            return None;
+        }
+        if self.ring.gap != 0 {
             return None;
         }
         let wheel = &self.ring.wheel;
@@ -170,6 +182,7 @@ impl Inlet<Tap> {
             let heed = |packet: &Packet| Tap::heed(packet, &mut self.holdings, options);
             self.link.control.hear_with(true, watcher, heed)?;
         }
+        self.ring.large = stamp.form() == form::LARGE;
         let message = match stamp.form() {
             form::INLINE => Some(
                 slots.copy_small(stamp.tag(), bytes(words).get(..stamp.len()).ok_or_else(corrupt)?),

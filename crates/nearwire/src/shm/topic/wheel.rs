@@ -94,6 +94,11 @@ impl<S: Shared> Writer<S> {
         stamp
     }
 
+    /// Asks for the next line ahead of a push.
+    pub fn prefetch(&self) {
+        self.memory.view().prefetch(offset(&self.memory.view(), self.position));
+    }
+
     /// Takes a large message back. False if the reader has claimed it.
     pub fn revoke(&self, position: u64, stamp: Stamp) -> bool {
         let memory = self.memory.view();
@@ -168,6 +173,10 @@ impl<S: Shared> Reader<S> {
     pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(Stamp, Words)>, Corrupt> {
         loop {
             let Some(stamp) = self.look() else { return Ok(None) };
+            // Claiming it will show that it is whole and still wanted.
+            if stamp.form() == form::LARGE && stamp.is_of(lap(&self.memory.view(), self.position)) {
+                return Ok(Some((stamp, self.words())));
+            }
             if let Some(words) = self.read(stamp) {
                 return Ok(Some((stamp, words)));
             }
@@ -184,6 +193,11 @@ impl<S: Shared> Reader<S> {
                 return if expected { Ok(Some((stamp, words))) } else { Err(Corrupt) };
             }
         }
+    }
+
+    /// Asks for the next line, so that reading it and claiming it are one transfer.
+    pub fn prefetch(&self) {
+        self.memory.view().prefetch(offset(&self.memory.view(), self.position));
     }
 
     /// Takes the next message, a large one. False if the writer has taken it back.
