@@ -1,14 +1,16 @@
 //! What a channel costs besides time: CPU when idle, system calls and memory.
 
+use std::collections::HashMap;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nearwire::{Receiver, Sender};
+use nearwire::{Publisher, Receiver, Sender, Subscriber};
 use nearwire_bench::machine::cpu_time;
 use nearwire_bench::{Experiment, Job, Outcome, WORKER, table};
 use nearwire_wire::units::format_size;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::frames::FRAME;
 
 const SENDERS: usize = 1000;
 
@@ -27,6 +29,10 @@ pub fn measure(cpus: [usize; 2]) -> Result<String> {
         rows.push(vec![label, format!("{:.0}", system_calls(&job)? * 1e6)]);
     }
     rows.push(vec!["Shared memory for each of 1,000 senders".into(), format_size(crowd()?)]);
+    rows.push(vec![
+        "Pool for 1080p frames that 64 subscribers hold".into(),
+        format_size(frames()?),
+    ]);
     Ok(table::layout(&rows, 1))
 }
 
@@ -65,8 +71,7 @@ fn system_calls(job: &Job) -> Result<f64> {
 
 /// The shared bytes of each connection.
 fn crowd() -> Result<usize> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    crate::allow_all_descriptors()?;
     let name = format!("shm://nearwire-peers-{}", std::process::id());
     let mut rx = Receiver::open(&name)?;
     let mut senders = Vec::new();
@@ -76,13 +81,32 @@ fn crowd() -> Result<usize> {
         rx.recv()?;
         senders.push(tx);
     }
-    // Every memfd is reserved whole and mapped whole, here by both ends.
-    let maps = std::fs::read_to_string("/proc/self/maps")?;
-    let mut mapped = 0;
-    for line in maps.lines().filter(|line| line.contains("memfd:nearwire")) {
-        let (start, end) =
-            line.split(' ').next().and_then(|range| range.split_once('-')).context("no range")?;
-        mapped += usize::from_str_radix(end, 16)? - usize::from_str_radix(start, 16)?;
+    Ok(shared("memfd:nearwire")? / SENDERS)
+}
+
+/// The publisher's pool after many frames, while every subscriber holds the last.
+fn frames() -> Result<usize> {
+    let name = format!("shm://nearwire-peers-{}?depth=1", std::process::id());
+    let mut subscribers =
+        (0..64).map(|_| Subscriber::open(&name)).collect::<Result<Vec<_>, _>>()?;
+    let (mut publisher, mut held) = (Publisher::open(&name)?, Vec::new());
+    for _ in 0..100 {
+        held.clear();
+        let frame = publisher.loan(FRAME)?;
+        publisher.send_loan(frame)?;
+        held = subscribers.iter_mut().map(Subscriber::recv).collect::<Result<_, _>>()?;
     }
-    Ok(mapped / 2 / SENDERS)
+    shared("memfd:nearwire-pool")
+}
+
+/// The bytes of the memfds with this name that the process maps. Each is reserved and mapped whole.
+fn shared(name: &str) -> Result<usize> {
+    let (maps, mut sizes) = (std::fs::read_to_string("/proc/self/maps")?, HashMap::new());
+    for line in maps.lines().filter(|line| line.contains(name)) {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let (start, end) = fields[0].split_once('-').context("no range")?;
+        sizes
+            .insert(fields[4], usize::from_str_radix(end, 16)? - usize::from_str_radix(start, 16)?);
+    }
+    Ok(sizes.values().sum())
 }

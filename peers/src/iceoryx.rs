@@ -15,6 +15,11 @@ pub const FOR_ROUND_TRIPS: &[&str] =
 pub const FOR_STREAMS: &[&str] =
     &["iceoryx2?queue=64&pause", "iceoryx2?queue=1024", "iceoryx2?queue=1024&pause"];
 
+pub fn node() -> Result<Node<ipc::Service>> {
+    set_log_level(LogLevel::Error);
+    Ok(NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create()?)
+}
+
 pub struct Iceoryx {
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
@@ -24,13 +29,7 @@ pub struct Iceoryx {
 
 impl Iceoryx {
     fn open(job: &Job, leader: u32, [outgoing, incoming]: [&str; 2]) -> Result<Self> {
-        set_log_level(LogLevel::Error);
-        let (_, queue) =
-            job.subject.trim_end_matches("&pause").split_once("queue=").context("no queue")?;
-        let queue = queue.parse()?;
-        let node = NodeBuilder::new()
-            .signal_handling_mode(SignalHandlingMode::Disabled)
-            .create::<ipc::Service>()?;
+        let (node, queue) = (node()?, crate::setting(job, "queue").context("no queue")?);
         let service = |direction| -> Result<_> {
             Ok(node
                 .service_builder(

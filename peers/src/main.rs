@@ -1,21 +1,22 @@
 //! Measures Nearwire beside iceoryx2, ZeroMQ and bare mechanisms, in alternating rounds.
 
 mod bare;
+mod calls;
+mod cases;
 mod costs;
+mod frames;
 mod iceoryx;
 mod kernel;
 mod loaned;
 mod report;
+mod topics;
 mod zeromq;
-
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use nearwire_bench::rounds::alternate;
-use nearwire_bench::{Channel, Experiment, Job, WORKER, machine, work};
-
-use crate::report::{Bound, Case, Goal};
+use nearwire_bench::{Channel, Job, WORKER, machine, work};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[derive(Parser)]
 #[command(about)]
@@ -36,11 +37,12 @@ enum Part {
     Stream,
     Loan,
     OneCpu,
+    Topics,
+    Calls,
+    Frames,
     Kernel,
     Costs,
 }
-
-const ROUND: Duration = Duration::from_millis(40);
 
 fn main() -> Result<()> {
     let words: Vec<String> = std::env::args().take(3).collect();
@@ -57,7 +59,7 @@ fn main() -> Result<()> {
     }
     println!("{}, CPUs {cpus:?}, {} rounds\n", machine::describe(), args.rounds);
     let mut verdicts = Vec::new();
-    for (part, case) in cases(cpus) {
+    for (part, case) in cases::cases(cpus) {
         if wanted(part) && (args.sizes.is_empty() || args.sizes.contains(&case.jobs[0].size)) {
             let series = alternate(case.jobs.clone(), args.rounds.into());
             println!("{}\n{}", case.title, report::figures(&series)?);
@@ -81,75 +83,25 @@ fn dispatch(job: &Job) -> Result<()> {
         family if family.starts_with("bare ") => work::<kernel::Bare>(job),
         "batched" => work::<kernel::Batched>(job),
         "loan" => work::<loaned::Loaned>(job),
+        "topic" => work::<topics::Topic>(job),
+        "service" => work::<calls::Service>(job),
+        "iceoryx2 calls" => work::<calls::Iceoryx>(job),
+        "frames" => work::<frames::Fan<frames::Nearwire>>(job),
+        "iceoryx2 frames" if job.subject.ends_with("&overflow") => {
+            work::<frames::Fan<frames::Iceoryx<true>>>(job)
+        }
+        "iceoryx2 frames" => work::<frames::Fan<frames::Iceoryx<false>>>(job),
         _ => work::<Channel>(job),
     }
 }
 
-/// Every comparison, with Nearwire as the first job of each.
-fn cases(cpus: [usize; 2]) -> Vec<(Part, Case)> {
-    use Bound::{AtMost, Faster};
-    use Experiment::{PingPong, Stream};
-    let job = |subject: &str, experiment, size, cpus| Job {
-        subject: subject.into(),
-        experiment,
-        size,
-        cpus,
-        duration: ROUND,
-    };
-    let goal = |peer: &str, bound| Goal { peer: peer.into(), bound };
-    let mut cases = Vec::new();
-    for (experiment, size, goals) in [
-        (PingPong, 32, vec![goal("iceoryx2", Faster(4.0)), goal("bare ring", AtMost(1.25))]),
-        (PingPong, 1032, vec![goal("iceoryx2", Faster(1.8))]),
-        (PingPong, 64 << 10, vec![goal("iceoryx2", AtMost(1.1))]),
-        (PingPong, 1 << 20, vec![goal("iceoryx2", AtMost(1.1))]),
-        (Stream, 32, vec![goal("iceoryx2", Faster(10.0))]),
-        (Stream, 1032, vec![goal("iceoryx2", Faster(3.0))]),
-    ] {
-        let (part, work, settings) = match experiment {
-            PingPong => (Part::Pingpong, "Round trip", iceoryx::FOR_ROUND_TRIPS),
-            Stream => (Part::Stream, "Stream", iceoryx::FOR_STREAMS),
-        };
-        let subjects = ["shm", "bare ring"].iter().chain(settings).chain(&["zeromq"]);
-        let jobs = subjects.map(|subject| job(subject, experiment, size, cpus)).collect();
-        let title = format!("{work}, {}", nearwire_wire::units::format_size(size));
-        cases.push((part, Case { title, jobs, goals }));
-    }
-    let jobs = [("loan?64 MiB", 64 << 20), ("loan?64 KiB", 64 << 10)];
-    cases.push((
-        Part::Loan,
-        Case {
-            title: "Loaned round trip, 64 MiB".into(),
-            jobs: jobs.map(|(subject, size)| job(subject, PingPong, size, cpus)).into(),
-            goals: vec![goal("loan", AtMost(2.0))],
-        },
-    ));
-    cases.push((
-        Part::OneCpu,
-        Case {
-            title: "Round trip on one CPU, 32 B".into(),
-            jobs: ["shm", "bare pipe"]
-                .map(|subject| job(subject, PingPong, 32, [cpus[0]; 2]))
-                .into(),
-            goals: vec![goal("bare pipe", AtMost(1.2))],
-        },
-    ));
-    let mut pair = |ours: &str, peer: String, experiment, size, bound| {
-        let title =
-            format!("{experiment:?} on {ours}, {}", nearwire_wire::units::format_size(size));
-        let jobs = [ours, &peer].map(|subject| job(subject, experiment, size, cpus)).into();
-        cases.push((Part::Kernel, Case { title, jobs, goals: vec![goal(&peer, bound)] }));
-    };
-    for scheme in ["pipe", "fifo", "unix", "tcp", "seqpacket", "dgram", "udp", "mq", "sysv"] {
-        let bare = format!("bare {}", if scheme == "fifo" { "pipe" } else { scheme });
-        for size in [32, 1032] {
-            pair(scheme, bare.clone(), PingPong, size, AtMost(1.1));
-            if scheme != "udp" {
-                pair(scheme, bare.clone(), Stream, size, Faster(0.9));
-            }
-        }
-    }
-    pair("batched?unix", "unix".into(), Stream, 32, Faster(10.0));
-    pair("file?wait=sleep", "bare pipe".into(), Stream, 1032, Faster(2.0));
-    cases
+/// A number in a subject, such as the 16 of `iceoryx2?queue=16`.
+fn setting(job: &Job, name: &str) -> Option<usize> {
+    let mut settings = job.subject.split(['?', '&']).filter_map(|pair| pair.split_once('='));
+    settings.find(|&(key, _)| key == name)?.1.parse().ok()
+}
+
+fn allow_all_descriptors() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

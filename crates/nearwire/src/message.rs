@@ -286,6 +286,7 @@ impl Slots {
     }
 
     /// Makes a message of shared memory.
+    #[inline(always)]
     pub fn hold(&mut self, tag: u8, held: Held) -> Message {
         self.lend(u64::from(tag) | LADEN, |content| content.held.insert(held))
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use rustix::process::{Resource, getrlimit};
 
 use super::backing;
-use super::layout::{CAPACITIES, LABEL, LABELLED, RING, shape};
+use super::layout::{CAPACITIES, LABEL, LABELLED, MESSAGES, RING, shape};
 use super::name::Name;
 use super::region::{Access, Region, Shared};
 use crate::options::Options;
@@ -110,6 +110,20 @@ impl Board {
     pub fn add(&self, at: usize, count: u64) {
         let words = self.region.view();
         words.store(at, words.load(at, Relaxed).wrapping_add(count), Relaxed);
+    }
+
+    /// Counts the message that `take` may give. If that `waits` a moment for one, the count goes up
+    /// first and back after a miss, which keeps it out of the latency.
+    #[inline(always)]
+    pub fn counting<T>(&self, waits: bool, take: impl FnOnce() -> Option<T>) -> Option<T> {
+        if waits {
+            self.add(MESSAGES, 1);
+        }
+        let taken = take();
+        if taken.is_some() != waits {
+            self.add(MESSAGES, if waits { u64::MAX } else { 1 });
+        }
+        taken
     }
 
     pub fn get(&self, at: usize) -> u64 {

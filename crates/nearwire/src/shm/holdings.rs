@@ -111,6 +111,7 @@ impl Holdings {
     }
 
     /// Makes a message of what a record describes. After `Exhausted` nothing has changed.
+    #[inline(always)]
     pub fn message(
         &mut self,
         tag: u8,

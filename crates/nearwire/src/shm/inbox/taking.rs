@@ -18,13 +18,14 @@ impl Inbox {
 
     #[inline(always)]
     fn take_short(&mut self, key: usize, waits: bool) -> Option<Message> {
-        let vacancy = self.slots.vacancy()?;
-        let patience = waits.then_some(&mut self.patience);
+        let (vacancy, inlet) = (self.slots.vacancy()?, self.inlets.get_mut(key)?);
+        let (patience, limit) = (waits.then_some(&mut self.patience), self.options.max_message);
         let copy = |header: Header, line: &_| vacancy.copy_line(header.tag(), line, header.len());
-        let message =
-            self.inlets.get_mut(key)?.take_short(self.options.max_message, patience, copy)?;
-        self.board.add(MESSAGES, 1);
-        Some(message)
+        self.board.counting(
+            waits,
+            #[inline(always)]
+            || inlet.take_short(limit, patience, copy),
+        )
     }
 
     /// Takes the next record of an inlet if it is a small message.
@@ -99,16 +100,22 @@ impl Inbox {
 }
 
 impl Inbox<Tap> {
-    /// The hot path: a short message from a sole publisher, after a brief spin if `waits`.
+    /// The hot path: a message from a sole publisher, after a brief spin if `waits`.
     #[inline(always)]
     pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
         let key = self.sole_sender()?;
-        let vacancy = self.slots.vacancy()?;
-        let patience = waits.then_some(&mut self.patience);
-        let message =
-            self.inlets.get_mut(key)?.take_short(self.options.max_message, patience, vacancy)?;
-        self.board.add(MESSAGES, 1);
-        Some(message)
+        let (inlet, patience) = (self.inlets.get_mut(key)?, waits.then_some(&mut self.patience));
+        if inlet.expects_large() {
+            return self
+                .board
+                .counting(waits, || inlet.take_large(&self.options, patience, &mut self.slots));
+        }
+        let (vacancy, limit) = (self.slots.vacancy()?, self.options.max_message);
+        self.board.counting(
+            waits,
+            #[inline(always)]
+            || inlet.take_short(limit, patience, vacancy),
+        )
     }
 
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {

@@ -31,7 +31,7 @@ use crate::{Address, Error, ErrorKind, Loan, Result};
 
 /// The door's key in the poller.
 const DOOR: usize = usize::MAX;
-/// Small messages between looks at what the subscribers are done with.
+/// While the pool has room: the allocations between looks at what the subscribers are done with.
 const RECLAIM_EVERY: u32 = 32;
 
 /// What the last call that ran out of time was waiting for.
@@ -55,7 +55,7 @@ pub struct Fanout {
     history: VecDeque<Item>,
     large_history: (usize, usize),
     pool: Pool,
-    pushes: u32,
+    allocations: u32,
     patience: Patience,
     doubt: Doubt,
     want: Want,
@@ -88,7 +88,7 @@ impl Fanout {
             history: VecDeque::new(),
             large_history: (0, 0),
             pool: Pool::new(&options),
-            pushes: 0,
+            allocations: 0,
             patience: Patience::new(options.wait),
             doubt: Doubt::default(),
             want: Want::Subscriber,
@@ -204,11 +204,6 @@ impl Fanout {
             self.feeds[key].push(&item, &mut self.pool);
         }
         self.board.add(MESSAGES, 1);
-        // Now, while the subscribers read, and not in the way of the next message.
-        self.pushes = self.pushes.wrapping_add(1);
-        if item.is_large() || self.pushes.is_multiple_of(RECLAIM_EVERY) {
-            self.reclaim();
-        }
         if self.options.retain > 0 {
             self.remember(item);
         }
@@ -231,16 +226,14 @@ impl Fanout {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Chunk> {
-        let now = Tick::now();
-        self.pool.reuse(len, now).map(Ok).unwrap_or_else(|| {
-            self.reclaim();
-            self.pool.allocate(len, now)
-        })
-    }
-
-    fn reclaim(&mut self) {
+        self.allocations = self.allocations.wrapping_add(1);
+        let (now, due) = (Tick::now(), self.allocations.is_multiple_of(RECLAIM_EVERY));
+        if let Some(chunk) = (!due).then(|| self.pool.reuse(len, now)).flatten() {
+            return Ok(chunk);
+        }
         self.feeds.iter().for_each(|(_, feed)| feed.prefetch_returns());
         self.feeds.iter_mut().for_each(|(_, feed)| feed.reclaim());
+        self.pool.allocate(len, now)
     }
 
     /// A blocking subscriber that had no room for `len` bytes when last seen, and the position at

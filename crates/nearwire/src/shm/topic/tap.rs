@@ -13,7 +13,7 @@ use crate::shm::control::{Packet, Watcher};
 use crate::shm::holdings::Holdings;
 use crate::shm::inlet::{Inlet, Track};
 use crate::shm::layout::{
-    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, form, packet,
+    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
 };
 use crate::shm::link::share_cpu;
 use crate::shm::region::{Access, Region, Shared};
@@ -126,35 +126,63 @@ impl Inlet<Tap> {
         patience: Option<&mut Patience>,
         vacancy: Vacancy<'_>,
     ) -> Option<Message> {
-        if self.ring.large {
-            self.ring.wheel.prefetch();
-            self.holdings.prefetch();
-            return None;
-        }
-        if self.ring.gap != 0 {
-            return None;
-        }
-        let wheel = &self.ring.wheel;
-        let stamp = match wheel.look() {
-            Some(stamp) => {
-                self.pace.found();
-                stamp
-            }
-            None => {
-                let patience = patience.filter(|patience| patience.is_keen())?;
-                if share_cpu(&self.link.region, RECEIVER, SENDER) {
-                    return None;
-                }
-                self.pace.caught_up();
-                patience.spin_briefly(|| wheel.look())?
-            }
-        };
+        let stamp = self.await_stamp(patience)?;
         if stamp.form() != form::INLINE || stamp.len() > limit.min(FIRST_LINE) {
             return None;
         }
-        let message = vacancy.copy_line(stamp.tag(), &bytes(wheel.read(stamp)?), stamp.len());
+        let message =
+            vacancy.copy_line(stamp.tag(), &bytes(self.ring.wheel.read(stamp)?), stamp.len());
         self.advance();
         Some(message)
+    }
+
+    #[inline(always)]
+    pub fn expects_large(&self) -> bool {
+        self.ring.large
+    }
+
+    /// Like [`take_short`](Self::take_short), for a large message in a segment that is mapped.
+    #[inline(never)]
+    pub fn take_large(
+        &mut self,
+        options: &Options,
+        patience: Option<&mut Patience>,
+        slots: &mut Slots,
+    ) -> Option<Message> {
+        self.ring.wheel.prefetch();
+        self.holdings.prefetch();
+        let stamp = self.await_stamp(patience).filter(|_| self.ring.claimed.is_none())?;
+        let place @ [segment, _, len, _] = place(self.ring.wheel.read_large(stamp)?);
+        if len > options.max_message
+            || !self.holdings.has_segment(segment)
+            || !self.ring.wheel.claim(stamp)
+        {
+            return None;
+        }
+        let message = self.holdings.message(stamp.tag(), place, options, slots).ok();
+        // The slow path then fails in the same way, and reports it.
+        self.ring.claimed = message.is_none().then_some((stamp.tag(), place));
+        self.advance();
+        message
+    }
+
+    /// The next stamp, unless a gap has to be reported with its message.
+    #[inline(always)]
+    fn await_stamp(&mut self, patience: Option<&mut Patience>) -> Option<Stamp> {
+        let wheel = &self.ring.wheel;
+        if self.ring.gap != 0 {
+            return None;
+        }
+        if let Some(stamp) = wheel.look() {
+            self.pace.found();
+            return Some(stamp);
+        }
+        let patience = patience.filter(|patience| patience.is_keen())?;
+        if share_cpu(&self.link.region, RECEIVER, SENDER) {
+            return None;
+        }
+        self.pace.caught_up();
+        patience.spin_briefly(|| wheel.look())
     }
 
     #[inline(always)]
@@ -174,8 +202,7 @@ impl Inlet<Tap> {
         let corrupt = || Error::corrupt("record header");
         let line = self.ring.wheel.peek(&mut self.ring.gap).map_err(|_| corrupt())?;
         let Some((stamp, words)) = line else { return Ok(None) };
-        let place @ [segment, _, len, _] =
-            std::array::from_fn(|index| usize::try_from(words[index]).unwrap_or(usize::MAX));
+        let place @ [segment, _, len, _] = place(words);
         if matches!(stamp.form(), form::SMALL | form::LARGE) && !self.holdings.has_segment(segment)
         {
             // It was sent before the line was published, and may since have been given back.
@@ -210,6 +237,11 @@ impl Inlet<Tap> {
         self.link.region.view().store(DROPS, total, Relaxed);
         total - std::mem::replace(&mut self.ring.tallied, total)
     }
+}
+
+#[inline(always)]
+fn place(words: Words) -> [usize; 4] {
+    std::array::from_fn(|index| usize::try_from(words[index]).unwrap_or(usize::MAX))
 }
 
 #[inline(always)]

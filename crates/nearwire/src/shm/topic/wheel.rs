@@ -145,6 +145,14 @@ impl<S: Shared> Reader<S> {
         (self.is_fresh() && stamp.is_of(lap(&self.memory.view(), self.position))).then_some(words)
     }
 
+    /// Like [`read`](Self::read), for a large message. Only claiming it shows that the words are
+    /// whole and that it is still wanted.
+    #[inline(always)]
+    pub fn read_large(&self, stamp: Stamp) -> Option<Words> {
+        (stamp.form() == form::LARGE && stamp.is_of(lap(&self.memory.view(), self.position)))
+            .then(|| self.words())
+    }
+
     #[inline(always)]
     fn words(&self) -> Words {
         let memory = self.memory.view();
@@ -173,11 +181,7 @@ impl<S: Shared> Reader<S> {
     pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(Stamp, Words)>, Corrupt> {
         loop {
             let Some(stamp) = self.look() else { return Ok(None) };
-            // Claiming it will show that it is whole and still wanted.
-            if stamp.form() == form::LARGE && stamp.is_of(lap(&self.memory.view(), self.position)) {
-                return Ok(Some((stamp, self.words())));
-            }
-            if let Some(words) = self.read(stamp) {
+            if let Some(words) = self.read_large(stamp).or_else(|| self.read(stamp)) {
                 return Ok(Some((stamp, words)));
             }
             let written = self.written();
