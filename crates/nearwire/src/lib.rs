@@ -94,4 +94,7 @@ pub use waiting::{WaitSet, Waitable};
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/channels.md")]
+#[doc = include_str!("../../../docs/services.md")]
+#[doc = include_str!("../../../docs/topics.md")]
+#[doc = include_str!("../../../docs/waiting.md")]
 struct Manual;
