@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nearwire::{Publisher, Receiver, Sender, Subscriber};
 use nearwire_bench::machine::cpu_time;
-use nearwire_bench::{Experiment, Job, Outcome, WORKER, table};
+use nearwire_bench::{Job, WORKER, table};
 use nearwire_wire::units::format_size;
 
 use crate::frames::FRAME;
@@ -17,13 +17,14 @@ const SENDERS: usize = 1000;
 pub fn measure(cpus: [usize; 2]) -> Result<String> {
     let mut rows =
         vec![vec!["Idle receiver, share of a CPU".into(), format!("{:.4}%", idle()? * 100.0)]];
-    for (name, experiment) in Experiment::ALL {
+    for name in ["pingpong", "stream"] {
         let job = Job {
             subject: "shm".into(),
-            experiment,
+            experiment: name.into(),
             size: 32,
             cpus,
             duration: Duration::from_secs(2),
+            ..Job::default()
         };
         let label = format!("System calls for 1,000,000 messages, {name}");
         rows.push(vec![label, format!("{:.0}", system_calls(&job)? * 1e6)]);
@@ -58,7 +59,7 @@ fn system_calls(job: &Job) -> Result<f64> {
         .output()
         .context("cannot run strace")?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let outcome: Outcome = serde_json::from_slice(&output.stdout)?;
+    let outcome: serde_json::Value = serde_json::from_slice(&output.stdout)?;
     let log = std::fs::read_to_string(log.path())?;
     let calls: f64 = log
         .lines()
@@ -66,7 +67,7 @@ fn system_calls(job: &Job) -> Result<f64> {
         .context("no total")?
         .trim()
         .parse()?;
-    Ok(calls * outcome.mean_ns / job.duration.as_nanos() as f64)
+    Ok(calls / outcome["Done"]["figures"]["messages"].as_f64().context("no count of messages")?)
 }
 
 /// The shared bytes of each connection.

@@ -1,21 +1,20 @@
 //! Measures Nearwire beside iceoryx2, ZeroMQ and bare mechanisms, in alternating rounds.
 
-mod bare;
 mod calls;
 mod cases;
 mod costs;
 mod frames;
 mod iceoryx;
 mod kernel;
-mod loaned;
 mod report;
 mod topics;
 mod zeromq;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
-use nearwire_bench::rounds::alternate;
-use nearwire_bench::{Channel, Job, WORKER, machine, work};
+use nearwire_bench::{
+    Job, OFFER, Rounds, Subject, WORKER, alternate_all, machine, work, work_over,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[derive(Parser)]
@@ -51,6 +50,9 @@ fn main() -> Result<()> {
     {
         return dispatch(&Job::parse(job)?);
     }
+    if words.get(1).is_some_and(|word| word == OFFER) {
+        return Ok(serde_json::to_writer(std::io::stdout(), &offer())?);
+    }
     let args = Args::parse();
     let wanted = |part| args.parts.is_empty() || args.parts.contains(&part);
     let cpus = machine::two_cpus()?;
@@ -61,9 +63,16 @@ fn main() -> Result<()> {
     let mut verdicts = Vec::new();
     for (part, case) in cases::cases(cpus) {
         if wanted(part) && (args.sizes.is_empty() || args.sizes.contains(&case.jobs[0].size)) {
-            let series = alternate(case.jobs.clone(), args.rounds.into());
-            println!("{}\n{}", case.title, report::figures(&series)?);
-            verdicts.extend(report::verdicts(&case, &series));
+            let mut groups = [case.group()];
+            ensure!(
+                alternate_all(
+                    &mut groups,
+                    &Rounds { count: Some(args.rounds.into()), ..Rounds::default() }
+                )?,
+                "interrupted"
+            );
+            println!("{}\n{}", case.title, report::figures(&groups[0].series)?);
+            verdicts.extend(report::verdicts(&case, &groups[0].series));
         }
     }
     if !verdicts.is_empty() {
@@ -75,23 +84,38 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// The rows that `nearwire bench` gains, in the settings that are fastest for each work.
+fn offer() -> Vec<(&'static str, Subject)> {
+    let polling = |name| Subject { wait: "spin".into(), ..Subject::named(name) };
+    let (trips, streams) = (iceoryx::FOR_ROUND_TRIPS, iceoryx::FOR_STREAMS);
+    let rows = [
+        ("pingpong", trips[0]),
+        ("pingpong", trips[1]),
+        ("stream", streams[0]),
+        ("stream", streams[2]),
+        ("paced", streams[2]),
+    ];
+    let zeromq =
+        ["pingpong", "stream", "paced"].map(|experiment| (experiment, Subject::named("zeromq")));
+    rows.map(|(experiment, name)| (experiment, polling(name))).into_iter().chain(zeromq).collect()
+}
+
 fn dispatch(job: &Job) -> Result<()> {
     match report::family(&job.subject) {
-        "iceoryx2" => work::<iceoryx::Iceoryx>(job),
-        "zeromq" => work::<zeromq::ZeroMq>(job),
-        "bare ring" => work::<bare::Ring>(job),
-        family if family.starts_with("bare ") => work::<kernel::Bare>(job),
-        "batched" => work::<kernel::Batched>(job),
-        "loan" => work::<loaned::Loaned>(job),
-        "topic" => work::<topics::Topic>(job),
-        "service" => work::<calls::Service>(job),
-        "iceoryx2 calls" => work::<calls::Iceoryx>(job),
-        "frames" => work::<frames::Fan<frames::Nearwire>>(job),
+        "iceoryx2" => work_over::<iceoryx::Iceoryx>(job),
+        "zeromq" => work_over::<zeromq::ZeroMq>(job),
+        "bare memory" => work(job),
+        family if family.starts_with("bare ") => work_over::<kernel::Bare>(job),
+        "batched" => work_over::<kernel::Batched>(job),
+        "topic" => work_over::<topics::Topic>(job),
+        "service" => work_over::<calls::Service>(job),
+        "iceoryx2 calls" => work_over::<calls::Iceoryx>(job),
+        "frames" => work_over::<frames::Fan<frames::Nearwire>>(job),
         "iceoryx2 frames" if job.subject.ends_with("&overflow") => {
-            work::<frames::Fan<frames::Iceoryx<true>>>(job)
+            work_over::<frames::Fan<frames::Iceoryx<true>>>(job)
         }
-        "iceoryx2 frames" => work::<frames::Fan<frames::Iceoryx<false>>>(job),
-        _ => work::<Channel>(job),
+        "iceoryx2 frames" => work_over::<frames::Fan<frames::Iceoryx<false>>>(job),
+        _ => work(job),
     }
 }
 

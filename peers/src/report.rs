@@ -1,15 +1,29 @@
 //! Turns rounds into tables, and holds them against the goals.
 
 use anyhow::{Result, bail};
-use nearwire_bench::rounds::Series;
-use nearwire_bench::stats::{Spread, paired_ratio};
-use nearwire_bench::{Experiment, Job, Outcome, table};
+use nearwire_bench::stats::{Spread, spread};
+use nearwire_bench::{Group, Job, Series, Subject, table};
 
 /// Jobs that alternate with each other. The first is Nearwire's.
 pub struct Case {
     pub title: String,
     pub jobs: Vec<Job>,
     pub goals: Vec<Goal>,
+}
+
+impl Case {
+    pub fn group(&self) -> Group {
+        let series = |job: &Job| Series {
+            job: job.clone(),
+            subject: Subject::named(&job.subject),
+            ..Series::default()
+        };
+        Group {
+            title: self.title.clone(),
+            series: self.jobs.iter().map(series).collect(),
+            remark: None,
+        }
+    }
 }
 
 pub struct Goal {
@@ -30,33 +44,25 @@ pub fn family(subject: &str) -> &str {
     subject.split_once('?').map_or(subject, |(family, _)| family)
 }
 
-fn mean(outcome: &Outcome) -> f64 {
-    outcome.mean_ns
-}
-
 fn ratio(a: &Series, b: &Series) -> Option<Spread> {
-    paired_ratio(&a.figures(mean), &b.figures(mean))
+    spread(a.against(b))
 }
 
 pub fn figures(all: &[Series]) -> Result<String> {
     let titles = ["", "mean", "median", "p99", "messages/s", "CPU/message", "time against first"];
     let mut rows = vec![titles.map(String::from).to_vec()];
     for series in all {
-        if let Some(failure) = &series.failure {
+        if let Some(failure) = series.failure.as_ref().or(series.skipped.as_ref()) {
             bail!("{} failed: {failure}", series.job.subject);
         }
-        let time =
-            |figure: fn(&Outcome) -> f64| series.median(figure).map_or("-".into(), table::time);
-        let single = |figure| {
-            if series.job.experiment == Experiment::PingPong { time(figure) } else { "-".into() }
-        };
+        let time = |figure| series.median(figure).map_or("-".into(), table::time);
         rows.push(vec![
             series.job.subject.clone(),
-            time(mean),
-            single(|outcome| outcome.p50_ns),
-            single(|outcome| outcome.p99_ns),
-            series.median(mean).map_or("-".into(), |ns| table::count(1e9 / ns)),
-            time(|outcome| outcome.cpu_ns),
+            time("ns"),
+            time("p50_ns"),
+            time("p99_ns"),
+            series.median("ns").map_or("-".into(), |ns| table::count(1e9 / ns)),
+            time("cpu_ns"),
             ratio(series, &all[0]).map_or("-".into(), |ratio| format!("{:.2}", ratio.median)),
         ]);
     }
@@ -66,7 +72,7 @@ pub fn figures(all: &[Series]) -> Result<String> {
 /// A row of [`summary`] for each of the case's goals.
 pub fn verdicts(case: &Case, all: &[Series]) -> Vec<Vec<String>> {
     let verdict = |goal: &Goal| {
-        let time = |series: &Series| series.median(mean).unwrap_or(f64::INFINITY);
+        let time = |series: &Series| series.median("ns").unwrap_or(f64::INFINITY);
         let settings = all[1..].iter().filter(|series| family(&series.job.subject) == goal.peer);
         let best = settings.min_by(|a, b| time(a).total_cmp(&time(b)))?;
         let (wanted, measured, met) = match goal.bound {

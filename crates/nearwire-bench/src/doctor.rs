@@ -58,30 +58,8 @@ pub fn report() -> String {
         tried.push(vec![address.into(), outcome]);
     }
 
-    let mut limits = vec![["setting", "now", "limits"].map(String::from).to_vec()];
-    for &(name, limited) in SYSCTLS {
-        let value = std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
-        let value = value.ok().and_then(|text| text.trim().parse().ok());
-        limits.push(vec![
-            name.into(),
-            value.map_or("unknown".into(), format_count),
-            limited.into(),
-        ]);
-    }
-    for &(resource, flag, unit, limited) in ULIMITS {
-        let value = getrlimit(resource)
-            .current
-            .map_or("unlimited".into(), |value| format_count(value / unit));
-        limits.push(vec![format!("ulimit -{flag}"), value, limited.into()]);
-    }
-    let free = rustix::fs::statvfs("/dev/shm")
-        .map(|found| format_count((found.f_bavail * found.f_frsize) >> 20) + " MiB");
-    limits.push(vec![
-        "/dev/shm, free".into(),
-        free.unwrap_or("unknown".into()),
-        "shm?memory=posix".into(),
-    ]);
-
+    let titles = ["setting", "now", "limits"].map(String::from);
+    let limits: Vec<_> = [titles].into_iter().chain(limits()).map(Vec::from).collect();
     format!(
         "{}\n\n{}\n{}\n\
          Raise a dotted setting with `sudo sysctl -w NAME=VALUE`, and a ulimit in the shell that starts\n\
@@ -90,4 +68,22 @@ pub fn report() -> String {
         table::layout(&tried, 2),
         table::layout(&limits, 3),
     )
+}
+
+/// Each limit's name, its value, and what it limits.
+pub(crate) fn limits() -> Vec<[String; 3]> {
+    let sysctls = SYSCTLS.iter().map(|&(name, limited)| {
+        let value = std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
+        let value = value.ok().and_then(|text| text.trim().parse().ok());
+        [name.into(), value.map_or("unknown".into(), format_count), limited.into()]
+    });
+    let ulimits = ULIMITS.iter().map(|&(resource, flag, unit, limited)| {
+        let value = getrlimit(resource).current.map(|value| format_count(value / unit));
+        [format!("ulimit -{flag}"), value.unwrap_or("unlimited".into()), limited.into()]
+    });
+    let free = rustix::fs::statvfs("/dev/shm")
+        .map(|found| format_count((found.f_bavail * found.f_frsize) >> 20) + " MiB");
+    let free =
+        ["/dev/shm, free".into(), free.unwrap_or("unknown".into()), "shm?memory=posix".into()];
+    sysctls.chain(ulimits).chain([free]).collect()
 }

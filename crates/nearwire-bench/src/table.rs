@@ -10,6 +10,19 @@ pub fn count(count: f64) -> String {
     scaled(count, &["", "k", "M", "G"]).trim_end().into()
 }
 
+/// Bytes with three significant digits: `1.25 GB`.
+pub fn bytes(bytes: f64) -> String {
+    scaled(bytes, &["B", "kB", "MB", "GB"])
+}
+
+/// A share with two significant digits or more: `0.52%`, `140%`.
+pub fn percent(share: f64) -> String {
+    let percent = share * 100.0;
+    let decimals =
+        [9.95, 0.995].iter().filter(|&&bound| percent != 0.0 && percent.abs() < bound).count();
+    format!("{percent:.decimals$}%")
+}
+
 fn scaled(mut value: f64, units: &[&str; 4]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit < 3 {
@@ -24,13 +37,14 @@ pub fn layout(rows: &[Vec<String>], left: usize) -> String {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
     };
+    let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(200)).collect();
     let mut text = String::new();
     for row in rows {
         let cells = row.iter().enumerate().map(|(column, cell)| {
-            let width = width(column).unwrap_or(0);
+            let width = widths[column];
             if column < left { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
         });
-        text += cells.collect::<Vec<_>>().join("   ").trim_end();
+        text += cells.collect::<Vec<_>>().join("  ").trim_end();
         text += "\n";
     }
     text

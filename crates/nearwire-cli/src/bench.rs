@@ -1,42 +1,105 @@
 //! `nearwire bench`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use nearwire::Address;
-use nearwire_bench::Experiment;
-use nearwire_bench::survey::Plan;
-use nearwire_wire::units::parse_size;
+use clap::builder::PossibleValuesParser;
+use clap::value_parser;
+use nearwire_bench::report::{Comparison, Report};
+use nearwire_bench::{MOST_ROUNDS, Rounds, Run, Settings, experiments};
+use nearwire_wire::units::{parse_duration, parse_size};
+
+use crate::{OUTPUT, Usage};
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
-    /// What to run [default: all]
-    #[arg(value_name = "EXPERIMENT", value_parser = experiment())]
-    experiments: Vec<Experiment>,
-    /// The schemes to measure, with any options, such as shm,shm?wait=sleep [default: all]
-    #[arg(long, value_delimiter = ',', value_parser = subject, value_name = "SCHEMES")]
+    #[command(subcommand)]
+    saved: Option<Saved>,
+    /// What to run in full [default: a short pingpong and stream]
+    #[arg(value_name = "EXPERIMENT", ignore_case = true, value_parser = experiment())]
+    experiments: Vec<String>,
+    /// Show the experiments and their subjects
+    #[arg(long)]
+    list: bool,
+    /// Only these subjects: a scheme for all its rows, or an address such as 'shm?wait=sleep'
+    #[arg(long, value_delimiter = ',', value_name = "SUBJECTS")]
     only: Vec<String>,
-    /// Message sizes [default: 32,1032,64KiB,1MiB]
+    /// Message sizes, such as 32,1KiB
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<usize>,
-    /// Also save every round's figures as run.json in this directory
+    /// Messages or items in a round of bulk and buffer
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=500_000_000))]
+    counts: Vec<u64>,
+    /// Slots in buffer
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=65_536))]
+    slots: Vec<u64>,
+    /// Messages a second in paced
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+    rates: Vec<u64>,
+    /// Subscribers in fanout
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1024))]
+    subscribers: Vec<u64>,
+    /// Rounds of each subject [default: 10, or fewer where they are long]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_ROUNDS as u64))]
+    rounds: Option<u64>,
+    /// How long a round measures, where it is not a count [default: 10ms, or more in paced]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    duration: Option<Duration>,
+    /// Add rounds until every ratio's margin is within this, such as 0.5%
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    precision: Option<f64>,
+    /// How long each table may take to reach --precision [default: 1min]
+    #[arg(long, value_name = "TIME", value_parser = time, requires = "precision")]
+    patience: Option<Duration>,
+    /// When a round counts as hung [default: 30s to 5min, by experiment]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    timeout: Option<Duration>,
+    /// The CPUs of the two sides, or one for both [default: two cores]
+    #[arg(long, value_name = "A,B", value_parser = cpus)]
+    cpus: Option<[usize; 2]>,
+    /// Also count and time system calls, in a separate pass under strace
+    #[arg(long)]
+    syscalls: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+struct Output {
+    /// Also print the machine's settings, context switches, CPU migrations and page faults
+    #[arg(long)]
+    details: bool,
+    /// Write run.json, rounds.csv, report.html and the plots into this directory
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
 
-fn experiment() -> impl TypedValueParser<Value = Experiment> {
-    PossibleValuesParser::new(Experiment::ALL.map(|(name, _)| name)).try_map(|typed| {
-        let found = Experiment::ALL.into_iter().find(|(name, _)| *name == typed);
-        found.map(|(_, experiment)| experiment).ok_or("there is no such experiment")
-    })
+#[derive(clap::Subcommand)]
+enum Saved {
+    /// Print a saved run again, and with --out draw it again
+    Report {
+        /// A run.json, or its directory
+        file: PathBuf,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show what changed from one saved run to another
+    Compare {
+        before: PathBuf,
+        after: PathBuf,
+        /// Exit with 1 if a row is surely slower by more than this, such as 10%, or has begun to fail
+        #[arg(long, value_name = "PERCENT", value_parser = percent)]
+        fail_over: Option<f64>,
+    },
 }
 
-fn subject(text: &str) -> Result<String> {
-    let address = Address::parse(text)?;
-    ensure!(address.name().is_empty(), "give a scheme without a name, such as shm");
-    Ok(address.to_string())
+fn experiment() -> PossibleValuesParser {
+    PossibleValuesParser::new(
+        experiments::ALL.iter().map(|experiment| experiment.name).chain(["all"]),
+    )
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -44,20 +107,108 @@ fn size(text: &str) -> Result<usize, String> {
     Some(parse_size(text)?).filter(allowed).ok_or_else(|| "sizes go from 4 B to 1 GiB".into())
 }
 
+fn time(text: &str) -> Result<Duration, String> {
+    let allowed =
+        |time: &Duration| (Duration::from_micros(1)..=Duration::from_secs(86_400)).contains(time);
+    Some(parse_duration(text)?).filter(allowed).ok_or_else(|| "times go from 1 µs to a day".into())
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let percent =
+        text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    percent
+        .filter(|percent| (0.0..=1e6).contains(percent))
+        .map(|percent| percent / 100.0)
+        .ok_or("write a percentage, such as 0.5%")
+}
+
+fn cpus(text: &str) -> Result<[usize; 2], &'static str> {
+    let (first, second) = text.split_once(',').unwrap_or((text, text));
+    let both = first.trim().parse().ok().zip(second.trim().parse().ok());
+    both.map(Into::into).ok_or("write one CPU's number or two, such as 2,3")
+}
+
 pub fn run(args: Args) -> Result<()> {
-    if cfg!(debug_assertions) {
-        crate::complain("this is a debug build, so its figures are too slow; build with --release");
+    match args.saved {
+        Some(Saved::Report { file, output }) => {
+            let run = Run::load(&file)?;
+            output.prepare()?;
+            output.show(&run)
+        }
+        Some(Saved::Compare { before, after, fail_over }) => compare(&before, &after, fail_over),
+        None if args.list => print(&experiments::list()),
+        None => measure(args),
     }
-    if let Some(directory) = &args.out {
-        std::fs::create_dir_all(directory)
-            .with_context(|| format!("cannot create {directory:?}"))?;
-    }
-    let survey =
-        Plan { experiments: args.experiments, subjects: args.only, sizes: args.sizes }.run()?;
-    let saved = args.out.map(|directory| survey.save(&directory));
-    io::stdout().write_all(survey.table().as_bytes())?;
-    saved.transpose()?;
-    let failures = survey.failures();
+}
+
+fn measure(args: Args) -> Result<()> {
+    let chosen =
+        |name: &String| experiments::find(name).map_or(experiments::ALL.to_vec(), |one| vec![one]);
+    let numbers = [
+        ("counts", args.counts),
+        ("slots", args.slots),
+        ("rates", args.rates),
+        ("subscribers", args.subscribers),
+    ];
+    let settings = Settings {
+        experiments: args.experiments.iter().flat_map(chosen).collect(),
+        only: args.only,
+        sizes: args.sizes,
+        numbers: numbers.into(),
+        duration: args.duration,
+        cpus: args.cpus,
+        rounds: Rounds {
+            count: args.rounds.map(|count| count as usize),
+            precision: args.precision,
+            patience: args.patience,
+            timeout: args.timeout,
+            syscalls: args.syscalls,
+        },
+    };
+    let planned = settings.plan().map_err(Usage)?;
+    args.output.prepare()?;
+    let run = settings.run(planned)?;
+    // The figures are saved before anything else can go wrong, and printed even if that fails.
+    let saved = args.output.out.as_ref().map_or(Ok(()), |directory| run.save(directory));
+    saved.and(args.output.show(&run))?;
+    ensure!(!run.interrupted, "interrupted");
+    let failures = run.failures();
     ensure!(failures.is_empty(), failures.join("\n"));
     Ok(())
+}
+
+fn compare(before: &Path, after: &Path, fail_over: Option<f64>) -> Result<()> {
+    let (before, after) = (Run::load(before)?, Run::load(after)?);
+    let found = Comparison::new(&before, &after, fail_over.unwrap_or(0.0));
+    let printed = print(&found.text);
+    ensure!(found.compared > 0, "the two runs have no row in common");
+    if fail_over.is_some() {
+        ensure!(!after.interrupted, "the second run was interrupted, so it proves nothing");
+        ensure!(found.regressions == 0, "rows that have regressed: {}", found.regressions);
+        ensure!(
+            found.unsure < found.compared,
+            "no row has enough rounds to tell; take 4 or more with --rounds"
+        );
+    }
+    printed
+}
+
+impl Output {
+    fn prepare(&self) -> Result<()> {
+        let create = |directory| {
+            std::fs::create_dir_all(directory)
+                .with_context(|| format!("cannot create {directory:?}"))
+        };
+        self.out.as_ref().map_or(Ok(()), create)
+    }
+
+    fn show(&self, run: &Run) -> Result<()> {
+        let report = Report::of(run);
+        let saved = self.out.as_ref().map_or(Ok(()), |directory| report.save(run, directory));
+        saved.and(print(&report.to_text(self.details)))
+    }
+}
+
+fn print(text: &str) -> Result<()> {
+    io::stdout().write_all(text.as_bytes()).context(OUTPUT)
 }

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
-use nearwire_bench::{Channel, Job, WORKER};
+use nearwire_bench::{Job, WORKER};
 
 /// Moves messages between Linux processes.
 #[derive(Parser)]
@@ -35,8 +35,8 @@ enum Cli {
     Call(call::Args),
     /// Show the live shm:// names and their traffic
     Ls(ls::Args),
-    /// Measure each scheme on this machine
-    Bench(bench::Args),
+    /// Measure which mechanism is best on this machine
+    Bench(Box<bench::Args>),
     /// Show which schemes work here, and the kernel limits that bind them
     Doctor,
     /// Print a completion script for a shell
@@ -52,6 +52,18 @@ Example, in two terminals and in either order:
 
 const OUTPUT: &str = "cannot write to standard output";
 
+/// Arguments that parse, and yet make no sense.
+#[derive(Debug)]
+struct Usage(anyhow::Error);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     // Whoever read the output has seen enough, as in `nearwire recv … | head -1`.
@@ -61,6 +73,7 @@ fn main() -> ExitCode {
     complain(format_args!("{error:#}"));
     match error.downcast_ref().map(nearwire::Error::kind) {
         Some(ErrorKind::InvalidAddress) => ExitCode::from(2),
+        _ if error.is::<Usage>() => ExitCode::from(2),
         _ => ExitCode::FAILURE,
     }
 }
@@ -74,14 +87,14 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
         Cli::Ls(args) => ls::run(&args),
-        Cli::Bench(args) => bench::run(args),
+        Cli::Bench(args) => bench::run(*args),
         Cli::Doctor => Ok(io::stdout().write_all(nearwire_bench::doctor::report().as_bytes())?),
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nearwire", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-        Cli::Worker { job } => nearwire_bench::work::<Channel>(&Job::parse(&job)?),
+        Cli::Worker { job } => nearwire_bench::work(&Job::parse(&job)?),
     }
 }
 

@@ -1,25 +1,330 @@
-//! `bench`.
+//! `bench`: what it measures, and how it copes. No test here depends on how fast anything is.
+
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
 
 use super::*;
 
-#[test]
-fn bench_measures_each_scheme_and_reports_the_one_that_fails() {
-    let machine = Machine::new();
-    let only = "shm,pipe,unix?max_message=10";
-    let output = machine.run(&["bench", "--only", only, "--sizes", "1kib", "--out", "out"], b"");
-    assert_fails(&output, 1, "unix?max_message=10 at 1 KiB failed");
-    let table = String::from_utf8(output.stdout).unwrap();
-    let rows: Vec<_> = table.lines().filter(|line| line.starts_with("1 KiB")).collect();
-    assert_eq!(
-        rows.iter().map(|row| row.contains("failed")).collect::<Vec<_>>(),
-        [false, false, true]
-    );
+pub fn bench(machine: &Machine, words: &str) -> Output {
+    machine.run(&["bench"].into_iter().chain(words.split_whitespace()).collect::<Vec<_>>(), b"")
+}
 
-    let saved = std::fs::read(machine.0.path().join("out/run.json")).unwrap();
-    let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap();
-    let round = &saved["series"][0]["outcomes"][0];
-    let figure = |name: &str| round[name].as_f64().unwrap();
-    assert!(
-        figure("cpu_ns") > 0.0 && figure("p50_ns") > 0.0 && figure("p99_ns") >= figure("p50_ns")
+/// What was printed, which must fit the terminal.
+#[track_caller]
+pub fn text(output: Output) -> String {
+    let text = String::from_utf8(printed(output)).unwrap();
+    assert_eq!(text.lines().find(|line| line.chars().count() > 100), None);
+    text
+}
+
+/// The same words, however they were wrapped and aligned.
+pub fn flat(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn saved(machine: &Machine) -> Value {
+    serde_json::from_slice(&std::fs::read(machine.0.path().join("out/run.json")).unwrap()).unwrap()
+}
+
+fn series(run: &Value) -> impl Iterator<Item = &Value> {
+    run["groups"].as_array().unwrap().iter().flat_map(|group| group["series"].as_array().unwrap())
+}
+
+/// The files in the directory that is also its temporary one.
+fn files(machine: &Machine) -> Vec<String> {
+    machine
+        .0
+        .path()
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect()
+}
+
+/// The processes that were started on this machine, with their command lines.
+fn processes(machine: &Machine) -> Vec<(String, String)> {
+    let own = |entry: std::fs::DirEntry| {
+        let here = std::fs::read_link(entry.path().join("cwd")).ok()?
+            == machine.0.path().canonicalize().unwrap();
+        let words = std::fs::read_to_string(entry.path().join("cmdline")).ok().filter(|_| here)?;
+        Some((entry.file_name().into_string().ok()?, words))
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(own).collect()
+}
+
+#[test]
+fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() {
+    let machine = Machine::new();
+    let small = "--sizes 64 --counts 200 --slots 1,4 --rates 10000 --subscribers 3 --rounds 2 --duration 1ms";
+    let table = text(bench(&machine, &format!("all {small} --details --out out")));
+    let run = saved(&machine);
+    let mut subjects: Vec<_> =
+        nearwire::Scheme::ALL.iter().map(|scheme| scheme.capabilities().name).collect();
+    subjects.extend(["shm?memory=posix", "shm?memory=anon"]);
+    for (experiment, variant, unable) in [
+        ("pingpong", "", &[][..]),
+        ("stream", "", &[]),
+        ("stream", "bursts", &[]),
+        ("stream", "cold bursts", &[]),
+        ("bulk", "programs", &["pipe", "shm?memory=anon"]),
+        ("bulk", "threads", &[]),
+        ("paced", "", &[]),
+        ("fanout", "", &["udp"]),
+    ] {
+        for &subject in &subjects {
+            let subject = if (experiment, subject) == ("fanout", "file") {
+                "file?capacity=1MiB"
+            } else {
+                subject
+            };
+            let is_it = |series: &&Value| {
+                ["experiment", "variant", "subject"].map(|key| &series["job"][key])
+                    == [experiment, variant, subject]
+            };
+            let noted =
+                flat(&table).contains(&format!("{experiment}: {subject} is left out, because"));
+            let measured = series(&run).any(|series| is_it(&series));
+            assert!(
+                if unable.contains(&subject) { noted && !measured } else { measured },
+                "{experiment} {variant} {subject}"
+            );
+        }
+    }
+    for series in series(&run) {
+        let rounds = series["rounds"].as_array().unwrap();
+        assert!(rounds.len() == 2 || series["skipped"].is_string(), "{series}");
+        for round in rounds {
+            let figure = |name: &str| {
+                round[name].as_f64().unwrap_or_else(|| panic!("no {name} in {series}"))
+            };
+            assert!(
+                figure("ns") > 0.0 && figure("cpu_ns") > 0.0 && figure("messages") >= 1.0,
+                "{series}"
+            );
+            assert!(
+                ["switches", "minor_faults", "major_faults"].iter().all(|name| figure(name) >= 0.0)
+            );
+            assert!(round["p50_ns"].as_f64() <= round["max_ns"].as_f64());
+        }
+    }
+    for words in [
+        "loaned shm?memory=anon sleep",
+        "bare file spin",
+        "process ring",
+        "Time that thread mutex saves",
+        "topic?memory=posix",
+        "migrations",
+        "governor",
+        "Advice",
+    ] {
+        let possible =
+            words != "bare file spin" || run["machine"]["cpus"][0] != run["machine"]["cpus"][1];
+        assert_eq!(flat(&table).contains(words), possible, "{words}");
+    }
+    let rounds: usize = series(&run).map(|series| series["rounds"].as_array().unwrap().len()).sum();
+    assert_eq!(
+        std::fs::read_to_string(machine.0.path().join("out/rounds.csv")).unwrap().lines().count(),
+        rounds + 1
     );
+    assert_eq!(text(bench(&machine, "report out --details")), table);
+    assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+}
+
+#[test]
+fn a_size_past_a_schemes_limit_is_labelled_or_left_out_by_name() {
+    let table = flat(&text(bench(&Machine::new(), "--only mq,udp,file --sizes 16MiB --rounds 1")));
+    for words in [
+        "Round trip, 16 MiB",
+        "mq?chunk sleep",
+        "file?capacity=32MiB auto",
+        "pingpong: udp over 65,507 B is left out",
+    ] {
+        assert!(table.contains(words), "{words} in {table}");
+    }
+}
+
+#[test]
+fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
+    let machine = Machine::new();
+    let offer = ["hangs", "crashes", "fine"]
+        .map(|name| format!(r#"["stream",{{"name":"{name}","wait":"sleep"}}]"#))
+        .join(",");
+    let script = format!(
+        r#"#!/bin/sh
+        case "$*" in
+            bench-subjects) echo '[{offer}]';;
+            *hangs*) sleep 1000 & sleep 1000;;
+            *crashes*) kill -9 $$;;
+            *) echo '{{"Done":{{"figures":{{"ns":5}},"latency":{{}}}}}}';;
+        esac"#
+    );
+    // Another test's child could inherit a descriptor that this one opened for writing.
+    let mut tee = machine.command("tee").arg("peers").spawn().unwrap();
+    tee.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+    tee.wait_with_output().unwrap();
+    let peers = machine.0.path().join("peers");
+    std::fs::set_permissions(&peers, PermissionsExt::from_mode(0o700)).unwrap();
+    let words = "bench --only hangs,crashes,unix?max_message=10,pipe,fine --sizes 1kib --rounds 2 --timeout 5s";
+    let output = machine
+        .command(PROGRAM)
+        .args(words.split(' '))
+        .env("NEARWIRE_PEERS", &peers)
+        .output()
+        .unwrap();
+    for reason in [
+        "hangs failed: it did not finish within 5s",
+        "crashes failed: its worker ended with signal: 9",
+        "unix?max_message=10 failed: unix?max_message=10: send: a 1,024-byte",
+    ] {
+        assert_fails(&output, 1, reason);
+    }
+    let table = flat(&String::from_utf8(output.stdout).unwrap());
+    assert!(
+        table.contains("fine sleep 200 M")
+            && table.contains("Stream, 1 KiB (2 rounds)")
+            && table.contains("pipe sleep"),
+        "{table}"
+    );
+    assert_eq!((files(&machine), processes(&machine)), (vec!["peers".into()], vec![]));
+}
+
+#[test]
+fn ctrl_c_keeps_what_was_finished_and_leaves_no_process_or_queue() {
+    for (words, long) in [
+        ("bulk --counts 100,400000000", "400000000"),
+        ("paced --rates 1,1000000 --sizes 64 --duration 1000s", "paced"),
+    ] {
+        let machine = Machine::new();
+        let words = format!("bench {words} --only sysv --rounds 2 --out out");
+        let child = machine.start(&words.split(' ').collect::<Vec<_>>());
+        let queues = |pids: &[String]| {
+            let all = std::fs::read_to_string("/proc/sysvipc/msg").unwrap();
+            all.lines()
+                .filter(|line| pids.iter().any(|pid| line.split_whitespace().nth(5) == Some(pid)))
+                .count()
+        };
+        let start = Instant::now();
+        let workers = loop {
+            let all = processes(&machine)
+                .into_iter()
+                .filter(|(_, words)| words.contains("bench-worker") && words.contains(long));
+            let workers: Vec<_> = all.map(|(pid, _)| pid).collect();
+            if queues(&workers) == if long == "paced" { 2 } else { 1 } {
+                break workers;
+            }
+            assert!(start.elapsed() < Duration::from_secs(60));
+            std::thread::sleep(Duration::from_millis(5));
+        };
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -INT {}", child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let output = child.wait_with_output().unwrap();
+        assert_fails(&output, 1, "interrupted");
+        assert_eq!(
+            (queues(&workers), files(&machine), processes(&machine)),
+            (0, vec!["out".into()], vec![])
+        );
+        let run = saved(&machine);
+        let finished = if long == "paced" { 0 } else { 2 };
+        assert_eq!((series(&run).count(), &run["interrupted"]), (finished, &Value::Bool(true)));
+        assert_eq!(
+            String::from_utf8(output.stdout).unwrap().matches("100 messages of").count() >= 2,
+            finished > 0
+        );
+    }
+}
+
+#[test]
+fn precision_is_reached_or_said_not_to_be() {
+    let (machine, twins) = (Machine::new(), "--only pipe,pipe --sizes 32 --duration 1ms");
+    let table = flat(&text(bench(&machine, &format!("{twins} --precision 100000%"))));
+    assert!(
+        table.contains("(10 rounds; reached ±100000%)") && table.contains("pipe (2)"),
+        "{table}"
+    );
+    let table = flat(&text(bench(&machine, &format!("{twins} --precision 0% --patience 300ms"))));
+    assert!(table.contains("could not reach ±0% within 300ms"), "{table}");
+}
+
+#[test]
+fn system_calls_are_counted_for_each_message() {
+    let machine = Machine::new();
+    let words =
+        "bulk buffer --counts 10000 --slots 1 --sizes 64 --rounds 1 --syscalls --out out --only";
+    let output = machine.run(
+        &format!("bench {words}").split(' ').chain(["dgram,thread semaphores"]).collect::<Vec<_>>(),
+        b"",
+    );
+    assert!(text(output).contains("futex time"));
+    for series in series(&saved(&machine)) {
+        let calls = |name: &str| series["syscalls"][name][0].as_f64().unwrap_or(0.0);
+        match series["job"]["subject"] == "dgram" {
+            true => assert!(
+                [calls("sendto"), calls("recvmsg")].iter().all(|calls| (calls - 1.0).abs() < 0.05),
+                "{series}"
+            ),
+            false => assert!(
+                calls("futex") > 0.0 && series["syscalls"]["futex"][1].as_f64() > Some(0.0),
+                "{series}"
+            ),
+        }
+    }
+}
+
+#[test]
+fn it_works_inside_a_set_of_one_cpu() {
+    let machine = Machine::new();
+    let cpu = nearwire_bench::machine::two_cpus().unwrap()[1].to_string();
+    let run = |words: &str| {
+        machine
+            .command("taskset")
+            .args(["-c", &cpu, PROGRAM, "bench"])
+            .args(words.split(';'))
+            .output()
+            .unwrap()
+    };
+    let small =
+        "--sizes=64;--counts=100;--slots=2;--rates=10000;--subscribers=2;--rounds=1;--duration=1ms";
+    let table = flat(&text(run(&format!(
+        "all;{small};--only=shm;--only=bare memory;--only=topic;--only=process ring"
+    ))));
+    for words in [
+        &format!("CPUs {cpu} and {cpu}"),
+        "Both sides are on one CPU",
+        "bare memory is left out",
+        "shm spin",
+        "topic auto",
+    ] {
+        assert!(table.contains(words), "{words} in {table}");
+    }
+    assert_fails(&run("--cpus=1023"), 2, "CPU 1023 is not among");
+}
+
+#[test]
+fn list_shows_what_there_is_and_mistakes_exit_with_2() {
+    let machine = Machine::new();
+    let list = text(bench(&machine, "--list"));
+    assert!(
+        ["pingpong", "stream", "bulk", "buffer", "paced", "fanout"]
+            .iter()
+            .all(|name| list.lines().any(|line| line == *name))
+    );
+    assert!(flat(&list).contains("thread mutex") && flat(&list).contains("loaned shm"));
+    for (words, reason) in [
+        ("--only smh", "did you mean \"shm\""),
+        ("--only shm://named", "without a name"),
+        ("buffer --only unix", "not a subject"),
+        ("--only udp --sizes 1MiB", "nothing to measure"),
+        ("--precision 5", "0.5%"),
+        ("--sizes 3", "4 B to 1 GiB"),
+        ("--rounds 0", "--rounds"),
+    ] {
+        assert_fails(&bench(&machine, words), 2, reason);
+    }
 }

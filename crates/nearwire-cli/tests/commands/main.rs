@@ -3,6 +3,7 @@
 mod bench;
 mod channels;
 mod patterns;
+mod reports;
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
@@ -10,6 +11,7 @@ use std::process::{Child, Command, Output, Stdio};
 
 use tempfile::TempDir;
 
+const PROGRAM: &str = env!("CARGO_BIN_EXE_nearwire");
 const DEMO: &str = "shm://demo?connect_timeout=60s";
 
 /// A directory of names that no other test sees.
@@ -20,10 +22,19 @@ impl Machine {
         Self(tempfile::tempdir().unwrap())
     }
 
+    fn command(&self, program: &str) -> Command {
+        let (mut command, path) = (Command::new(program), self.0.path());
+        command
+            .env("NEARWIRE_DIR", path)
+            .env("TMPDIR", path)
+            .env("NEARWIRE_PEERS", "")
+            .current_dir(path);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
     fn start(&self, args: &[impl AsRef<OsStr>]) -> Child {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_nearwire"));
-        command.args(args).env("NEARWIRE_DIR", self.0.path()).current_dir(self.0.path());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        self.command(PROGRAM).args(args).spawn().unwrap()
     }
 
     fn run(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Output {

@@ -164,6 +164,10 @@ impl Control {
         })
     }
 
+    pub fn pid(&self) -> Option<Pid> {
+        self.pid
+    }
+
     /// Names the peer in an error: "the sender (process 7)".
     pub fn describe(&self, role: &str) -> String {
         match self.pid.filter(|_| self.unmoved) {

@@ -7,7 +7,7 @@
 //! ```text
 //! offset   written by  holds
 //!      0   sender      position: bytes put into the ring, ever
-//!    128   sender      flag, closed mark, CPU
+//!    128   sender      flag, closed mark, CPU, crowding
 //!    256   receiver    position: bytes taken from the ring, ever; messages taken and missed
 //!    384   receiver    flag, closed mark, CPU
 //!    512   receiver    how many tickets it has returned, ever
@@ -66,6 +66,8 @@ pub struct Side {
 
 pub const SENDER: Side = Side { position: 0, flag: 128, closed: 136, cpu: 144 };
 pub const RECEIVER: Side = Side { position: 256, flag: 384, closed: 392, cpu: 400 };
+/// From a publisher: 1 while this subscriber shares its CPU with another. Only a hint.
+pub const CROWDED: usize = 152;
 /// The messages that were taken, and those that were missed. An owner of a name counts them for
 /// all its peers together on its board, a region whose ring is not used.
 pub const MESSAGES: usize = 264;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::bell::Bell;
 use super::control::Control;
 use super::exhibit::Exhibit;
-use super::layout::{CLOSED, Side};
+use super::layout::{CLOSED, CROWDED, RECEIVER, Side};
 use super::region::{Access, Region, Shared};
 use crate::sys::barrier;
 use crate::{Error, Result};
@@ -45,7 +45,8 @@ impl Link {
     }
 }
 
-/// Tells the peer which CPU this side runs on, and says whether the peer last ran there too.
+/// Tells the peer which CPU this side runs on, and says whether the peer last ran there too, or
+/// knows of another reader that did.
 #[inline]
 pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
     let cpu = rustix::thread::sched_getcpu() as u64 + 1;
@@ -54,4 +55,5 @@ pub fn share_cpu(region: &Region, own: Side, peer: Side) -> bool {
         region.view().store(own.cpu, cpu, Relaxed);
     }
     region.view().load(peer.cpu, Relaxed) == cpu
+        || (own.cpu == RECEIVER.cpu && region.view().load(CROWDED, Relaxed) != 0)
 }

@@ -360,6 +360,10 @@ impl Fanout {
             share_cpu(&feed.link.region, SENDER, RECEIVER);
         }
         self.sweep(Some(Duration::ZERO))?;
+        match self.live[..] {
+            [only] => self.feeds[only].set_crowded(false),
+            _ => self.note_crowding(),
+        }
         // Segments that come and go would fill the socket of a subscriber that is not listening.
         if !self.live.iter().any(|&key| self.feeds[key].is_deaf()) {
             self.pool.trim(now);
@@ -370,6 +374,20 @@ impl Fanout {
         self.feeds.iter_mut().for_each(|(_, feed)| feed.report_dropped());
         self.swept = now;
         Ok(())
+    }
+
+    /// Makes subscribers that share a CPU yield it, where spinning would keep the others from
+    /// their messages.
+    fn note_crowding(&self) {
+        let mut seats: Vec<_> =
+            self.live.iter().map(|&key| (self.feeds[key].seat(), key)).collect();
+        seats.sort_unstable();
+        for together in seats.chunk_by(|((a, _), _), ((b, _), _)| a == b) {
+            let [((cpu, first), _), ((_, last), _)] = [together[0], together[together.len() - 1]];
+            together
+                .iter()
+                .for_each(|&(_, key)| self.feeds[key].set_crowded(cpu != 0 && first != last));
+        }
     }
 
     /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and knocks.

@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::io::Errno;
+use rustix::process::Pid;
 
 use super::roster::Terms;
 use super::wheel::{Words, Writer};
 use crate::shm::bell::Bell;
 use crate::shm::control::Packet;
 use crate::shm::layout::{
-    CLOSED, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
+    CLOSED, CROWDED, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
 };
 use crate::shm::link::Link;
 use crate::shm::name::Name;
@@ -154,6 +155,18 @@ impl Feed {
             // A subscriber that has gone is in nobody's way.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => self.segments.insert(chunk.serial()),
             Err(_) => false,
+        }
+    }
+
+    /// The CPU that the subscriber last waited on, or 0, and its process.
+    pub fn seat(&self) -> (u64, i32) {
+        (self.link.region.view().load(RECEIVER.cpu, Relaxed), Pid::as_raw(self.link.control.pid()))
+    }
+
+    pub fn set_crowded(&self, crowded: bool) {
+        // The subscriber reads this line for every message, so it is written only on a change.
+        if self.link.region.view().load(CROWDED, Relaxed) != u64::from(crowded) {
+            self.link.region.view().store(CROWDED, crowded.into(), Relaxed);
         }
     }
 

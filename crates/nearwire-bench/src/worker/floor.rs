@@ -1,4 +1,4 @@
-//! The floor: a spinning ring, with no checks and no care for a dead peer.
+//! The floor: a spinning ring in shared memory or a mapped file, with no checks and no care for a dead peer.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -8,9 +8,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use anyhow::Result;
-use nearwire_bench::{Job, Port};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+use super::{Port, Shared};
+use crate::Job;
+use crate::subject::FLOORS;
 
 /// One direction: the reader's count, and after 4 KiB, slots that each start with their number.
 struct Lane {
@@ -49,15 +51,14 @@ pub struct Ring {
 impl Ring {
     fn map(job: &Job, file: File, [outgoing, incoming]: [usize; 2]) -> Result<Self> {
         let stride = (job.size + 8).next_multiple_of(64);
-        let slots = ((1 << 20) / stride).max(4).next_power_of_two();
+        // With one message in flight, more slots than it needs would only cost it the cache.
+        let least = if job.experiment == "pingpong" { 1 } else { 4 };
+        let slots = ((1 << 20) / stride).max(least).next_power_of_two();
         let lane_len = 4096 + slots * stride;
         file.set_len(2 * lane_len as u64)?;
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
-        // SAFETY: with a null hint the kernel picks addresses that nothing else uses.
-        let base = unsafe { mmap(std::ptr::null_mut(), 2 * lane_len, access, flags, &file, 0) }?;
+        let memory = Shared::new(Some(&file), 2 * lane_len)?;
         let lane = |index: usize| {
-            let base = base.cast::<u8>().wrapping_add(index * lane_len);
+            let base = memory.at(index * lane_len);
             Lane { base, stride, slots: slots as u64, count: 0, taken: 0 }
         };
         Ok(Self { outgoing: lane(outgoing), incoming: lane(incoming), _file: file })
@@ -66,7 +67,10 @@ impl Ring {
 
 impl Port for Ring {
     fn lead(job: &Job, mut follower: Command) -> Result<(Self, Child)> {
-        let file = File::from(memfd_create("bare", MemfdFlags::CLOEXEC)?);
+        let file = match job.subject == FLOORS[0] {
+            true => File::from(memfd_create("bare", MemfdFlags::CLOEXEC)?),
+            false => tempfile::tempfile()?,
+        };
         follower.env("BARE_RING", format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()));
         Ok((Self::map(job, file, [0, 1])?, follower.spawn()?))
     }
@@ -102,7 +106,7 @@ impl Port for Ring {
         }
         // SAFETY: the writer has left this slot, and `into` has the size that it was made for.
         unsafe { payload.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
-        if count & (lane.slots / 4 - 1) == 0 {
+        if count & (lane.slots.div_ceil(4) - 1) == 0 {
             lane.published().store(count, Release);
         }
         Ok(())
