@@ -17,7 +17,15 @@ pub const FOR_STREAMS: &[&str] =
 
 pub fn node() -> Result<Node<ipc::Service>> {
     set_log_level(LogLevel::Error);
-    Ok(NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create()?)
+    // Its files go into the round's directory, or are named after it, so that they are removed.
+    let (mut config, scratch) = (Config::default(), std::env::temp_dir());
+    config.global.set_root_path(&Path::new(scratch.as_os_str().as_encoded_bytes())?);
+    config.global.prefix =
+        FileName::new(scratch.file_name().context("no directory")?.as_encoded_bytes())?;
+    Ok(NodeBuilder::new()
+        .config(&config)
+        .signal_handling_mode(SignalHandlingMode::Disabled)
+        .create()?)
 }
 
 pub struct Iceoryx {

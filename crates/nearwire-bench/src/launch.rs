@@ -109,6 +109,7 @@ impl Launcher {
             || rustix::io::retry_on_intr(|| waitpgid(group, WaitOptions::empty())).ok().flatten();
         let pids: Vec<_> = std::iter::from_fn(reaped).map(|(pid, _)| pid).chain([group]).collect();
         litter::remove(&pids, started);
+        litter::remove_memory(scratch.path());
         let complaints = std::fs::read(complaints).unwrap_or_default();
         let complaints = String::from_utf8_lossy(&complaints[..complaints.len().min(2048)]);
         let complaints = complaints.split_whitespace().collect::<Vec<_>>().join(" ");

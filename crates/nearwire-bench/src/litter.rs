@@ -1,8 +1,9 @@
 //! The kernel's queues outlive a killed round, so they are removed by hand. Everything else that a
-//! round names is in its temporary directory.
+//! round names is in its temporary directory, or in `/dev/shm` and starts with that directory's name.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
+use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::process::{Pid, geteuid};
@@ -15,6 +16,16 @@ pub fn queue_name(pid: u32) -> String {
 /// The key of a System V queue that the process `pid` makes.
 pub fn queue_key(pid: u32) -> u32 {
     0x6e00_0000 | pid
+}
+
+/// Removes the POSIX shared memory that is named after the directory `scratch`.
+pub fn remove_memory(scratch: &Path) {
+    let Some(start) = scratch.file_name() else { return };
+    for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(start.as_encoded_bytes()) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// Removes the queues that the dead processes `pids` made or used since `started`.

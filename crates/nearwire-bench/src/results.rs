@@ -14,7 +14,7 @@ use crate::subject::Subject;
 
 /// The format of a saved run. Every earlier one must still load.
 const VERSION: u64 = 2;
-/// Larger files are refused. A whole `bench all` takes a few MiB.
+/// Larger files are refused. A whole `bench all` takes about 10 MB.
 const LARGEST_FILE: u64 = 1 << 30;
 
 /// Everything that one `nearwire bench` measured.

@@ -109,10 +109,11 @@ pub fn table(group: &Group, columns: &[Column]) -> Table {
 
 fn verdict(series: &Series, best: &Series) -> String {
     let ratio = |ratio: f64| {
-        if ratio < 0.1 { format!("{ratio:.3}")[1..].into() } else { table::count(ratio) }
+        if ratio < 0.1 { format!("1/{:.0}", 1.0 / ratio) } else { table::count(ratio) }
     };
     match series.interval_against(best) {
         _ if std::ptr::eq(series, best) => "best".into(),
+        Some(found) if found.high < 0.1 => ratio(found.median),
         Some(found) => {
             // A narrow interval needs more digits to show at all.
             let bound = |bound| {

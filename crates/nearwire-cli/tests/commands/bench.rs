@@ -155,7 +155,7 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
         r#"#!/bin/sh
         case "$*" in
             bench-subjects) echo '[{offer}]';;
-            *hangs*) sleep 1000 & sleep 1000;;
+            *hangs*) echo "/dev/shm/${{TMPDIR##*/}}-x" > memory; touch "$(cat memory)"; sleep 1000 & sleep 1000;;
             *crashes*) kill -9 $$;;
             *) echo '{{"Done":{{"figures":{{"ns":5}},"latency":{{}}}}}}';;
         esac"#
@@ -187,7 +187,9 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
             && table.contains("pipe sleep"),
         "{table}"
     );
-    assert_eq!((files(&machine), processes(&machine)), (vec!["peers".into()], vec![]));
+    let memory = std::fs::read_to_string(machine.0.path().join("memory")).unwrap();
+    assert!(!std::path::Path::new(memory.trim()).exists());
+    assert_eq!((files(&machine).len(), processes(&machine)), (2, vec![]));
 }
 
 #[test]
