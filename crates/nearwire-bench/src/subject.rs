@@ -16,7 +16,7 @@ pub const FLOORS: [&str; 2] = ["bare memory", "bare file"];
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Subject {
-    /// What its worker is given: an unnamed address, perhaps after [`LOANED`], or a word of its own.
+    /// What its worker is given: an unnamed address, perhaps after `loaned`, or a word of its own.
     pub name: String,
     /// How it waits: `spin`, `sleep`, or `auto`, which spins while that pays.
     pub wait: String,
