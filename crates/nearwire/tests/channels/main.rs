@@ -20,5 +20,6 @@ mod services;
 mod signals;
 mod stage;
 mod streams;
+mod topic_memory;
 mod topics;
 mod waiting;

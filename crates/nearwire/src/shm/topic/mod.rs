@@ -2,6 +2,7 @@
 
 mod fanout;
 mod feed;
+mod history;
 mod keeper;
 #[cfg(test)]
 mod model;

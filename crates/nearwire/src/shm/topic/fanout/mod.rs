@@ -1,7 +1,8 @@
-//! A publisher: finds its subscribers, and hands each message to them all.
+//! A publisher: hands each message to all its subscribers.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+mod admission;
+
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,23 +10,22 @@ use std::time::Duration;
 use rustix::net::Shutdown;
 use slab::Slab;
 
-use super::feed::{Body, Feed, Item, MOST_LARGE, words};
-use super::roster::{Role, Roster, Terms};
-use super::wheel::slots_for;
+use super::feed::{Body, Feed, Item, words};
+use super::history::History;
+use super::roster::{Role, Roster};
 use crate::deadline::Deadline;
 use crate::options::Options;
 use crate::shm::bell::Doubt;
 use crate::shm::control::Control;
-use crate::shm::exhibit::{Board, Label};
-use crate::shm::handshake;
-use crate::shm::layout::{FIRST_LINE, LINE, MESSAGES, RECEIVER, SENDER, shape};
+use crate::shm::exhibit::Board;
+use crate::shm::layout::{FIRST_LINE, MESSAGES, RECEIVER, SENDER};
 use crate::shm::link::share_cpu;
-use crate::shm::name::{Claim, Dial, Name};
+use crate::shm::name::Claim;
 use crate::shm::pool::{Chunk, Pool};
 use crate::shm::region::Region;
 use crate::spin::{BATCH_WAIT, LOOK_EVERY, Patience};
+use crate::sys::Tick;
 use crate::sys::poller::Poller;
-use crate::sys::{Tick, socket};
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Loan, Result};
 
@@ -51,9 +51,7 @@ pub struct Fanout {
     /// When the door was last answered.
     swept: Tick,
     board: Board,
-    /// The messages for late joiners, and the count and bytes of the large ones among them.
-    history: VecDeque<Item>,
-    large_history: (usize, usize),
+    history: History,
     pool: Pool,
     allocations: u32,
     patience: Patience,
@@ -85,8 +83,7 @@ impl Fanout {
             live: Vec::new(),
             swept: Tick::STALE,
             board: Board::new(&claim.name, &options)?,
-            history: VecDeque::new(),
-            large_history: (0, 0),
+            history: History::default(),
             pool: Pool::new(&options),
             allocations: 0,
             patience: Patience::new(options.wait),
@@ -205,23 +202,7 @@ impl Fanout {
         }
         self.board.add(MESSAGES, 1);
         if self.options.retain > 0 {
-            self.remember(item);
-        }
-    }
-
-    fn remember(&mut self, item: Item) {
-        let (count, bytes) = &mut self.large_history;
-        if item.is_large() {
-            (*count, *bytes) = (*count + 1, *bytes + item.len);
-        }
-        self.history.push_back(item);
-        while self.history.len() > self.options.retain
-            || *count > MOST_LARGE
-            || (*count > 1 && *bytes > Terms::MOST_BYTES)
-        {
-            if let Some(oldest) = self.history.pop_front().filter(Item::is_large) {
-                (*count, *bytes) = (*count - 1, *bytes - oldest.len);
-            }
+            self.history.push(item, self.options.retain);
         }
     }
 
@@ -424,67 +405,5 @@ impl Fanout {
             !ended
         });
         self.live.retain(|&key| self.feeds.get(key).is_some_and(|feed| !feed.left));
-    }
-
-    /// Gives a feed to each subscriber that has none.
-    fn answer_door(&mut self) -> Result<()> {
-        if !self.knocked {
-            return Ok(());
-        }
-        while socket::accept(&self.door)?.is_some() {}
-        for (name, role) in self.roster.members()? {
-            let fed = self.feeds.iter().any(|(_, feed)| feed.name.file() == name.file());
-            match role {
-                Role::Subscriber(terms) if !fed => self.feed(name, terms)?,
-                Role::Subscriber(_) => {}
-                Role::Publisher => drop(Roster::is_live(&name)),
-            }
-        }
-        self.dialled.clear();
-        self.knocked = false;
-        Ok(())
-    }
-
-    fn feed(&mut self, name: Name, terms: Terms) -> Result<()> {
-        let clogged = || {
-            Error::new(ErrorKind::Exhausted, "a subscriber has too many publishers waiting for it")
-                .remedy("let it receive, or raise ulimit -n and net.core.somaxconn")
-        };
-        let control = match self.dialled.entry(name.file().into()) {
-            Entry::Occupied(dialled) => dialled.into_mut(),
-            Entry::Vacant(vacant) => match name.connect()? {
-                Dial::Connected(socket) => vacant.insert(Control::new(socket)),
-                Dial::Busy if Roster::is_live(&name)? => return Err(clogged()),
-                // One that does not listen yet will knock.
-                Dial::Busy | Dial::Nobody => return Roster::is_live(&name).map(drop),
-            },
-        };
-        if !control.is_alive()? {
-            return Roster::is_live(&name).map(drop);
-        }
-        // A blocking subscriber gets the whole history, and any other as much as it would keep.
-        let kept =
-            if terms.block { self.history.len() } else { self.history.len().min(terms.depth) };
-        let mut options = self.options;
-        options.capacity = slots_for(terms.depth.max(kept)) * LINE;
-        let label = Label {
-            publisher: self.claim.name.key().unwrap_or(0),
-            depth: terms.depth.max(kept) as u64,
-            ..Label::of(shape::WHEEL, &name)
-        };
-        let key = self.feeds.vacant_key();
-        let offered = handshake::offer(control, false, Some(label), &options, &mut Deadline::Now);
-        let offered = offered.map_err(|error| if error.is_wait() { clogged() } else { error })?;
-        let Some((offered, control)) = offered.zip(self.dialled.remove(name.file())) else {
-            return Ok(());
-        };
-        let (link, _) = offered.with(control);
-        link.control.watch(&self.poller, key).inspect_err(|_| link.close(SENDER))?;
-        let feed = self.feeds.vacant_entry().insert(Feed::new(link, name, terms));
-        self.history
-            .range(self.history.len() - kept..)
-            .for_each(|item| feed.push(item, &mut self.pool));
-        self.live.push(key);
-        Ok(())
     }
 }
