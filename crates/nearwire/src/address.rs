@@ -103,7 +103,12 @@ impl Address {
 
     /// Sets `connect_timeout`, how long a sender waits for the name.
     pub fn connect_timeout(self, timeout: Duration) -> Result<Self> {
-        self.with("connect_timeout", format_args!("{}ns", timeout.as_nanos().min(u64::MAX.into())))
+        match timeout.as_nanos().min(u64::MAX.into()) {
+            ns if ns.is_multiple_of(1_000_000) => {
+                self.with("connect_timeout", format_args!("{}ms", ns / 1_000_000))
+            }
+            ns => self.with("connect_timeout", format_args!("{ns}ns")),
+        }
     }
 
     /// Sets `copy`: whether large messages are copied out of shared memory.
