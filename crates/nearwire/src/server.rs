@@ -19,11 +19,12 @@ use crate::{Address, Loan, Message, Result};
 /// ```
 /// # let name = format!("shm://doc-server-{}", std::process::id());
 /// let mut server = nearwire::Server::open(&name)?;
-/// std::thread::spawn(move || {
+/// let serving = std::thread::spawn(move || {
 ///     let request = server.recv()?;
 ///     request.reply(&request.to_ascii_uppercase())
 /// });
 /// assert_eq!(&*nearwire::Client::open(&name)?.call(b"ping")?, b"PING");
+/// serving.join().unwrap()?;
 /// # Ok::<(), nearwire::Error>(())
 /// ```
 pub struct Server {
