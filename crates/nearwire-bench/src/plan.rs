@@ -129,6 +129,16 @@ impl Plan<'_> {
         or_default(&self.settings.sizes, default)
     }
 
+    /// Like [`sizes`](Self::sizes), for messages that carry a time. Any too small are left out.
+    pub fn stamped_sizes(&mut self, default: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let (small, sizes): (Vec<_>, _) =
+            self.sizes(default).into_iter().partition(|&size| size < 12);
+        for size in small {
+            self.leave_out(&format_size(size), "a message needs 12 bytes for its number and time");
+        }
+        sizes
+    }
+
     /// The chosen list of this name, or else this one.
     pub fn numbers(&mut self, name: &str, default: impl IntoIterator<Item = u64>) -> Vec<u64> {
         self.unread.retain(|&unread| unread != name);

@@ -51,11 +51,7 @@ fn plan(plan: &mut Plan<'_>) {
         Some(can) if !can.reliable => Some("it cannot hold a publisher back"),
         _ => subject.name.starts_with(LOANED).then_some("this experiment copies"),
     });
-    for size in plan.sizes([1032, 256 << 10]) {
-        if size < 12 {
-            plan.leave_out(&format_size(size), "a message needs 12 bytes for its number and time");
-            continue;
-        }
+    for size in plan.stamped_sizes([1032, 256 << 10]) {
         for count in plan.numbers("subscribers", (0..=6).map(|power| 1 << power)) {
             plan.add(
                 plan.job("", size, Duration::from_millis(10)).with("subscribers", count),
@@ -243,7 +239,7 @@ fn explain(groups: &[&Group], report: &mut Report) {
         "msgs/s is one way, and counts a message once when all subscribers have copied it out. Latency is one way too, taken with one message at a time. Memory is what all the processes added, their own buffers included and the kernel's not. The subscribers share the CPUs that the publisher is not on.",
     );
     let columns = [
-        column("msgs/s", |series| Some(table::count(1e9 / series.median("ns")?))),
+        column::rate("msgs/s"),
         column::PERCENTILES[0],
         column::PERCENTILES[1],
         column("memory", |series| series.median("memory_bytes").map(table::bytes)),

@@ -33,11 +33,7 @@ pub const PACED: Experiment = Experiment {
 fn plan(plan: &mut Plan<'_>) {
     let subjects = plan
         .choose([Subject::schemes(), vec![Subject::named("shm?wait=spin")], plan.peers()].concat());
-    for size in plan.sizes([64]) {
-        if size < 12 {
-            plan.leave_out(&format_size(size), "a message needs 12 bytes for its number and time");
-            continue;
-        }
+    for size in plan.stamped_sizes([64]) {
         for rate in plan.numbers("rates", [1000, 10_000, 100_000, 1_000_000]) {
             // A slow rate needs longer to have a tail at all.
             let duration = Duration::from_millis(if rate < 10_000 { 120 } else { 20 });

@@ -82,7 +82,7 @@ fn explain(groups: &[&Group], report: &mut Report) {
     report.text(
         "Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.",
     );
-    let rate = column("trips/s", |series| Some(table::count(1e9 / series.median("ns")?)));
+    let rate = column::rate("trips/s");
     let columns = [&column::PERCENTILES[..], &[rate, column::cpu("CPU/trip")]].concat();
     groups.iter().for_each(|group| report.group(group, &columns, true));
 

@@ -138,7 +138,7 @@ fn explain(groups: &[&Group], report: &mut Report) {
         "Every figure is one way, and counts the messages that arrived. mean and median are the time for one message over the rounds, and spread is the range of their middle half. A burst ends with one answer; a new child is forked.",
     );
     let columns = [
-        column("msgs/s", |series| Some(table::count(1e9 / series.median("ns")?))),
+        column::rate("msgs/s"),
         column("bytes/s", |series| {
             Some(table::bytes(series.job.size as f64 * 1e9 / series.median("ns")?))
         }),

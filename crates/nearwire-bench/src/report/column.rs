@@ -27,6 +27,10 @@ fn percentile(series: &Series, share: f64, figure: &str) -> Option<String> {
     series.latency.quantile(share).or_else(|| series.median(figure)).map(table::time)
 }
 
+pub const fn rate(title: &'static str) -> Column {
+    Column(title, |series| Some(table::count(1e9 / series.median("ns")?)))
+}
+
 pub const fn cpu(title: &'static str) -> Column {
     Column(title, |series| series.median("cpu_ns").map(table::time))
 }

@@ -58,26 +58,24 @@ pub fn listen(address: &Address) -> Result<Door> {
 }
 
 pub fn open_sender(address: &Address) -> Result<Outlet> {
-    Ok(Outlet::new(reach(address, CHANNEL, false)?.0, &address.options))
+    let name = Name::resolve(address.name())?;
+    Ok(Outlet::new(reach(address, &name, false)?.0, &address.options))
 }
 
 pub fn connect(address: &Address) -> Result<(Outlet, Inbox)> {
-    let (outgoing, incoming) = reach(address, CHANNEL, true)?;
+    let (outgoing, incoming) = reach(address, &Name::resolve(address.name())?, true)?;
     ends(outgoing, incoming, &address.options)
 }
 
 /// An outgoing link, and for a two-way connection an incoming one.
 type Links = (Link, Option<Link>);
 
-/// Waits for the name to have a live owner with this kind of `socket`, and offers it the links.
-fn reach(address: &Address, socket: &'static str, two_way: bool) -> Result<Links> {
-    let mut name = Name::resolve(address.name())?;
-    name.socket = socket;
+/// Waits for the name to have a live owner, and offers it the links.
+fn reach(address: &Address, name: &Name, two_way: bool) -> Result<Links> {
     let mut deadline = Deadline::In(address.options.connect_timeout).started();
     let mut offer_deadline = deadline;
-    let links =
-        retry(&mut deadline, || dial(&name, two_way, &address.options, &mut offer_deadline));
-    links?.ok_or_else(|| not_found(address, &name))
+    let links = retry(&mut deadline, || dial(name, two_way, &address.options, &mut offer_deadline));
+    links?.ok_or_else(|| not_found(address, name))
 }
 
 /// Offers the links if the name has a live owner now.

@@ -14,7 +14,7 @@ pub fn explain(groups: &[&Group], report: &mut Report) {
     let columns = [
         column("set-up", |series| series.median("setup_ns").map(table::time)),
         column("transfer", |series| series.median("transfer_ns").map(table::time)),
-        column("items/s", |series| Some(table::count(1e9 / series.median("ns")?))),
+        column::rate("items/s"),
         column::cpu("CPU/item"),
     ];
     for of_size in groups.chunk_by(|a, b| a.job().size == b.job().size) {

@@ -61,7 +61,7 @@ impl Caller {
         let (poller, board) = (Poller::new()?, Board::unseen()?);
         let mut inbox = Inbox::new(poller, board, &Self::receiving(&address.options));
         inbox.returns = Some(Vec::new());
-        let links = reach(&address, SERVICE, true)?;
+        let links = reach(&address, &name, true)?;
         let (sessions, done) = Default::default();
         let mut caller =
             Self { inbox, outlet: None, sessions, calls: 0, done, hold: Hold::Room, name, address };
