@@ -89,14 +89,17 @@ impl Meter {
 
     fn start(whole_process: bool) -> Self {
         let counts = counts(whole_process, migrations());
-        // This call and the one in `stop` show a tracer where the measurement lies.
-        let _ = rustix::process::getpgid(None);
+        // This call and the one in `stop` show a tracer where the measurement lies. In a PID
+        // namespace both can return 0, which rustix's forms of them do not allow for.
+        // SAFETY: it takes and returns plain numbers.
+        unsafe { libc::getpgid(0) };
         Self { whole_process, start: now(), counts }
     }
 
     pub fn stop(self) -> Usage {
         let span = [self.start, now()];
-        let _ = rustix::process::getsid(None);
+        // SAFETY: it takes and returns plain numbers.
+        unsafe { libc::getsid(0) };
         let mut after = counts(self.whole_process, None);
         after[4] = migrations();
         Usage {

@@ -330,3 +330,14 @@ fn list_shows_what_there_is_and_mistakes_exit_with_2() {
         assert_fails(&bench(&machine, words), 2, reason);
     }
 }
+
+/// As in a container, where the session's leader has no number.
+#[test]
+fn it_works_in_a_pid_namespace() {
+    let words = "pingpong --only=shm,pipe --sizes=64 --rounds=1 --duration=1ms";
+    let machine = Machine::new();
+    let mut unshare = machine.command("unshare");
+    unshare.args(["--map-root-user", "--pid", "--fork", "--mount-proc", PROGRAM, "bench"]);
+    let table = flat(&text(unshare.args(words.split(' ')).output().unwrap()));
+    assert!(table.contains("(1 round)") && !table.contains("failed"), "{table}");
+}
