@@ -1,0 +1,148 @@
+//! Each operation as a system call that does not wait. This is how epoll does them all, and how
+//! io_uring does those that it lacks.
+#![allow(unsafe_code)]
+
+use std::io::IoSlice;
+use std::os::fd::{AsFd, IntoRawFd};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{AtFlags, CWD, Mode, StatxFlags};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags};
+
+use crate::done::{Outcome, Stat, Value};
+use crate::fd::{Fd, Kind};
+use crate::op::{Interest, Work, at_once};
+use crate::pool::Pool;
+
+pub const NEW_SOCKET: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub const NEW_FILE: Mode = Mode::from_raw_mode(0o666);
+
+/// Gives `None` if the operation has to wait.
+pub fn attempt(work: &mut Work, pool: &Rc<Pool>) -> Option<Outcome> {
+    loop {
+        return match call(work, pool) {
+            Err(errno) if is_passing(work, errno) => continue,
+            // No event tells when a Unix socket's backlog has room.
+            Err(Errno::AGAIN) if matches!(work, Work::Connect { .. }) => Some(Err(Errno::AGAIN)),
+            Err(Errno::AGAIN | Errno::INPROGRESS | Errno::ALREADY) if work.awaits().is_some() => {
+                None
+            }
+            outcome => Some(outcome),
+        };
+    }
+}
+
+/// Whether the same call should just be made again. A close has closed, whatever it says.
+pub fn is_passing(work: &Work, errno: Errno) -> bool {
+    match work {
+        Work::Close { .. } => false,
+        Work::Accept { .. } => matches!(errno, Errno::INTR | Errno::CONNABORTED),
+        _ => errno == Errno::INTR,
+    }
+}
+
+pub fn send_flags(more: bool) -> SendFlags {
+    SendFlags::NOSIGNAL | if more { SendFlags::MORE } else { SendFlags::empty() }
+}
+
+pub fn poll_flags(interest: Interest) -> PollFlags {
+    match interest {
+        Interest::Readable => PollFlags::IN | PollFlags::RDHUP,
+        Interest::Writable => PollFlags::OUT,
+    }
+}
+
+pub fn stat_flags(fd: Option<&Fd>) -> AtFlags {
+    fd.map_or(AtFlags::empty(), |_| AtFlags::EMPTY_PATH)
+}
+
+fn call(work: &mut Work, pool: &Rc<Pool>) -> Outcome {
+    let count = match work {
+        Work::Accept { fd, .. } => return net::accept_with(fd, NEW_SOCKET).map(Value::Fd),
+        Work::Receive { fd, .. } => {
+            let receive = |buffer: &mut [u8]| Ok(net::recv(&*fd, buffer, RecvFlags::DONTWAIT)?.0);
+            return pool.fill(receive).map(Value::Chunk);
+        }
+        Work::Open { path, flags } => {
+            return rustix::fs::open(&**path, *flags, NEW_FILE).map(Value::Fd);
+        }
+        Work::Stat { fd, path } => {
+            let (from, flags) = (fd.as_ref().map_or(CWD, Fd::as_fd), stat_flags(fd.as_ref()));
+            let found = rustix::fs::statx(from, &**path, flags, StatxFlags::BASIC_STATS)?;
+            return Ok(Value::Stat(Stat::of(&found)));
+        }
+        Work::Connect { fd, address } => {
+            connect(fd, address.as_deref().ok_or(Errno::INVAL)?).map(|()| 0)
+        }
+        Work::Read { fd, buffer, len, offset } => read(fd, buffer, *len, *offset),
+        Work::Write { fd, parts, offset, more } => write(fd, at_once(parts), *offset, *more),
+        Work::SendFile { fd, file, offset, len } => {
+            rustix::fs::sendfile(fd, file, Some(&mut offset.clone()), *len)
+        }
+        Work::Close { fd } => close(fd.take()),
+        Work::Poll { fd, interest } => {
+            let mut polled = [PollFd::new(fd, poll_flags(*interest))];
+            match rustix::event::poll(&mut polled, Some(&Timespec::default()))? {
+                0 => Err(Errno::AGAIN),
+                _ => Ok(0),
+            }
+        }
+        Work::Timer { .. } => Err(Errno::INVAL),
+    };
+    count.map(Value::Count)
+}
+
+/// Connecting again tells how the first try ended.
+fn connect(fd: &mut Option<Fd>, address: &SocketAddrAny) -> Result<(), Errno> {
+    let family = address.address_family();
+    let fd = match fd {
+        Some(fd) => fd,
+        None => {
+            let socket = net::socket_with(family, net::SocketType::STREAM, NEW_SOCKET, None)?;
+            let kind = if family == AddressFamily::UNIX { Kind::OtherSocket } else { Kind::Tcp };
+            fd.insert(Fd::of_kind(socket, kind))
+        }
+    };
+    match net::connect(fd, address) {
+        Err(Errno::ISCONN) => Ok(()),
+        connected => connected,
+    }
+}
+
+fn read(fd: &Fd, buffer: &mut Vec<u8>, len: usize, offset: Option<u64>) -> Result<usize, Errno> {
+    let space = &mut buffer.spare_capacity_mut()[..len];
+    let (filled, _) = match offset {
+        Some(offset) => rustix::io::pread(fd, space, offset)?,
+        None if fd.is_socket() => net::recv(fd, space, RecvFlags::DONTWAIT)?.0,
+        None => rustix::io::read(fd, space)?,
+    };
+    let count = filled.len();
+    // SAFETY: the kernel has filled that many bytes after the end.
+    unsafe { buffer.set_len(buffer.len() + count) };
+    Ok(count)
+}
+
+fn write(fd: &Fd, parts: &[Bytes], offset: Option<u64>, more: bool) -> Result<usize, Errno> {
+    let flags = send_flags(more) | SendFlags::DONTWAIT;
+    if let ([only], true) = (parts, fd.is_socket()) {
+        return net::send(fd, only, flags);
+    }
+    let parts: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+    match offset {
+        Some(offset) => rustix::io::pwritev(fd, &parts, offset),
+        None if fd.is_socket() => net::sendmsg(fd, &parts, &mut Default::default(), flags),
+        None => rustix::io::writev(fd, &parts),
+    }
+}
+
+fn close(fd: Option<Fd>) -> Result<usize, Errno> {
+    let fd = fd.and_then(|fd| fd.try_unwrap().ok()).ok_or(Errno::BUSY)?;
+    // SAFETY: nothing else owns the descriptor.
+    match unsafe { libc::close(fd.into_raw_fd()) } {
+        0 => Ok(0),
+        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+    }
+}

@@ -1,0 +1,227 @@
+//! Starts operations, waits, and gathers their completions, on either back end.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use crate::done::{Done, Value};
+use crate::epoll::Epoll;
+use crate::op::{Op, Work};
+use crate::options::{Backend, Options};
+use crate::pool::Pool;
+use crate::spin::Spin;
+use crate::table::{OpId, Owner, Stage, Table};
+use crate::uring::Uring;
+
+/// How long a drop waits for the kernel to give operations up. Only a stuck disk takes longer.
+const LAST_WAIT: Duration = Duration::from_secs(10);
+/// Older kernels take epoll's timeout in 31 bits of milliseconds.
+const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
+
+enum Kernel {
+    Uring(Box<Uring>),
+    Epoll(Epoll),
+}
+
+pub struct Engine {
+    table: Table,
+    /// `None` once it has been shut down.
+    kernel: Option<Kernel>,
+    /// The keys of timers, by their time and serial number.
+    timers: BTreeMap<(Instant, u64), usize>,
+    spin: Spin,
+    process: u32,
+    pub backend: Backend,
+    pub description: String,
+}
+
+impl Engine {
+    pub fn new(options: &Options) -> io::Result<Self> {
+        options.check()?;
+        let pool = Pool::new(options.buffers.0 as u16, options.buffers.1)?;
+        // SAFETY: it is given only this engine's table, and `shut_down` runs before either is
+        // dropped. Only the back end settles a slot that is not queued or a timer.
+        let uring = || unsafe { Uring::new(options, pool.clone()) };
+        let (kernel, description) = match (options.backend != Backend::Epoll).then(uring) {
+            Some(Ok(uring)) => {
+                let description = match &uring.features()[..] {
+                    [] => "io_uring".into(),
+                    features => format!("io_uring, with {}", features.join(" and ")),
+                };
+                (Kernel::Uring(Box::new(uring)), description)
+            }
+            Some(Err(error)) if options.backend == Backend::Uring => {
+                return Err(io::Error::new(error.kind(), explain(&error)));
+            }
+            Some(Err(error)) => {
+                (Kernel::Epoll(Epoll::new(pool)?), format!("epoll, because {}", explain(&error)))
+            }
+            None => (Kernel::Epoll(Epoll::new(pool)?), "epoll, as asked".into()),
+        };
+        Ok(Self {
+            table: Table::default(),
+            backend: if let Kernel::Uring(_) = kernel { Backend::Uring } else { Backend::Epoll },
+            kernel: Some(kernel),
+            timers: BTreeMap::new(),
+            spin: Spin::new(options.spin),
+            process: std::process::id(),
+            description,
+        })
+    }
+
+    pub fn is_shut_down(&self) -> bool {
+        self.kernel.is_none()
+    }
+
+    pub fn submit(&mut self, Op { work, refusal }: Op, owner: Owner) -> OpId {
+        let refusal = refusal.or(self.is_shut_down().then_some(Errno::CANCELED));
+        let id = self.table.insert(work, owner);
+        match (refusal, &self.table.slots[id.key].work) {
+            (Some(errno), _) => _ = self.table.settle(id.key, Err(errno)),
+            (_, work) if work.is_empty() => _ = self.table.settle(id.key, Ok(Value::Count(0))),
+            (_, Work::Timer { at }) => self.timers.extend(at.map(|at| ((at, id.serial), id.key))),
+            _ => self.table.queue(id.key),
+        }
+        id
+    }
+
+    pub fn cancel(&mut self, id: OpId) {
+        let Some(slot) = self.table.get(id) else { return };
+        if matches!(slot.work, Work::Close { .. }) || std::mem::replace(&mut slot.cancelled, true) {
+            return;
+        }
+        match (&slot.work, &mut self.kernel) {
+            (Work::Timer { at }, _) => {
+                at.map(|at| self.timers.remove(&(at, id.serial)));
+                self.table.settle(id.key, Err(Errno::CANCELED));
+            }
+            _ if slot.stage == Stage::Queued => {}
+            (_, Some(Kernel::Uring(uring))) => uring.cancel(id),
+            (_, Some(Kernel::Epoll(epoll))) => epoll.cancel(&mut self.table, id.key),
+            (_, None) => {}
+        }
+    }
+
+    pub fn cancel_all(&mut self, chosen: impl Fn(&Owner) -> bool) {
+        let slots = self.table.slots.iter().filter(|(_, slot)| chosen(&slot.owner));
+        let ids: Vec<_> = slots.map(|(key, _)| self.table.id(key)).collect();
+        ids.into_iter().for_each(|id| self.cancel(id));
+    }
+
+    /// Trades an empty list for the completions so far.
+    pub fn swap_done(&mut self, list: &mut Vec<(Owner, Done)>) {
+        std::mem::swap(&mut self.table.done, list);
+    }
+
+    /// Starts what is queued, and waits up to `timeout` for a completion. It may end early.
+    pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        let (Some(kernel), table) = (&mut self.kernel, &mut self.table) else { return Ok(()) };
+        kernel.start(table)?;
+        let first_timer = self.timers.first_key_value().map(|((at, _), _)| *at);
+        let timeout = match first_timer {
+            _ if kernel.is_busy(table) => Duration::ZERO,
+            Some(at) => at.saturating_duration_since(Instant::now()),
+            None => LONGEST_SLEEP,
+        }
+        .min(timeout.unwrap_or(LONGEST_SLEEP))
+        .min(LONGEST_SLEEP);
+        if timeout.is_zero() || self.spin.is_off() {
+            kernel.collect(table, timeout)?;
+        } else {
+            kernel.wait(table, timeout, &mut self.spin)?;
+        }
+        if let Some(now) = first_timer.map(|_| Instant::now()) {
+            while let Some(due) = self.timers.first_entry().filter(|first| first.key().0 <= now) {
+                table.settle(due.remove(), Ok(Value::Count(0)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Cancels everything, and waits until the kernel has let go of it.
+    pub fn shut_down(&mut self) {
+        // A forked child shares the ring, but the kernel writes only to its parent's memory.
+        if self.is_shut_down() || self.process != std::process::id() {
+            self.kernel = None;
+            return;
+        }
+        self.cancel_all(|_| true);
+        self.spin = Spin::new(Duration::ZERO);
+        let start = Instant::now();
+        while !self.table.slots.is_empty() {
+            let left = LAST_WAIT.saturating_sub(start.elapsed());
+            if left.is_zero() || self.turn(Some(left)).is_err() {
+                // The kernel may still write to this memory, so it can never be used again.
+                std::mem::forget((std::mem::take(&mut self.table.slots), self.kernel.take()));
+            }
+        }
+        self.kernel = None;
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
+
+impl Kernel {
+    fn start(&mut self, table: &mut Table) -> io::Result<()> {
+        match self {
+            Self::Uring(uring) => return uring.start(table),
+            Self::Epoll(epoll) => epoll.start(table),
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self, table: &mut Table, timeout: Duration) -> io::Result<()> {
+        match self {
+            Self::Uring(uring) => uring.collect(table, timeout),
+            Self::Epoll(epoll) => epoll.collect(table, timeout),
+        }
+    }
+
+    /// Whether there is something to do instead of waiting.
+    fn is_busy(&self, table: &Table) -> bool {
+        let behind = matches!(self, Self::Uring(uring) if uring.is_behind());
+        behind || !table.done.is_empty() || !table.queued.is_empty()
+    }
+
+    fn wait(&mut self, table: &mut Table, timeout: Duration, spin: &mut Spin) -> io::Result<()> {
+        // What is ready at once says nothing of how long waits are.
+        self.collect(table, Duration::ZERO)?;
+        if self.is_busy(table) {
+            return Ok(());
+        }
+        let (start, mut polled) = (Instant::now(), Duration::ZERO);
+        let budget = spin.budget(start).min(timeout);
+        while polled < budget && !self.is_busy(table) {
+            // The peer may be waiting for this very CPU.
+            std::thread::yield_now();
+            self.collect(table, Duration::ZERO)?;
+            polled = start.elapsed();
+        }
+        if !self.is_busy(table) {
+            self.collect(table, timeout.saturating_sub(polled))?;
+        }
+        let now = Instant::now();
+        spin.learn(now, if self.is_busy(table) { now - start } else { Duration::MAX }, polled);
+        Ok(())
+    }
+}
+
+fn explain(error: &io::Error) -> String {
+    let cause = match Errno::from_io_error(error) {
+        Some(Errno::PERM | Errno::ACCESS) => {
+            "is denied, by a seccomp filter such as Docker's or by kernel.io_uring_disabled"
+        }
+        Some(Errno::NOMEM) => "has too little locked memory; raise ulimit -l",
+        Some(Errno::NOSYS) => "is not in this kernel, or a seccomp filter hides it",
+        Some(Errno::INVAL) | None => "is older than that of Linux 5.11",
+        Some(_) => "cannot be set up",
+    };
+    format!("io_uring {cause} ({error})")
+}

@@ -1,0 +1,53 @@
+//! Completion I/O for one thread, on io_uring, or on epoll where that is denied or too old.
+//!
+//! An [`Op`] owns its buffers and descriptors until the kernel is done with them, and ends in a
+//! [`Done`]. That goes to a [`Handler`] with the tag that it chose, or to a future. Handlers and
+//! futures share one [`Proactor`], and anything may be dropped at any time.
+//!
+//! ```
+//! use std::os::unix::net::UnixStream;
+//!
+//! use nearwire_proactor::{Fd, Proactor, join};
+//!
+//! let (left, right) = UnixStream::pair()?;
+//! let (left, right) = (Fd::new(left)?, Fd::new(right)?);
+//! let mut proactor = Proactor::new()?;
+//! let io = proactor.handle();
+//! let (written, received) = proactor.block_on(join(io.write_all(&left, "hello"), io.receive(&right)))?;
+//! written?;
+//! assert_eq!(&*received?, b"hello");
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod attempt;
+mod done;
+mod engine;
+mod epoll;
+mod fd;
+mod future;
+mod handler;
+mod op;
+mod options;
+mod pool;
+mod proactor;
+mod spin;
+mod table;
+mod uring;
+mod wake;
+
+pub use bytes::Bytes;
+pub use futures_util::future::{Either, join, join_all, select, select_all};
+
+pub use done::{Done, Stat};
+pub use fd::Fd;
+pub use future::{Handle, Pending};
+pub use handler::{Handler, Io};
+pub use op::{Access, Interest, Op};
+pub use options::{Backend, Options};
+pub use pool::Chunk;
+pub use proactor::Proactor;
+pub use table::OpId;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/proactor.md")]
+struct Manual;

@@ -1,0 +1,160 @@
+//! Each operation as a submission, and what its completion means.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+
+use bytes::Bytes;
+use io_uring::squeue::{Entry, Flags};
+use io_uring::{Probe, opcode, types};
+use rustix::fs::{Statx, StatxFlags};
+
+use super::buffers::GROUP;
+use crate::attempt::{NEW_FILE, NEW_SOCKET, poll_flags, send_flags, stat_flags};
+use crate::done::{Stat, Value};
+use crate::fd::Fd;
+use crate::op::{Interest, Work, at_once};
+use crate::table::Slot;
+
+/// Those that are used. Linux 5.11 has them all, unless they were configured out.
+const OPCODES: [u8; 11] = [
+    opcode::Accept::CODE,
+    opcode::AsyncCancel::CODE,
+    opcode::Close::CODE,
+    opcode::OpenAt::CODE,
+    opcode::PollAdd::CODE,
+    opcode::Read::CODE,
+    opcode::Recv::CODE,
+    opcode::Send::CODE,
+    opcode::SendMsg::CODE,
+    opcode::Statx::CODE,
+    opcode::Writev::CODE,
+];
+
+pub fn are_supported(probe: &Probe) -> bool {
+    OPCODES.iter().all(|&code| probe.is_supported(code))
+}
+
+/// What io_uring keeps for an operation. What the kernel points to is on the heap, and so stays
+/// put when the slot moves.
+#[derive(Default)]
+pub struct Pinned {
+    vectors: Vec<libc::iovec>,
+    header: Vec<libc::msghdr>,
+    stat: Vec<MaybeUninit<Statx>>,
+    /// The kernel has refused the multishot form.
+    pub single: bool,
+    /// The kernel would not wait, so it is tried directly and polled for.
+    pub direct: bool,
+}
+
+fn target(fd: &Fd) -> types::Fd {
+    types::Fd(fd.as_raw_fd())
+}
+
+pub fn poll(fd: &Fd, interest: Interest) -> Entry {
+    opcode::PollAdd::new(target(fd), poll_flags(interest).bits().into()).build()
+}
+
+/// A submission that points only to what the slot owns, or `None` to try the operation directly.
+/// That is so for a connect, which gains nothing, and for a file's sending, since a splice would
+/// go to one of the kernel's threads.
+pub fn build(slot: &mut Slot, multishot: bool, has_buffers: bool) -> Option<Entry> {
+    let Slot { work, pinned, .. } = slot;
+    if pinned.direct {
+        return None;
+    }
+    let multishot = multishot && !pinned.single && work.repeats();
+    let accepted = NEW_SOCKET.bits() as i32;
+    Some(match work {
+        Work::Accept { fd, .. } if multishot => {
+            opcode::AcceptMulti::new(target(fd)).flags(accepted).build()
+        }
+        Work::Accept { fd, .. } => {
+            let (address, len) = (std::ptr::null_mut(), std::ptr::null_mut());
+            opcode::Accept::new(target(fd), address, len).flags(accepted).build()
+        }
+        Work::Receive { .. } if !has_buffers => return None,
+        Work::Receive { fd, .. } if multishot => opcode::RecvMulti::new(target(fd), GROUP).build(),
+        Work::Receive { fd, .. } => opcode::Recv::new(target(fd), std::ptr::null_mut(), 0)
+            .buf_group(GROUP)
+            .build()
+            .flags(Flags::BUFFER_SELECT),
+        Work::Read { fd, buffer, len, offset } => {
+            let space = buffer.spare_capacity_mut()[..*len].as_mut_ptr().cast();
+            match fd.is_socket() {
+                true => opcode::Recv::new(target(fd), space, *len as u32).build(),
+                false => opcode::Read::new(target(fd), space, *len as u32)
+                    .offset(offset.unwrap_or(u64::MAX))
+                    .build(),
+            }
+        }
+        Work::Write { fd, parts, offset, more } => pinned.write(fd, at_once(parts), *offset, *more),
+        Work::Open { path, flags } => opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), path.as_ptr())
+            .flags(flags.bits() as i32)
+            .mode(NEW_FILE.bits())
+            .build(),
+        Work::Stat { fd, path } => {
+            let from = fd.as_ref().map_or(types::Fd(libc::AT_FDCWD), target);
+            pinned.stat = vec![MaybeUninit::zeroed()];
+            opcode::Statx::new(from, path.as_ptr(), pinned.stat.as_mut_ptr().cast())
+                .flags(stat_flags(fd.as_ref()).bits() as i32)
+                .mask(StatxFlags::BASIC_STATS.bits())
+                .build()
+        }
+        Work::Close { fd } => {
+            opcode::Close::new(types::Fd(fd.take()?.try_unwrap().ok()?.into_raw_fd())).build()
+        }
+        Work::Poll { fd, interest } => poll(fd, *interest),
+        Work::Connect { .. } | Work::SendFile { .. } | Work::Timer { .. } => return None,
+    })
+}
+
+impl Pinned {
+    fn write(&mut self, fd: &Fd, parts: &[Bytes], offset: Option<u64>, more: bool) -> Entry {
+        let flags = send_flags(more).bits();
+        if let ([only], true) = (parts, fd.is_socket()) {
+            let len = only.len().min(i32::MAX as usize) as u32;
+            return opcode::Send::new(target(fd), only.as_ptr(), len).flags(flags as i32).build();
+        }
+        let vector = |part: &Bytes| libc::iovec {
+            iov_base: part.as_ptr().cast_mut().cast(),
+            iov_len: part.len(),
+        };
+        self.vectors = parts.iter().map(vector).collect();
+        if !fd.is_socket() {
+            return opcode::Writev::new(target(fd), self.vectors.as_ptr(), parts.len() as u32)
+                .offset(offset.unwrap_or(u64::MAX))
+                .build();
+        }
+        // SAFETY: zeroes are a header with no address and no control data.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (self.vectors.as_mut_ptr(), parts.len() as _);
+        self.header = vec![header];
+        opcode::SendMsg::new(target(fd), self.header.as_ptr()).flags(flags).build()
+    }
+}
+
+/// # Safety
+///
+/// `result` is that of a successful completion of what [`build`] last made for this slot, and is
+/// used once.
+pub unsafe fn value(slot: &mut Slot, result: i32) -> Value {
+    let count = result as usize;
+    match &mut slot.work {
+        Work::Accept { .. } | Work::Open { .. } => {
+            // SAFETY: the result is a new descriptor.
+            Value::Fd(unsafe { OwnedFd::from_raw_fd(result) })
+        }
+        Work::Stat { .. } => {
+            // SAFETY: it was zeroed, which is valid, and the kernel has finished filling it.
+            Value::Stat(Stat::of(unsafe { slot.pinned.stat[0].assume_init_ref() }))
+        }
+        Work::Read { buffer, len, .. } => {
+            // SAFETY: the kernel has filled that many bytes after the end.
+            unsafe { buffer.set_len(buffer.len() + count.min(*len)) };
+            Value::Count(count)
+        }
+        _ => Value::Count(count),
+    }
+}

@@ -1,0 +1,225 @@
+//! The io_uring back end.
+//!
+//! A slot that is not `Queued` has exactly one submission, whose user data is the slot's key. The
+//! slot stays in the table until that submission's last completion, so the kernel never outlasts
+//! the memory or the descriptors that it was given.
+#![allow(unsafe_code)]
+
+mod buffers;
+mod entry;
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use io_uring::types::{SubmitArgs, Timespec};
+use io_uring::{EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
+use rustix::io::Errno;
+
+pub use self::entry::Pinned;
+
+use self::buffers::Buffers;
+use crate::attempt::{attempt, is_passing};
+use crate::done::Value;
+use crate::op::Work;
+use crate::options::Options;
+use crate::pool::Pool;
+use crate::table::{OpId, Stage, Table, is_fruitful};
+
+/// The user data of a cancellation, whose own result says nothing that is needed.
+const IGNORED: u64 = u64::MAX;
+/// The completion queue is this many times the submission queue, for multishot operations.
+const COMPLETIONS: u32 = 8;
+
+pub struct Uring {
+    ring: IoUring,
+    buffers: Option<Buffers>,
+    pool: Rc<Pool>,
+    multishot: bool,
+    deferred: bool,
+    cancels: VecDeque<OpId>,
+    reaped: Vec<cqueue::Entry>,
+}
+
+impl Uring {
+    /// # Safety
+    ///
+    /// Every call must be given the same table. Neither that nor this may be dropped while a slot
+    /// is `Lent`, and nothing else may change or remove such a slot's work.
+    pub unsafe fn new(options: &Options, pool: Rc<Pool>) -> io::Result<Self> {
+        let mut builder = IoUring::builder();
+        builder.setup_cqsize(options.entries * COMPLETIONS).setup_clamp();
+        let mut modern = builder.clone();
+        modern.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().setup_submit_all();
+        let ring = match (!options.basic).then(|| modern.build(options.entries)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => return Err(error),
+            Some(Ok(ring)) => ring,
+            _ => builder.build(options.entries)?,
+        };
+        let (mut probe, has) = (Probe::new(), ring.params());
+        ring.submitter().register_probe(&mut probe)?;
+        if !(has.is_feature_ext_arg() && has.is_feature_nodrop() && entry::are_supported(&probe)) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // A filter may allow the set-up and deny this.
+        ring.submit()?;
+        // SAFETY: the caller keeps it while any slot is lent.
+        let buffers = (!options.basic).then(|| unsafe { Buffers::register(&ring, &pool) }.ok());
+        Ok(Self {
+            deferred: has.is_setup_single_issuer(),
+            multishot: !options.basic,
+            buffers: buffers.flatten(),
+            ring,
+            pool,
+            cancels: VecDeque::new(),
+            reaped: Vec::new(),
+        })
+    }
+
+    pub fn features(&self) -> Vec<&'static str> {
+        let all =
+            [(self.deferred, "deferred task work"), (self.buffers.is_some(), "a buffer ring")];
+        all.into_iter().filter_map(|(has, name)| has.then_some(name)).collect()
+    }
+
+    pub fn cancel(&mut self, id: OpId) {
+        self.cancels.push_back(id);
+    }
+
+    /// Fills the submission queue. What has no room stays queued for the next turn.
+    pub fn start(&mut self, table: &mut Table) -> io::Result<()> {
+        if let Some(buffers) = &mut self.buffers {
+            buffers.refill();
+        }
+        // Submissions are taken in order, so a cancellation cannot meet a later use of its key.
+        while !self.cancels.is_empty() && self.make_room()? {
+            let Some(id) = self.cancels.pop_front() else { break };
+            if table.get(id).is_some_and(|slot| slot.stage != Stage::Queued) {
+                self.push(&opcode::AsyncCancel::new(id.key as u64).build().user_data(IGNORED));
+            }
+        }
+        for _ in 0..table.queued.len() {
+            if !self.make_room()? {
+                break;
+            }
+            let Some(key) = table.queued.pop_front() else { break };
+            self.launch(table, key);
+        }
+        Ok(())
+    }
+
+    /// Whether something could not be submitted yet.
+    pub fn is_behind(&self) -> bool {
+        !self.cancels.is_empty()
+    }
+
+    pub fn collect(&mut self, table: &mut Table, timeout: Duration) -> io::Result<()> {
+        if !timeout.is_zero() || self.needs_entering() {
+            self.enter(timeout)?;
+        }
+        let mut reaped = std::mem::take(&mut self.reaped);
+        reaped.extend(self.ring.completion());
+        for completion in reaped.drain(..).filter(|completion| completion.user_data() != IGNORED) {
+            self.finish(table, &completion);
+        }
+        self.reaped = reaped;
+        Ok(())
+    }
+
+    fn needs_entering(&mut self) -> bool {
+        let queue = self.ring.submission();
+        !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
+    }
+
+    fn enter(&mut self, timeout: Duration) -> io::Result<()> {
+        let (time, wanted) = (Timespec::from(timeout), !timeout.is_zero());
+        let args = SubmitArgs::new().timespec(&time);
+        // Otherwise an idle thread shows as waiting for a disk.
+        let idle = match self.ring.params().is_feature_no_iowait() {
+            true => EnterFlags::NO_IOWAIT,
+            false => EnterFlags::empty(),
+        };
+        let submitter = self.ring.submitter();
+        let Err(error) = submitter.submit_with_args_and_flags(wanted.into(), &args, idle) else {
+            return Ok(());
+        };
+        // The last two ask for completions to be taken first, and the submissions stay queued.
+        match Errno::from_io_error(&error) {
+            Some(Errno::TIME | Errno::INTR | Errno::BUSY | Errno::AGAIN) => Ok(()),
+            _ => Err(error),
+        }
+    }
+
+    fn make_room(&mut self) -> io::Result<bool> {
+        if self.ring.submission().is_full() {
+            self.enter(Duration::ZERO)?;
+        }
+        Ok(!self.ring.submission().is_full())
+    }
+
+    fn push(&mut self, entry: &squeue::Entry) {
+        // SAFETY: the entry points only to what its slot owns, and that outlasts its completion.
+        let pushed = unsafe { self.ring.submission().push(entry) };
+        pushed.expect("room was made for it");
+    }
+
+    fn launch(&mut self, table: &mut Table, key: usize) {
+        let slot = &mut table.slots[key];
+        if slot.cancelled {
+            table.settle(key, Err(Errno::CANCELED));
+            return;
+        }
+        let has_buffers = self.buffers.as_ref().is_some_and(|buffers| buffers.lent > 0);
+        if let Some(entry) = entry::build(slot, self.multishot, has_buffers) {
+            slot.stage = Stage::Lent;
+            return self.push(&entry.user_data(key as u64));
+        }
+        let outcome = match (attempt(&mut slot.work, &self.pool), slot.work.awaits()) {
+            (None, Some((fd, interest))) => {
+                slot.stage = Stage::Parked;
+                return self.push(&entry::poll(fd, interest).user_data(key as u64));
+            }
+            (outcome, _) => outcome.unwrap_or(Err(Errno::AGAIN)),
+        };
+        if table.settle(key, outcome) {
+            table.queue(key);
+        }
+    }
+
+    fn finish(&mut self, table: &mut Table, completion: &cqueue::Entry) {
+        let (key, result) = (completion.user_data() as usize, completion.result());
+        let buffer = cqueue::buffer_select(completion.flags()).zip(self.buffers.as_mut());
+        // SAFETY: the completion names this buffer.
+        let chunk =
+            buffer.map(|(id, buffers)| unsafe { buffers.claim(id, result.max(0) as usize) });
+        let slot = &mut table.slots[key];
+        let outcome = match (result, chunk) {
+            (..0, _) => Err(Errno::from_raw_os_error(-result)),
+            _ if slot.stage == Stage::Parked => return table.queue(key),
+            (_, Some(chunk)) => Ok(Value::Chunk(chunk)),
+            // SAFETY: the slot is lent, so this is the result of what was built for it.
+            (_, None) => Ok(unsafe { entry::value(slot, result) }),
+        };
+        if cqueue::more(completion.flags()) {
+            // Whatever it says, the slot must stay.
+            if slot.work.repeats() && is_fruitful(&outcome) {
+                table.settle(key, outcome);
+            }
+            return;
+        }
+        let (work, pinned) = (&slot.work, &mut slot.pinned);
+        match outcome {
+            Err(Errno::NOBUFS) if matches!(work, Work::Receive { .. }) => {}
+            Err(Errno::AGAIN) if !matches!(work, Work::Close { .. }) => pinned.direct = true,
+            Err(Errno::INVAL) if work.repeats() && !pinned.single => pinned.single = true,
+            Err(errno) if is_passing(work, errno) => {}
+            outcome => {
+                if !table.settle(key, outcome) {
+                    return;
+                }
+            }
+        }
+        table.queue(key);
+    }
+}
