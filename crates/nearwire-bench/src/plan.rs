@@ -24,8 +24,10 @@ pub struct Settings {
     pub only: Vec<String>,
     /// In bytes.
     pub sizes: Vec<usize>,
-    /// Lists by name: `counts`, `slots`, `rates`, `subscribers`.
+    /// Lists by name: `counts`, `slots`, `rates`, `subscribers`, `connections`.
     pub numbers: BTreeMap<&'static str, Vec<u64>>,
+    /// The parts to run, of an experiment that has some.
+    pub parts: Vec<String>,
     /// How long a round measures.
     pub duration: Option<Duration>,
     /// The CPUs of the two sides.
@@ -46,6 +48,8 @@ pub struct Plan<'a> {
     matched: Vec<bool>,
     /// The lists that were given and that no experiment has asked for.
     unread: Vec<&'static str>,
+    /// The names of the experiments' parts.
+    parts: Vec<&'static str>,
 }
 
 impl Settings {
@@ -78,6 +82,7 @@ impl Settings {
             notes,
             matched,
             unread,
+            parts: Vec::new(),
         };
         for experiment in chosen {
             plan.experiment = experiment;
@@ -91,6 +96,13 @@ impl Settings {
             bail!(
                 "--only {word:?} is not a subject of these experiments; give a scheme without a name, or see --list"
             );
+        }
+        if let Some(word) = self
+            .parts
+            .iter()
+            .find(|word| !plan.parts.iter().any(|part| part.eq_ignore_ascii_case(word)))
+        {
+            bail!("--parts {word:?} is not a part of these experiments; see --list");
         }
         ensure!(!plan.groups.is_empty(), "there is nothing to measure\n{}", plan.notes.join("\n"));
         if let Some(name) = plan.unread.first() {
@@ -122,6 +134,18 @@ impl Plan<'_> {
     /// Whether this is the short form, because no experiment was named.
     pub fn is_short(&self) -> bool {
         self.settings.experiments.is_empty()
+    }
+
+    /// Whether this is the only experiment. Among others, the long ones run a few of their groups.
+    pub fn is_alone(&self) -> bool {
+        self.settings.experiments.iter().all(|&other| other == self.experiment)
+    }
+
+    /// Whether this part was chosen, or with no choice, `default`.
+    pub fn has_part(&mut self, part: &'static str, default: bool) -> bool {
+        self.parts.push(part);
+        let chosen = &self.settings.parts;
+        (chosen.is_empty() && default) || chosen.iter().any(|word| word.eq_ignore_ascii_case(part))
     }
 
     /// The chosen sizes, or else these.

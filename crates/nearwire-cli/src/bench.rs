@@ -42,10 +42,16 @@ pub struct Args {
     /// Subscribers in fanout
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1024))]
     subscribers: Vec<u64>,
+    /// Connections in http
+    #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=20_000))]
+    connections: Vec<u64>,
+    /// Only these parts of http; see --list
+    #[arg(long, value_delimiter = ',')]
+    parts: Vec<String>,
     /// Rounds of each subject [default: 10, or fewer where they are long]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_ROUNDS as u64))]
     rounds: Option<u64>,
-    /// How long a round measures, where it is not a count [default: 10ms, or more in paced]
+    /// How long a round measures, where it is not a count [default: 10ms, or more in paced and http]
     #[arg(long, value_name = "TIME", value_parser = time)]
     duration: Option<Duration>,
     /// Add rounds until every ratio's margin is within this, such as 0.5%
@@ -149,12 +155,14 @@ fn measure(args: Args) -> Result<()> {
         ("slots", args.slots),
         ("rates", args.rates),
         ("subscribers", args.subscribers),
+        ("connections", args.connections),
     ];
     let settings = Settings {
         experiments: args.experiments.iter().flat_map(chosen).collect(),
         only: args.only,
         sizes: args.sizes,
         numbers: numbers.into(),
+        parts: args.parts,
         duration: args.duration,
         cpus: args.cpus,
         rounds: Rounds {

@@ -7,6 +7,8 @@ mod ls;
 mod recv;
 mod reply;
 mod send;
+mod serve;
+mod signals;
 mod topic;
 
 use std::io::{self, Write};
@@ -35,6 +37,8 @@ enum Cli {
     Call(call::Args),
     /// Show the live shm:// names and their traffic
     Ls(ls::Args),
+    /// Serve a directory over HTTP or HTTPS
+    Serve(serve::Args),
     /// Measure which mechanism is best on this machine
     Bench(Box<bench::Args>),
     /// Show which schemes work here, and the kernel limits that bind them
@@ -87,6 +91,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
         Cli::Ls(args) => ls::run(&args),
+        Cli::Serve(args) => serve::run(args),
         Cli::Bench(args) => bench::run(*args),
         Cli::Doctor => Ok(io::stdout().write_all(nearwire_bench::doctor::report().as_bytes())?),
         Cli::Completions { shell } => {

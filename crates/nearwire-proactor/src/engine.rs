@@ -105,6 +105,12 @@ impl Engine {
         }
     }
 
+    pub fn gather(&mut self, count: usize, within: Duration) {
+        if let Some(Kernel::Uring(uring)) = &mut self.kernel {
+            uring.gather(count, within);
+        }
+    }
+
     pub fn cancel_all(&mut self, chosen: impl Fn(&Owner) -> bool) {
         let slots = self.table.slots.iter().filter(|(_, slot)| chosen(&slot.owner));
         let ids: Vec<_> = slots.map(|(key, _)| self.table.id(key)).collect();

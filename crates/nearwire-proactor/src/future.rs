@@ -104,6 +104,13 @@ impl Handle {
         }
     }
 
+    /// From now on, has a sleep go on until `count` completions have come, but hold none back for
+    /// longer than `within`. Fewer wake-ups save CPU time, also for the peers that cause them. It
+    /// needs io_uring and Linux 6.12, and otherwise does nothing.
+    pub fn gather(&self, count: usize, within: Duration) {
+        self.0.engine.borrow_mut().gather(count, within);
+    }
+
     /// Has [`Proactor::run`](crate::Proactor::run) return after this turn.
     pub fn stop(&self) {
         self.0.stopped.set(true);

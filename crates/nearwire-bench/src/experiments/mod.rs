@@ -4,6 +4,7 @@
 mod buffer;
 mod bulk;
 mod fanout;
+mod http;
 pub(crate) mod paced;
 pub(crate) mod pingpong;
 pub(crate) mod stream;
@@ -25,6 +26,7 @@ pub const ALL: &[&Experiment] = &[
     &buffer::BUFFER,
     &paced::PACED,
     &fanout::FANOUT,
+    &http::HTTP,
 ];
 
 /// One kind of work.

@@ -63,7 +63,7 @@ impl Table {
     }
 }
 
-const READING: &str = "\"against best\" is a subject's time over the fastest one's: the median of their ratios in each round, with its 95% confidence interval in brackets. Where that holds 1, it is a tie. wait says whether a side spins, sleeps, or with auto, spins while that pays. CPU time counts both sides.";
+const READING: &str = "\"against best\" is a subject's time over the fastest one's: the median of their ratios in each round, with its 95% confidence interval in brackets. Where that holds 1, it is a tie. wait says whether a side spins, sleeps, or with auto, spins while that pays. CPU time counts both sides, unless its experiment says otherwise.";
 
 impl Report {
     /// Has each experiment explain its groups.
@@ -132,6 +132,50 @@ impl Report {
     /// A row for each subject, fastest first.
     pub(crate) fn group(&mut self, group: &Group, columns: &[Column], prominent: bool) {
         self.table(Table { prominent, ..column::table(group, columns) });
+    }
+
+    /// A row for each group, with how many times as fast `ours` is as others. Each column has its
+    /// title, the other subject, and the time that they are compared by.
+    pub(crate) fn against(
+        &mut self,
+        groups: &[&Group],
+        ours: &str,
+        columns: &[(&str, &str, &str)],
+    ) {
+        let cell = |group: &Group, &(_, other, figure): &(&str, &str, &str)| {
+            let times = |name| {
+                Some(
+                    group.series.iter().find(|series| series.subject.name == name)?.figures(figure),
+                )
+            };
+            let ratios = stats::ratios(&times(other)?, &times(ours)?);
+            match stats::verdict(&ratios) {
+                Some(found) => {
+                    Some(format!("{:.2} ({:.2}-{:.2})", found.median, found.low, found.high))
+                }
+                None => stats::median(ratios).map(|only| format!("{only:.2} (unsure)")),
+            }
+        };
+        let mut rows = vec![
+            [""].into_iter()
+                .chain(columns.iter().map(|column| column.0))
+                .map(String::from)
+                .collect(),
+        ];
+        for group in groups {
+            let cells: Vec<_> = columns.iter().map(|column| cell(group, column)).collect();
+            if cells.iter().any(Option::is_some) {
+                let cells = cells.into_iter().map(|cell| cell.unwrap_or("-".into()));
+                rows.push([group.title.clone()].into_iter().chain(cells).collect());
+            }
+        }
+        let others = match columns {
+            [first, rest @ ..] if rest.iter().all(|column| column.1 == first.1) => first.1,
+            _ => "the others",
+        };
+        if rows.len() > 1 {
+            self.table(Table::new(&format!("How many times as fast {ours} is as {others}"), rows));
+        }
     }
 
     pub(crate) fn heat(&mut self, heat: Heat) {

@@ -1,5 +1,6 @@
 //! What runs inside a round's processes.
 
+pub(crate) mod daemon;
 mod exchange;
 mod floor;
 mod memory;

@@ -57,7 +57,7 @@ fn processes(machine: &Machine) -> Vec<(String, String)> {
 #[test]
 fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() {
     let machine = Machine::new();
-    let small = "--sizes 64 --counts 200 --slots 1,4 --rates 10000 --subscribers 3 --rounds 2 --duration 1ms";
+    let small = "--sizes 64 --counts 200 --slots 1,4 --rates 10000 --subscribers 3 --connections 2 --rounds 2 --duration 1ms";
     let table = text(bench(&machine, &format!("all {small} --details --out out")));
     let run = saved(&machine);
     let mut subjects: Vec<_> =
@@ -103,9 +103,13 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
                 figure("ns") > 0.0 && figure("cpu_ns") > 0.0 && figure("messages") >= 1.0,
                 "{series}"
             );
-            assert!(
-                ["switches", "minor_faults", "major_faults"].iter().all(|name| figure(name) >= 0.0)
-            );
+            if series["job"]["experiment"] != "http" {
+                assert!(
+                    ["switches", "minor_faults", "major_faults"]
+                        .iter()
+                        .all(|name| figure(name) >= 0.0)
+                );
+            }
             assert!(round["p50_ns"].as_f64() <= round["max_ns"].as_f64());
         }
     }
@@ -340,4 +344,20 @@ fn it_works_in_a_pid_namespace() {
     unshare.args(["--map-root-user", "--pid", "--fork", "--mount-proc", PROGRAM, "bench"]);
     let table = flat(&text(unshare.args(words.split(' ')).output().unwrap()));
     assert!(table.contains("(1 round)") && !table.contains("failed"), "{table}");
+}
+
+#[test]
+fn http_drives_every_server_with_every_client() {
+    let machine = Machine::new();
+    let words = "http --sizes 20KiB --connections 9 --rounds 1 --duration 1ms --out out";
+    let table = flat(&text(bench(&machine, words)));
+    assert!(
+        !table.contains("Left out") && table.contains("as fast nearwire is as nginx"),
+        "{table}"
+    );
+    let run = saved(&machine);
+    assert_eq!(series(&run).count(), 6 * 6);
+    assert!(series(&run).all(|series| series["rounds"][0]["failed"] == 0.0), "{table}");
+    assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+    assert_fails(&bench(&machine, "http --parts gopher"), 2, "\"gopher\" is not a part");
 }

@@ -38,6 +38,8 @@ pub struct Uring {
     pool: Rc<Pool>,
     multishot: bool,
     deferred: bool,
+    /// How many completions a sleep waits for, and for how many microseconds.
+    gather: (usize, u32),
     cancels: VecDeque<OpId>,
     reaped: Vec<cqueue::Entry>,
 }
@@ -72,6 +74,7 @@ impl Uring {
             buffers: buffers.flatten(),
             ring,
             pool,
+            gather: (1, 0),
             cancels: VecDeque::new(),
             reaped: Vec::new(),
         })
@@ -81,6 +84,12 @@ impl Uring {
         let all =
             [(self.deferred, "deferred task work"), (self.buffers.is_some(), "a buffer ring")];
         all.into_iter().filter_map(|(has, name)| has.then_some(name)).collect()
+    }
+
+    pub fn gather(&mut self, count: usize, within: Duration) {
+        let micros = within.as_micros().min(1_000_000) as u32;
+        let is_possible = self.ring.params().is_feature_min_timeout() && count > 1 && micros > 0;
+        self.gather = if is_possible { (count.min(1024), micros) } else { (1, 0) };
     }
 
     pub fn cancel(&mut self, id: OpId) {
@@ -133,15 +142,22 @@ impl Uring {
     }
 
     fn enter(&mut self, timeout: Duration) -> io::Result<()> {
-        let (time, wanted) = (Timespec::from(timeout), !timeout.is_zero());
-        let args = SubmitArgs::new().timespec(&time);
+        let (wanted, micros) = match self.gather {
+            _ if timeout.is_zero() => (0, 0),
+            (_, micros) if timeout.as_micros() <= micros.into() => (1, 0),
+            // What is submitted now may be done at once, and its owner should go on with it.
+            _ if !self.ring.submission().is_empty() => (1, 0),
+            gather => gather,
+        };
+        let time = Timespec::from(timeout);
+        let args = SubmitArgs::new().min_wait_usec(micros).timespec(&time);
         // Otherwise an idle thread shows as waiting for a disk.
         let idle = match self.ring.params().is_feature_no_iowait() {
             true => EnterFlags::NO_IOWAIT,
             false => EnterFlags::empty(),
         };
         let submitter = self.ring.submitter();
-        let Err(error) = submitter.submit_with_args_and_flags(wanted.into(), &args, idle) else {
+        let Err(error) = submitter.submit_with_args_and_flags(wanted, &args, idle) else {
             return Ok(());
         };
         // The last two ask for completions to be taken first, and the submissions stay queued.

@@ -1,0 +1,36 @@
+//! A static file server for HTTP/1.0, 1.1 and 2, with a thread for each core.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//!
+//! use nearwire_http::{Config, Listen, Server};
+//!
+//! let root = tempfile::tempdir()?;
+//! std::fs::write(root.path().join("index.html"), "hello")?;
+//! let mut config = Config::default();
+//! config.listen = vec![Listen::new("127.0.0.1:0")];
+//! config.hosts[0].root = root.path().into();
+//! let server = Server::start(config)?;
+//!
+//! let (mut client, mut reply) = (std::net::TcpStream::connect(server.addresses()[0])?, String::new());
+//! client.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+//! client.read_to_string(&mut reply)?;
+//! assert!(reply.starts_with("HTTP/1.1 200 OK") && reply.ends_with("hello"));
+//! server.stopper().stop();
+//! server.wait()?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod config;
+mod config_file;
+mod driver;
+mod log;
+mod offline;
+mod protocol;
+mod site;
+
+pub use config::{AccessLog, Cache, Config, Headers, Host, Limits, Listen};
+pub use driver::{Server, Stopper};
+pub use nearwire_proactor::Backend;
+#[doc(hidden)]
+pub use offline::converse;

@@ -1,0 +1,340 @@
+//! HTTP/1.0 and 1.1 on one connection.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
+
+use http::StatusCode;
+use http::header::ETAG;
+use nearwire_net::Outbox;
+use nearwire_proactor::Fd;
+
+use super::{HIGH_WATER, LARGEST_BODY, Phase, Piece, Request, Responder, Response, number};
+use crate::log::Entry;
+
+/// More get 431.
+const MOST_HEADERS: usize = 256;
+/// Beyond this much of requests that wait, the rest is dropped and the connection ends after them.
+const LONGEST_INPUT: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// The client said that this was its last request, and sent nothing after it.
+    Agreed,
+    /// More may be on its way, and closing before that would reset the connection.
+    Abrupt,
+}
+
+pub struct Http1 {
+    header_size: usize,
+    /// Received, and not answered yet.
+    input: Vec<u8>,
+    /// How much of a head that is not whole has been looked at.
+    scanned: usize,
+    /// How much of a request's body is still to come.
+    skip: u64,
+    /// The part of the current response that is not in the outbox yet.
+    body: VecDeque<Piece>,
+    /// The size of all responses so far.
+    produced: u64,
+    /// Log entries, each with where its body starts among those bytes, and its length.
+    unlogged: VecDeque<(Entry, u64, u64)>,
+    /// No request after the next is answered.
+    stopping: bool,
+    input_ended: bool,
+    /// A request waits for earlier responses to go out.
+    stalled: bool,
+    pub ending: Option<Ending>,
+    /// Whether files are left for the owner to send. Otherwise they are read into the outbox.
+    pub leaves_files: bool,
+}
+
+impl Http1 {
+    pub fn new(header_size: usize, leaves_files: bool) -> Self {
+        Self {
+            header_size,
+            input: Vec::new(),
+            scanned: 0,
+            skip: 0,
+            body: VecDeque::new(),
+            produced: 0,
+            unlogged: VecDeque::new(),
+            stopping: false,
+            input_ended: false,
+            stalled: false,
+            ending: None,
+            leaves_files,
+        }
+    }
+
+    /// Takes `received`, and answers what it can while under [`HIGH_WATER`] is unsent. `sent`
+    /// counts the bytes that have gone out. An error is a file that cannot be finished.
+    pub fn advance(
+        &mut self,
+        received: &[u8],
+        outbox: &mut Outbox,
+        sent: u64,
+        site: &mut impl Responder,
+    ) -> io::Result<()> {
+        while self.unlogged.front().is_some_and(|(_, start, len)| start + len <= sent) {
+            self.log_first(sent, site);
+        }
+        let received = if self.input_ended { &[] } else { received };
+        // Most requests come whole, and are read where they are.
+        let mut held = std::mem::take(&mut self.input);
+        let is_held = !held.is_empty();
+        held.extend_from_slice(if is_held { received } else { &[] });
+        let mut rest = if is_held { &held[..] } else { received };
+        loop {
+            self.pour(outbox)?;
+            let skipped = rest.len().min(self.skip.try_into().unwrap_or(usize::MAX));
+            (rest, self.skip) = (&rest[skipped..], self.skip - skipped as u64);
+            // Empty lines may come before a request.
+            rest = &rest[rest.iter().take_while(|byte| b"\r\n".contains(byte)).count()..];
+            self.stalled = !self.body.is_empty() || self.produced - sent >= HIGH_WATER as u64;
+            if self.ending.is_some() || self.stalled || rest.is_empty() {
+                break;
+            }
+            let Some(len) = self.answer(rest, outbox, site) else { break };
+            (rest, self.scanned) = (&rest[len..], 0);
+        }
+        self.input_ended |= rest.len() > LONGEST_INPUT;
+        let idle_at_stop = self.stopping && rest.is_empty() && self.produced > 0;
+        match self.ending {
+            Some(_) if !rest.is_empty() => self.ending = Some(Ending::Abrupt),
+            Some(_) => {}
+            None if idle_at_stop || (self.input_ended && !self.stalled) => {
+                self.ending = Some(Ending::Abrupt);
+            }
+            None if rest.is_empty() => {}
+            None if is_held => {
+                let used = held.len() - rest.len();
+                held.drain(..used);
+                self.input = held;
+            }
+            None => self.input = rest.into(),
+        }
+        Ok(())
+    }
+
+    /// Says that the client sends no more. What it has sent is still answered.
+    pub fn end_input(&mut self) {
+        self.input_ended = true;
+    }
+
+    /// Makes the next request the last, if one has begun or none has come yet.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    /// Answers a request that has taken too long to come. False if none has begun.
+    pub fn time_out(&mut self, outbox: &mut Outbox, site: &mut impl Responder) -> bool {
+        let input = std::mem::take(&mut self.input);
+        if !input.is_empty() {
+            self.reject(StatusCode::REQUEST_TIMEOUT, &input, outbox, site);
+        }
+        !input.is_empty()
+    }
+
+    /// Logs the responses that are cut short.
+    pub fn abandon(&mut self, sent: u64, site: &mut impl Responder) {
+        while !self.unlogged.is_empty() {
+            self.log_first(sent, site);
+        }
+    }
+
+    pub fn phase(&self, sent: u64) -> Phase {
+        match () {
+            () if sent < self.produced => Phase::Sending,
+            () if self.produced == 0 || self.skip > 0 || !self.input.is_empty() => Phase::Asking,
+            () => Phase::Idle,
+        }
+    }
+
+    /// Whether requests wait, so that no more should be received.
+    pub fn is_backed_up(&self) -> bool {
+        self.stalled && !self.input.is_empty()
+    }
+
+    /// Whether all that it will ever send is in the outbox.
+    pub fn is_finished(&self) -> bool {
+        self.ending.is_some() && self.body.is_empty()
+    }
+
+    /// The part of a file that is to be sent once the outbox has been.
+    pub fn file(&self) -> Option<(&Fd, &std::ops::Range<u64>)> {
+        match self.body.front() {
+            Some(Piece::File(fd, range)) if self.leaves_files => Some((fd, range)),
+            _ => None,
+        }
+    }
+
+    pub fn file_sent(&mut self, count: u64) {
+        if let Some(Piece::File(_, range)) = self.body.front_mut() {
+            range.start += count;
+        }
+    }
+
+    fn log_first(&mut self, sent: u64, site: &mut impl Responder) {
+        if let Some((entry, start, len)) = self.unlogged.pop_front() {
+            site.log(entry, sent.saturating_sub(start).min(len));
+        }
+    }
+
+    fn pour(&mut self, outbox: &mut Outbox) -> io::Result<()> {
+        while let Some(piece) = self.body.front_mut() {
+            match piece {
+                _ if piece.len() == 0 => _ = self.body.pop_front(),
+                Piece::File(..) if self.leaves_files => return Ok(()),
+                _ if outbox.len() >= HIGH_WATER => return Ok(()),
+                _ => outbox.share(piece.take(2 * HIGH_WATER)?),
+            }
+        }
+        self.body = VecDeque::new();
+        Ok(())
+    }
+
+    /// Answers the request that `input` starts with, and gives its head's length if that is whole.
+    fn answer(
+        &mut self,
+        input: &[u8],
+        outbox: &mut Outbox,
+        site: &mut impl Responder,
+    ) -> Option<usize> {
+        let (head, is_full) =
+            (&input[..input.len().min(self.header_size)], input.len() >= self.header_size);
+        // A head that comes byte by byte is parsed once for each line.
+        let scanned = std::mem::replace(&mut self.scanned, head.len());
+        if scanned > 0 && !is_full && !head[scanned..].contains(&b'\n') {
+            return None;
+        }
+        let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
+        let mut parsed = httparse::Request::new(&mut []);
+        let status = match parsed.parse_with_uninit_headers(head, &mut headers) {
+            Ok(httparse::Status::Complete(len)) => match self.serve(&parsed, outbox, site) {
+                Ok(()) => return Some(len),
+                Err(status) => status,
+            },
+            Ok(httparse::Status::Partial) if !is_full => return None,
+            Ok(_) if !head.contains(&b'\n') => StatusCode::URI_TOO_LONG,
+            Ok(_) | Err(httparse::Error::TooManyHeaders) => {
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE
+            }
+            Err(httparse::Error::Version) => match names_another_version(head) {
+                Some(true) => StatusCode::HTTP_VERSION_NOT_SUPPORTED,
+                None if !is_full => return None,
+                _ => StatusCode::BAD_REQUEST,
+            },
+            Err(_) => StatusCode::BAD_REQUEST,
+        };
+        self.reject(status, head, outbox, site);
+        Some(input.len())
+    }
+
+    fn reject(
+        &mut self,
+        status: StatusCode,
+        head: &[u8],
+        outbox: &mut Outbox,
+        site: &mut impl Responder,
+    ) {
+        let line = head.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
+        let mut response = site.reject(status, line);
+        if line.starts_with(b"HEAD ") {
+            response.body.clear();
+        }
+        self.ending = Some(Ending::Abrupt);
+        self.send(response, false, outbox);
+    }
+
+    fn serve(
+        &mut self,
+        parsed: &httparse::Request<'_, '_>,
+        outbox: &mut Outbox,
+        site: &mut impl Responder,
+    ) -> Result<(), StatusCode> {
+        let is_old = parsed.version == Some(0);
+        let mut hosts = parsed.headers.iter().filter(|it| it.name.eq_ignore_ascii_case("host"));
+        let authority = match (hosts.next(), hosts.next()) {
+            (Some(host), None) => host.value,
+            (None, _) if is_old => &[],
+            _ => return Err(StatusCode::BAD_REQUEST),
+        };
+        let request = Request {
+            method: parsed.method.unwrap_or_default(),
+            target: parsed.path.unwrap_or_default(),
+            version: if is_old { "HTTP/1.0" } else { "HTTP/1.1" },
+            authority,
+            headers: parsed.headers,
+        };
+        let body = body_len(&request, is_old)?;
+        let is_last = request.lists("connection", "close")
+            || (is_old && !request.lists("connection", "keep-alive"));
+        let response = site.respond(&request);
+        let sheds = response.status == StatusCode::SERVICE_UNAVAILABLE;
+        match body {
+            Some(0) if is_last => self.ending = Some(Ending::Agreed),
+            Some(len) if !(is_last || sheds || self.stopping) => self.skip = len,
+            _ => self.ending = Some(Ending::Abrupt),
+        }
+        self.send(response, is_old, outbox);
+        Ok(())
+    }
+
+    fn send(&mut self, response: Response, is_old: bool, outbox: &mut Outbox) {
+        let Response { status, headers, len, body, entry } = response;
+        let head = outbox.reserve(320);
+        let start = head.len();
+        let put = |head: &mut Vec<u8>, parts: &[&str]| {
+            parts.iter().for_each(|part| head.extend_from_slice(part.as_bytes()));
+        };
+        let reason = status.canonical_reason().unwrap_or_default();
+        put(head, &["HTTP/1.1 ", status.as_str(), " ", reason, "\r\n"]);
+        for (name, value) in &headers {
+            // Some old clients look for names in their usual case.
+            let (name, mut upper) = (if name == ETAG { "ETag" } else { name.as_str() }, true);
+            head.extend(name.bytes().map(|byte| {
+                let is_first = std::mem::replace(&mut upper, byte == b'-');
+                if is_first { byte.to_ascii_uppercase() } else { byte }
+            }));
+            [b": ", value.as_bytes(), b"\r\n"].iter().for_each(|part| head.extend_from_slice(part));
+        }
+        if let Some(len) = len {
+            put(head, &["Content-Length: ", itoa::Buffer::new().format(len), "\r\n"]);
+        }
+        let end = match (self.ending, is_old) {
+            (Some(_), _) => "Connection: close\r\n\r\n",
+            (None, true) => "Connection: keep-alive\r\n\r\n",
+            (None, false) => "\r\n",
+        };
+        put(head, &[end]);
+        let (start, len) =
+            (self.produced + (head.len() - start) as u64, body.iter().map(Piece::len).sum());
+        self.unlogged.extend(entry.map(|entry| (entry, start, len)));
+        (self.produced, self.body) = (start + len, body);
+    }
+}
+
+/// `None` if the body is not to be read, so that nothing after it can be either.
+fn body_len(request: &Request<'_>, is_old: bool) -> Result<Option<u64>, StatusCode> {
+    let len = match (request.header("content-length"), request.header("transfer-encoding")) {
+        (None, None) => return Ok(Some(0)),
+        (Some(len), None) => number(&len).ok_or(StatusCode::BAD_REQUEST)?,
+        (None, Some(coding)) if !is_old && coding.eq_ignore_ascii_case(b"chunked") => {
+            return Ok(None);
+        }
+        (None, Some(_)) if !is_old => return Err(StatusCode::NOT_IMPLEMENTED),
+        _ => return Err(StatusCode::BAD_REQUEST),
+    };
+    if len > LARGEST_BODY {
+        return Err(StatusCode::PAYLOAD_TOO_LARGE);
+    }
+    // A client that waits for 100 Continue may then send its body or not.
+    Ok((len == 0 || request.header("expect").is_none()).then_some(len))
+}
+
+/// `None` if the first line is not whole yet.
+fn names_another_version(head: &[u8]) -> Option<bool> {
+    let line = head[..head.iter().position(|&byte| byte == b'\n')?].trim_ascii_end();
+    Some(matches!(line, [.., b' ', b'H', b'T', b'T', b'P', b'/', b'2'..=b'9', b'.', b'0'..=b'9']))
+}

@@ -1,0 +1,322 @@
+//! HTTP/2 on one connection: the `h2` crate, run over memory.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+
+use h2::server::{Builder, Connection, Handshake, SendResponse};
+use h2::{Reason, RecvStream, SendStream};
+use http::StatusCode;
+use http::header::{CONTENT_LENGTH, HOST};
+use nearwire_net::Outbox;
+use nearwire_proactor::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::{HIGH_WATER, LARGEST_BODY, Phase, Piece, Request, Responder, Response};
+use crate::log::Entry;
+
+const MOST_STREAMS: u32 = 128;
+/// How much of each stream's file is read ahead of the connection.
+const READ_AHEAD: usize = 32 << 10;
+/// A client that sends this much while it takes nothing is cut off.
+const LONGEST_INPUT: usize = 2 << 20;
+
+pub struct Http2 {
+    state: State,
+    pipe: Pipe,
+    /// Requests whose bodies are still coming, with how much has come.
+    asking: Vec<(http::Request<RecvStream>, SendResponse<Bytes>, u64)>,
+    sending: Vec<Stream>,
+    stirred: Arc<Flag>,
+    stopping: bool,
+    /// Goes up with each request and each part of a response, but not with a ping.
+    pub progress: u64,
+}
+
+enum State {
+    Opening(Box<Handshake<Pipe, Bytes>>),
+    Open(Box<Connection<Pipe, Bytes>>),
+    Closed,
+}
+
+struct Stream {
+    stream: SendStream<Bytes>,
+    body: VecDeque<Piece>,
+    sent: u64,
+    entry: Option<Entry>,
+}
+
+impl Http2 {
+    pub fn new(header_size: usize) -> Self {
+        let pipe = Pipe::default();
+        let handshake = Builder::new()
+            .max_concurrent_streams(MOST_STREAMS)
+            // A browser that leaves a page resets all its streams at once.
+            .max_pending_accept_reset_streams(2 * MOST_STREAMS as usize)
+            .max_header_list_size(header_size as u32)
+            .max_send_buffer_size(READ_AHEAD)
+            .handshake(pipe.clone());
+        let (state, (asking, sending, stirred)) =
+            (State::Opening(Box::new(handshake)), Default::default());
+        Self { state, pipe, asking, sending, stirred, stopping: false, progress: 0 }
+    }
+
+    /// Takes `received`, and does all that can be done while the outbox is under [`HIGH_WATER`].
+    pub fn advance(&mut self, received: &[u8], outbox: &mut Outbox, site: &mut impl Responder) {
+        if self.pipe.0.borrow().input.len() > LONGEST_INPUT {
+            self.state = State::Closed;
+        }
+        if self.is_finished() {
+            return;
+        }
+        self.pipe.0.borrow_mut().input.extend(received);
+        std::mem::swap(outbox, &mut self.pipe.0.borrow_mut().output);
+        let waker = Waker::from(Arc::clone(&self.stirred));
+        let context = &mut Context::from_waker(&waker);
+        loop {
+            self.stirred.0.store(false, Ordering::Relaxed);
+            self.accept(context);
+            let asking = std::mem::take(&mut self.asking);
+            asking
+                .into_iter()
+                .for_each(|(asked, reply, len)| self.read(asked, reply, len, context, site));
+            self.sending.retain_mut(|stream| stream.goes_on(context, &mut self.progress, site));
+            if !self.stirred.0.load(Ordering::Relaxed) {
+                break;
+            }
+        }
+        let mut pipe = self.pipe.0.borrow_mut();
+        std::mem::swap(outbox, &mut pipe.output);
+        if pipe.input.is_empty() {
+            pipe.input = VecDeque::new();
+        }
+    }
+
+    pub fn end_input(&mut self) {
+        self.pipe.0.borrow_mut().ended = true;
+    }
+
+    /// Says GOAWAY, and ends after the requests that are under way.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+    }
+
+    /// Says GOAWAY, and ends at once.
+    pub fn time_out(&mut self) {
+        match &mut self.state {
+            State::Open(connection) => connection.abrupt_shutdown(Reason::NO_ERROR),
+            _ => self.state = State::Closed,
+        }
+    }
+
+    pub fn abandon(&mut self, site: &mut impl Responder) {
+        self.sending.drain(..).for_each(|mut stream| stream.log(site));
+    }
+
+    pub fn phase(&self) -> Phase {
+        match &self.state {
+            _ if !self.sending.is_empty() => Phase::Sending,
+            State::Open(_) if self.asking.is_empty() => Phase::Idle,
+            _ => Phase::Asking,
+        }
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        !self.is_finished() && !self.pipe.0.borrow().input.is_empty()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.state, State::Closed)
+    }
+
+    fn accept(&mut self, context: &mut Context<'_>) {
+        if let State::Opening(handshake) = &mut self.state
+            && let Poll::Ready(opened) = Pin::new(handshake).poll(context)
+        {
+            self.state = opened.map_or(State::Closed, |open| State::Open(Box::new(open)));
+        }
+        while let State::Open(connection) = &mut self.state {
+            if std::mem::take(&mut self.stopping) {
+                connection.graceful_shutdown();
+            }
+            match connection.poll_accept(context) {
+                Poll::Ready(Some(Ok((asked, reply)))) => self.asking.push((asked, reply, 0)),
+                Poll::Ready(_) => self.state = State::Closed,
+                Poll::Pending => break,
+            }
+        }
+    }
+
+    /// Discards what has come of a request's body, and answers at its end.
+    fn read(
+        &mut self,
+        mut asked: http::Request<RecvStream>,
+        mut reply: SendResponse<Bytes>,
+        mut len: u64,
+        context: &mut Context<'_>,
+        site: &mut impl Responder,
+    ) {
+        let body = asked.body_mut();
+        while len <= LARGEST_BODY && !body.is_end_stream() {
+            match body.poll_data(context) {
+                Poll::Ready(Some(Ok(data))) => {
+                    len += data.len() as u64;
+                    let _ = body.flow_control().release_capacity(data.len());
+                }
+                Poll::Ready(Some(Err(_))) => return,
+                Poll::Ready(None) => break,
+                Poll::Pending => return self.asking.push((asked, reply, len)),
+            }
+        }
+        let Response { status, headers, len, body, entry } = answer(&asked, len, site);
+        let mut head = http::Response::new(());
+        *head.status_mut() = status;
+        head.headers_mut().reserve(headers.len() + 1);
+        for (name, value) in headers.into_iter().chain(len.map(|len| (CONTENT_LENGTH, len.into())))
+        {
+            head.headers_mut().append(name, value);
+        }
+        self.progress += 1;
+        match reply.send_response(head, body.is_empty()) {
+            Ok(stream) => self.sending.push(Stream { stream, body, sent: 0, entry }),
+            Err(_) => entry.into_iter().for_each(|entry| site.log(entry, 0)),
+        }
+    }
+}
+
+fn answer(asked: &http::Request<RecvStream>, len: u64, site: &mut impl Responder) -> Response {
+    let (method, uri) = (asked.method().as_str(), asked.uri());
+    let target = uri.path_and_query().map_or("", |target| target.as_str());
+    if len > LARGEST_BODY {
+        let line = format!("{method} {target} HTTP/2.0");
+        return site.reject(StatusCode::PAYLOAD_TOO_LARGE, line.as_bytes());
+    }
+    let authority = uri.authority().map(|authority| authority.as_str().as_bytes());
+    let authority = authority.or_else(|| Some(asked.headers().get(HOST)?.as_bytes()));
+    let headers = asked.headers().iter();
+    let headers: Vec<_> = headers
+        .map(|(name, value)| httparse::Header { name: name.as_str(), value: value.as_bytes() })
+        .collect();
+    let authority = authority.unwrap_or_default();
+    site.respond(&Request { method, target, version: "HTTP/2.0", authority, headers: &headers })
+}
+
+impl Stream {
+    /// Sends as much as flow control allows, and says whether any is left.
+    fn goes_on(
+        &mut self,
+        context: &mut Context<'_>,
+        progress: &mut u64,
+        site: &mut impl Responder,
+    ) -> bool {
+        while let Some(piece) = self.body.front_mut() {
+            self.stream.reserve_capacity(piece.len().min(READ_AHEAD as u64) as usize);
+            if self.stream.capacity() == 0 {
+                match self.stream.poll_capacity(context) {
+                    Poll::Pending => return true,
+                    Poll::Ready(Some(Ok(_))) => continue,
+                    Poll::Ready(_) => break,
+                }
+            }
+            let Ok(bytes) = piece.take(self.stream.capacity()) else {
+                self.stream.send_reset(Reason::INTERNAL_ERROR);
+                break;
+            };
+            if piece.len() == 0 {
+                self.body.pop_front();
+            }
+            let len = bytes.len() as u64;
+            if self.stream.send_data(bytes, self.body.is_empty()).is_err() {
+                break;
+            }
+            (self.sent, *progress) = (self.sent + len, *progress + 1);
+        }
+        self.log(site);
+        false
+    }
+
+    fn log(&mut self, site: &mut impl Responder) {
+        self.entry.take().into_iter().for_each(|entry| site.log(entry, self.sent));
+    }
+}
+
+/// Records that `h2` wants to run again.
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// What `h2` takes for its socket. It wakes nobody, since every change is followed by an advance.
+#[derive(Clone, Default)]
+struct Pipe(Rc<RefCell<Buffers>>);
+
+#[derive(Default)]
+struct Buffers {
+    input: VecDeque<u8>,
+    ended: bool,
+    output: Outbox,
+}
+
+impl AsyncRead for Pipe {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Buffers { input, ended, .. } = &mut *self.0.borrow_mut();
+        if input.is_empty() && !*ended {
+            return Poll::Pending;
+        }
+        let first = input.as_slices().0;
+        let len = first.len().min(into.remaining());
+        into.put_slice(&first[..len]);
+        input.drain(..len);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Pipe {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let output = &mut self.0.borrow_mut().output;
+        if output.len() >= HIGH_WATER {
+            return Poll::Pending;
+        }
+        let len = parts.iter().map(|part| part.len()).sum();
+        let tail = output.reserve(len);
+        parts.iter().for_each(|part| tail.extend_from_slice(part));
+        Poll::Ready(Ok(len))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

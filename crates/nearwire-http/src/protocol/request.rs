@@ -1,0 +1,49 @@
+//! A request, in whichever version it came.
+
+use std::borrow::Cow;
+
+use httparse::Header;
+
+pub struct Request<'a> {
+    pub method: &'a str,
+    pub target: &'a str,
+    /// Such as `HTTP/1.1`.
+    pub version: &'static str,
+    /// From `Host` or `:authority`.
+    pub authority: &'a [u8],
+    pub headers: &'a [Header<'a>],
+}
+
+impl<'a> Request<'a> {
+    /// A header's lines, joined as one list.
+    pub fn header(&self, name: &str) -> Option<Cow<'a, [u8]>> {
+        let mut lines = self.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
+        let first = Cow::Borrowed(lines.next()?.value);
+        Some(lines.fold(first, |mut list, next| {
+            list.to_mut().extend(b", ".iter().chain(next.value));
+            list
+        }))
+    }
+
+    pub fn lists(&self, name: &str, word: &str) -> bool {
+        let is_it = |member: &[u8]| member.eq_ignore_ascii_case(word.as_bytes());
+        self.header(name).is_some_and(|list| super::members(&list).any(is_it))
+    }
+}
+
+#[cfg(test)]
+impl Request<'_> {
+    /// Lends a GET with these `Name: value` lines.
+    pub fn with<T>(lines: &str, then: impl FnOnce(&Request<'_>) -> T) -> T {
+        let pairs = lines.lines().map(|line| line.split_once(": ").unwrap());
+        let headers: Vec<_> =
+            pairs.map(|(name, value)| Header { name, value: value.as_bytes() }).collect();
+        then(&Request {
+            method: "GET",
+            target: "/",
+            version: "",
+            authority: b"",
+            headers: &headers,
+        })
+    }
+}

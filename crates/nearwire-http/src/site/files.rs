@@ -1,0 +1,196 @@
+//! Finds files, through one thread's cache.
+//!
+//! A cached file is used only if its path still has its stamp, as seen after the request came.
+//! Every entry also expires, and its path is confined and read anew. That bounds what no stamp
+//! shows: a write through `mmap`, or a directory that has been moved out and linked to.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use nearwire_net::Notice;
+use rustix::io::Errno;
+
+use super::clock::Clock;
+use super::confine;
+use super::file::{File, Stamp, media_type};
+use crate::config::Config;
+use crate::protocol::Piece;
+
+const LIFETIME: Duration = Duration::from_secs(1);
+/// A file that is not kept is read only up to this size. Beyond it, `sendfile` is faster.
+const WORTH_READING: usize = 16 << 10;
+/// About what an entry takes beside its path and contents.
+const OVERHEAD: usize = 512;
+
+pub enum Found {
+    File(Rc<File>),
+    Directory(std::fs::File),
+}
+
+pub struct Files {
+    config: Arc<Config>,
+    /// The identities of private keys.
+    secrets: Vec<(u64, u64)>,
+    /// By the whole path.
+    entries: HashMap<Vec<u8>, Entry>,
+    /// The memory and the descriptors that are left to use.
+    room: [usize; 2],
+    path: Vec<u8>,
+    notice: Notice,
+}
+
+struct Entry {
+    file: Rc<File>,
+    /// One host's root may lie within another's, and allow fewer links.
+    root_len: usize,
+    expires: Instant,
+    /// The last batch in which the stamp was seen.
+    checked: u64,
+    cost: [usize; 2],
+}
+
+impl Files {
+    pub fn new(config: Arc<Config>) -> Self {
+        let keys = config.hosts.iter().filter_map(|host| host.certificate.as_ref());
+        let secrets = keys.filter_map(|(_, key)| Some(Stamp::of(&key.metadata().ok()?).identity));
+        let room = [config.cache.memory, config.cache.descriptors];
+        let room =
+            room.map(|all| if config.cache.enabled { all / config.threads.max(1) } else { 0 });
+        let (secrets, (entries, path, notice)) = (secrets.collect(), Default::default());
+        Self { config, secrets, entries, room, path, notice }
+    }
+
+    /// Looks up the path that `parts` make under `root`.
+    pub fn find(
+        &mut self,
+        root: &Path,
+        parts: &[&[u8]],
+        clock: &Clock,
+    ) -> Result<Found, StatusCode> {
+        let mut path = std::mem::take(&mut self.path);
+        path.clear();
+        path.extend_from_slice(root.as_os_str().as_bytes());
+        parts.iter().for_each(|part| path.extend_from_slice(part));
+        let found = self.cached(root, &path, clock).map(Ok).unwrap_or_else(|| {
+            self.open(root, &path, clock).or_else(|error| match is_exhaustion(&error) {
+                true if self.close_descriptors() => self.open(root, &path, clock),
+                _ => Err(error),
+            })
+        });
+        let found = found.map_err(|error| self.status(&error, &path));
+        self.path = path;
+        found
+    }
+
+    /// What a listing may show of `path`, if anything.
+    pub fn describe(&self, root: &Path, path: &[u8]) -> Option<std::fs::Metadata> {
+        let mut found = Path::new(OsStr::from_bytes(path)).symlink_metadata().ok()?;
+        if found.is_symlink() {
+            found = std::fs::File::from(confine::open(root, path).ok()?).metadata().ok()?;
+        }
+        Some(found).filter(|found| self.is_served(found))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        self.remove(|entry| entry.expires <= now);
+        self.entries.shrink_to(2 * self.entries.len());
+    }
+
+    /// False if it had none.
+    pub fn close_descriptors(&mut self) -> bool {
+        let share = self.config.cache.descriptors / self.config.threads.max(1);
+        self.room[1] < share && self.remove(|entry| entry.cost[1] > 0)
+    }
+
+    fn remove(&mut self, chosen: impl Fn(&Entry) -> bool) -> bool {
+        let removed = self.entries.extract_if(|_, entry| chosen(entry));
+        removed.map(|(_, entry)| entry.refund(&mut self.room)).count() > 0
+    }
+
+    fn is_served(&self, found: &std::fs::Metadata) -> bool {
+        found.is_dir() || (found.is_file() && !self.secrets.contains(&Stamp::of(found).identity))
+    }
+
+    fn cached(&mut self, root: &Path, path: &[u8], clock: &Clock) -> Option<Found> {
+        let entry = self.entries.get_mut(path)?;
+        let stamp = || Path::new(OsStr::from_bytes(path)).metadata().map(|found| Stamp::of(&found));
+        // All the requests of a batch had come before the first of them was looked at.
+        if entry.root_len == root.as_os_str().len()
+            && clock.instant < entry.expires
+            && (entry.checked == clock.batch || stamp().is_ok_and(|now| now == entry.file.stamp))
+        {
+            entry.checked = clock.batch;
+            return Some(Found::File(Rc::clone(&entry.file)));
+        }
+        self.entries.remove(path)?.refund(&mut self.room);
+        None
+    }
+
+    fn open(&mut self, root: &Path, path: &[u8], clock: &Clock) -> io::Result<Found> {
+        let opened = std::fs::File::from(confine::open(root, path)?);
+        let found = opened.metadata()?;
+        if !self.is_served(&found) {
+            return Err(Errno::NOENT.into());
+        }
+        if found.is_dir() {
+            return Ok(Found::Directory(opened));
+        }
+        let small = match &self.config.cache {
+            cache if cache.enabled => cache.largest_file,
+            _ => WORTH_READING,
+        };
+        let kind = media_type(path, &self.config.types);
+        let file = Rc::new(File::load(opened, Stamp::of(&found), small, kind, clock.time)?);
+        let cost = match &file.whole {
+            Piece::Bytes(bytes) => [OVERHEAD + path.len() + bytes.len(), 0],
+            Piece::File(..) => [OVERHEAD + path.len(), 1],
+        };
+        if cost[0] <= self.room[0] && cost[1] <= self.room[1] && file.stamp.is_settled(clock.time) {
+            self.room = [self.room[0] - cost[0], self.room[1] - cost[1]];
+            let (root_len, expires) = (root.as_os_str().len(), clock.instant + LIFETIME);
+            let entry =
+                Entry { file: Rc::clone(&file), root_len, expires, checked: clock.batch, cost };
+            self.entries.insert(path.into(), entry);
+        }
+        Ok(Found::File(file))
+    }
+
+    fn status(&mut self, error: &io::Error, path: &[u8]) -> StatusCode {
+        let status = match Errno::from_io_error(error) {
+            Some(
+                Errno::NOENT
+                | Errno::NOTDIR
+                | Errno::LOOP
+                | Errno::NAMETOOLONG
+                | Errno::NXIO
+                | Errno::ILSEQ,
+            ) => return StatusCode::NOT_FOUND,
+            Some(Errno::ACCESS | Errno::PERM) => return StatusCode::FORBIDDEN,
+            _ if is_exhaustion(error) => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        self.notice.give(format_args!("cannot open {:?}: {error}", OsStr::from_bytes(path)));
+        status
+    }
+}
+
+impl Entry {
+    fn refund(self, room: &mut [usize; 2]) {
+        *room = [room[0] + self.cost[0], room[1] + self.cost[1]];
+    }
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
