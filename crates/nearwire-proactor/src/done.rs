@@ -122,7 +122,7 @@ impl Work {
             Ok(Value::Fd(fd)) => {
                 return Done::Opened(match self {
                     Self::Accept { fd: listener, .. } => Ok(Fd::of_kind(fd, listener.kind())),
-                    _ => Fd::new(fd),
+                    _ => Fd::opened(fd),
                 });
             }
             Ok(Value::Chunk(chunk)) => return Done::Received(Ok(chunk)),

@@ -1,7 +1,7 @@
 //! Starts operations, waits, and gathers their completions, on either back end.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -118,7 +118,7 @@ impl Engine {
     }
 
     /// Trades an empty list for the completions so far.
-    pub fn swap_done(&mut self, list: &mut Vec<(Owner, Done)>) {
+    pub fn swap_done(&mut self, list: &mut VecDeque<(Owner, Done)>) {
         std::mem::swap(&mut self.table.done, list);
     }
 

@@ -49,6 +49,15 @@ impl Fd {
         Ok(Self::of_kind(fd, kind))
     }
 
+    /// For one that was opened with `O_NONBLOCK`, with which io_uring would not wait for a disk.
+    pub(crate) fn opened(fd: OwnedFd) -> io::Result<Self> {
+        let fd = Self::new(fd)?;
+        if fd.kind() == Kind::File {
+            rustix::io::ioctl_fionbio(&fd, false)?;
+        }
+        Ok(fd)
+    }
+
     /// For a descriptor that is non-blocking already.
     pub(crate) fn of_kind(fd: OwnedFd, kind: Kind) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);

@@ -1,6 +1,7 @@
 //! Completions as futures.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -27,7 +28,7 @@ use crate::wake::Bell;
 pub(crate) struct Shared {
     pub engine: RefCell<Engine>,
     pub bell: Arc<Bell>,
-    pub arrivals: RefCell<Vec<Arrival>>,
+    pub arrivals: RefCell<VecDeque<Arrival>>,
     pub retired: RefCell<Vec<u64>>,
     pub stopped: Cell<bool>,
 }
@@ -79,7 +80,7 @@ impl Handle {
 
     /// Tells futures how they ended, when there is no turn left to do so.
     pub(crate) fn deliver_last(&self) {
-        let mut last = Vec::new();
+        let mut last = Default::default();
         self.0.engine.borrow_mut().swap_done(&mut last);
         for (owner, done) in last {
             if let Owner::Future(mailbox) = owner {
@@ -100,7 +101,7 @@ impl Handle {
 
     fn admit(&self, arrival: Arrival) {
         if !self.0.engine.borrow().is_shut_down() {
-            self.0.arrivals.borrow_mut().push(arrival);
+            self.0.arrivals.borrow_mut().push_back(arrival);
         }
     }
 

@@ -1,5 +1,7 @@
 //! Completions by tag.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::task::Waker;
 
 use crate::done::Done;
@@ -27,13 +29,18 @@ pub trait Handler {
 pub struct Io {
     pub(crate) handle: Handle,
     pub(crate) id: u64,
+    pub(crate) is_retired: Rc<Cell<bool>>,
 }
 
 impl Io {
     /// Queues an operation, which starts with the rest of its batch. It ends in exactly one
     /// completion, after any number of others if it repeats.
     pub fn submit(&self, tag: u64, op: Op) -> OpId {
-        self.handle.start(op, Owner::Handler { id: self.id, tag })
+        let id = self.handle.start(op, Owner::Handler { id: self.id, tag });
+        if self.is_retired.get() {
+            self.cancel(id);
+        }
+        id
     }
 
     /// Ends an operation early. Its last completion still comes, with its buffers: either a result
@@ -47,9 +54,12 @@ impl Io {
         self.handle.0.bell.waker(Sleeper::Handler { id: self.id, tag })
     }
 
-    /// Drops this handler after its current call, and cancels its operations.
+    /// Has this handler get nothing more. After this turn it is dropped, and its operations are
+    /// cancelled.
     pub fn retire(&self) {
-        self.handle.0.retired.borrow_mut().push(self.id);
+        if !self.is_retired.replace(true) {
+            self.handle.0.retired.borrow_mut().push(self.id);
+        }
     }
 
     /// The proactor, for futures, further handlers, and stopping.

@@ -1,6 +1,6 @@
 //! The loop, which delivers completions to handlers and futures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::pin::pin;
 use std::rc::Rc;
@@ -32,7 +32,9 @@ pub struct Proactor {
     /// The handlers that have run since their last flush.
     unflushed: Vec<u64>,
     tasks: Slab<(LocalBoxFuture<'static, ()>, Waker)>,
-    batch: Vec<(Owner, Done)>,
+    /// What is left to deliver. Between turns, these hold anything only after a panic.
+    batch: VecDeque<(Owner, Done)>,
+    woken: BTreeSet<Sleeper>,
     main_woken: bool,
 }
 
@@ -54,7 +56,7 @@ impl Proactor {
         let (arrivals, retired, stopped) = Default::default();
         let handle = Handle(Rc::new(Shared { engine, bell, arrivals, retired, stopped }));
         handle.start(Op::poll(&eventfd, Interest::Readable), Owner::Bell);
-        let (handlers, unflushed, tasks, batch) = Default::default();
+        let (handlers, unflushed, tasks, batch, woken) = Default::default();
         Ok(Self {
             handle,
             eventfd,
@@ -63,6 +65,7 @@ impl Proactor {
             unflushed,
             tasks,
             batch,
+            woken,
             main_woken: false,
         })
     }
@@ -108,17 +111,23 @@ impl Proactor {
     /// return early with none.
     pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         let shared = Rc::clone(&self.handle.0);
-        let idle = shared.arrivals.borrow().is_empty()
-            && shared.retired.borrow().is_empty()
-            && shared.bell.fall_asleep();
-        let mut batch = std::mem::take(&mut self.batch);
-        let turned =
-            shared.engine.borrow_mut().turn(if idle { timeout } else { Some(Duration::ZERO) });
-        shared.bell.get_up();
-        turned?;
-        shared.engine.borrow_mut().swap_done(&mut batch);
-        self.dismiss();
-        for (owner, done) in batch.drain(..) {
+        if self.batch.is_empty() {
+            self.dismiss();
+            let is_idle = shared.arrivals.borrow().is_empty()
+                && shared.retired.borrow().is_empty()
+                && self.woken.is_empty()
+                && self.unflushed.is_empty()
+                && shared.bell.fall_asleep();
+            let turned = shared.engine.borrow_mut().turn(if is_idle {
+                timeout
+            } else {
+                Some(Duration::ZERO)
+            });
+            shared.bell.get_up();
+            turned?;
+            shared.engine.borrow_mut().swap_done(&mut self.batch);
+        }
+        while let Some((owner, done)) = self.batch.pop_front() {
             match owner {
                 Owner::Handler { id, tag } => self.call(id, |it, io| it.complete(io, tag, done)),
                 Owner::Future(mailbox) => mailbox.deliver(done),
@@ -128,8 +137,8 @@ impl Proactor {
                 }
             }
         }
-        self.batch = batch;
-        for sleeper in shared.bell.take() {
+        self.woken.append(&mut shared.bell.take());
+        while let Some(sleeper) = self.woken.pop_first() {
             match sleeper {
                 Sleeper::Main => self.main_woken = true,
                 Sleeper::Task(key) => self.poll(key),
@@ -138,14 +147,17 @@ impl Proactor {
                 }
             }
         }
-        shared.arrivals.take().into_iter().for_each(|arrival| self.admit(arrival));
+        let count = shared.arrivals.borrow().len();
+        let arrivals = std::iter::from_fn(|| shared.arrivals.borrow_mut().pop_front());
+        arrivals.take(count).for_each(|arrival| self.admit(arrival));
         while let Some(id) = self.unflushed.pop() {
-            if let Some(seat) = self.handlers.get_mut(&id) {
+            if let Some(seat) = self.handlers.get_mut(&id).filter(|seat| !seat.io.is_retired.get())
+            {
                 seat.unflushed = false;
                 seat.handler.flush(&seat.io);
-                self.dismiss();
             }
         }
+        self.dismiss();
         Ok(())
     }
 
@@ -159,7 +171,8 @@ impl Proactor {
             Arrival::Handler(handler) => {
                 let (id, handle) = (self.next_handler, self.handle.clone());
                 self.next_handler += 1;
-                self.handlers.insert(id, Seat { handler, io: Io { handle, id }, unflushed: false });
+                let io = Io { handle, id, is_retired: Rc::default() };
+                self.handlers.insert(id, Seat { handler, io, unflushed: false });
                 self.call(id, |it, io| it.start(io));
             }
         }
@@ -173,15 +186,12 @@ impl Proactor {
     }
 
     fn call(&mut self, id: u64, call: impl FnOnce(&mut dyn Handler, &Io)) {
-        let Some(seat) = self.handlers.get_mut(&id) else {
-            // It has retired, and a clone of its `Io` may have started something that repeats.
-            return self.handle.0.retired.borrow_mut().push(id);
-        };
+        let seat = self.handlers.get_mut(&id).filter(|seat| !seat.io.is_retired.get());
+        let Some(seat) = seat else { return };
         if !std::mem::replace(&mut seat.unflushed, true) {
             self.unflushed.push(id);
         }
         call(&mut *seat.handler, &seat.io);
-        self.dismiss();
     }
 
     fn dismiss(&mut self) {

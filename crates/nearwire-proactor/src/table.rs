@@ -52,7 +52,7 @@ pub struct Table {
     pub slots: Slab<Slot>,
     /// Operations to start, or to start again.
     pub queued: VecDeque<usize>,
-    pub done: Vec<(Owner, Done)>,
+    pub done: VecDeque<(Owner, Done)>,
     serial: u64,
 }
 
@@ -83,7 +83,7 @@ impl Table {
         let goes_on = slot.work.repeats() && is_fruitful(&outcome);
         let done = slot.work.complete(outcome);
         let owner = if goes_on { slot.owner.clone() } else { self.slots.remove(key).owner };
-        self.done.push((owner, done));
+        self.done.push_back((owner, done));
         goes_on
     }
 }

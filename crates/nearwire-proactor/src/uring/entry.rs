@@ -12,12 +12,12 @@ use rustix::fs::{Statx, StatxFlags};
 use super::buffers::GROUP;
 use crate::attempt::{NEW_FILE, NEW_SOCKET, poll_flags, send_flags, stat_flags};
 use crate::done::{Stat, Value};
-use crate::fd::Fd;
+use crate::fd::{Fd, Kind};
 use crate::op::{Interest, Work, at_once};
 use crate::table::Slot;
 
 /// Those that are used. Linux 5.11 has them all, unless they were configured out.
-const OPCODES: [u8; 11] = [
+const OPCODES: [u8; 12] = [
     opcode::Accept::CODE,
     opcode::AsyncCancel::CODE,
     opcode::Close::CODE,
@@ -28,6 +28,7 @@ const OPCODES: [u8; 11] = [
     opcode::Send::CODE,
     opcode::SendMsg::CODE,
     opcode::Statx::CODE,
+    opcode::Timeout::CODE,
     opcode::Writev::CODE,
 ];
 
@@ -46,6 +47,8 @@ pub struct Pinned {
     pub single: bool,
     /// The kernel would not wait, so it is tried directly and polled for.
     pub direct: bool,
+    /// How often it has paused, if a poll cannot tell when it has room.
+    pub pauses: Option<usize>,
 }
 
 fn target(fd: &Fd) -> types::Fd {
@@ -56,10 +59,20 @@ pub fn poll(fd: &Fd, interest: Interest) -> Entry {
     opcode::PollAdd::new(target(fd), poll_flags(interest).bits().into()).build()
 }
 
+/// A wait that grows with the `count` of those before it.
+pub fn pause(count: usize) -> Entry {
+    const fn millis(count: u32) -> types::Timespec {
+        types::Timespec::new().nsec(count * 1_000_000)
+    }
+    static PAUSES: [types::Timespec; 5] =
+        [millis(1), millis(2), millis(8), millis(30), millis(100)];
+    opcode::Timeout::new(&PAUSES[count.min(PAUSES.len() - 1)]).build()
+}
+
 /// A submission that points only to what the slot owns, or `None` to try the operation directly.
 /// That is so for a connect, which gains nothing, and for a file's sending, since a splice would
 /// go to one of the kernel's threads.
-pub fn build(slot: &mut Slot, multishot: bool, has_buffers: bool) -> Option<Entry> {
+pub fn build(slot: &mut Slot, multishot: bool, buffer_size: Option<u32>) -> Option<Entry> {
     let Slot { work, pinned, .. } = slot;
     if pinned.direct {
         return None;
@@ -74,12 +87,18 @@ pub fn build(slot: &mut Slot, multishot: bool, has_buffers: bool) -> Option<Entr
             let (address, len) = (std::ptr::null_mut(), std::ptr::null_mut());
             opcode::Accept::new(target(fd), address, len).flags(accepted).build()
         }
-        Work::Receive { .. } if !has_buffers => return None,
-        Work::Receive { fd, .. } if multishot => opcode::RecvMulti::new(target(fd), GROUP).build(),
-        Work::Receive { fd, .. } => opcode::Recv::new(target(fd), std::ptr::null_mut(), 0)
-            .buf_group(GROUP)
-            .build()
-            .flags(Flags::BUFFER_SELECT),
+        Work::Receive { .. } if buffer_size.is_none() => return None,
+        // On a Unix socket, some kernels miss a close that comes with the last bytes.
+        Work::Receive { fd, .. } if multishot && fd.kind() == Kind::Tcp => {
+            opcode::RecvMulti::new(target(fd), GROUP).build()
+        }
+        // Before Linux 6.0, a length of 0 does not stand for the whole buffer.
+        Work::Receive { fd, .. } => {
+            opcode::Recv::new(target(fd), std::ptr::null_mut(), buffer_size?)
+                .buf_group(GROUP)
+                .build()
+                .flags(Flags::BUFFER_SELECT)
+        }
         Work::Read { fd, buffer, len, offset } => {
             let space = buffer.spare_capacity_mut()[..*len].as_mut_ptr().cast();
             match fd.is_socket() {

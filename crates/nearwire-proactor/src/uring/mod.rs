@@ -22,7 +22,7 @@ pub use self::entry::Pinned;
 use self::buffers::Buffers;
 use crate::attempt::{attempt, is_passing};
 use crate::done::Value;
-use crate::op::Work;
+use crate::op::{Interest, Work};
 use crate::options::Options;
 use crate::pool::Pool;
 use crate::table::{OpId, Stage, Table, is_fruitful};
@@ -187,14 +187,17 @@ impl Uring {
             return;
         }
         let has_buffers = self.buffers.as_ref().is_some_and(|buffers| buffers.lent > 0);
-        if let Some(entry) = entry::build(slot, self.multishot, has_buffers) {
+        let buffer_size = has_buffers.then_some(self.pool.size as u32);
+        if let Some(entry) = entry::build(slot, self.multishot, buffer_size) {
             slot.stage = Stage::Lent;
             return self.push(&entry.user_data(key as u64));
         }
         let outcome = match (attempt(&mut slot.work, &self.pool), slot.work.awaits()) {
             (None, Some((fd, interest))) => {
                 slot.stage = Stage::Parked;
-                return self.push(&entry::poll(fd, interest).user_data(key as u64));
+                let wait =
+                    slot.pinned.pauses.map_or_else(|| entry::poll(fd, interest), entry::pause);
+                return self.push(&wait.user_data(key as u64));
             }
             (outcome, _) => outcome.unwrap_or(Err(Errno::AGAIN)),
         };
@@ -210,6 +213,16 @@ impl Uring {
         let chunk =
             buffer.map(|(id, buffers)| unsafe { buffers.claim(id, result.max(0) as usize) });
         let slot = &mut table.slots[key];
+        let is_poll = slot.stage == Stage::Parked || matches!(slot.work, Work::Poll { .. });
+        let wants_room = matches!(slot.work.awaits(), Some((_, Interest::Writable)));
+        // Every poll ends at once when the peer has shut its side down, whatever it waits for.
+        let is_empty =
+            result >= 0 && result & i32::from(libc::POLLOUT | libc::POLLERR | libc::POLLHUP) == 0;
+        if is_poll && wants_room && (is_empty || result == -libc::ETIME) {
+            slot.pinned.pauses = Some(slot.pinned.pauses.map_or(0, |count| count + 1));
+            slot.pinned.direct = true;
+            return table.queue(key);
+        }
         let outcome = match (result, chunk) {
             (..0, _) => Err(Errno::from_raw_os_error(-result)),
             _ if slot.stage == Stage::Parked => return table.queue(key),
@@ -224,9 +237,13 @@ impl Uring {
             }
             return;
         }
+        // Otherwise the receive that is first in line could take every buffer in every turn.
+        let is_starved =
+            matches!((&outcome, &slot.work), (Err(Errno::NOBUFS), Work::Receive { .. }));
+        let outcome = if is_starved { attempt(&mut slot.work, &self.pool) } else { Some(outcome) };
+        let Some(outcome) = outcome else { return table.queue(key) };
         let (work, pinned) = (&slot.work, &mut slot.pinned);
         match outcome {
-            Err(Errno::NOBUFS) if matches!(work, Work::Receive { .. }) => {}
             Err(Errno::AGAIN) if !matches!(work, Work::Close { .. }) => pinned.direct = true,
             Err(Errno::INVAL) if work.repeats() && !pinned.single => pinned.single = true,
             Err(errno) if is_passing(work, errno) => {}

@@ -133,10 +133,22 @@ pub fn a_retired_handler_lets_go_of_its_descriptors(options: Options) {
     let mut proactor = Proactor::with(&options).unwrap();
     let ((recorder, io), (socket, mut peer)) = (Recorder::on(&mut proactor), unix_pair());
     io.submit(0, Op::receive_each(&socket));
-    drop(socket);
     glance(&mut proactor);
     io.retire();
+    glance(&mut proactor);
+    io.submit(0, Op::receive_each(&socket));
+    drop(socket);
     peer.set_nonblocking(true).unwrap();
     turn_until(&mut proactor, || matches!(peer.read(&mut [0]), Ok(0)));
     assert!(Rc::strong_count(&recorder.0) == 1 && recorder.0.borrow().done.is_empty());
+}
+
+pub fn a_busy_stream_does_not_starve_another(options: Options) {
+    let mut proactor = Proactor::with(&options.buffers(2, 16)).unwrap();
+    let ((recorder, io), mut pairs) = (Recorder::on(&mut proactor), [tcp_pair(), tcp_pair()]);
+    for (tag, (socket, peer)) in (0..).zip(&mut pairs) {
+        peer.write_all(&[0; 16_000]).unwrap();
+        io.submit(tag, Op::receive_each(socket));
+    }
+    assert!((0..200).any(|_| recorder.next(&mut proactor).0 == 1));
 }

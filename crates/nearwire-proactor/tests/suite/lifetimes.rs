@@ -169,3 +169,23 @@ pub fn a_panic_in_a_task_unwinds_cleanly(options: Options) {
     }));
     assert!(unwound.is_err() && socket.try_unwrap().is_ok());
 }
+
+pub fn a_caught_panic_loses_no_other_completion(options: Options) {
+    struct Fragile;
+    impl Handler for Fragile {
+        fn start(&mut self, io: &Io) {
+            io.submit(0, Op::sleep(Duration::ZERO));
+        }
+
+        fn complete(&mut self, _: &Io, _: u64, _: Done) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    let mut proactor = Proactor::with(&options).unwrap();
+    let (recorder, io) = Recorder::on(&mut proactor);
+    proactor.handle().add(Fragile);
+    glance(&mut proactor);
+    io.submit(7, Op::sleep(Duration::ZERO));
+    assert!(catch_unwind(AssertUnwindSafe(|| glance(&mut proactor))).is_err());
+    assert_eq!(recorder.next(&mut proactor).0, 7);
+}

@@ -42,6 +42,8 @@ on_each_backend![
     operations::a_file_is_sent_up_to_its_end,
     operations::timers_end_in_order_and_never_early,
     operations::the_first_of_several_is_taken_and_the_others_go_on,
+    operations::a_write_to_a_peer_that_has_shut_down_waits_without_spinning,
+    handlers::a_busy_stream_does_not_starve_another,
     handlers::each_handler_gets_its_own_tags,
     handlers::accepts_repeat_until_they_are_cancelled,
     handlers::receives_repeat_in_order_even_while_every_buffer_is_held,
@@ -56,6 +58,7 @@ on_each_backend![
     lifetimes::a_handle_that_outlives_its_proactor_is_cancelled,
     lifetimes::a_descriptor_number_can_be_used_again,
     lifetimes::a_panic_in_a_task_unwinds_cleanly,
+    lifetimes::a_caught_panic_loses_no_other_completion,
 ];
 
 #[test]

@@ -215,3 +215,21 @@ pub fn the_first_of_several_is_taken_and_the_others_go_on(options: Options) {
         assert_eq!(all.iter().filter(got).count(), 2);
     });
 }
+
+pub fn a_write_to_a_peer_that_has_shut_down_waits_without_spinning(options: Options) {
+    let mut proactor = Proactor::with(&options.spin(Duration::ZERO)).unwrap();
+    let ((recorder, io), (socket, mut peer)) = (Recorder::on(&mut proactor), unix_pair());
+    while rustix::io::write(&socket, &[0; 4096]).is_ok() {}
+    peer.shutdown(std::net::Shutdown::Write).unwrap();
+    let file = Fd::new(std::fs::File::open("/proc/self/exe").unwrap()).unwrap();
+    io.submit(0, Op::send_file(&socket, &file, 0, 9));
+    io.submit(0, Op::write_vectored(&socket, vec!["a".into(), "b".into()]));
+    io.submit(0, Op::write(&socket, "c"));
+    io.submit(0, Op::poll(&socket, Interest::Writable));
+    let (start, time) = (Instant::now(), Duration::from_millis(100));
+    let turns =
+        std::iter::from_fn(|| Some(proactor.turn(Some(time.checked_sub(start.elapsed())?))));
+    assert!(turns.count() < 100 && recorder.0.borrow().done.is_empty());
+    assert!(peer.read(&mut vec![0; 16 << 20]).unwrap() > 0);
+    (0..4).for_each(|_| assert!(recorder.next(&mut proactor).1.error().is_none()));
+}
