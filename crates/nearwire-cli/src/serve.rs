@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
-use nearwire_http::{AccessLog, Backend, Config, Host, Listen, Server};
+use nearwire_http::{AccessLog, Backend, Config, Headers, Host, Listen, Server};
 
 use crate::signals::Stops;
 use crate::{Usage, complain};
@@ -14,7 +14,7 @@ pub struct Args {
     /// The directory to serve [default: .]
     dir: Option<PathBuf>,
     /// Where to listen; give it again for more [default: 127.0.0.1:8080]
-    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = nearwire_net::host_and_port)]
     listen: Vec<String>,
     /// [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
@@ -46,13 +46,6 @@ pub struct Args {
     /// Read each file anew for each request, as files written through mmap need
     #[arg(long)]
     no_cache: bool,
-}
-
-pub fn host_and_port(text: &str) -> Result<String, &'static str> {
-    match text.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
-        _ => Err("write HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"),
-    }
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -90,22 +83,24 @@ impl Args {
             }
         }
         // Moving a listener must not take its TLS away.
-        let was_secure = config.listen.iter().all(|listen| listen.tls);
+        let was_secure = config.listen.iter().any(|listen| listen.tls);
         if !self.listen.is_empty() {
             config.listen = self.listen.iter().map(Listen::new).collect();
         }
         if (was_secure || self.cert.is_some()) && config.listen.iter().all(|listen| !listen.tls) {
             config.listen.iter_mut().for_each(|listen| listen.tls = true);
         }
+        let mut headers = Headers::default();
+        for line in &self.header {
+            let (name, value) = line
+                .split_once(':')
+                .with_context(|| format!("write --header {line:?} as 'Name: value'"))?;
+            headers.add(name, value).map_err(anyhow::Error::msg)?;
+        }
         for host in &mut config.hosts {
             host.listing |= self.listing;
             host.fallback = host.fallback.take().or(self.spa.then(|| "index.html".into()));
-            for line in &self.header {
-                let (name, value) = line
-                    .split_once(':')
-                    .with_context(|| format!("write --header {line:?} as 'Name: value'"))?;
-                host.headers.add(name, value).map_err(anyhow::Error::msg)?;
-            }
+            host.headers.replace(&headers);
         }
         config.threads = self.threads.map_or(config.threads, usize::from);
         config.io = self.io.unwrap_or(config.io);

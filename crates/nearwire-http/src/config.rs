@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use http::header::VARY;
 use http::{HeaderName, HeaderValue};
 use nearwire_net::{Certificate, context};
 use nearwire_proactor::Backend;
@@ -66,7 +67,9 @@ pub struct Host {
     pub headers: Headers,
     /// For files whose paths start so. Later ones replace earlier ones.
     pub paths: Vec<(String, Headers)>,
-    pub(crate) certificate: Option<(Certificate, PathBuf)>,
+    pub(crate) certificate: Option<Certificate>,
+    /// The files of its private keys, also of one that has been replaced.
+    pub(crate) keys: Vec<PathBuf>,
 }
 
 /// Where the access log goes.
@@ -112,9 +115,9 @@ pub struct Cache {
     pub descriptors: usize,
 }
 
-/// Response headers. One replaces the server's own of its name.
+/// Response headers. One replaces the server's own of its name, but `Vary` adds to it.
 #[derive(Clone, Debug, Default)]
-pub struct Headers(pub(crate) Vec<(HeaderName, HeaderValue)>);
+pub struct Headers(Vec<(HeaderName, HeaderValue)>);
 
 impl Default for Config {
     fn default() -> Self {
@@ -164,12 +167,14 @@ impl Host {
             headers: Headers::default(),
             paths: Vec::new(),
             certificate: None,
+            keys: Vec::new(),
         }
     }
 
-    /// Reads its certificate chain and key from PEM files. The key's file is never served.
+    /// Reads its certificate chain and key from PEM files. A key under a root is not served.
     pub fn load_certificate(&mut self, chain: &Path, key: &Path) -> io::Result<()> {
-        self.certificate = Some((Certificate::load(chain, key)?, key.into()));
+        self.certificate = Some(Certificate::load(chain, key)?);
+        self.keys.push(std::path::absolute(key)?);
         Ok(())
     }
 
@@ -181,6 +186,16 @@ impl Host {
 }
 
 impl Headers {
+    /// Adds `others`, in the place of any with their names.
+    pub fn replace(&mut self, others: &Self) {
+        others.apply(&mut self.0);
+    }
+
+    pub(crate) fn apply(&self, to: &mut Vec<(HeaderName, HeaderValue)>) {
+        to.retain(|(own, _)| own == VARY || self.0.iter().all(|(name, _)| name != own));
+        to.extend_from_slice(&self.0);
+    }
+
     /// Adds one, or says why it cannot be sent.
     pub fn add(&mut self, name: &str, value: &str) -> Result<(), String> {
         const OWN: [&str; 9] = [

@@ -131,13 +131,7 @@ impl Config {
 
 fn listen(file: &File, table: &Spanned<ListenTable>, top: &Top) -> io::Result<Listen> {
     let ListenTable { ref address, tls, redirect_to_https } = *table.get_ref();
-    let port = address.get_ref().rsplit_once(':').map(|(_, port)| port.parse::<u16>());
-    if !matches!(port, Some(Ok(_))) {
-        return Err(file.error(address, "write an address as HOST:PORT, such as 127.0.0.1:8080"));
-    }
-    if tls && top.host.iter().all(|host| host.get_ref().cert.is_none()) {
-        return Err(file.error(table, "tls needs a [[host]] with a cert and a key"));
-    }
+    nearwire_net::host_and_port(address.get_ref()).map_err(|why| file.error(address, why))?;
     if redirect_to_https && (tls || top.listen.iter().all(|other| !other.get_ref().tls)) {
         return Err(file.error(table, "redirect_to_https needs the tls on another [[listen]]"));
     }

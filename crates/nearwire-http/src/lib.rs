@@ -30,7 +30,8 @@ mod protocol;
 mod site;
 
 pub use config::{AccessLog, Cache, Config, Headers, Host, Limits, Listen};
-pub use driver::{Server, Stopper};
+pub use driver::Server;
+pub use nearwire_net::Stopper;
 pub use nearwire_proactor::Backend;
 #[doc(hidden)]
 pub use offline::converse;

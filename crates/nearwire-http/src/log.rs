@@ -40,6 +40,10 @@ impl Entry {
         Self { text, gap }
     }
 
+    pub fn len(&self) -> usize {
+        self.text.len()
+    }
+
     pub fn finish(self, sent: u64, lines: &mut Vec<u8>) {
         let (before, after) = self.text.split_at(self.gap);
         for part in [before, itoa::Buffer::new().format(sent).as_bytes(), after, b"\n"] {
@@ -120,8 +124,11 @@ impl Writer {
         self.changed.notify_all();
         let waited = self.changed.wait_timeout_while(queue, LAST_WAIT, |queue| !queue.closed);
         let (queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        if queue.dropped > 0 || !queue.closed {
-            Notice::default().give("the access log was not read in time, and lacks lines");
+        let lost = queue.dropped + queue.lines.iter().filter(|&&byte| byte == b'\n').count();
+        if lost > 0 || !queue.closed {
+            Notice::default().give(format_args!(
+                "the access log was not read in time, and lacks {lost} lines or more"
+            ));
         }
     }
 

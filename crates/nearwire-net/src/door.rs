@@ -25,6 +25,18 @@ pub fn raise_descriptor_limit() -> usize {
     getrlimit(Resource::Nofile).current.and_then(|now| now.try_into().ok()).unwrap_or(usize::MAX)
 }
 
+/// Checks that an address has the form that [`bind`] takes.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.into())
+        }
+        _ => Err("write HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"),
+    }
+}
+
 /// Gives `copies` listeners on `HOST:PORT`, among which the kernel spreads connections.
 pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
     let bind = || {

@@ -11,16 +11,19 @@
 mod door;
 mod link;
 mod outbox;
+mod send_queue;
 pub mod settings;
+mod stopper;
 mod tls;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-pub use door::{Door, bind, raise_descriptor_limit};
+pub use door::{Door, bind, host_and_port, raise_descriptor_limit};
 pub use link::Link;
 pub use outbox::Outbox;
+pub use stopper::Stopper;
 pub use tls::{Certificate, Tls, matches_name};
 
 /// Tells the operator of a trouble on standard error, at most once in 10 s.

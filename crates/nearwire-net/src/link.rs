@@ -101,6 +101,11 @@ impl Link {
         self.sent
     }
 
+    /// How many of those it has not delivered yet. This is a system call.
+    pub fn undelivered(&self) -> usize {
+        crate::send_queue::len(&self.socket)
+    }
+
     /// Whether a write is under way. Right after a flush, that is whether anything is unsent.
     pub fn is_writing(&self) -> bool {
         self.writing.is_some()

@@ -56,6 +56,8 @@ pub struct Connection {
     /// When it last got on, or began a request.
     since: Instant,
     progress: u64,
+    /// What the kernel had taken and had not delivered, at the last look.
+    delivery: (u64, usize),
 }
 
 impl Connection {
@@ -73,6 +75,7 @@ impl Connection {
             phase: Phase::Asking,
             since: site.clock.instant,
             progress: 0,
+            delivery: (0, 0),
         }
     }
 
@@ -171,7 +174,7 @@ impl Connection {
         let socket = &self.link.socket;
         match self.reading {
             Reading::Each(op) if self.is_eager => io.cancel(op),
-            Reading::No if is_backed_up || self.is_agreed() => {}
+            Reading::No if is_backed_up || (self.is_agreed() && !self.is_lingering) => {}
             // Many connections carry one request, and would only have to cancel.
             Reading::No if self.is_eager || progress == 0 => {
                 self.reading = Reading::Once(io.submit(self.tag, Op::receive(socket)));
@@ -210,7 +213,9 @@ impl Connection {
     /// Closing while the client still sends would reset the connection, and with it the end of the
     /// last response.
     fn linger(&mut self, now: Instant) -> Result<(), Over> {
-        if self.is_agreed() || self.reading == Reading::Ended {
+        let has_unread = || rustix::io::ioctl_fionread(&self.link.socket).is_ok_and(|len| len > 0);
+        let is_clean = self.is_agreed() && !self.is_lingering && !has_unread();
+        if is_clean || self.reading == Reading::Ended {
             return Err(Over);
         }
         if !std::mem::replace(&mut self.is_lingering, true) {
@@ -221,10 +226,23 @@ impl Connection {
         Ok(())
     }
 
+    /// A slow client can take a long time over what the kernel holds, with no completion to show it.
+    pub fn watch_delivery(&mut self, now: Instant) {
+        let matters = self.phase == Phase::Sending
+            || self.link.is_writing()
+            || self.is_lingering
+            || self.is_stopping;
+        let delivery = (self.link.sent(), if matters { self.link.undelivered() } else { 0 });
+        if std::mem::replace(&mut self.delivery, delivery) != delivery && delivery.1 > 0 {
+            self.since = now;
+        }
+    }
+
     /// Whether it has waited for longer than it may.
     pub fn is_late(&self, site: &Site) -> bool {
         let limits = &site.config.limits;
         let allowed = match self.phase {
+            _ if self.delivery.1 > 0 => limits.send_timeout,
             _ if self.is_lingering || self.is_broken || self.client.refused => BRIEF,
             Phase::Sending => limits.send_timeout,
             _ if self.link.is_writing() => limits.send_timeout,
@@ -257,8 +275,9 @@ impl Connection {
     /// Ends after the requests that have begun.
     pub fn stop(&mut self, site: &mut Site) -> Result<(), Over> {
         self.is_stopping = true;
+        let is_delivered = || !self.link.is_writing() && self.link.undelivered() == 0;
         match &mut self.protocol {
-            Protocol::One(_) if self.phase == Phase::Idle => return Err(Over),
+            Protocol::One(_) if self.phase == Phase::Idle && is_delivered() => return Err(Over),
             Protocol::One(one) => one.stop(),
             Protocol::Two(two) => two.stop(),
         }

@@ -6,12 +6,11 @@ mod worker;
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::task::Waker;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_net::{Door, Tls, context};
+use nearwire_net::{Door, Stopper, Tls, context};
 use nearwire_proactor::{Options, Proactor};
 
 use self::worker::{Common, Entrance, REFUSAL, Worker};
@@ -25,32 +24,6 @@ pub struct Server {
     threads: Vec<JoinHandle<io::Result<()>>>,
     addresses: Vec<SocketAddr>,
     backend: String,
-}
-
-/// Stops a server from any thread.
-#[derive(Clone, Default)]
-pub struct Stopper(Arc<Mutex<(usize, Vec<Waker>)>>);
-
-impl Stopper {
-    /// Closes the listeners, and lets responses finish within `stop_timeout`. Called again, it cuts
-    /// them short.
-    pub fn stop(&self) {
-        let (count, wakers) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *count += 1;
-        wakers.iter().for_each(Waker::wake_by_ref);
-    }
-
-    fn count(&self) -> usize {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).0
-    }
-
-    fn register(&self, waker: Waker) {
-        let (count, wakers) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if *count > 0 {
-            waker.wake_by_ref();
-        }
-        wakers.push(waker);
-    }
 }
 
 impl Server {
@@ -168,7 +141,7 @@ fn check(config: &mut Config) -> io::Result<Option<Tls>> {
     for host in &mut config.hosts {
         host.check_root()?;
         host.root = std::path::absolute(&host.root)?.components().collect();
-        let Some((certificate, _)) = &host.certificate else { continue };
+        let Some(certificate) = &host.certificate else { continue };
         named.extend(host.names.iter().map(|name| (name.clone(), certificate.clone())));
         if default.is_none() || host.names.is_empty() {
             default = Some(certificate.clone());
@@ -176,7 +149,9 @@ fn check(config: &mut Config) -> io::Result<Option<Tls>> {
     }
     named.sort_by_key(|(name, _)| (name.starts_with('*'), std::cmp::Reverse(name.len())));
     match default {
-        None if config.listen.iter().any(|listen| listen.tls) => invalid("TLS needs a certificate"),
+        None if config.listen.iter().any(|listen| listen.tls) => invalid(
+            "a listener with tls needs a [[host]] with a cert and a key, or --cert and --key",
+        ),
         None => Ok(None),
         Some(default) => Tls::new(named, default, &["h2", "http/1.1", "http/1.0"]).map(Some),
     }

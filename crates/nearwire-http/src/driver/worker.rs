@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use nearwire_net::{Door, Link, Notice, Tls};
+use nearwire_net::{Door, Link, Notice, Stopper, Tls};
 use nearwire_proactor::{Done, Fd, Handler, Io, Op};
 use slab::Slab;
 
-use super::Stopper;
 use super::connection::{Connection, Over};
 use super::crowd::Crowd;
 use crate::log::Writer;
@@ -227,6 +226,7 @@ impl Worker {
             }
             return self.keys(|_| true).into_iter().for_each(|key| self.close(io, key));
         }
+        self.connections.iter_mut().for_each(|(_, seat)| seat.connection.watch_delivery(now));
         for key in self.keys(|it| it.is_late(&self.site)) {
             let result = self.connections[key].connection.time_out(&mut self.site);
             self.settle(io, key, result);

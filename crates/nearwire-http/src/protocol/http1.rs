@@ -39,6 +39,7 @@ pub struct Http1 {
     produced: u64,
     /// Log entries, each with where its body starts among those bytes, and its length.
     unlogged: VecDeque<(Entry, u64, u64)>,
+    unlogged_bytes: usize,
     /// No request after the next is answered.
     stopping: bool,
     input_ended: bool,
@@ -59,6 +60,7 @@ impl Http1 {
             body: VecDeque::new(),
             produced: 0,
             unlogged: VecDeque::new(),
+            unlogged_bytes: 0,
             stopping: false,
             input_ended: false,
             stalled: false,
@@ -91,7 +93,8 @@ impl Http1 {
             (rest, self.skip) = (&rest[skipped..], self.skip - skipped as u64);
             // Empty lines may come before a request.
             rest = &rest[rest.iter().take_while(|byte| b"\r\n".contains(byte)).count()..];
-            self.stalled = !self.body.is_empty() || self.produced - sent >= HIGH_WATER as u64;
+            let held = self.produced - sent + self.unlogged_bytes as u64;
+            self.stalled = !self.body.is_empty() || held >= HIGH_WATER as u64;
             if self.ending.is_some() || self.stalled || rest.is_empty() {
                 break;
             }
@@ -177,6 +180,7 @@ impl Http1 {
 
     fn log_first(&mut self, sent: u64, site: &mut impl Responder) {
         if let Some((entry, start, len)) = self.unlogged.pop_front() {
+            self.unlogged_bytes -= entry.len();
             site.log(entry, sent.saturating_sub(start).min(len));
         }
     }
@@ -310,6 +314,7 @@ impl Http1 {
         put(head, &[end]);
         let (start, len) =
             (self.produced + (head.len() - start) as u64, body.iter().map(Piece::len).sum());
+        self.unlogged_bytes += entry.as_ref().map_or(0, Entry::len);
         self.unlogged.extend(entry.map(|entry| (entry, start, len)));
         (self.produced, self.body) = (start + len, body);
     }

@@ -23,6 +23,8 @@ use crate::log::Entry;
 const MOST_STREAMS: u32 = 128;
 /// How much of each stream's file is read ahead of the connection.
 const READ_AHEAD: usize = 32 << 10;
+/// Further requests wait while the responses under way hold this much memory.
+const MOST_HELD: u64 = 4 << 20;
 /// A client that sends this much while it takes nothing is cut off.
 const LONGEST_INPUT: usize = 2 << 20;
 
@@ -32,6 +34,7 @@ pub struct Http2 {
     /// Requests whose bodies are still coming, with how much has come.
     asking: Vec<(http::Request<RecvStream>, SendResponse<Bytes>, u64)>,
     sending: Vec<Stream>,
+    held: u64,
     stirred: Arc<Flag>,
     stopping: bool,
     /// Goes up with each request and each part of a response, but not with a ping.
@@ -47,6 +50,8 @@ enum State {
 struct Stream {
     stream: SendStream<Bytes>,
     body: VecDeque<Piece>,
+    /// Its share of what is held.
+    held: u64,
     sent: u64,
     entry: Option<Entry>,
 }
@@ -63,7 +68,7 @@ impl Http2 {
             .handshake(pipe.clone());
         let (state, (asking, sending, stirred)) =
             (State::Opening(Box::new(handshake)), Default::default());
-        Self { state, pipe, asking, sending, stirred, stopping: false, progress: 0 }
+        Self { state, pipe, asking, sending, held: 0, stirred, stopping: false, progress: 0 }
     }
 
     /// Takes `received`, and does all that can be done while the outbox is under [`HIGH_WATER`].
@@ -86,7 +91,12 @@ impl Http2 {
                 .into_iter()
                 .for_each(|(asked, reply, len)| self.read(asked, reply, len, context, site));
             self.sending.retain_mut(|stream| stream.goes_on(context, &mut self.progress, site));
-            if !self.stirred.0.load(Ordering::Relaxed) {
+            let held = std::mem::replace(
+                &mut self.held,
+                self.sending.iter().map(|stream| stream.held).sum(),
+            );
+            let has_room = held >= MOST_HELD && self.held < MOST_HELD;
+            if !self.stirred.0.load(Ordering::Relaxed) && !has_room {
                 break;
             }
         }
@@ -173,7 +183,16 @@ impl Http2 {
                 Poll::Pending => return self.asking.push((asked, reply, len)),
             }
         }
+        if self.held >= MOST_HELD {
+            if reply.poll_reset(context).is_ready() {
+                return;
+            }
+            return self.asking.push((asked, reply, len));
+        }
         let Response { status, headers, len, body, entry } = answer(&asked, len, site);
+        let held =
+            body.iter().filter(|piece| matches!(piece, Piece::Bytes(_))).map(Piece::len).sum();
+        self.held += held;
         let mut head = http::Response::new(());
         *head.status_mut() = status;
         head.headers_mut().reserve(headers.len() + 1);
@@ -183,7 +202,7 @@ impl Http2 {
         }
         self.progress += 1;
         match reply.send_response(head, body.is_empty()) {
-            Ok(stream) => self.sending.push(Stream { stream, body, sent: 0, entry }),
+            Ok(stream) => self.sending.push(Stream { stream, body, held, sent: 0, entry }),
             Err(_) => entry.into_iter().for_each(|entry| site.log(entry, 0)),
         }
     }

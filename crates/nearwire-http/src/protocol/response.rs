@@ -8,7 +8,6 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderName, HeaderValue, StatusCode};
 use nearwire_proactor::{Bytes, Fd};
 
-use crate::config::Headers;
 use crate::log::Entry;
 
 pub struct Response {
@@ -51,11 +50,6 @@ impl Response {
         self.len = Some(self.len.unwrap_or(0) + piece.len());
         self.body.extend((piece.len() > 0).then_some(piece));
         self
-    }
-
-    pub fn apply(&mut self, Headers(given): &Headers) {
-        self.headers.retain(|(own, _)| given.iter().all(|(name, _)| name != own));
-        self.headers.extend_from_slice(given);
     }
 }
 

@@ -21,7 +21,10 @@ pub fn open(root: &Path, path: &[u8]) -> io::Result<OwnedFd> {
         Err(Errno::LOOP | Errno::NOSYS | Errno::PERM | Errno::AGAIN) => {}
         opened => return Ok(opened?),
     }
-    let (root, real) = (root.canonicalize()?, Path::new(OsStr::from_bytes(path)).canonicalize()?);
+    // The root may be a link that is being switched, so it is followed only once.
+    let (rest, root) = (&path[root.as_os_str().len()..], root.canonicalize()?);
+    let real = Path::new(OsStr::from_bytes(&[root.as_os_str().as_bytes(), rest].concat()))
+        .canonicalize()?;
     let mut names = real.strip_prefix(&root).map_err(|_| Errno::NOENT)?.iter();
     let last = names.next_back().unwrap_or(OsStr::new("."));
     // A link that has appeared since then fails here, instead of being followed.

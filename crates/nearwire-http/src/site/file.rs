@@ -116,7 +116,9 @@ pub fn extension(path: &[u8]) -> Option<&str> {
 
 pub fn media_type(path: &[u8], given: &BTreeMap<String, HeaderValue>) -> HeaderValue {
     let extension = extension(path).unwrap_or_default().to_ascii_lowercase();
-    match (given.get(&extension), mime_guess::from_ext(&extension).first_raw()) {
+    // RFC 9239 has replaced the type that the table has for modules.
+    let listed = if ["mjs", "cjs"].contains(&&*extension) { "js" } else { &extension };
+    match (given.get(&extension), mime_guess::from_ext(listed).first_raw()) {
         (Some(given), _) => given.clone(),
         // XML names its own encoding.
         (_, Some(known)) if known.starts_with("text/") && known != "text/xml" => {

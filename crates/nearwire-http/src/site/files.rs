@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -36,8 +36,8 @@ pub enum Found {
 
 pub struct Files {
     config: Arc<Config>,
-    /// The identities of private keys.
-    secrets: Vec<(u64, u64)>,
+    /// Private keys that lie under a root. A renewal puts another file there.
+    exposed: Vec<PathBuf>,
     /// By the whole path.
     entries: HashMap<Vec<u8>, Entry>,
     /// The memory and the descriptors that are left to use.
@@ -58,13 +58,18 @@ struct Entry {
 
 impl Files {
     pub fn new(config: Arc<Config>) -> Self {
-        let keys = config.hosts.iter().filter_map(|host| host.certificate.as_ref());
-        let secrets = keys.filter_map(|(_, key)| Some(Stamp::of(&key.metadata().ok()?).identity));
+        let keys = config.hosts.iter().flat_map(|host| &host.keys);
+        let roots: Vec<_> =
+            config.hosts.iter().filter_map(|host| host.root.canonicalize().ok()).collect();
+        let is_under_root = |key: &&PathBuf| {
+            key.canonicalize().is_ok_and(|real| roots.iter().any(|root| real.starts_with(root)))
+        };
+        let exposed = keys.filter(is_under_root).cloned().collect();
         let room = [config.cache.memory, config.cache.descriptors];
         let room =
             room.map(|all| if config.cache.enabled { all / config.threads.max(1) } else { 0 });
-        let (secrets, (entries, path, notice)) = (secrets.collect(), Default::default());
-        Self { config, secrets, entries, room, path, notice }
+        let (entries, path, notice) = Default::default();
+        Self { config, exposed, entries, room, path, notice }
     }
 
     /// Looks up the path that `parts` make under `root`.
@@ -119,7 +124,9 @@ impl Files {
     }
 
     fn is_served(&self, found: &std::fs::Metadata) -> bool {
-        found.is_dir() || (found.is_file() && !self.secrets.contains(&Stamp::of(found).identity))
+        let mut secrets = self.exposed.iter().filter_map(|key| identity(key));
+        found.is_dir()
+            || (found.is_file() && secrets.all(|secret| secret != Stamp::of(found).identity))
     }
 
     fn cached(&mut self, root: &Path, path: &[u8], clock: &Clock) -> Option<Found> {
@@ -189,6 +196,10 @@ impl Entry {
     fn refund(self, room: &mut [usize; 2]) {
         *room = [room[0] + self.cost[0], room[1] + self.cost[1]];
     }
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    Some(Stamp::of(&path.metadata().ok()?).identity)
 }
 
 fn is_exhaustion(error: &io::Error) -> bool {

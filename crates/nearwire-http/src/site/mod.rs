@@ -62,10 +62,10 @@ impl Responder for Visit<'_> {
                 .and_then(|target| lookup.route(&target, self.1.redirect))
                 .unwrap_or_else(|status| lookup.failure(status)),
         };
-        response.apply(&host.headers);
+        host.headers.apply(&mut response.headers);
         if let Some(path) = lookup.served.filter(|_| response.status.as_u16() < 400) {
             let rules = host.paths.iter().filter(|(prefix, _)| path.starts_with(prefix.as_bytes()));
-            rules.for_each(|(_, headers)| response.apply(headers));
+            rules.for_each(|(_, headers)| headers.apply(&mut response.headers));
         }
         if request.method == "HEAD" {
             response.body.clear();
