@@ -21,6 +21,9 @@ pub struct Job {
     pub variant: String,
     /// What is measured, such as an unnamed address.
     pub subject: String,
+    /// Where a subject is that is running already. It may hold credentials, and is not saved.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub address: String,
     /// The bytes in each message, at least 4.
     pub size: usize,
     /// The experiment's other settings, such as `slots`.

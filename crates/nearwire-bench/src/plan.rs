@@ -28,6 +28,8 @@ pub struct Settings {
     pub numbers: BTreeMap<&'static str, Vec<u64>>,
     /// The parts to run, of an experiment that has some.
     pub parts: Vec<String>,
+    /// Brokers that are running already, with workers that echo.
+    pub brokers: Vec<Address>,
     /// How long a round measures.
     pub duration: Option<Duration>,
     /// The CPUs of the two sides.
@@ -71,6 +73,7 @@ impl Settings {
             .iter()
             .filter(|(_, list)| !list.is_empty())
             .map(|(&name, _)| name)
+            .chain((!self.brokers.is_empty()).then_some("broker"))
             .collect();
         let matched = vec![false; self.only.len()];
         let mut plan = Plan {
@@ -146,6 +149,12 @@ impl Plan<'_> {
         self.parts.push(part);
         let chosen = &self.settings.parts;
         (chosen.is_empty() && default) || chosen.iter().any(|word| word.eq_ignore_ascii_case(part))
+    }
+
+    /// The brokers that the user has started.
+    pub fn brokers(&mut self) -> Vec<Address> {
+        self.unread.retain(|&unread| unread != "broker");
+        self.settings.brokers.clone()
     }
 
     /// The chosen sizes, or else these.
@@ -245,7 +254,11 @@ impl Plan<'_> {
             }
             match subject.fitted(job.size) {
                 Ok(subject) => series.push(Series {
-                    job: Job { subject: subject.name.clone(), ..job.clone() },
+                    job: Job {
+                        subject: subject.name.clone(),
+                        address: subject.address.clone(),
+                        ..job.clone()
+                    },
                     subject,
                     ..Series::default()
                 }),

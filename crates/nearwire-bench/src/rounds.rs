@@ -40,7 +40,9 @@ pub fn alternate_all(groups: &mut [Group], rounds: &Rounds) -> Result<bool> {
         ProgressBar::new(groups.iter().map(|group| (group.series.len() * ROUNDS) as u64).sum());
     bar.set_style(ProgressStyle::with_template("{bar:30} {percent:>3}% {elapsed:>3}  {wide_msg}")?);
     let alone = groups.windows(2).all(|pair| pair[0].job().experiment == pair[1].job().experiment);
+    let mut rabbit: Option<Result<experiments::broker::Rabbit>> = None;
     let finished = groups.iter_mut().try_for_each(|group| {
+        experiments::broker::prepare(group, &mut rabbit);
         let end = bar.position() + (group.series.len() * ROUNDS) as u64;
         let measured = alternate(group, rounds, alone, &launcher, &|series| {
             bar.set_message(format!(
@@ -54,6 +56,10 @@ pub fn alternate_all(groups: &mut [Group], rounds: &Rounds) -> Result<bool> {
         measured
     });
     bar.finish_and_clear();
+    groups
+        .iter_mut()
+        .flat_map(|group| &mut group.series)
+        .for_each(|series| series.job.address.clear());
     Ok(finished.is_ok())
 }
 

@@ -26,6 +26,9 @@ pub struct Subject {
     pub twin: usize,
     /// The end of its name, if that was added so that it can carry its size.
     pub fitting: String,
+    /// Where it is or is to be, if the plan says.
+    #[serde(skip)]
+    pub address: String,
     /// The program that has its worker, if that is not this one.
     #[serde(skip)]
     pub program: Option<PathBuf>,

@@ -39,19 +39,22 @@ pub struct Args {
     /// Messages a second in paced
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1_000_000_000))]
     rates: Vec<u64>,
-    /// Subscribers in fanout
+    /// Subscribers in fanout and broker
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1024))]
     subscribers: Vec<u64>,
-    /// Connections in http
+    /// Connections in http and broker
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=20_000))]
     connections: Vec<u64>,
-    /// Only these parts of http; see --list
+    /// Only these parts of http and broker; see --list
     #[arg(long, value_delimiter = ',')]
     parts: Vec<String>,
+    /// In broker, call this one instead, whose workers run `nearwire reply ADDRESS --echo`
+    #[arg(long, value_name = "ADDRESS")]
+    broker: Vec<String>,
     /// Rounds of each subject [default: 10, or fewer where they are long]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_ROUNDS as u64))]
     rounds: Option<u64>,
-    /// How long a round measures, where it is not a count [default: 10ms, or more in paced and http]
+    /// How long a round measures, where it is not a count [default: 10ms, or more in paced, http and broker]
     #[arg(long, value_name = "TIME", value_parser = time)]
     duration: Option<Duration>,
     /// Add rounds until every ratio's margin is within this, such as 0.5%
@@ -163,6 +166,7 @@ fn measure(args: Args) -> Result<()> {
         sizes: args.sizes,
         numbers: numbers.into(),
         parts: args.parts,
+        brokers: args.broker.iter().map(|address| address.parse()).collect::<Result<_, _>>()?,
         duration: args.duration,
         cpus: args.cpus,
         rounds: Rounds {

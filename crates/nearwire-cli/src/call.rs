@@ -14,7 +14,7 @@ use crate::input::read_all;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The server, such as shm://resize
+    /// The server, such as shm://resize, tcp://127.0.0.1:4223?queue=resize or nats://HOST:PORT/resize
     address: String,
     /// The request. With none, it is all of standard input, and the reply is printed as it is
     #[arg(allow_negative_numbers = true)]

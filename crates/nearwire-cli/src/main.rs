@@ -1,6 +1,7 @@
 //! The `nearwire` command.
 
 mod bench;
+mod broker;
 mod call;
 mod input;
 mod ls;
@@ -31,12 +32,14 @@ enum Cli {
     Sub(topic::Sub),
     /// Publish messages to a topic
     Pub(topic::Pub),
-    /// Own an address and answer the calls to it
+    /// Answer the calls to an address, or work for a broker's queue
     Reply(reply::Args),
     /// Call a server and print its reply
     Call(call::Args),
     /// Show the live shm:// names and their traffic
     Ls(ls::Args),
+    /// Spread requests over workers, and serve NATS clients
+    Broker(broker::Args),
     /// Serve a directory over HTTP or HTTPS
     Serve(serve::Args),
     /// Measure which mechanism is best on this machine
@@ -91,6 +94,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
         Cli::Ls(args) => ls::run(&args),
+        Cli::Broker(args) => broker::run(args),
         Cli::Serve(args) => serve::run(args),
         Cli::Bench(args) => bench::run(*args),
         Cli::Doctor => Ok(io::stdout().write_all(nearwire_bench::doctor::report().as_bytes())?),

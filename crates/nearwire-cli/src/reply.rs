@@ -17,7 +17,7 @@ const COMPLAINT: usize = 2048;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("answer").required(true))]
 pub struct Args {
-    /// The name to serve, such as shm://resize
+    /// The name to serve, such as shm://resize, tcp://127.0.0.1:4223?queue=resize or nats://HOST:PORT/resize
     address: String,
     /// Answer each request with itself
     #[arg(long, group = "answer")]

@@ -98,7 +98,7 @@ impl Losses {
             let noun = if missed == 1 { "message" } else { "messages" };
             complain(format_args!(
                 "{}: missed {} {noun}{remedy}",
-                subscriber.address(),
+                subscriber.address().redacted(),
                 format_count(missed)
             ));
         }
@@ -110,5 +110,6 @@ pub fn publish(args: &Pub) -> Result<()> {
     let input = args.messages.prepare(&address)?;
     let mut publisher = Publisher::open(&address)?;
     publisher.wait_for_subscribers(args.wait_for)?;
-    input.each(|message| Ok(publisher.send(message)?))
+    input.each(|message| Ok(publisher.send(message)?))?;
+    Ok(publisher.flush()?)
 }

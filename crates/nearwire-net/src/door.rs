@@ -44,7 +44,8 @@ pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
         // Most clients try IPv4 for a name such as localhost, and some try nothing else.
         let wanted = found.iter().find(|address| address.is_ipv4()).or(found.first());
         // Alone first, or a second server could share the port unnoticed.
-        let alone = listen(*wanted.ok_or(io::ErrorKind::NotFound)?, false)?;
+        let wanted = *wanted.ok_or(io::ErrorKind::NotFound)?;
+        let alone = when_free(|| listen(wanted, false))?;
         if copies == 1 {
             return Ok(vec![alone]);
         }
@@ -53,6 +54,20 @@ pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
         [Ok(alone)].into_iter().chain((1..copies).map(|_| listen(address, true))).collect()
     };
     bind().map_err(context(format!("cannot listen on {address}")))
+}
+
+/// Tries for half a second while an address is in use. A server that was killed keeps its
+/// listeners for a moment, until the kernel has taken its ring down.
+pub fn when_free<T>(mut listen: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..50 {
+        match listen() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            listened => return listened,
+        }
+    }
+    listen()
 }
 
 fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {

@@ -20,7 +20,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-pub use door::{Door, bind, host_and_port, raise_descriptor_limit};
+pub use door::{Door, bind, host_and_port, raise_descriptor_limit, when_free};
 pub use link::Link;
 pub use outbox::Outbox;
 pub use stopper::Stopper;

@@ -50,6 +50,11 @@ impl Link {
         Ok(())
     }
 
+    /// Goes on without TLS, for a peer that has not begun it and is to be told so.
+    pub fn forgo_tls(&mut self) {
+        self.tls = None;
+    }
+
     /// Whether it uses TLS.
     pub fn is_secure(&self) -> bool {
         self.tls.is_some()

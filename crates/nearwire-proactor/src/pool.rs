@@ -9,6 +9,8 @@ use std::{fmt, io, slice};
 
 use rustix::io::Errno;
 
+const PAGE: usize = 4096;
+
 /// Equal buffers in one allocation. Each id is in one place: the free list, the kernel's ring, or
 /// a [`Chunk`].
 pub(crate) struct Pool {
@@ -21,7 +23,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(count: u16, size: usize) -> io::Result<Rc<Self>> {
-        let total = size.checked_mul(count.into()).filter(|&total| total > 0);
+        let total = size.checked_mul(count.into()).and_then(|total| total.checked_add(PAGE));
         let layout = total.and_then(|total| Layout::array::<u8>(total).ok());
         let layout = layout.ok_or(io::ErrorKind::InvalidInput)?;
         // SAFETY: the layout is not empty.
@@ -36,7 +38,9 @@ impl Pool {
 
     pub fn address(&self, id: u16) -> *mut u8 {
         assert!(id < self.count);
-        self.memory.as_ptr().wrapping_add(usize::from(id) * self.size)
+        // Some processors copy from a socket several times slower to just past the start of a page.
+        let lead = (PAGE / 2).wrapping_sub(self.memory.addr().get()) % PAGE;
+        self.memory.as_ptr().wrapping_add(lead + usize::from(id) * self.size)
     }
 
     /// # Safety

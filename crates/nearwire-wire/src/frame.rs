@@ -53,11 +53,37 @@ impl Header {
         Self { bytes, size }
     }
 
+    /// Reads the header that `bytes` start with: the payload's length, the tag, and its own size.
+    #[inline]
+    pub fn parse(bytes: &[u8]) -> Option<(u64, u8, usize)> {
+        match *bytes {
+            [len @ 0..=253, tag, ..] => Some((len.into(), tag, 2)),
+            [254, a, b, tag, ..] => Some((u16::from_be_bytes([a, b]).into(), tag, 4)),
+            [255, a, b, c, d, e, f, g, h, tag, ..] => {
+                Some((u64::from_be_bytes([a, b, c, d, e, f, g, h]), tag, 10))
+            }
+            _ => None,
+        }
+    }
+
     /// The encoded header.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.size]
     }
+}
+
+/// How much room [`lead`] can take.
+pub const LONGEST_LEAD: usize = 4096;
+
+/// Pads an empty buffer so that what follows starts in the middle of a page, and gives the padding.
+///
+/// A socket's data lies at the start of the kernel's pages, and a large allocation starts 16 bytes
+/// into one. AMD's Zen 3 copies four times slower to a place that is 1 to 31 bytes further into its
+/// page than the source is.
+pub fn lead(buffer: &mut Vec<u8>) -> usize {
+    buffer.resize((LONGEST_LEAD / 2).wrapping_sub(buffer.as_ptr().addr()) % LONGEST_LEAD, 0);
+    buffer.len()
 }
 
 /// Why a [`Decoder`] cannot go on.
@@ -241,12 +267,10 @@ impl Decoder {
                 let end = bytes.len().min(line.len() + 1);
                 return Ok((end > line.len() || self.finished).then_some(bare(len, end)));
             }
-            (_, &[len @ 0..=253, tag, ..]) => (u64::from(len), tag, 2),
-            (_, &[254, a, b, tag, ..]) => (u64::from(u16::from_be_bytes([a, b])), tag, 4),
-            (_, &[255, a, b, c, d, e, f, g, h, tag, ..]) => {
-                (u64::from_be_bytes([a, b, c, d, e, f, g, h]), tag, 10)
-            }
-            _ => return Ok(None),
+            _ => match Header::parse(bytes) {
+                Some(header) => header,
+                None => return Ok(None),
+            },
         };
         let len = within_limit(announced)?;
         Ok(Some(Extent { tag, payload, len, end: payload + len }))

@@ -14,5 +14,29 @@
 
 pub mod chunk;
 pub mod frame;
+pub mod nats;
 pub mod queue;
 pub mod units;
+pub mod work;
+
+/// What the start of some bytes holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parsed<T> {
+    /// This, in that many bytes.
+    Whole(T, usize),
+    /// The start of something of this length.
+    Needs(usize),
+    /// Too little to tell even that.
+    Partial,
+}
+
+impl<T> Parsed<T> {
+    #[inline]
+    fn map<U>(self, change: impl FnOnce(T) -> U) -> Parsed<U> {
+        match self {
+            Self::Whole(found, len) => Parsed::Whole(change(found), len),
+            Self::Needs(len) => Parsed::Needs(len),
+            Self::Partial => Parsed::Partial,
+        }
+    }
+}

@@ -57,7 +57,7 @@ fn viewer(topic: &str) -> Result {
         std::thread::sleep(Duration::from_millis(10));
         shown += 1;
     }
-    assert_eq!(shown + frames.missed(), FRAMES.into());
+    assert_eq!(shown + frames.missed(), u64::from(FRAMES));
     println!("viewer: {shown} frames, and {} skipped", frames.missed());
     Ok(())
 }

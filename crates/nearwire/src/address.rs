@@ -33,7 +33,7 @@ impl Address {
         // A byte-order mark or a line end comes along when an address is read from a file.
         let text = text.trim_start_matches('\u{feff}').trim();
         if text.len() > LONGEST {
-            let start = text.chars().take(40).chain(['…']).collect::<String>();
+            let start = redact(text).chars().take(40).chain(['…']).collect::<String>();
             let error = invalid(format!("an address has at most {LONGEST} bytes"));
             return Err(error.at(&start.into(), "parse"));
         }
@@ -44,11 +44,11 @@ impl Address {
     fn split(text: &Arc<str>) -> Result<Self> {
         let (place, query) = text.split_once('?').unwrap_or((text, ""));
         let (word, name) = place.split_once("://").unwrap_or((place, ""));
-        let named = |scheme: &&Scheme| scheme.capabilities().name.eq_ignore_ascii_case(word);
-        let Some(&scheme) = Scheme::ALL.iter().find(named) else {
-            let known: Vec<_> = Scheme::ALL.iter().map(|s| s.capabilities().name).collect();
+        let named = |scheme: &Scheme| scheme.capabilities().name.eq_ignore_ascii_case(word);
+        let Some(scheme) = Scheme::known().find(named) else {
+            let known: Vec<_> = Scheme::known().map(|s| s.capabilities().name).collect();
             let remedy = format!("{}; an address looks like shm://name", suggest(word, &known));
-            return Err(invalid(format!("unknown scheme {word:?}")).remedy(remedy));
+            return Err(invalid(format!("unknown scheme {:?}", redact(word))).remedy(remedy));
         };
         if name.chars().any(char::is_control) {
             return Err(invalid("the name holds a control character".into()));
@@ -58,6 +58,8 @@ impl Address {
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
             let Some(key) = known.iter().find(|name| name.eq_ignore_ascii_case(key)) else {
+                // It may be part of a password with a question mark.
+                let key = if redact(text).contains(key) { key } else { "***" };
                 let cause = format!("{} has no option {key:?}", scheme.capabilities().name);
                 return Err(invalid(cause).remedy(suggest(key, known)));
             };
@@ -123,6 +125,27 @@ impl Address {
         Self::parse(&format!("{}{separator}{option}={value}", self.text))
     }
 
+    /// The text of an option, as it was last given.
+    pub(crate) fn option(&self, name: &str) -> Option<&str> {
+        let mut pairs = self
+            .text
+            .split_once('?')?
+            .1
+            .rsplit('&')
+            .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        pairs.find_map(|(key, value)| key.eq_ignore_ascii_case(name).then_some(value))
+    }
+
+    /// The address without its credentials, for a log.
+    pub fn redacted(&self) -> String {
+        redact(&self.text)
+    }
+
+    /// Whether its topic or service is reached through another program.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.scheme() != Scheme::Shm || self.options.is_brokered
+    }
+
     /// The same address with another name.
     pub(crate) fn renamed(&self, name: impl fmt::Display) -> Result<Self> {
         let query = self.text.find('?').map_or("", |at| &self.text[at..]);
@@ -141,19 +164,55 @@ impl Address {
             .at(&address.text, call))
     }
 
-    /// Parses the address of a topic or a service.
-    pub(crate) fn pattern(text: &str) -> Result<Self> {
-        let address = Self::named(text, "open")?;
-        if address.scheme() == Scheme::Shm {
-            return Ok(address);
+    /// Parses the address of a topic.
+    pub(crate) fn topic(text: &str) -> Result<Self> {
+        let address = Self::parse(text)?;
+        match address.scheme() {
+            Scheme::Nats if address.option("queue").is_none() => Ok(address),
+            Scheme::Shm | Scheme::Nats => address.direct("open")?.with_name("open"),
+            _ => {
+                let error = Error::new(ErrorKind::Unsupported, "this scheme has no topics");
+                Err(error.remedy("use shm:// or nats://").at(&address.text, "open"))
+            }
         }
-        let error = Error::new(ErrorKind::Unsupported, "this scheme has no topics or services");
-        Err(error.at(&address.text, "open"))
     }
 
-    /// Parses the address of a call that opens a name.
-    pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
+    /// Parses the address of a service.
+    pub(crate) fn service(text: &str) -> Result<Self> {
         let address = Self::parse(text)?;
+        match address.scheme() {
+            Scheme::Nats => Ok(address),
+            Scheme::Shm | Scheme::Tcp | Scheme::Unix => address.with_name("open"),
+            _ => {
+                let error = Error::new(ErrorKind::Unsupported, "this scheme has no services");
+                let remedy = "use shm:// or nats://, or a broker on tcp:// or unix://";
+                Err(error.remedy(remedy).at(&address.text, "open"))
+            }
+        }
+    }
+
+    /// Refuses what only a client or a server can use, so that `?tls` is never ignored.
+    fn direct(self, call: &'static str) -> Result<Self> {
+        let error = match self.scheme() {
+            _ if self.options.is_brokered
+                && (self.scheme() != Scheme::Nats || self.option("queue").is_some()) =>
+            {
+                invalid("queue, auth, tls and ca are only for a Client or a Server".into())
+            }
+            Scheme::Nats => Error::new(ErrorKind::Unsupported, "nats has no channels")
+                .remedy("use Publisher and Subscriber, or Client and Server"),
+            _ => return Ok(self),
+        };
+        Err(error.at(&self.text, call))
+    }
+
+    /// Parses the address of a call that opens a channel's name.
+    pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
+        Self::parse(text)?.direct(call)?.with_name(call)
+    }
+
+    fn with_name(self, call: &'static str) -> Result<Self> {
+        let address = self;
         let capabilities = address.scheme().capabilities();
         let error = if !capabilities.named {
             invalid(format!("a {} has no name to open", capabilities.name))
@@ -172,13 +231,31 @@ impl Address {
 
     /// Parses the address of a call that makes both ends itself.
     pub(crate) fn unnamed(text: &str, call: &'static str) -> Result<Self> {
-        let address = Self::parse(text)?;
+        let address = Self::parse(text)?.direct(call)?;
         if address.name.is_empty() {
             return Ok(address);
         }
         let remedy = format!("write just {:?}", address.scheme().capabilities().name);
         Err(invalid("this call takes no name".into()).remedy(remedy).at(&address.text, call))
     }
+}
+
+/// Puts stars in the place of credentials, also in an address that is not valid.
+pub(crate) fn redact(text: &str) -> String {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+    let has_paths = ["shm", "file", "fifo", "unix", "seqpacket", "dgram", "mq"];
+    let text = match rest.rsplit_once('@') {
+        Some((_, rest)) if scheme.is_empty() => format!("***@{rest}"),
+        Some((_, rest)) if !has_paths.contains(&&*scheme.to_lowercase()) => {
+            format!("{scheme}://***@{rest}")
+        }
+        _ => text.into(),
+    };
+    let hide = |part: &str| match part.get(..5).filter(|key| key.eq_ignore_ascii_case("auth=")) {
+        Some(key) => format!("{key}***{}", if part.ends_with('&') { "&" } else { "" }),
+        None => part.into(),
+    };
+    text.split_inclusive(['?', '&']).map(hide).collect()
 }
 
 fn invalid(cause: String) -> Error {
@@ -222,7 +299,7 @@ impl fmt::Display for Address {
 
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.text.fmt(f)
+        self.redacted().fmt(f)
     }
 }
 
@@ -260,6 +337,23 @@ mod tests {
     fn an_address_cannot_steer_the_terminal() {
         assert!(!refusal("shm://a\u{1b}[2J").contains('\u{1b}'));
         assert!(refusal(&"x".repeat(100_000)).len() < 200);
+    }
+
+    #[test]
+    fn errors_and_debug_output_leave_credentials_out() {
+        for text in [
+            "nats://me:secret@a/b?x",
+            "nat://secret@a",
+            "tcp://a?secret@a:1",
+            "me:secret@a",
+            "unix://@a?auth=secret&x",
+        ] {
+            assert!(!refusal(text).lines().next().unwrap().contains("secret"), "{text}");
+        }
+        assert_eq!(
+            format!("{:?}", Address::parse("nats://secret@a/b?tls").unwrap()),
+            "\"nats://***@a/b?tls\""
+        );
     }
 
     #[test]

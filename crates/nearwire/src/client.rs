@@ -10,15 +10,15 @@ use crate::error::unless_timed_out;
 use crate::shm::service::Caller;
 use crate::sys::fork::Origin;
 use crate::waiting::{Fetch, Nap, Watched, waitable};
-use crate::{Address, ErrorKind, Loan, Message, Result};
+use crate::{Address, Error, ErrorKind, Loan, Message, Result, remote};
 
-/// A connection to a [`Server`](crate::Server).
+/// A connection to a [`Server`](crate::Server): direct, through a broker, or through NATS.
 ///
 /// When the server dies or closes, the calls in flight fail at once with
 /// [`PeerLost`](ErrorKind::PeerLost) or [`Closed`](ErrorKind::Closed). Nothing is sent again, and
 /// the next call connects again.
 pub struct Client {
-    pub(crate) watched: Watched<Caller>,
+    pub(crate) watched: Watched<Flavour>,
     origin: Origin,
     address: Address,
 }
@@ -27,23 +27,65 @@ pub struct Client {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Call(u64);
 
-impl Fetch for Caller {
+// Boxing the large variant would put a load on the path that is worth its size.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Flavour {
+    Shm(Caller),
+    Remote(remote::Caller),
+}
+
+/// Does the same with either flavour.
+macro_rules! either {
+    ($flavour:expr, $caller:ident => $work:expr) => {
+        match $flavour {
+            Flavour::Shm($caller) => $work,
+            Flavour::Remote($caller) => $work,
+        }
+    };
+}
+
+impl Flavour {
+    /// Why the last call could not start, if that was for lack of a server.
+    pub fn absence(&self) -> Option<Error> {
+        match self {
+            Self::Shm(caller) => caller.lacks_server().then(|| caller.not_found()),
+            Self::Remote(caller) => caller.line.absence(),
+        }
+    }
+
+    /// What to sleep on after a call could not start.
+    pub fn arm_start(&mut self) -> Option<Nap<'_>> {
+        if let Self::Shm(caller) = self { caller.arm_start() } else { Some(Nap::timed(Nap::RETRY)) }
+    }
+
+    pub fn may_start(&self) -> bool {
+        matches!(self, Self::Shm(caller) if caller.may_start())
+    }
+}
+
+impl Fetch for Flavour {
     type Item = Call;
 
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Call> {
-        self.wait_any(deadline).map(Call)
+        either!(self, caller => caller.wait_any(deadline)).map(Call)
     }
 
     fn arm(&mut self) -> Option<Nap<'_>> {
-        self.inbox.arm()
+        match self {
+            Self::Shm(caller) => caller.inbox.arm(),
+            Self::Remote(caller) => caller.line.arm(),
+        }
     }
 
     fn glance(&mut self) -> bool {
-        self.has_answers() || self.inbox.glance()
+        match self {
+            Self::Shm(caller) => caller.has_answers() || caller.inbox.glance(),
+            Self::Remote(caller) => caller.has_answers(),
+        }
     }
 
     fn crowding(&self) -> Option<bool> {
-        Some(self.inbox.is_crowded())
+        if let Self::Shm(caller) = self { Some(caller.inbox.is_crowded()) } else { None }
     }
 }
 
@@ -52,8 +94,12 @@ waitable!(Client, origin);
 impl Client {
     /// Connects to a name that a server owns, or will own within 5 seconds (`?connect_timeout`).
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::pattern(address.as_ref())?;
-        let caller = Caller::open(&address).map_err(|error| error.at(&address.text, "open"))?;
+        let address = Address::service(address.as_ref())?;
+        let caller = match address.is_remote() {
+            true => remote::call(&address).map(Flavour::Remote),
+            false => Caller::open(&address).map(Flavour::Shm),
+        };
+        let caller = caller.map_err(|error| error.at(&address.text, "open"))?;
         Ok(Self { watched: Watched::new(caller), origin: Origin::here(), address })
     }
 
@@ -98,20 +144,30 @@ impl Client {
 
     /// Waits for the reply to a call, which ends it.
     pub fn wait(&mut self, call: Call) -> Result<Message> {
-        self.with("wait", 0, |caller| caller.wait(call.0, &mut Deadline::Never))
+        self.with(
+            "wait",
+            0,
+            |end| either!(end, caller => caller.wait(call.0, &mut Deadline::Never)),
+        )
     }
 
     /// Like [`wait`](Self::wait), but fails with [`ErrorKind::TimedOut`] after `timeout`. The call
     /// then stays open.
     pub fn wait_timeout(&mut self, call: Call, timeout: Duration) -> Result<Message> {
-        self.with("wait_timeout", 0, |caller| caller.wait(call.0, &mut Deadline::In(timeout)))
+        self.with(
+            "wait_timeout",
+            0,
+            |end| either!(end, caller => caller.wait(call.0, &mut Deadline::In(timeout))),
+        )
     }
 
     /// Waits for any call to be answered or to fail, so that [`wait`](Self::wait) returns at once
     /// for it. `None` if no call is open.
     pub fn wait_any(&mut self) -> Result<Option<Call>> {
-        self.with("wait_any", 0, |caller| {
-            caller.has_calls().then(|| caller.fetch(&mut Deadline::Never)).transpose()
+        self.with("wait_any", 0, |end| {
+            either!(&*end, caller => caller.has_calls())
+                .then(|| end.fetch(&mut Deadline::Never))
+                .transpose()
         })
     }
 
@@ -124,7 +180,9 @@ impl Client {
     /// Ends a call and discards its reply. The server is not told.
     pub fn cancel(&mut self, call: Call) {
         self.watched.ahead = None;
-        self.watched.end.cancel(call.0);
+        if self.origin.is_here() {
+            either!(&mut self.watched.end, caller => caller.cancel(call.0));
+        }
     }
 
     /// A descriptor for another event loop. It is readable until
@@ -142,15 +200,16 @@ impl Client {
         mut deadline: Deadline,
     ) -> Result<Message> {
         let Call(call) = self.start_by(name, request, &mut deadline)?;
-        let caller = &mut self.watched.end;
-        caller.wait(call, &mut deadline).map_err(|error| {
-            caller.cancel(call);
-            match error.kind() {
-                ErrorKind::TimedOut => error.remedy("the server may still act on the request"),
-                _ => error,
-            }
-            .at(&self.address.text, name)
-        })
+        either!(&mut self.watched.end, caller => caller.wait(call, &mut deadline)).map_err(
+            |error| {
+                self.cancel(Call(call));
+                match error.kind() {
+                    ErrorKind::TimedOut => error.remedy("the server may still act on the request"),
+                    _ => error,
+                }
+                .at(&self.address.text, name)
+            },
+        )
     }
 
     #[inline(always)]
@@ -160,18 +219,23 @@ impl Client {
         request: &[u8],
         deadline: &mut Deadline,
     ) -> Result<Call> {
-        self.with(name, request.len(), |caller| {
-            let call =
+        let call = self.with(name, request.len(), |end| match end {
+            Flavour::Shm(caller) => {
                 caller.start(deadline, |outlet, deadline| match outlet.push_at_once(0, request) {
                     true => Ok(()),
                     false => outlet.send(0, request, &[], deadline),
-                });
-            call.map(Call)
-        })
+                })
+            }
+            Flavour::Remote(caller) => caller.start(request, deadline),
+        });
+        call.map(Call)
     }
 
     pub(crate) fn loan_by(&mut self, len: usize, mut deadline: Deadline) -> Result<Loan> {
-        self.with("loan", len, |caller| caller.outlet(&mut deadline)?.loan(len))
+        self.with("loan", len, |end| match end {
+            Flavour::Shm(caller) => caller.outlet(&mut deadline)?.loan(len),
+            Flavour::Remote(_) => Loan::private(len),
+        })
     }
 
     /// After a failure the loan is as it was.
@@ -180,11 +244,13 @@ impl Client {
         loan: &mut Loan,
         mut deadline: Deadline,
     ) -> Result<Call> {
-        self.with("start_loan", loan.len, |caller| {
-            caller
-                .start(&mut deadline, |outlet, deadline| outlet.send_loan(loan, deadline))
-                .map(Call)
-        })
+        let call = self.with("start_loan", loan.len, |end| match end {
+            Flavour::Shm(caller) => {
+                caller.start(&mut deadline, |outlet, deadline| outlet.send_loan(loan, deadline))
+            }
+            Flavour::Remote(caller) => caller.start(loan, &mut deadline),
+        });
+        call.map(Call)
     }
 
     /// Runs a call about `len` bytes after the checks that all share.
@@ -193,7 +259,7 @@ impl Client {
         &mut self,
         name: &'static str,
         len: usize,
-        run: impl FnOnce(&mut Caller) -> Result<T>,
+        run: impl FnOnce(&mut Flavour) -> Result<T>,
     ) -> Result<T> {
         let options = &self.address.options;
         let result = self.origin.check().and_then(|()| {
@@ -210,8 +276,8 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            self.watched.end.close();
+        if let (true, Flavour::Shm(caller)) = (self.origin.is_here(), &mut self.watched.end) {
+            caller.close();
         }
     }
 }

@@ -171,6 +171,11 @@ impl Error {
             .remedy("all that it sent has been received; restart it to go on")
     }
 
+    pub(crate) fn no_such_call() -> Self {
+        Self::new(ErrorKind::InvalidData, "this client has no such call open")
+            .remedy("a call ends when its answer is taken, or it is cancelled")
+    }
+
     pub(crate) fn receiver_gone() -> Self {
         Self::new(ErrorKind::Closed, "the receiver has closed or died")
     }
@@ -275,7 +280,7 @@ impl fmt::Display for Error {
         let (_, remedy) = self.kind.words();
         let detail = self.detail.as_deref();
         if let Some((address, call)) = &self.place {
-            write!(f, "{}: {call}: ", Tame(address))?;
+            write!(f, "{}: {call}: ", Tame(&crate::address::redact(address)))?;
         }
         f.write_str(self.cause())?;
         if let Some(reason) = self.reason() {

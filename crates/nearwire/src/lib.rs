@@ -27,6 +27,7 @@
 //! | Both ways, to a new program | [`spawn`], [`parent`] |
 //! | From any number of publishers to any number of subscribers | [`Publisher`], [`Subscriber`] |
 //! | Calls from many clients, and their replies | [`Server`], [`Client`] |
+//! | The same through a broker, or on NATS | Those, with `tcp://host:port?queue=name` or `nats://host:port/subject` |
 //! | The first of several to be ready | [`WaitSet`], or the `tokio` feature |
 //!
 //! An [`Address`] chooses the [`Scheme`] and carries the options: `shm://jobs?wait=spin`.
@@ -53,6 +54,7 @@ mod options;
 mod publisher;
 mod receiver;
 mod record;
+mod remote;
 mod scheme;
 mod schemes;
 mod sender;

@@ -279,9 +279,13 @@ impl Slots {
     }
 
     pub fn adopt(&mut self, tag: u8, buffer: Vec<u8>) -> Message {
+        self.adopt_from(tag, buffer, 0)
+    }
+
+    pub fn adopt_from(&mut self, tag: u8, buffer: Vec<u8>, start: usize) -> Message {
         self.lend(u64::from(tag) | LADEN, |content| {
             content.buffer = buffer;
-            &content.buffer
+            &content.buffer[start..]
         })
     }
 

@@ -14,7 +14,7 @@ use crate::shm::layout::{CAPACITIES, LARGEST_MESSAGE};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// On `shm` and `file`, spin while that pays. Otherwise sleep.
+    /// On `shm`, on `file` and to a broker, spin while that pays. Otherwise sleep.
     #[default]
     Auto,
     /// Never sleep. This takes a whole CPU.
@@ -68,6 +68,10 @@ pub(crate) struct Options {
     pub block: bool,
     pub retain: usize,
     pub chosen_type: Option<libc::c_long>,
+    pub tls: bool,
+    pub reply_timeout: Duration,
+    /// Whether an option was given that only makes sense through a broker.
+    pub is_brokered: bool,
     /// Whether `max_message` was given.
     sized: bool,
 }
@@ -97,6 +101,9 @@ impl Options {
             block: false,
             retain: 0,
             chosen_type: None,
+            tls: false,
+            reply_timeout: Duration::from_secs(30),
+            is_brokered: false,
             sized: false,
         }
     }
@@ -147,6 +154,11 @@ impl Options {
             "overflow" => self.block = choose(value, &[("drop", false), ("block", true)])?,
             "retain" => self.retain = if value == "0" { 0 } else { number(value, DEEPEST)? },
             "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
+            "reply_timeout" => self.reply_timeout = parse_duration(value)?,
+            "tls" => (self.tls, self.is_brokered) = (choose(value, &SWITCHES)?, true),
+            "ca" => (self.tls, self.is_brokered) = (true, true),
+            // Their text stays in the address.
+            "queue" | "auth" => self.is_brokered = true,
             _ => return Err("there is no such option".into()),
         }
         Ok(())

@@ -7,7 +7,8 @@ use crate::deadline::Deadline;
 use crate::end::Limit;
 use crate::shm::topic::{Fanout, Keeper};
 use crate::sys::fork::Origin;
-use crate::{Address, Error, ErrorKind, Loan, Result};
+use crate::waiting::Nap;
+use crate::{Address, Error, ErrorKind, Loan, Result, remote};
 
 /// Sends each message to every [`Subscriber`](crate::Subscriber) of a topic. Dropping it closes
 /// cleanly, and what it sent still arrives.
@@ -37,17 +38,35 @@ pub struct Publisher {
 enum Flavour {
     Alone(Fanout),
     Kept(Keeper),
+    Nats(remote::Feed),
     Closed,
+}
+
+/// A publisher's end, for the length of a call.
+enum End<'a> {
+    Shm(&'a mut Fanout),
+    Nats(&'a mut remote::Feed),
+}
+
+/// Does the same with either end.
+macro_rules! either {
+    ($end:ident => $work:expr) => {
+        |end| match end {
+            End::Shm($end) => $work,
+            End::Nats($end) => $work,
+        }
+    };
 }
 
 impl Publisher {
     /// Joins a topic, with or without subscribers. It waits for nobody.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::pattern(address.as_ref())?;
-        let flavour = Fanout::open(&address).and_then(|fanout| match address.options.retain {
-            0 => Ok(Flavour::Alone(fanout)),
-            _ => Keeper::start(fanout).map(Flavour::Kept),
-        });
+        let address = Address::topic(address.as_ref())?;
+        let flavour = match address.options.retain {
+            _ if address.is_remote() => remote::Feed::open(&address).map(Flavour::Nats),
+            0 => Fanout::open(&address).map(Flavour::Alone),
+            _ => Fanout::open(&address).and_then(Keeper::start).map(Flavour::Kept),
+        };
         let flavour = flavour.map_err(|error| error.at(&address.text, "open"))?;
         Ok(Self { flavour, origin: Origin::here(), address })
     }
@@ -57,22 +76,24 @@ impl Publisher {
         &self.address
     }
 
-    /// How many subscribers there are now.
+    /// How many subscribers there are now. On `nats` it asks them, which takes 200 ms.
     pub fn subscribers(&mut self) -> Result<usize> {
-        self.call("subscribers", 0, Fanout::subscribers)
+        self.call("subscribers", 0, either!(end => end.subscribers()))
     }
 
     /// Waits until there are at least `count` subscribers.
     pub fn wait_for_subscribers(&mut self, count: usize) -> Result<()> {
-        self.call("wait_for_subscribers", 0, |fanout| fanout.wait_for(count, Deadline::Never))
+        self.call("wait_for_subscribers", 0, either!(end => end.wait_for(count, Deadline::Never)))
     }
 
     /// Like [`wait_for_subscribers`](Self::wait_for_subscribers), but fails with
     /// [`ErrorKind::TimedOut`] after `timeout`.
     pub fn wait_for_subscribers_timeout(&mut self, count: usize, timeout: Duration) -> Result<()> {
-        self.call("wait_for_subscribers_timeout", 0, |fanout| {
-            fanout.wait_for(count, Deadline::In(timeout))
-        })
+        self.call(
+            "wait_for_subscribers_timeout",
+            0,
+            either!(end => end.wait_for(count, Deadline::In(timeout))),
+        )
     }
 
     /// Publishes a message, and waits while a blocking subscriber has no room for it.
@@ -101,7 +122,9 @@ impl Publisher {
 
     /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
     pub fn loan(&mut self, len: usize) -> Result<Loan> {
-        self.call("loan", len, |fanout| fanout.loan(len))
+        self.call("loan", len, |end| {
+            if let End::Shm(fanout) = end { fanout.loan(len) } else { Loan::private(len) }
+        })
     }
 
     /// Publishes a loan, which all subscribers then read in place. Another end's loan is copied.
@@ -111,7 +134,32 @@ impl Publisher {
 
     /// After a failure the loan is as it was.
     pub(crate) fn submit_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
-        self.call("send_loan", loan.len, |fanout| fanout.send_loan(loan, deadline))
+        self.call("send_loan", loan.len, |end| match end {
+            End::Shm(fanout) => fanout.send_loan(loan, deadline),
+            End::Nats(feed) => feed.send(loan.tag, loan, deadline),
+        })
+    }
+
+    /// On `nats`, waits until a server has all that was sent. It fails with [`ErrorKind::PeerLost`]
+    /// if a connection was lost since the first of those. On `shm` there is nothing to do.
+    pub fn flush(&mut self) -> Result<()> {
+        self.flush_by(Deadline::Never)
+    }
+
+    pub(crate) fn flush_by(&mut self, deadline: Deadline) -> Result<()> {
+        self.call(
+            "flush",
+            0,
+            |end| if let End::Nats(feed) = end { feed.flush(deadline) } else { Ok(()) },
+        )
+    }
+
+    /// Gives `sleep` what to sleep on after a call found no room.
+    pub(crate) fn arm(&mut self, sleep: impl FnOnce(Option<Nap<'_>>) -> Result<()>) -> Result<()> {
+        self.call("send", 0, |end| match end {
+            End::Shm(fanout) => sleep(fanout.arm()),
+            End::Nats(_) => sleep(Some(Nap::timed(Nap::RETRY))),
+        })
     }
 
     #[inline(always)]
@@ -140,21 +188,22 @@ impl Publisher {
         message: &[u8],
         deadline: Deadline,
     ) -> Result<()> {
-        self.call(call, message.len(), |fanout| fanout.send(tag, message, deadline))
+        self.call(call, message.len(), either!(end => end.send(tag, message, deadline)))
     }
 
     /// Runs a call about `len` bytes after the checks that all share.
-    pub(crate) fn call<T>(
+    fn call<T>(
         &mut self,
         call: &'static str,
         len: usize,
-        run: impl FnOnce(&mut Fanout) -> Result<T>,
+        run: impl FnOnce(End<'_>) -> Result<T>,
     ) -> Result<T> {
         let limit = Limit::of(&self.address.options);
         let result = self.origin.check().and_then(|()| match &mut self.flavour {
             _ if len > limit.bytes => Err(limit.error(len as u64)),
-            Flavour::Alone(fanout) => run(fanout),
-            Flavour::Kept(keeper) => run(&mut keeper.lock()),
+            Flavour::Alone(fanout) => run(End::Shm(fanout)),
+            Flavour::Nats(feed) => run(End::Nats(feed)),
+            Flavour::Kept(keeper) => run(End::Shm(&mut keeper.lock())),
             Flavour::Closed => Err(Error::of(ErrorKind::Closed)),
         });
         result.map_err(|error| error.at(&self.address.text, call))
@@ -168,7 +217,7 @@ impl Drop for Publisher {
             Flavour::Kept(keeper) if self.origin.is_here() => keeper.close(),
             // The thread did not come along, and may have been in the middle of a change.
             Flavour::Kept(keeper) => std::mem::forget(keeper),
-            Flavour::Alone(_) | Flavour::Closed => {}
+            Flavour::Alone(_) | Flavour::Nats(_) | Flavour::Closed => {}
         }
     }
 }

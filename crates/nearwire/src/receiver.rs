@@ -132,6 +132,18 @@ impl Receiver {
         crate::error::unless_timed_out(self.receive("try_recv", Deadline::Now))
     }
 
+    /// Whether [`try_recv`](Self::try_recv) is worth calling, for a loop that polls. It makes no
+    /// system call, and only on `shm` can it say no.
+    #[inline]
+    pub fn may_be_ready(&mut self) -> bool {
+        let is_plain = self.tenure.is_here() && self.watched.ahead.is_none();
+        if let (true, Flavour::Shm(inbox)) = (is_plain, &mut self.watched.end) {
+            inbox.glance()
+        } else {
+            true
+        }
+    }
+
     /// Waits for the next message, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     #[inline]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {

@@ -26,6 +26,8 @@ pub enum Scheme {
     Mq,
     /// `sysv://key`: a System V message queue.
     Sysv,
+    /// `nats://host:port/subject`: topics and services on NATS. It has no channels.
+    Nats,
 }
 
 /// What a [`Scheme`] can do with its default options.
@@ -70,7 +72,7 @@ pub struct Capabilities {
 }
 
 impl Scheme {
-    /// Every scheme.
+    /// Every scheme that has channels.
     pub const ALL: &[Self] = &[
         Self::Shm,
         Self::File,
@@ -85,11 +87,15 @@ impl Scheme {
         Self::Sysv,
     ];
 
+    pub(crate) fn known() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().chain([Self::Nats])
+    }
+
     /// What this scheme can do.
     pub const fn capabilities(self) -> Capabilities {
         const UNIX: Capabilities = Capabilities {
             name: "unix",
-            options: &["connect_timeout", "mode", "framing"],
+            options: &["connect_timeout", "mode", "framing", "queue", "auth"],
             max_message: 64 << 20,
             named: true,
             duplex: true,
@@ -145,6 +151,8 @@ impl Scheme {
                     "depth",
                     "overflow",
                     "retain",
+                    "queue",
+                    "auth",
                 ],
                 max_message: 1 << 30,
                 tells_death: true,
@@ -168,7 +176,7 @@ impl Scheme {
             Self::Unix => UNIX,
             Self::Tcp => Capabilities {
                 name: "tcp",
-                options: &["connect_timeout", "framing"],
+                options: &["connect_timeout", "framing", "queue", "tls", "ca"],
                 descriptors: false,
                 permissions: false,
                 network: true,
@@ -194,6 +202,28 @@ impl Scheme {
                 ..SYSV
             },
             Self::Sysv => SYSV,
+            Self::Nats => Capabilities {
+                name: "nats",
+                options: &[
+                    "connect_timeout",
+                    "reply_timeout",
+                    "depth",
+                    "overflow",
+                    "queue",
+                    "tls",
+                    "ca",
+                ],
+                max_message: 1 << 20,
+                named: false,
+                reliable: false,
+                many_receivers: true,
+                pollable: false,
+                descriptors: false,
+                permissions: false,
+                network: true,
+                tags: true,
+                ..DGRAM
+            },
         }
     }
 }
@@ -204,7 +234,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_this_table() {
-        let rows = Scheme::ALL.iter().map(|scheme| {
+        let rows = Scheme::known().map(|scheme| {
             let can = scheme.capabilities();
             let flags = [
                 can.named,

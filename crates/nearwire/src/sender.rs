@@ -95,6 +95,12 @@ impl Sender {
         self.submit("try_send", 0, message, Deadline::Now)
     }
 
+    /// Like [`try_send`](Self::try_send), with a tag.
+    #[inline]
+    pub fn try_send_tagged(&mut self, tag: u8, message: &[u8]) -> Result<()> {
+        self.submit("try_send", tag, message, Deadline::Now)
+    }
+
     /// Queues a message, or fails with [`ErrorKind::TimedOut`] if no room comes in time.
     #[inline]
     pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {

@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use crate::deadline::Deadline;
 use crate::error::unless_timed_out;
-use crate::shm::service::{Answer, Desk, Slip};
+use crate::shm::service::{self, Answer, Desk};
 use crate::sys::fork::Origin;
 use crate::waiting::{Fetch, Nap, Watched, waitable};
-use crate::{Address, Loan, Message, Result};
+use crate::{Address, Loan, Message, Result, remote};
 
 /// The owner of a name that [`Client`](crate::Client)s call. They are served in turn.
+///
+/// With the address of a broker or of NATS it is one worker among any number, and connects again
+/// by itself.
 ///
 /// No client can hold a server up or make its calls fail: clients come, go, stop and die unnoticed.
 ///
@@ -28,29 +31,51 @@ use crate::{Address, Loan, Message, Result};
 /// # Ok::<(), nearwire::Error>(())
 /// ```
 pub struct Server {
-    pub(crate) watched: Watched<Desk>,
+    pub(crate) watched: Watched<Flavour>,
     origin: Origin,
     address: Address,
 }
 
-impl Fetch for Desk {
+// Boxing the large variant would put a load on the path that is worth its size.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Flavour {
+    Shm(Desk),
+    Remote(Box<dyn remote::Requests>),
+}
+
+enum Slip {
+    Shm(service::Slip),
+    Remote(Box<remote::Slip>),
+}
+
+impl Fetch for Flavour {
     type Item = Request;
 
     #[inline(always)]
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Request> {
-        self.recv(deadline).map(|(message, slip)| Request { message, slip })
+        match self {
+            Self::Shm(desk) => desk
+                .recv(deadline)
+                .map(|(message, slip)| Request { message, slip: Slip::Shm(slip) }),
+            Self::Remote(requests) => requests
+                .recv(deadline)
+                .map(|(message, slip)| Request { message, slip: Slip::Remote(slip.into()) }),
+        }
     }
 
     fn arm(&mut self) -> Option<Nap<'_>> {
-        self.inbox.arm()
+        match self {
+            Self::Shm(desk) => desk.inbox.arm(),
+            Self::Remote(requests) => requests.arm(),
+        }
     }
 
     fn glance(&mut self) -> bool {
-        self.inbox.glance()
+        if let Self::Shm(desk) = self { desk.inbox.glance() } else { false }
     }
 
     fn crowding(&self) -> Option<bool> {
-        Some(self.inbox.is_crowded())
+        if let Self::Shm(desk) = self { Some(desk.inbox.is_crowded()) } else { None }
     }
 }
 
@@ -59,8 +84,12 @@ waitable!(Server, origin);
 impl Server {
     /// Becomes the owner of a name.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::pattern(address.as_ref())?;
-        let desk = Desk::open(&address).map_err(|error| error.at(&address.text, "open"))?;
+        let address = Address::service(address.as_ref())?;
+        let desk = match address.is_remote() {
+            true => remote::serve(&address).map(Flavour::Remote),
+            false => Desk::open(&address).map(Flavour::Shm),
+        };
+        let desk = desk.map_err(|error| error.at(&address.text, "open"))?;
         Ok(Self { watched: Watched::new(desk), origin: Origin::here(), address })
     }
 
@@ -69,9 +98,9 @@ impl Server {
         &self.address
     }
 
-    /// How many clients were connected during the last call.
+    /// How many clients were connected during the last call. Through a broker or NATS it is 0.
     pub fn clients(&self) -> usize {
-        self.watched.end.inbox.senders()
+        if let Flavour::Shm(desk) = &self.watched.end { desk.inbox.senders() } else { 0 }
     }
 
     /// Waits for the next request.
@@ -106,8 +135,13 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.origin.is_here() {
-            self.watched.ahead = None;
-            self.watched.end.close();
+            match (self.watched.ahead.take(), &mut self.watched.end) {
+                (ahead, Flavour::Shm(desk)) => {
+                    drop(ahead);
+                    desk.close();
+                }
+                (_, Flavour::Remote(requests)) => requests.close(),
+            }
         }
     }
 }
@@ -121,8 +155,8 @@ impl fmt::Debug for Server {
 /// A call that waits for its answer. It derefs to its bytes.
 ///
 /// It may outlive its server, move to another thread, and be answered in any order, once. Dropped
-/// instead, it fails the call with [`Unanswered`](crate::ErrorKind::Unanswered). Answering never
-/// waits, and an answer to a client that has gone is discarded without an error.
+/// instead, it fails the call with [`Unanswered`](crate::ErrorKind::Unanswered). Answering waits
+/// only for a socket to a broker or to NATS, and an answer to a client that has gone is discarded without an error.
 pub struct Request {
     message: Message,
     slip: Slip,
@@ -131,22 +165,34 @@ pub struct Request {
 impl Request {
     /// Answers the call. If this fails, the call fails too, with the same cause.
     pub fn reply(&self, reply: &[u8]) -> Result<()> {
-        self.slip.answer(Answer::Reply(reply))
+        match &self.slip {
+            Slip::Shm(slip) => slip.answer(Answer::Reply(reply)),
+            Slip::Remote(slip) => slip.answer(Ok(reply)),
+        }
     }
 
     /// Fails the call with [`Rejected`](crate::ErrorKind::Rejected) and the first 4 KiB of `reason`.
     pub fn reject(&self, reason: &str) -> Result<()> {
-        self.slip.answer(Answer::Error(reason))
+        match &self.slip {
+            Slip::Shm(slip) => slip.answer(Answer::Error(reason)),
+            Slip::Remote(slip) => slip.answer(Err(reason)),
+        }
     }
 
     /// Lends `len` bytes to be filled and passed to [`reply_loan`](Self::reply_loan).
     pub fn loan(&self, len: usize) -> Result<Loan> {
-        self.slip.loan(len)
+        match &self.slip {
+            Slip::Shm(slip) => slip.loan(len),
+            Slip::Remote(slip) => slip.loan(len),
+        }
     }
 
     /// Answers the call with a loan. One that was not made for this client is copied.
     pub fn reply_loan(&self, loan: Loan) -> Result<()> {
-        self.slip.answer(Answer::Loan(loan))
+        match &self.slip {
+            Slip::Shm(slip) => slip.answer(Answer::Loan(loan)),
+            Slip::Remote(slip) => slip.answer(Ok(&loan)),
+        }
     }
 }
 

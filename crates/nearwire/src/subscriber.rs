@@ -9,7 +9,7 @@ use crate::error::unless_timed_out;
 use crate::shm::topic::{Subscription, subscribe};
 use crate::sys::fork::Origin;
 use crate::waiting::{Fetch, Nap, Watched, waitable};
-use crate::{Address, Message, Result};
+use crate::{Address, Message, Result, remote};
 
 /// Receives from every [`Publisher`](crate::Publisher) of a topic, present and future.
 ///
@@ -21,28 +21,41 @@ use crate::{Address, Message, Result};
 /// [`Closed`](crate::ErrorKind::Closed) comes when no publisher is left and at least one closed
 /// cleanly. Each comes once, and the next receive waits for new publishers.
 pub struct Subscriber {
-    pub(crate) watched: Watched<Subscription>,
+    pub(crate) watched: Watched<Flavour>,
     origin: Origin,
     address: Address,
 }
 
-impl Fetch for Subscription {
+// Boxing the large variant would put a load on the path that is worth its size.
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Flavour {
+    Shm(Subscription),
+    Nats(remote::Listening),
+}
+
+impl Fetch for Flavour {
     type Item = Message;
 
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        self.inbox.recv(deadline)
+        match self {
+            Self::Shm(own) => own.inbox.recv(deadline),
+            Self::Nats(listening) => listening.recv(deadline),
+        }
     }
 
     fn arm(&mut self) -> Option<Nap<'_>> {
-        self.inbox.arm()
+        match self {
+            Self::Shm(own) => own.inbox.arm(),
+            Self::Nats(listening) => listening.arm(),
+        }
     }
 
     fn glance(&mut self) -> bool {
-        self.inbox.glance()
+        if let Self::Shm(own) = self { own.inbox.glance() } else { false }
     }
 
     fn crowding(&self) -> Option<bool> {
-        Some(self.inbox.is_crowded())
+        if let Self::Shm(own) = self { Some(own.inbox.is_crowded()) } else { None }
     }
 }
 
@@ -51,8 +64,12 @@ waitable!(Subscriber, origin);
 impl Subscriber {
     /// Joins a topic, with or without publishers. It gets all that is published after this returns.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::pattern(address.as_ref())?;
-        let subscription = subscribe(&address).map_err(|error| error.at(&address.text, "open"))?;
+        let address = Address::topic(address.as_ref())?;
+        let subscription = match address.is_remote() {
+            true => remote::Listening::open(&address).map(Flavour::Nats),
+            false => subscribe(&address).map(Flavour::Shm),
+        };
+        let subscription = subscription.map_err(|error| error.at(&address.text, "open"))?;
         Ok(Self { watched: Watched::new(subscription), origin: Origin::here(), address })
     }
 
@@ -61,14 +78,17 @@ impl Subscriber {
         &self.address
     }
 
-    /// How many publishers were connected during the last call.
+    /// How many publishers were connected during the last call. On `nats` it is 0.
     pub fn publishers(&self) -> usize {
-        self.watched.end.inbox.senders()
+        if let Flavour::Shm(own) = &self.watched.end { own.inbox.senders() } else { 0 }
     }
 
     /// How many messages were lost before the last receive, from all publishers together.
     pub fn missed(&self) -> u64 {
-        self.watched.end.inbox.missed()
+        match &self.watched.end {
+            Flavour::Shm(own) => own.inbox.missed(),
+            Flavour::Nats(listening) => listening.missed,
+        }
     }
 
     /// Waits for the next message.
@@ -101,8 +121,8 @@ impl Subscriber {
     fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.watched.ahead.is_none()
             && self.origin.is_here()
-            && let Some(message) =
-                self.watched.end.inbox.recv_short(!matches!(deadline, Deadline::Now))
+            && let Flavour::Shm(own) = &mut self.watched.end
+            && let Some(message) = own.inbox.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);
         }
@@ -118,8 +138,8 @@ impl Subscriber {
 
 impl Drop for Subscriber {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            self.watched.end.inbox.close();
+        if let (true, Flavour::Shm(own)) = (self.origin.is_here(), &mut self.watched.end) {
+            own.inbox.close();
         }
     }
 }

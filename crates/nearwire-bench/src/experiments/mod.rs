@@ -1,6 +1,7 @@
 //! The experiments. Each is one file that plans its jobs, does them, and explains its results. A
 //! new one needs that file and its line in [`ALL`].
 
+pub(crate) mod broker;
 mod buffer;
 mod bulk;
 mod fanout;
@@ -27,6 +28,7 @@ pub const ALL: &[&Experiment] = &[
     &paced::PACED,
     &fanout::FANOUT,
     &http::HTTP,
+    &broker::BROKER,
 ];
 
 /// One kind of work.

@@ -33,9 +33,26 @@ pub fn lacks_io_uring() -> Option<&'static str> {
         .map(|_| "io_uring cannot be used here")
 }
 
-/// A port on loopback that was free a moment ago.
-pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+/// Ports on loopback that were free a moment ago.
+pub fn free_ports<const N: usize>() -> Result<[u16; N]> {
+    let (mut ports, mut held) = ([0; N], Vec::new());
+    for port in &mut ports {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        *port = listener.local_addr()?.port();
+        held.push(listener);
+    }
+    Ok(ports)
+}
+
+/// The nanoseconds that a process's threads have run for.
+pub fn cpu_ns(process: u32) -> Result<f64> {
+    let ran = |task: std::fs::DirEntry| {
+        let text = std::fs::read_to_string(task.path().join("schedstat")).ok()?;
+        text.split(' ').next()?.parse::<f64>().ok()
+    };
+    let tasks = std::fs::read_dir(format!("/proc/{process}/task"))?;
+    let total = tasks.flatten().filter_map(ran).reduce(|sum, more| sum + more);
+    total.context("this kernel has no /proc/PID/schedstat")
 }
 
 /// Raises the limit on descriptors, for this process and those that it starts, and gives it.
@@ -102,15 +119,8 @@ impl Daemon {
         Ok(self.output())
     }
 
-    /// The nanoseconds that its threads have run for.
-    pub fn cpu_ns(&self) -> Result<f64> {
-        let ran = |task: std::fs::DirEntry| {
-            let text = std::fs::read_to_string(task.path().join("schedstat")).ok()?;
-            text.split(' ').next()?.parse::<f64>().ok()
-        };
-        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.child.id()))?;
-        let total = tasks.flatten().filter_map(ran).reduce(|sum, more| sum + more);
-        total.context("this kernel has no /proc/PID/schedstat")
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// In bytes.

@@ -103,7 +103,7 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
                 figure("ns") > 0.0 && figure("cpu_ns") > 0.0 && figure("messages") >= 1.0,
                 "{series}"
             );
-            if series["job"]["experiment"] != "http" {
+            if ["http", "broker"].iter().all(|name| series["job"]["experiment"] != *name) {
                 assert!(
                     ["switches", "minor_faults", "major_faults"]
                         .iter()
@@ -360,4 +360,26 @@ fn http_drives_every_server_with_every_client() {
     assert!(series(&run).all(|series| series["rounds"][0]["failed"] == 0.0), "{table}");
     assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
     assert_fails(&bench(&machine, "http --parts gopher"), 2, "\"gopher\" is not a part");
+}
+
+#[test]
+fn broker_runs_every_peer_and_one_that_the_user_started() {
+    let machine = Machine::new();
+    let words =
+        "broker --sizes 70000 --connections 3 --subscribers 2 --rounds 1 --duration 1ms --out out";
+    let table = flat(&text(bench(&machine, words)));
+    assert!(!table.contains("Left out") && table.contains("rabbitmq sleep"), "{table}");
+    assert_eq!(series(&saved(&machine)).count(), 9 + 9 + 2 + 4);
+
+    let address = format!("unix://{}/socket?auth=secret", machine.0.path().display());
+    let words = [&["broker", "--frames", "unix://socket"][..], &["reply", &address, "--echo"]];
+    let own = words.map(|words| machine.start(words));
+    let output = bench(
+        &machine,
+        &format!("broker --broker {address} --sizes 4 --rounds 1 --parts echo --out out"),
+    );
+    for mut child in own {
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    assert!(text(output).contains("auth=***") && !saved(&machine).to_string().contains("secret"));
 }

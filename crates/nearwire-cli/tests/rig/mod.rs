@@ -59,7 +59,7 @@ impl Place {
         let mut shell = Command::new("bash");
         shell.args(["-c", line]).current_dir(&self.0).stdin(Stdio::null());
         shell.env("PATH", format!("{own}:{}:/usr/sbin", std::env::var("PATH").unwrap()));
-        shell.env("NEARWIRE_DIR", self.0.path()).env("no_proxy", "*");
+        shell.env("no_proxy", "*");
         shell
     }
 

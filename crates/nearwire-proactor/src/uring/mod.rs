@@ -31,6 +31,7 @@ use crate::table::{OpId, Stage, Table, is_fruitful};
 const IGNORED: u64 = u64::MAX;
 /// The completion queue is this many times the submission queue, for multishot operations.
 const COMPLETIONS: u32 = 8;
+const LONE_SLEEPS: u32 = 64;
 
 pub struct Uring {
     ring: IoUring,
@@ -40,6 +41,8 @@ pub struct Uring {
     deferred: bool,
     /// How many completions a sleep waits for, and for how many microseconds.
     gather: (usize, u32),
+    /// How many sleeps go without that, after one in which it gained nothing.
+    lone_sleeps: u32,
     cancels: VecDeque<OpId>,
     reaped: Vec<cqueue::Entry>,
 }
@@ -75,6 +78,7 @@ impl Uring {
             ring,
             pool,
             gather: (1, 0),
+            lone_sleeps: 0,
             cancels: VecDeque::new(),
             reaped: Vec::new(),
         })
@@ -124,11 +128,26 @@ impl Uring {
     }
 
     pub fn collect(&mut self, table: &mut Table, timeout: Duration) -> io::Result<()> {
-        if !timeout.is_zero() || self.needs_entering() {
-            self.enter(timeout)?;
+        let (wanted, micros) = match self.gather {
+            _ if timeout.is_zero() => (0, 0),
+            (_, micros) if timeout.as_micros() <= micros.into() => (1, 0),
+            // What is submitted now may be done at once, and its owner should go on with it.
+            _ if !self.ring.submission().is_empty() => (1, 0),
+            _ if self.lone_sleeps > 0 => {
+                self.lone_sleeps -= 1;
+                (1, 0)
+            }
+            gather => gather,
+        };
+        if wanted > 0 || self.needs_entering() {
+            self.enter(timeout, wanted, micros)?;
         }
         let mut reaped = std::mem::take(&mut self.reaped);
         reaped.extend(self.ring.completion());
+        if wanted > 1 && reaped.len() == 1 {
+            // One peer may be waiting for each answer before it asks again.
+            self.lone_sleeps = LONE_SLEEPS;
+        }
         for completion in reaped.drain(..).filter(|completion| completion.user_data() != IGNORED) {
             self.finish(table, &completion);
         }
@@ -141,14 +160,8 @@ impl Uring {
         !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
     }
 
-    fn enter(&mut self, timeout: Duration) -> io::Result<()> {
-        let (wanted, micros) = match self.gather {
-            _ if timeout.is_zero() => (0, 0),
-            (_, micros) if timeout.as_micros() <= micros.into() => (1, 0),
-            // What is submitted now may be done at once, and its owner should go on with it.
-            _ if !self.ring.submission().is_empty() => (1, 0),
-            gather => gather,
-        };
+    /// Waits for `wanted` completions, and after `micros` for just one.
+    fn enter(&mut self, timeout: Duration, wanted: usize, micros: u32) -> io::Result<()> {
         let time = Timespec::from(timeout);
         let args = SubmitArgs::new().min_wait_usec(micros).timespec(&time);
         // Otherwise an idle thread shows as waiting for a disk.
@@ -169,7 +182,7 @@ impl Uring {
 
     fn make_room(&mut self) -> io::Result<bool> {
         if self.ring.submission().is_full() {
-            self.enter(Duration::ZERO)?;
+            self.enter(Duration::ZERO, 0, 0)?;
         }
         Ok(!self.ring.submission().is_full())
     }

@@ -50,10 +50,10 @@ pub trait Mechanism: Sync {
     }
 }
 
-/// `None` for `shm`, whose ends are types of their own.
+/// `None` for `shm`, whose ends are types of their own. An address on `nats` never gets this far.
 pub fn mechanism(scheme: Scheme) -> Option<&'static dyn Mechanism> {
     Some(match scheme {
-        Scheme::Shm => return None,
+        Scheme::Shm | Scheme::Nats => return None,
         Scheme::File => &crate::file::File,
         Scheme::Pipe => &pipe::Pipe,
         Scheme::Fifo => &fifo::Fifo,

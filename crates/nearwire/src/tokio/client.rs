@@ -120,12 +120,16 @@ impl Client {
             let state = &mut *lock(state);
             let client = state.client.as_mut().ok_or_else(stopped)?;
             let attempt = |client: &mut crate::Client| match attempt(client, &mut state.waiting) {
-                Err(error) if error.is_wait() && client.watched.end.lacks_server() => {
+                Err(error) if error.is_wait() && client.watched.end.absence().is_some() => {
                     // Calls that queue for a missing server wait side by side, not in a row.
                     let waited =
                         began.max(*state.absent.get_or_insert_with(Instant::now)).elapsed();
-                    let absent = || client.watched.end.not_found().at(&address.text, "call");
-                    Err(if waited >= address.options.connect_timeout { absent() } else { error })
+                    let absent = client
+                        .watched
+                        .end
+                        .absence()
+                        .filter(|_| waited >= address.options.connect_timeout);
+                    Err(absent.map_or(error, |absent| absent.at(&address.text, "call")))
                 }
                 attempted => {
                     state.absent = None;

@@ -27,9 +27,19 @@ impl End for crate::Receiver {
 }
 
 impl End for crate::Listener {}
-impl End for crate::Publisher {}
+impl End for crate::Publisher {
+    fn lingers(&mut self) -> bool {
+        self.address().scheme() == Scheme::Nats
+    }
+}
+
 impl End for crate::Subscriber {}
-impl End for crate::Server {}
+
+impl End for crate::Server {
+    fn lingers(&mut self) -> bool {
+        self.address().scheme() == Scheme::Nats
+    }
+}
 
 /// It is empty only while it is dropped.
 pub struct Closer<E: End>(Option<E>);

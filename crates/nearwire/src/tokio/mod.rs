@@ -39,7 +39,8 @@ pub type Listener = Async<crate::Listener>;
 pub type Publisher = Async<crate::Publisher>;
 /// An async [`crate::Subscriber`], which is also a `Stream`.
 pub type Subscriber = Async<crate::Subscriber>;
-/// An async [`crate::Server`], which is also a `Stream`. Answering a request never waits.
+/// An async [`crate::Server`], which is also a `Stream`. Answering a request waits only for a
+/// full socket to a broker or to NATS.
 pub type Server = Async<crate::Server>;
 
 /// The async form of an end.

@@ -45,12 +45,18 @@ impl Publisher {
         // The thread that `retain` starts can take the event that was meant for this task.
         let limit = (self.end.address().options.retain > 0).then_some(Duration::from_millis(10));
         self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| {
-            publisher.call("send", 0, |fanout| sleep(fanout.arm().map(|nap| nap.within(limit))))
+            publisher.arm(|nap| sleep(nap.map(|nap| nap.within(limit))))
         })
     }
 
     fn poll_rest(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
+    }
+
+    /// Like [`crate::Publisher::flush`].
+    pub async fn confirm(&mut self) -> Result<()> {
+        self.settle().await?;
+        poll_fn(|cx| self.poll(cx, |end| end.flush_by(Deadline::Now))).await
     }
 
     /// Like [`crate::Publisher::wait_for_subscribers`].

@@ -49,6 +49,11 @@ fn plan(plan: &mut Plan<'_>) {
         }
         _ => None,
     });
+    // With a port for each round, ab would overflow the kernel's table of closed connections, and
+    // that resets some that are still being read.
+    let port = daemon::free_ports().map_or(String::new(), |[port]| port.to_string());
+    let subjects: Vec<_> =
+        subjects.into_iter().map(|subject| Subject { address: port.clone(), ..subject }).collect();
     let large = [&SMALL[..], &[10 << 20]].concat();
     let parts: [(_, &[usize], &[u64]); 6] = [
         ("keep-alive", &large, if plan.is_alone() { &[1, 64, 1000] } else { &[64] }),
@@ -122,9 +127,10 @@ fn work(job: &Job) -> Result<Sample> {
     let url = format!("http{}://127.0.0.1:{port}/file.bin", if tls { "s" } else { "" });
     let warm_up = job.clone().with("connections", 1);
     clients::run(&warm_up, scratch.path(), &url, SHORTEST.max(job.duration / 4))?;
-    let before = server.cpu_ns()?;
+    let before = daemon::cpu_ns(server.id())?;
     let tally = clients::run(job, scratch.path(), &url, SHORTEST.max(job.duration))?;
-    Ok(sample(tally.requests, tally.ns, server.cpu_ns()? - before).with("failed", tally.failed))
+    Ok(sample(tally.requests, tally.ns, daemon::cpu_ns(server.id())? - before)
+        .with("failed", tally.failed))
 }
 
 fn sample(requests: f64, ns: f64, cpu_ns: f64) -> Sample {
@@ -148,9 +154,14 @@ fn fetch(port: u16, contents: &[u8]) -> Result<TcpStream> {
 
 fn idle(job: &Job, server: &Daemon, port: u16, contents: &[u8]) -> Result<Sample> {
     crate::machine::pin(job.cpus[0])?;
-    let (count, start, before) = (job.number("connections"), Instant::now(), server.cpu_ns()?);
+    let (count, start, before) =
+        (job.number("connections"), Instant::now(), daemon::cpu_ns(server.id())?);
     let open = (0..count).map(|_| fetch(port, contents)).collect::<Result<Vec<_>>>()?;
-    let sample = sample(count as f64, start.elapsed().as_nanos() as f64, server.cpu_ns()? - before);
+    let sample = sample(
+        count as f64,
+        start.elapsed().as_nanos() as f64,
+        daemon::cpu_ns(server.id())? - before,
+    );
     let resident = server.resident()?;
     let is_closed = |socket: &&TcpStream| {
         socket.set_nonblocking(true).is_err() || socket.peek(&mut [0]).is_ok()

@@ -1,5 +1,6 @@
 //! Each server, with one thread, no log, and its best settings.
 
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
 
@@ -13,7 +14,9 @@ const SENDFILE_FROM: usize = 16 << 10;
 
 /// Serves `scratch/site`, and gives the port.
 pub fn start(job: &Job, scratch: &Path, tls: bool) -> Result<(Daemon, u16)> {
-    let port = daemon::free_port()?;
+    let usual =
+        job.address.parse().ok().filter(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+    let port = usual.map_or_else(|| daemon::free_ports().map(|[port]| port), Ok)?;
     if tls {
         let mut openssl = program("openssl")?;
         openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split(' '));

@@ -206,8 +206,7 @@ impl Caller {
             return answer;
         }
         if self.wanted(call).is_none_or(|wanted| !*wanted) {
-            let error = Error::new(ErrorKind::InvalidData, "this client has no such call open");
-            return Err(error.remedy("a call ends when its answer is taken, or it is cancelled"));
+            return Err(Error::no_such_call());
         }
         loop {
             match self.next_answer(deadline)? {

@@ -1,0 +1,113 @@
+//! Where a broker listens, whom it lets in, and within which limits.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fmt, io};
+
+use nearwire_net::Certificate;
+use nearwire_proactor::Backend;
+use subtle::ConstantTimeEq;
+
+/// A broker's settings. With no address for either protocol, it listens on loopback: for NATS on
+/// port 4222, for frames on 4223, and for metrics on 8222.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Config {
+    /// `HOST:PORT` for NATS clients.
+    pub nats: Option<String>,
+    /// `tcp://`, `unix://` and `shm://` addresses for clients and workers.
+    pub frames: Vec<String>,
+    /// `HOST:PORT` for `/metrics` and `/healthz`.
+    pub metrics: Option<String>,
+    /// The proactor's back end.
+    pub io: Backend,
+    /// What every peer must show.
+    pub credentials: Option<Credentials>,
+    /// What peers may use.
+    pub limits: Limits,
+    pub(crate) certificate: Option<Certificate>,
+}
+
+/// What a peer must show.
+#[derive(Clone)]
+pub enum Credentials {
+    /// A token.
+    Token(String),
+    /// A user and a password.
+    Password(String, String),
+}
+
+/// What peers may use.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Of both protocols together.
+    pub connections: usize,
+    /// The bytes in a frame.
+    pub max_message: usize,
+    /// The bytes in a NATS message.
+    pub max_payload: usize,
+    /// The bytes that wait for one connection to take them.
+    pub backlog: usize,
+    /// The bytes of all backlogs, queues and subscriptions.
+    pub total: usize,
+    /// The bytes of requests that wait in one queue.
+    pub queue_size: usize,
+    /// How long a request waits for a worker.
+    pub queue_age: Duration,
+    /// How many workers may die or hang on one request.
+    pub attempts: usize,
+    /// How long a worker may take. Zero is no limit.
+    pub deadline: Duration,
+    /// For TLS and credentials.
+    pub handshake_timeout: Duration,
+    /// Between the pings to a NATS client, which may leave two unanswered.
+    pub ping_interval: Duration,
+    /// For accepted requests to finish after a stop.
+    pub stop_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 65_536,
+            max_message: 64 << 20,
+            max_payload: 1 << 20,
+            backlog: 64 << 20,
+            total: 1 << 30,
+            queue_size: 256 << 20,
+            queue_age: Duration::from_secs(60),
+            attempts: 3,
+            deadline: Duration::ZERO,
+            handshake_timeout: Duration::from_secs(2),
+            ping_interval: Duration::from_secs(120),
+            stop_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Config {
+    /// Has both protocols use TLS over TCP, with a certificate chain and a key from PEM files.
+    pub fn load_certificate(&mut self, chain: &Path, key: &Path) -> io::Result<()> {
+        self.certificate = Some(Certificate::load(chain, key)?);
+        Ok(())
+    }
+}
+
+impl Credentials {
+    /// The time that it takes does not tell how much was right.
+    pub(crate) fn allow(&self, token: &[u8], user: &[u8], password: &[u8]) -> bool {
+        let is = |wanted: &String, given| wanted.as_bytes().ct_eq(given);
+        match self {
+            Self::Token(wanted) => is(wanted, token),
+            Self::Password(name, secret) => is(name, user) & is(secret, password),
+        }
+        .into()
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credentials(..)")
+    }
+}

@@ -1,0 +1,38 @@
+//! A broker that spreads requests over workers, and speaks core NATS.
+//!
+//! ```
+//! use nearwire_broker::{Broker, Config};
+//!
+//! let mut config = Config::default();
+//! config.frames.push("tcp://127.0.0.1:0".into());
+//! let broker = Broker::start(config)?;
+//! let address = format!("{}?queue=shout", broker.addresses()[0]);
+//!
+//! let mut worker = nearwire::Server::open(&address)?;
+//! std::thread::spawn(move || {
+//!     let request = worker.recv()?;
+//!     request.reply(&request.to_ascii_uppercase())
+//! });
+//! assert_eq!(&*nearwire::Client::open(&address)?.call(b"hello")?, b"HELLO");
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod config;
+mod config_file;
+mod driver;
+mod hub;
+mod input;
+mod offline;
+mod router;
+mod subjects;
+
+pub use config::{Config, Credentials, Limits};
+pub use driver::Broker;
+pub use nearwire_net::Stopper;
+pub use nearwire_proactor::Backend;
+#[doc(hidden)]
+pub use offline::Offline;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/broker.md")]
+struct Manual;
