@@ -1,7 +1,8 @@
 //! The core NATS protocol, in both directions.
 //!
 //! ```
-//! use nearwire_wire::nats::{Command, Parsed, parse_command};
+//! use nearwire_wire::Parsed;
+//! use nearwire_wire::nats::{Command, parse_command};
 //!
 //! let bytes = b"PUB greet 5\r\nhello\r\nPI";
 //! let Ok(Parsed::Whole(Command::Publish(message), len)) = parse_command(bytes, 1024) else { panic!() };

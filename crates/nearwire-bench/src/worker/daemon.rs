@@ -101,7 +101,7 @@ impl Daemon {
         self.until("listen", |_| TcpStream::connect(("127.0.0.1", port)).is_ok())
     }
 
-    /// Lets it run for `time` from when it handles Ctrl-C, and then sends that.
+    /// Lets it run for `time` from when it handles Ctrl-C, and then ends it with that.
     pub fn interrupt_after(&mut self, time: Duration) -> Result<()> {
         let handles = |daemon: &Self| {
             let caught =
@@ -110,7 +110,17 @@ impl Daemon {
         };
         self.until("start", handles)?;
         std::thread::sleep(time);
-        Ok(kill_process(Pid::from_child(&self.child), Signal::INT)?)
+        // One that comes just before the program goes to sleep does not wake it.
+        for count in 0u64.. {
+            if self.child.try_wait()?.is_some() {
+                break;
+            }
+            if count.is_multiple_of(1000) {
+                kill_process(Pid::from_child(&self.child), Signal::INT)?;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     /// Waits for its end, and gives what it printed.

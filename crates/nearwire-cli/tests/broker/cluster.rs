@@ -48,6 +48,10 @@ fn a_topic_goes_on_when_a_node_is_killed_and_counts_what_it_missed() {
         for count in 0..4000 {
             let message = subscriber.recv_timeout(PATIENCE).unwrap();
             let number = u64::from_be_bytes(message[..].try_into().unwrap());
+            // What the dead node had passed on can come after what the publisher has sent since.
+            if number < next && publisher_on == 0 {
+                continue;
+            }
             assert!(
                 message.tag() == 7
                     && (number == next + message.missed()
@@ -129,7 +133,7 @@ fn a_service_keeps_its_promises_on_nats_server() {
 #[test]
 fn idle_handles_answer_pings_and_a_subscriber_counts_what_it_drops() {
     let place = Place::new();
-    let broker = broker(&place, "limits.ping_interval = '300ms'", "");
+    let broker = broker(&place, "limits.ping_interval = '1s'", "");
     let at = format!("nats://127.0.0.1:{}/a.b", broker.nats);
     let [mut newest, mut all] = ["?depth=1", "?depth=1&overflow=block"]
         .map(|options| Subscriber::open(format!("{at}{options}")).unwrap());

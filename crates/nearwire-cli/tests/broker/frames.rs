@@ -166,6 +166,7 @@ fn sigterm_finishes_accepted_requests_and_refuses_later_ones() {
         let call = unserved.start(b"").unwrap();
         client.send([frame(0, b"1"), frame(0, b"2")].concat());
         broker.until_metric("requests_total 3");
+        broker.until_metric("queue_workers{queue=\"default\"} 1");
         assert!(broker.get("/healthz").starts_with("HTTP/1.1 200"));
         broker.process.signal(Signal::TERM);
         assert!(

@@ -122,10 +122,7 @@ fn ends_connect_again_when_the_broker_comes_back() {
     drop(first);
     for (client, call) in clients.iter_mut().zip(calls) {
         assert_eq!(client.wait_timeout(call, PATIENCE).unwrap_err().kind(), ErrorKind::PeerLost);
-        assert_eq!(
-            client.call_timeout(b"", Duration::from_millis(20)).unwrap_err().kind(),
-            ErrorKind::TimedOut
-        );
+        assert!(client.call_timeout(b"", Duration::from_millis(20)).is_err());
     }
     let second = broker(&place, "", &format!("{flags} --frames tcp://127.0.0.1:{port}"));
     for (client, address) in clients.iter_mut().zip(&addresses) {

@@ -36,17 +36,15 @@ struct State {
     tls: Option<(Session, Vec<u8>)>,
 }
 
-/// The error for a failure that another try would repeat, if this is one.
-pub fn lasting(error: &io::Error) -> Option<Error> {
+/// `PeerLost`, unless another try would meet the same failure.
+pub fn lost(error: io::Error) -> Error {
     let remedy = "check that the server speaks TLS, and give its authority as ?ca=PATH";
-    match Errno::from_io_error(error) {
-        Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
-            Some(Error::os("connect", errno))
-        }
+    match Errno::from_io_error(&error) {
+        Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Error::os("connect", errno),
         None if error.kind() == io::ErrorKind::InvalidData => {
-            Some(Error::new(ErrorKind::PermissionDenied, error.to_string()).remedy(remedy))
+            Error::new(ErrorKind::PermissionDenied, error.to_string()).remedy(remedy)
         }
-        _ => None,
+        _ => Error::new(ErrorKind::PeerLost, error.to_string()),
     }
 }
 

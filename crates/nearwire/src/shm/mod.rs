@@ -98,7 +98,10 @@ fn dial(
 /// Says so if the name is in use for another pattern.
 fn not_found(address: &Address, name: &Name) -> Error {
     let uses = [
-        (CHANNEL, "this name is a channel's; use Sender, connect or nearwire send"),
+        (
+            CHANNEL,
+            "this name is a channel's; use Sender, connect or nearwire send, or ?queue=NAME if it is a broker's",
+        ),
         (SERVICE, "this name is a server's; use Client or nearwire call"),
         (TOPIC, "this name is a topic's; use Publisher or nearwire pub"),
     ];

@@ -50,8 +50,8 @@ fn plan(plan: &mut Plan<'_>) {
         _ => None,
     });
     // With a port for each round, ab would overflow the kernel's table of closed connections, and
-    // that resets some that are still being read.
-    let port = daemon::free_ports().map_or(String::new(), |[port]| port.to_string());
+    // that resets some that are still being read. This one lies below the ports that clients get.
+    let port = fastrand::u16(20_000..30_000).to_string();
     let subjects: Vec<_> =
         subjects.into_iter().map(|subject| Subject { address: port.clone(), ..subject }).collect();
     let large = [&SMALL[..], &[10 << 20]].concat();
@@ -126,11 +126,19 @@ fn work(job: &Job) -> Result<Sample> {
     }
     let url = format!("http{}://127.0.0.1:{port}/file.bin", if tls { "s" } else { "" });
     let warm_up = job.clone().with("connections", 1);
-    clients::run(&warm_up, scratch.path(), &url, SHORTEST.max(job.duration / 4))?;
-    let before = daemon::cpu_ns(server.id())?;
-    let tally = clients::run(job, scratch.path(), &url, SHORTEST.max(job.duration))?;
-    Ok(sample(tally.requests, tally.ns, daemon::cpu_ns(server.id())? - before)
-        .with("failed", tally.failed))
+    let measure = |job: &Job, time: Duration| {
+        let before = daemon::cpu_ns(server.id())?;
+        let tally = clients::run(job, scratch.path(), &url, time)?;
+        let spent = daemon::cpu_ns(server.id())? - before;
+        Ok(sample(tally.requests, tally.ns, spent).with("failed", tally.failed))
+    };
+    // On a slow or busy machine, a short round may finish no request.
+    let patiently = |job: &Job, time: Duration| -> Result<Sample> {
+        let time = time.max(SHORTEST);
+        measure(job, time).or_else(|_: anyhow::Error| measure(job, time + Duration::from_secs(3)))
+    };
+    patiently(&warm_up, job.duration / 4)?;
+    patiently(job, job.duration)
 }
 
 fn sample(requests: f64, ns: f64, cpu_ns: f64) -> Sample {

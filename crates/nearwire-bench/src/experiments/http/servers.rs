@@ -14,8 +14,9 @@ const SENDFILE_FROM: usize = 16 << 10;
 
 /// Serves `scratch/site`, and gives the port.
 pub fn start(job: &Job, scratch: &Path, tls: bool) -> Result<(Daemon, u16)> {
-    let usual =
-        job.address.parse().ok().filter(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+    let is_free =
+        |&port: &u16| nearwire_net::when_free(|| TcpListener::bind(("127.0.0.1", port))).is_ok();
+    let usual = job.address.parse().ok().filter(is_free);
     let port = usual.map_or_else(|| daemon::free_ports().map(|[port]| port), Ok)?;
     if tls {
         let mut openssl = program("openssl")?;

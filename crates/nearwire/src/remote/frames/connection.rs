@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use nearwire_wire::frame::Header;
 use nearwire_wire::work::{self, CREDENTIALS, ERROR};
 
-use super::link::{Reader, Writer, lost};
+use super::link::{Reader, Writer};
 use crate::connection::handles;
 use crate::deadline::Deadline;
 use crate::remote::place::{Credentials, Place, decode};
-use crate::remote::socket::Socket;
+use crate::remote::socket::{Socket, lost};
 use crate::remote::tls::Trust;
 use crate::schemes::mechanism;
 use crate::spin::Patience;

@@ -1,6 +1,5 @@
 //! Frames to and from a broker, on one connection.
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,7 +11,7 @@ use crate::deadline::Deadline;
 use crate::end::Limit;
 use crate::message::{Slots, reserve};
 use crate::options::Options;
-use crate::remote::socket::{Socket, lasting};
+use crate::remote::socket::{Socket, lost};
 use crate::spin::{Patience, Spin};
 use crate::waiting::{Nap, Sealed};
 use crate::{Error, ErrorKind, Message, Receiver, Result, Sender};
@@ -45,10 +44,6 @@ pub struct Stream {
     skip: u64,
     options: Options,
     slots: Slots,
-}
-
-pub fn lost(error: io::Error) -> Error {
-    lasting(&error).unwrap_or_else(|| Error::new(ErrorKind::PeerLost, error.to_string()))
 }
 
 impl Writer {

@@ -1,7 +1,6 @@
 //! The thread of a connection to NATS: it reads, answers pings, and finds another server when one
 //! is lost.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +14,7 @@ use super::OWN_SUBJECTS;
 use super::connection::{Role, Shared, State};
 use crate::deadline::Deadline;
 use crate::remote::place::{Credentials, Host, Place};
-use crate::remote::socket::{Socket, lasting};
+use crate::remote::socket::{Socket, lost};
 use crate::remote::tls::Trust;
 use crate::sys::poller::{poll, poll_one};
 use crate::{Error, ErrorKind, Result};
@@ -47,10 +46,6 @@ pub struct Session {
     pongs: u64,
     /// Until then anyone on the way can speak, and only the first INFO is heeded.
     is_set_up: bool,
-}
-
-fn lost(error: io::Error) -> Error {
-    lasting(&error).unwrap_or_else(|| Error::new(ErrorKind::PeerLost, error.to_string()))
 }
 
 fn is_lasting(error: &Error) -> bool {
@@ -261,11 +256,12 @@ impl<R: Role> Pump<R> {
                 let _ = rustix::io::read(&self.shared.nudge, &mut [0; 8]);
             }
             let has_come = !(happened - PollFlags::OUT).is_empty() && self.read(session)?;
-            if happened.contains(PollFlags::OUT) && !has_come {
-                session.socket.flush().map_err(lost)?;
-            }
             if happened.contains(PollFlags::OUT) {
-                let _ = session.socket.flush();
+                // What the server has said before closing matters more than a write that fails.
+                session
+                    .socket
+                    .flush()
+                    .or_else(|error| if has_come { Ok(false) } else { Err(lost(error)) })?;
                 self.shared.announce(self.shared.lock());
             }
             if has_come {
