@@ -1,5 +1,6 @@
 //! Measures Nearwire beside iceoryx2, ZeroMQ and bare mechanisms, in alternating rounds.
 
+mod bindings;
 mod calls;
 mod cases;
 mod costs;
@@ -40,6 +41,8 @@ enum Part {
     Calls,
     Frames,
     Kernel,
+    Python,
+    Cpp,
     Costs,
 }
 
@@ -61,7 +64,7 @@ fn main() -> Result<()> {
     }
     println!("{}, CPUs {cpus:?}, {} rounds\n", machine::describe(), args.rounds);
     let mut verdicts = Vec::new();
-    for (part, case) in cases::cases(cpus) {
+    for (part, case) in cases::cases(cpus).into_iter().chain(bindings::cases(cpus)) {
         if wanted(part) && (args.sizes.is_empty() || args.sizes.contains(&case.jobs[0].size)) {
             let mut groups = [case.group()];
             ensure!(
@@ -103,6 +106,9 @@ fn offer() -> Vec<(&'static str, Subject)> {
 fn dispatch(job: &Job) -> Result<()> {
     match report::family(&job.subject) {
         "iceoryx2" => work_over::<iceoryx::Iceoryx>(job),
+        family if family == bindings::CPP || family.starts_with(bindings::PYTHON) => {
+            bindings::work(job)
+        }
         "zeromq" => work_over::<zeromq::ZeroMq>(job),
         "bare memory" => work(job),
         family if family.starts_with("bare ") => work_over::<kernel::Bare>(job),

@@ -25,7 +25,7 @@ pub struct Client {
 
 /// A call in flight, from [`Client::start`]. It means something only to that client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Call(u64);
+pub struct Call(pub(crate) u64);
 
 // Boxing the large variant would put a load on the path that is worth its size.
 #[allow(clippy::large_enum_variant)]
@@ -58,6 +58,7 @@ impl Flavour {
         if let Self::Shm(caller) = self { caller.arm_start() } else { Some(Nap::timed(Nap::RETRY)) }
     }
 
+    #[cfg(feature = "tokio")]
     pub fn may_start(&self) -> bool {
         matches!(self, Self::Shm(caller) if caller.may_start())
     }
@@ -144,29 +145,34 @@ impl Client {
 
     /// Waits for the reply to a call, which ends it.
     pub fn wait(&mut self, call: Call) -> Result<Message> {
-        self.with(
-            "wait",
-            0,
-            |end| either!(end, caller => caller.wait(call.0, &mut Deadline::Never)),
-        )
+        self.wait_by("wait", call, Deadline::Never)
     }
 
     /// Like [`wait`](Self::wait), but fails with [`ErrorKind::TimedOut`] after `timeout`. The call
     /// then stays open.
     pub fn wait_timeout(&mut self, call: Call, timeout: Duration) -> Result<Message> {
-        self.with(
-            "wait_timeout",
-            0,
-            |end| either!(end, caller => caller.wait(call.0, &mut Deadline::In(timeout))),
-        )
+        self.wait_by("wait_timeout", call, Deadline::In(timeout))
+    }
+
+    pub(crate) fn wait_by(
+        &mut self,
+        name: &'static str,
+        call: Call,
+        mut deadline: Deadline,
+    ) -> Result<Message> {
+        self.with(name, 0, |end| either!(end, caller => caller.wait(call.0, &mut deadline)))
     }
 
     /// Waits for any call to be answered or to fail, so that [`wait`](Self::wait) returns at once
     /// for it. `None` if no call is open.
     pub fn wait_any(&mut self) -> Result<Option<Call>> {
+        self.wait_any_by(Deadline::Never)
+    }
+
+    pub(crate) fn wait_any_by(&mut self, mut deadline: Deadline) -> Result<Option<Call>> {
         self.with("wait_any", 0, |end| {
             either!(&*end, caller => caller.has_calls())
-                .then(|| end.fetch(&mut Deadline::Never))
+                .then(|| end.fetch(&mut deadline))
                 .transpose()
         })
     }
@@ -193,7 +199,7 @@ impl Client {
     }
 
     #[inline(always)]
-    fn call_by(
+    pub(crate) fn call_by(
         &mut self,
         name: &'static str,
         request: &[u8],
@@ -255,7 +261,7 @@ impl Client {
 
     /// Runs a call about `len` bytes after the checks that all share.
     #[inline(always)]
-    fn with<T>(
+    pub(crate) fn with<T>(
         &mut self,
         name: &'static str,
         len: usize,

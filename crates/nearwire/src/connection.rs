@@ -123,7 +123,11 @@ impl Listener {
         descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
     }
 
-    fn admit(&mut self, call: &'static str, mut deadline: Deadline) -> Result<(Sender, Receiver)> {
+    pub(crate) fn admit(
+        &mut self,
+        call: &'static str,
+        mut deadline: Deadline,
+    ) -> Result<(Sender, Receiver)> {
         let ends = self.origin.check().and_then(|()| self.watched.take(&mut deadline));
         ends.map_err(|error| error.at(&self.address.text, call))
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, interrupt};
 
 /// How long dropping a sender may take to finish a message. A cut one tells the receiver so.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
@@ -16,11 +16,23 @@ pub(crate) enum Deadline {
     Never,
 }
 
+impl From<Option<Duration>> for Deadline {
+    #[inline(always)]
+    fn from(timeout: Option<Duration>) -> Self {
+        match timeout {
+            None => Self::Never,
+            Some(Duration::ZERO) => Self::Now,
+            Some(timeout) => Self::In(timeout),
+        }
+    }
+}
+
 impl Deadline {
-    /// The time left, or `None` for no limit.
+    /// The time left, or `None` for no limit. A call that was [stopped](interrupt) has none left.
     pub fn left(&mut self) -> Option<Duration> {
         match *self {
             Self::Now => Some(Duration::ZERO),
+            _ if interrupt::has_stopped() => Some(Duration::ZERO),
             Self::In(timeout) => {
                 *self = Instant::now().checked_add(timeout).map_or(Self::Never, Self::At);
                 matches!(self, Self::At(_)).then_some(timeout)
@@ -31,9 +43,18 @@ impl Deadline {
     }
 
     /// Starts the clock, so that copies of this deadline agree.
+    #[inline]
     pub fn started(mut self) -> Self {
-        self.left();
+        if let Self::In(_) = self {
+            self.left();
+        }
         self
+    }
+
+    /// Whether a call may sleep in the kernel for as long as it takes.
+    #[inline]
+    pub fn is_endless(&self) -> bool {
+        matches!(self, Self::Never) && !interrupt::is_possible()
     }
 
     pub fn passed(&mut self) -> bool {
@@ -77,7 +98,7 @@ pub(crate) fn retry<T>(
             return Ok(Some(value));
         }
         match backoff.next(deadline) {
-            Some(pause) => std::thread::sleep(pause),
+            Some(pause) => interrupt::pause(pause),
             None => return Ok(None),
         }
     }

@@ -91,7 +91,7 @@ impl Gather {
             }
             let left = deadline.left();
             let spins = self.options.wait == Wait::Spin;
-            let timeout = if spins { Some(Duration::ZERO) } else { left };
+            let timeout = if spins { Some(Duration::ZERO) } else { crate::interrupt::cap(left) };
             let direct =
                 self.name.is_none() || (self.busy && timeout.is_none() && self.sources.len() == 1);
             let read = match self.sources.iter().next() {

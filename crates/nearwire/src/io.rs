@@ -17,9 +17,13 @@
 //! Where a receiver cannot see its sender close, an empty message marks the end of the stream.
 
 use std::io::{self, BufRead, Read, Write};
+use std::time::Duration;
 
 use nearwire_wire::frame::Framing;
+use rustix::process::Pid;
 
+use crate::embed::{Sink, Source, interruptible};
+use crate::sys::process::relative_has_ended;
 use crate::{Address, Error, ErrorKind, Message, Receiver, Result, Sender};
 
 /// The most bytes that a [`Writer`] puts in one message.
@@ -38,6 +42,41 @@ fn needs_mark(address: &Address, call: &'static str) -> Result<bool> {
     Ok(!can.tells_close)
 }
 
+/// What ends a stream's waits.
+#[derive(Debug, Default)]
+struct Terms {
+    timeout: Option<Duration>,
+    relative: Option<Pid>,
+}
+
+impl Terms {
+    /// Says whether the stream now needs a mark at its end.
+    fn watch(&mut self, pid: u32, address: &Address) -> bool {
+        self.relative = i32::try_from(pid).ok().and_then(Pid::from_raw);
+        address.options.framing == Framing::Frames
+    }
+
+    fn wait<T>(&self, mut call: impl FnMut(Option<Duration>) -> Result<T>) -> Result<T> {
+        let Some(pid) = self.relative else { return call(self.timeout) };
+        let mut has_ended = false;
+        let look = || {
+            has_ended = relative_has_ended(pid);
+            has_ended
+        };
+        match interruptible(look, || call(self.timeout)) {
+            // Its last message may have come after the last look at the channel.
+            Err(error) if has_ended && error.is_wait() => call(Some(Duration::ZERO))
+                .map_err(|error| if error.is_wait() { Self::cut_short(pid) } else { error }),
+            done => done,
+        }
+    }
+
+    fn cut_short(pid: Pid) -> Error {
+        let cause = format!("process {} went before the end of the stream", pid.as_raw_pid());
+        Error::new(ErrorKind::PeerLost, cause).remedy("")
+    }
+}
+
 /// Buffers bytes, and sends them when the buffer is full or flushed.
 ///
 /// Dropping it does what [`finish`](Self::finish) does, but cannot report an error.
@@ -47,6 +86,7 @@ pub struct Writer {
     buffer: Vec<u8>,
     piece: usize,
     owes_mark: bool,
+    terms: Terms,
 }
 
 impl Writer {
@@ -54,18 +94,32 @@ impl Writer {
     /// would not keep the bytes as they are.
     pub fn new(tx: Sender) -> Result<Self> {
         let owes_mark = needs_mark(tx.address(), "io::Writer")?;
-        Ok(Self { piece: tx.max_message().clamp(1, PIECE), tx, buffer: Vec::new(), owes_mark })
+        let (piece, terms) = (tx.max_message().clamp(1, PIECE), Terms::default());
+        Ok(Self { piece, tx, buffer: Vec::new(), owes_mark, terms })
+    }
+
+    /// Limits each wait for room. With `None`, the default, there is no limit.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.terms.timeout = timeout;
+    }
+
+    /// The other side of [`Reader::watch`].
+    pub fn watch(&mut self, pid: u32) {
+        self.owes_mark |= self.terms.watch(pid, self.tx.address());
     }
 
     /// Sends what is buffered, and ends the stream.
     pub fn finish(mut self) -> io::Result<()> {
-        self.end()
+        let ended = self.end();
+        self.terms.timeout = Some(Duration::ZERO);
+        (self.buffer, self.owes_mark) = (Vec::new(), false);
+        ended
     }
 
     fn end(&mut self) -> io::Result<()> {
         self.flush()?;
         if std::mem::take(&mut self.owes_mark) {
-            self.tx.send(&[])?;
+            self.terms.wait(|timeout| self.tx.put(0, &[], timeout))?;
         }
         Ok(())
     }
@@ -78,7 +132,7 @@ impl Write for Writer {
         }
         let bytes = &bytes[..bytes.len().min(self.piece - self.buffer.len())];
         if bytes.len() == self.piece {
-            self.tx.send(bytes)?;
+            self.terms.wait(|timeout| self.tx.put(0, bytes, timeout))?;
         } else {
             self.buffer.extend_from_slice(bytes);
         }
@@ -87,10 +141,10 @@ impl Write for Writer {
 
     fn flush(&mut self) -> io::Result<()> {
         if !self.buffer.is_empty() {
-            self.tx.send(&self.buffer)?;
+            self.terms.wait(|timeout| self.tx.put(0, &self.buffer, timeout))?;
             self.buffer.clear();
         }
-        Ok(())
+        Ok(self.terms.wait(|timeout| self.tx.flush_within(timeout))?)
     }
 }
 
@@ -112,13 +166,27 @@ pub struct Reader {
     taken: usize,
     marked: bool,
     ended: bool,
+    terms: Terms,
 }
 
 impl Reader {
     /// Wraps a receiver, on the same schemes as [`Writer::new`].
     pub fn new(rx: Receiver) -> Result<Self> {
         let marked = needs_mark(rx.address(), "io::Reader")?;
-        Ok(Self { rx, message: None, taken: 0, marked, ended: false })
+        Ok(Self { rx, message: None, taken: 0, marked, ended: false, terms: Terms::default() })
+    }
+
+    /// Limits each wait for bytes. With `None`, the default, there is no limit.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.terms.timeout = timeout;
+    }
+
+    /// Says that the writer is process `pid`, the parent or a child of this one. If it goes before
+    /// the end of the stream, that is an error on every scheme, within 50 ms.
+    ///
+    /// The writer must call [`Writer::watch`], since the end of the stream is then always marked.
+    pub fn watch(&mut self, pid: u32) {
+        self.marked |= self.terms.watch(pid, self.rx.address());
     }
 
     /// Gives the receiver back, for the next stream. The rest of a partly read message is dropped.
@@ -135,13 +203,13 @@ impl BufRead for Reader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.rest().is_empty() && !self.ended {
             (self.message, self.taken) = (None, 0);
-            match self.rx.recv() {
-                Ok(message) if message.is_empty() => self.ended = self.marked,
-                Ok(message) => self.message = Some(message),
-                Err(error) if error.kind() == ErrorKind::Closed && !self.marked => {
-                    self.ended = true
-                }
-                Err(error) => return Err(error.into()),
+            match (self.terms.wait(|timeout| self.rx.take(timeout)), self.terms.relative) {
+                (Ok(message), _) if message.is_empty() => self.ended = self.marked,
+                (Ok(message), _) => self.message = Some(message),
+                (Err(error), _) if error.kind() != ErrorKind::Closed => return Err(error.into()),
+                _ if !self.marked => self.ended = true,
+                (_, Some(pid)) => return Err(Terms::cut_short(pid).into()),
+                (Err(error), None) => return Err(error.into()),
             }
         }
         Ok(self.rest())

@@ -29,24 +29,25 @@
 //! | Calls from many clients, and their replies | [`Server`], [`Client`] |
 //! | The same through a broker, or on NATS | Those, with `tcp://host:port?queue=name` or `nats://host:port/subject` |
 //! | The first of several to be ready | [`WaitSet`], or the `tokio` feature |
+//! | Arrays to and from NumPy | [`array`](mod@array) |
 //!
 //! An [`Address`] chooses the [`Scheme`] and carries the options: `shm://jobs?wait=spin`.
-
-// Only async code arms an end for sending.
-#![cfg_attr(not(feature = "tokio"), allow(dead_code, unused_imports))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Nearwire runs on Linux only");
 
 mod acceptor;
 mod address;
+pub mod array;
 mod client;
 mod connection;
 mod deadline;
+pub mod embed;
 mod end;
 mod error;
 mod file;
 mod gather;
+mod interrupt;
 pub mod io;
 mod loan;
 mod message;

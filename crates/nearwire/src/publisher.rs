@@ -156,8 +156,10 @@ impl Publisher {
 
     /// Gives `sleep` what to sleep on after a call found no room.
     pub(crate) fn arm(&mut self, sleep: impl FnOnce(Option<Nap<'_>>) -> Result<()>) -> Result<()> {
+        // The thread that `retain` starts can take the event that was meant for the sleeper.
+        let limit = (self.address.options.retain > 0).then_some(Duration::from_millis(10));
         self.call("send", 0, |end| match end {
-            End::Shm(fanout) => sleep(fanout.arm()),
+            End::Shm(fanout) => sleep(fanout.arm().map(|nap| nap.within(limit))),
             End::Nats(_) => sleep(Some(Nap::timed(Nap::RETRY))),
         })
     }

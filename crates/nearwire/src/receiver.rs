@@ -108,10 +108,6 @@ impl Receiver {
         &self.address
     }
 
-    pub(crate) fn is_here(&self) -> bool {
-        self.tenure.is_here()
-    }
-
     /// How many senders were connected during the last call. Always 0 without connections.
     pub fn senders(&self) -> usize {
         match &self.watched.end {
@@ -188,7 +184,7 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
+    pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if let Flavour::Shm(inbox) = &mut self.watched.end
             && self.watched.ahead.is_none()
             && self.tenure.is_here()

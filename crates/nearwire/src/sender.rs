@@ -172,12 +172,9 @@ impl Sender {
         })
     }
 
-    /// What to sleep on after a call found no room. `None` if another is worth trying at once.
+    #[cfg(feature = "tokio")]
     pub(crate) fn arm(&mut self) -> Option<Nap<'_>> {
-        match &mut self.flavour {
-            Flavour::Shm(outlet) => outlet.arm(),
-            Flavour::Other(writer) => Some(Nap::for_room(writer.fd())),
-        }
+        self.flavour.arm()
     }
 
     /// Waits until the receiver has taken every message. It fails if the receiver goes first.
@@ -238,7 +235,7 @@ impl Sender {
 
     /// Runs a call about `len` bytes after the checks that every scheme shares.
     #[inline]
-    fn call<T>(
+    pub(crate) fn call<T>(
         &mut self,
         call: &'static str,
         len: usize,
@@ -254,6 +251,14 @@ impl Sender {
 }
 
 impl Flavour {
+    /// What to sleep on after a call found no room. `None` if another is worth trying at once.
+    pub fn arm(&mut self) -> Option<Nap<'_>> {
+        match self {
+            Self::Shm(outlet) => outlet.arm(),
+            Self::Other(writer) => Some(Nap::for_room(writer.fd())),
+        }
+    }
+
     #[inline]
     fn send(
         &mut self,

@@ -126,7 +126,11 @@ impl Server {
         descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
     }
 
-    fn receive(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Request> {
+    pub(crate) fn receive(
+        &mut self,
+        call: &'static str,
+        mut deadline: Deadline,
+    ) -> Result<Request> {
         let request = self.origin.check().and_then(|()| self.watched.take(&mut deadline));
         request.map_err(|error| error.at(&self.address.text, call))
     }
@@ -176,6 +180,14 @@ impl Request {
         match &self.slip {
             Slip::Shm(slip) => slip.answer(Answer::Error(reason)),
             Slip::Remote(slip) => slip.answer(Err(reason)),
+        }
+    }
+
+    /// Fails the call as dropping the request would, unless it has been answered.
+    pub fn dismiss(&self) {
+        match &self.slip {
+            Slip::Shm(slip) => slip.dismiss(),
+            Slip::Remote(slip) => slip.dismiss(),
         }
     }
 

@@ -28,7 +28,7 @@ impl<'a> Stall<'a> {
     /// Whether the write itself should do the waiting.
     #[inline]
     pub fn blocks(&self) -> bool {
-        matches!(self.deadline, Deadline::Never) && !self.spins
+        self.deadline.is_endless() && !self.spins
     }
 
     /// Waits until a write that failed with `errno` is worth repeating, or gives the error.

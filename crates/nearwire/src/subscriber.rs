@@ -118,7 +118,7 @@ impl Subscriber {
     }
 
     #[inline(always)]
-    fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
+    pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.watched.ahead.is_none()
             && self.origin.is_here()
             && let Flavour::Shm(own) = &mut self.watched.end

@@ -26,22 +26,32 @@ pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
 
 /// Starts a program with a two-way connection to it. There, [`parent`] gives the other ends.
 pub fn spawn(command: Command, scheme: impl AsRef<str>) -> Result<(Child, Sender, Receiver)> {
-    let address = Address::unnamed(scheme.as_ref(), "spawn")?;
+    start(scheme.as_ref(), |value, fds| inherit::spawn(command, value, fds))
+}
+
+/// `launch` starts the program with what [`inherit::bequeath`] gives.
+pub(crate) fn start<T>(
+    scheme: &str,
+    launch: impl FnOnce(String, Vec<OwnedFd>) -> Result<T>,
+) -> Result<(T, Sender, Receiver)> {
+    let address = Address::unnamed(scheme, "spawn")?;
+    let launch =
+        |fds| inherit::bequeath(&address.text, fds).and_then(|(value, fds)| launch(value, fds));
     let started = match mechanism(address.scheme()) {
         None => shm::for_child(&address.options).and_then(|(ends, fds)| {
             let (sender, receiver) = handles(ends, &address);
-            Ok((inherit::spawn(command, &address.text, fds)?, sender, receiver))
+            Ok((launch(fds)?, sender, receiver))
         }),
-        Some(mechanism) => spawn_over(mechanism, command, &address),
+        Some(mechanism) => start_over(mechanism, launch, &address),
     };
     started.map_err(|error| error.at(&address.text, "spawn"))
 }
 
-fn spawn_over(
+fn start_over<T>(
     mechanism: &dyn Mechanism,
-    command: Command,
+    launch: impl FnOnce(Vec<OwnedFd>) -> Result<T>,
     address: &Address,
-) -> Result<(Child, Sender, Receiver)> {
+) -> Result<(T, Sender, Receiver)> {
     let (output, child_input) = mechanism.pair(&address.options)?;
     let (mut ours, mut theirs) = (vec![output], vec![child_input]);
     if !address.scheme().capabilities().duplex {
@@ -52,8 +62,7 @@ fn spawn_over(
     let (sender, receiver) = take_up(mechanism, ours, address)?;
     let spare: Vec<_> = theirs.iter().filter_map(|fd| fd.try_clone().ok()).collect();
     // Opening and closing the ends of a child that never started removes its queue, if it has one.
-    let child = inherit::spawn(command, &address.text, theirs)
-        .inspect_err(|_| drop(take_up(mechanism, spare, address)))?;
+    let child = launch(theirs).inspect_err(|_| drop(take_up(mechanism, spare, address)))?;
     Ok((child, sender, receiver))
 }
 

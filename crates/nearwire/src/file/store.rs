@@ -145,8 +145,12 @@ impl Store {
             if let Some(found) = ready()? {
                 return Ok(Some(found));
             }
-            let timeout = deadline.within(LONGEST_SLEEP).try_into().unwrap_or_default();
-            let _ = futex::wait(self.flag(flag), futex::Flags::empty(), 1, Some(&timeout));
+            crate::interrupt::sliced(Some(deadline.within(LONGEST_SLEEP)), |timeout| {
+                let timeout = timeout.map(crate::sys::poller::timespec);
+                let slept =
+                    futex::wait(self.flag(flag), futex::Flags::empty(), 1, timeout.as_ref());
+                Ok(slept != Err(rustix::io::Errno::TIMEDOUT))
+            })?;
         }
     }
 

@@ -109,12 +109,13 @@ impl<M: Medium> Outgoing for Writer<M> {
         let mut piece = Piece { id: *id, len: payload.len() as u64, offset: 0, tag };
         self.flush(&mut deadline)?;
         let mut kept = Vec::new();
-        if !matches!(deadline, Deadline::Never) {
+        if !deadline.is_endless() {
             // After the first piece it would be too late to refuse the message.
             crate::message::reserve(&mut kept, payload.len())?;
         }
         match self.send_pieces(&mut piece, payload, fds, &mut deadline) {
-            Err(error) if error.is_wait() && piece.offset > 0 => {
+            // The descriptors could not be kept for the last piece.
+            Err(error) if error.is_wait() && piece.offset > 0 && fds.is_empty() => {
                 kept.extend_from_slice(payload);
                 self.pending = Some((piece, kept));
                 Ok(())

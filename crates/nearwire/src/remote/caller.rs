@@ -104,6 +104,12 @@ impl Caller {
         }
     }
 
+    pub fn put_back(&mut self, call: u64, answer: Result<Message>) {
+        if !self.book.open.contains(&call) {
+            self.book.done.insert(call, answer);
+        }
+    }
+
     pub fn has_answers(&self) -> bool {
         !self.book.done.is_empty()
     }

@@ -57,6 +57,10 @@ impl Slip {
         sent.map_err(|error| error.at(&self.address, "reply"))
     }
 
+    pub fn dismiss(&self) {
+        let _ = self.answer(Err(UNANSWERED));
+    }
+
     fn vet(&self, len: usize) -> Result<()> {
         if len <= self.limit.bytes { Ok(()) } else { Err(self.limit.error(len as u64)) }
     }
@@ -65,7 +69,7 @@ impl Slip {
 impl Drop for Slip {
     fn drop(&mut self) {
         if !*self.is_answered.get_mut() {
-            let _ = self.answer(Err(UNANSWERED));
+            self.dismiss();
         }
     }
 }

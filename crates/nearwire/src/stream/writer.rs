@@ -115,7 +115,7 @@ impl Outgoing for Writer {
             self.pending.clear();
             result
         } else {
-            if !matches!(deadline, Deadline::Never) {
+            if !deadline.is_endless() {
                 // After a partial write it would be too late to refuse the message.
                 crate::message::reserve(&mut self.pending, len)?;
             }

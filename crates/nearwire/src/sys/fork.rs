@@ -1,7 +1,7 @@
 //! Tells a forked child from the process that made a handle, without a system call.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -42,24 +42,33 @@ extern "C" fn in_child() {
 
 /// A value of which each process has its own. A forked child starts afresh, because its copy may
 /// hold a lock whose thread did not come along.
-pub struct PerProcess<T>(std::sync::atomic::AtomicPtr<(Origin, T)>);
+pub struct PerProcess<T>(AtomicPtr<Entry<T>>);
+
+struct Entry<T> {
+    origin: Origin,
+    value: T,
+    /// The parent's, which a leak checker would otherwise report.
+    _earlier: AtomicPtr<Self>,
+}
 
 impl<T: Default + Send + Sync> PerProcess<T> {
     pub const fn new() -> Self {
-        Self(std::sync::atomic::AtomicPtr::new(std::ptr::null_mut()))
+        Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
     pub fn get(&'static self) -> &'static T {
         loop {
             let seen = self.0.load(Ordering::Acquire);
-            // SAFETY: the pointer is null or comes from the box below, which is never freed.
-            match unsafe { seen.as_ref() } {
-                Some((origin, value)) if origin.is_here() => return value,
-                _ => {
-                    let fresh = Box::into_raw(Box::new((Origin::here(), T::default())));
-                    let _ =
-                        self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-                }
+            // SAFETY: the pointer is null or comes from a box below that is never freed.
+            if let Some(entry) = unsafe { seen.as_ref() }.filter(|entry| entry.origin.is_here()) {
+                return &entry.value;
+            }
+            let entry =
+                Entry { origin: Origin::here(), value: T::default(), _earlier: seen.into() };
+            let fresh = Box::into_raw(Box::new(entry));
+            if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
             }
         }
     }

@@ -14,12 +14,12 @@ use crate::{Error, ErrorKind, Result};
 
 /// Holds `NUMBER:INODE,NUMBER:INODE ADDRESS`. The inodes unmask a variable that was passed down to
 /// a grandchild without its descriptors.
-const VARIABLE: &str = "NEARWIRE_PARENT";
+pub const VARIABLE: &str = "NEARWIRE_PARENT";
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
-/// Starts `command` so that it alone inherits `fds`.
-pub fn spawn(mut command: Command, address: &str, fds: Vec<OwnedFd>) -> Result<Child> {
+/// Gives the value of [`VARIABLE`] for a new program, and the descriptors that it must inherit.
+pub fn bequeath(address: &str, fds: Vec<OwnedFd>) -> Result<(String, Vec<OwnedFd>)> {
     // Numbers below 3 would be overwritten when the child's standard streams are set up.
     let fds = fds.into_iter().map(|fd| match fd.as_raw_fd() {
         0..3 => fcntl_dupfd_cloexec(&fd, 3).doing("duplicate a descriptor"),
@@ -34,7 +34,12 @@ pub fn spawn(mut command: Command, address: &str, fds: Vec<OwnedFd>) -> Result<C
             fstat(fd).doing("examine a descriptor")?.st_ino
         ));
     }
-    command.env(VARIABLE, format!("{} {address}", list.join(",")));
+    Ok((format!("{} {address}", list.join(",")), fds))
+}
+
+/// Starts `command` so that it alone inherits what [`bequeath`] gave.
+pub fn spawn(mut command: Command, value: String, fds: Vec<OwnedFd>) -> Result<Child> {
+    command.env(VARIABLE, value);
     let keep_open = move || fds.iter().try_for_each(|fd| Ok(fcntl_setfd(fd, FdFlags::empty())?));
     // SAFETY: between fork and exec the closure only calls fcntl, and allocates nothing.
     unsafe { command.pre_exec(keep_open) };

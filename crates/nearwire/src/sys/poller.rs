@@ -8,18 +8,28 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-use crate::Result;
 use crate::error::Doing;
+use crate::{Result, interrupt};
 
 /// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
 const BATCH: usize = 256;
 
 /// Waits up to `timeout` for any of `fds`.
 pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
-    match rustix::event::poll(fds, timeout.map(timespec).as_ref()) {
-        Err(Errno::INTR) => Ok(false),
-        ready => Ok(ready.doing("poll")? > 0),
-    }
+    let mut any = false;
+    interrupt::sliced(timeout, |timeout| {
+        match rustix::event::poll(fds, timeout.map(timespec).as_ref()) {
+            Err(Errno::INTR) => return signalled(),
+            ready => any = ready.doing("poll")? > 0,
+        }
+        Ok(any)
+    })?;
+    Ok(any)
+}
+
+fn signalled() -> Result<bool> {
+    interrupt::signalled();
+    Ok(true)
 }
 
 /// Waits up to `timeout` for `flags` on one descriptor, and gives what happened to it.
@@ -74,8 +84,14 @@ impl Poller {
 
     /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
     /// False if there may be more than it took.
-    pub fn wait(&mut self, mut timeout: Option<Duration>) -> Result<bool> {
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<bool> {
         self.keys.clear();
+        interrupt::sliced(timeout, |timeout| self.sleep(timeout))?;
+        Ok(self.keys.len() < BATCH)
+    }
+
+    /// False if the time ran out.
+    fn sleep(&mut self, mut timeout: Option<Duration>) -> Result<bool> {
         // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
         if let Some(left) = &mut timeout {
             if left.as_millis() == 0 && !left.is_zero() {
@@ -86,13 +102,13 @@ impl Poller {
         let timeout = timeout.map(timespec);
         let mut events = [MaybeUninit::uninit(); BATCH];
         match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
-            Err(Errno::INTR) => {}
+            Err(Errno::INTR) => return signalled(),
             ready => {
                 let (events, _) = ready.doing("wait on an epoll set")?;
                 self.keys.extend(events.iter().rev().map(|event| event.data.u64() as usize));
             }
         }
-        Ok(self.keys.len() < BATCH)
+        Ok(!self.keys.is_empty())
     }
 
     pub fn next_key(&mut self) -> Option<usize> {

@@ -5,7 +5,9 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, WaitId, WaitIdOptions, getpid, getppid, pidfd_open, waitid,
+};
 
 use crate::{Error, Result};
 
@@ -52,6 +54,12 @@ impl Process {
             Err(_) => Ok(Self::Unwatched),
         }
     }
+}
+
+/// Whether a process that was this one's parent or child has ended. A child is not reaped.
+pub fn relative_has_ended(pid: Pid) -> bool {
+    let ended = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    getppid() != Some(pid) && !matches!(waitid(WaitId::Pid(pid), ended), Ok(None))
 }
 
 /// The peer's process id, unless it lives in a namespace that this process cannot see into.

@@ -42,11 +42,7 @@ impl Publisher {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut crate::Publisher) -> Result<T>,
     ) -> Poll<Result<T>> {
-        // The thread that `retain` starts can take the event that was meant for this task.
-        let limit = (self.end.address().options.retain > 0).then_some(Duration::from_millis(10));
-        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| {
-            publisher.arm(|nap| sleep(nap.map(|nap| nap.within(limit))))
-        })
+        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| publisher.arm(sleep))
     }
 
     fn poll_rest(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {

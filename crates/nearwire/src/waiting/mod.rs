@@ -159,6 +159,13 @@ macro_rules! waitable {
     ($handle:ty, $owner:ident $(, $released:ident)?) => {
         impl $crate::waiting::Waitable for $handle {}
 
+        impl $handle {
+            #[inline]
+            pub(crate) fn is_here(&self) -> bool {
+                self.$owner.is_here()
+            }
+        }
+
         impl $crate::waiting::Sealed for $handle {
             fn look(&mut self, thorough: bool) -> bool {
                 $(self.$released = None;)?

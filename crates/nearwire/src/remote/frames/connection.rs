@@ -17,7 +17,7 @@ use crate::remote::tls::Trust;
 use crate::schemes::mechanism;
 use crate::spin::Patience;
 use crate::waiting::Nap;
-use crate::{Address, Error, ErrorKind, Message, Result, Scheme, Wait, shm};
+use crate::{Address, Error, ErrorKind, Message, Result, Scheme, Wait, interrupt, shm};
 
 /// The first and the longest pause between attempts.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(250)];
@@ -106,7 +106,9 @@ impl Connection {
         );
         self.connect(&mut wait).map_err(|error| match self.absence() {
             _ if error.kind() != ErrorKind::TimedOut => error,
-            Some(absence) if start.elapsed() >= patience => absence,
+            Some(absence) if start.elapsed() >= patience || matches!(deadline, Deadline::Never) => {
+                absence
+            }
             _ => Error::new(deadline.no_room().kind(), "no broker came in time"),
         })
     }
@@ -117,7 +119,7 @@ impl Connection {
             let advanced = match &mut self.state {
                 State::Open(writer, _) => return Ok(writer.clone()),
                 State::Absent(until) if Instant::now() < *until => {
-                    std::thread::sleep(
+                    interrupt::pause(
                         deadline.within(until.saturating_duration_since(Instant::now())),
                     );
                     Ok(())
@@ -145,7 +147,7 @@ impl Connection {
     /// Any error but `TimedOut`, `TooLarge` and `Exhausted` has ended the connection.
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
         let (State::Open(_, reader) | State::Opening(_, reader, _)) = &mut self.state else {
-            std::thread::sleep(deadline.within(PAUSES[1]));
+            interrupt::pause(deadline.within(PAUSES[1]));
             return Err(Error::of(ErrorKind::TimedOut));
         };
         let error = match reader.recv(deadline) {

@@ -16,7 +16,7 @@ use crate::remote::socket::Socket;
 use crate::sys::fork::Origin;
 use crate::sys::signals;
 use crate::waiting::Nap;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, interrupt};
 
 /// A send waits while this much is unsent.
 const MOST_UNSENT: usize = 1 << 20;
@@ -153,8 +153,10 @@ impl<R: Role> Connection<R> {
         deadline: &mut Deadline,
         mut found: impl FnMut(&mut State<R>) -> Option<T>,
     ) -> Result<T> {
-        let mut state = self.shared.lock();
         loop {
+            // Asking the deadline may run the caller's code, which must not find the lock held.
+            let left = interrupt::cap(deadline.left()).unwrap_or(Duration::MAX);
+            let mut state = self.shared.lock();
             let was_full = state.role.is_full();
             if let Some(value) = found(&mut state) {
                 if was_full && !state.role.is_full() {
@@ -165,16 +167,10 @@ impl<R: Role> Connection<R> {
             if let Some(trouble) = state.trouble.take() {
                 return Err(trouble);
             }
-            let left = deadline.within(Duration::from_secs(86_400));
             if left.is_zero() {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
-            state = self
-                .shared
-                .changed
-                .wait_timeout(state, left)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+            drop(self.shared.changed.wait_timeout(state, left.min(Duration::from_secs(86_400))));
         }
     }
 

@@ -69,7 +69,12 @@ impl<R: Role> Pump<R> {
                     return Err(error);
                 }
                 Err(error) if deadline.passed() => return Err(self.shared.absence(Some(&error))),
-                Err(_) => std::thread::sleep(deadline.within(pause)),
+                Err(error) => {
+                    crate::interrupt::pause(deadline.within(pause));
+                    if crate::interrupt::has_stopped() {
+                        return Err(self.shared.absence(Some(&error)));
+                    }
+                }
             }
             pause = PAUSES[1].min(2 * pause);
         }

@@ -191,6 +191,7 @@ impl Caller {
     }
 
     /// Whether something happened that the nap of [`arm_start`](Self::arm_start) does not report.
+    #[cfg(feature = "tokio")]
     pub fn may_start(&self) -> bool {
         match self.hold {
             Hold::Server => false,
@@ -228,6 +229,12 @@ impl Caller {
                 return Ok(call);
             }
             self.pump(deadline)?;
+        }
+    }
+
+    pub fn put_back(&mut self, call: u64, answer: Result<Message>) {
+        if self.wanted(call).is_none() {
+            self.done.insert(call, answer);
         }
     }
 

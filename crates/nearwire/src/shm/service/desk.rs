@@ -175,6 +175,12 @@ impl Slip {
         sent.map_err(|error| self.fail(error))
     }
 
+    pub fn dismiss(&self) {
+        if self.back.origin.is_here() {
+            let _ = self.send(|outlet| outlet.answer(answer::DROPPED, &[]));
+        }
+    }
+
     #[cold]
     fn fail(&self, error: Error) -> Error {
         let _ = self.reject(&format!("it could not send its reply: {}", error.cause()));
@@ -216,8 +222,8 @@ impl Slip {
 impl Drop for Slip {
     #[inline]
     fn drop(&mut self) {
-        if !*self.answered.get_mut() && self.back.origin.is_here() {
-            let _ = self.send(|outlet| outlet.answer(answer::DROPPED, &[]));
+        if !*self.answered.get_mut() {
+            self.dismiss();
         }
     }
 }

@@ -1,0 +1,233 @@
+// Channels: one way or both, with a name or without.
+#ifndef NEARWIRE_CHANNEL_HPP
+#define NEARWIRE_CHANNEL_HPP
+
+#include <sys/types.h>
+
+#include <optional>
+
+#include "message.hpp"
+
+namespace nearwire {
+namespace detail {
+
+// The calls that a sender and a publisher share.
+template <class Self, auto Send, auto Lend, auto SendLoan, auto Flush>
+class Sink : public Lender<Self> {
+public:
+    // Waits for room, and throws TimedOut if none comes in time.
+    void send(Bytes message, Timeout timeout = forever) { send_tagged(0, message, timeout); }
+
+    void send_tagged(std::uint8_t tag, Bytes message, Timeout timeout = forever) {
+        check(Send(raw(), message.data(), message.size(), tag, timeout.nanoseconds()));
+    }
+
+    // False if no room comes in time.
+    [[nodiscard]] bool try_send(Bytes message, Timeout timeout = at_once) {
+        return in_time(Send(raw(), message.data(), message.size(), 0, timeout.nanoseconds()));
+    }
+
+    // On shm:// it is the shared memory itself. It never waits.
+    Loan loan(std::size_t size) { return Loan(result<nw_loan*>(Lend, raw(), size)); }
+
+    // After an exception the caller still has the loan.
+    void send_loan(Loan&& loan, Timeout timeout = forever) {
+        send_loan_tagged(0, std::move(loan), timeout);
+    }
+
+    void send_loan_tagged(std::uint8_t tag, Loan&& loan, Timeout timeout = forever) {
+        check(SendLoan(raw(), loan.slot(), tag, timeout.nanoseconds()));
+    }
+
+    // Copies an array for NumPy. `items` are as many as `shape` says, in C order.
+    template <class T>
+    void send_array(const T* items, const Shape& shape, Timeout timeout = forever) {
+        auto loan = this->template loan_array<T>(shape);
+        std::copy_n(items, loan.count(), loan.items());
+        send_loan(std::move(loan), timeout);
+    }
+
+    // Finishes a message that a timeout cut short on a byte stream. On nats://, waits until a
+    // server has all that was sent.
+    void flush(Timeout timeout = forever) { check(Flush(raw(), timeout.nanoseconds())); }
+
+private:
+    auto* raw() const noexcept { return static_cast<const Self&>(*this).get(); }
+};
+
+// The calls that a receiver, a subscriber and a server share.
+template <class Self, class Item, auto Recv, auto Descriptor>
+class Source {
+public:
+    // Waits for the next one, and throws TimedOut if none comes in time.
+    Item recv(Timeout timeout = forever) {
+        Item item;
+        check(Recv(raw(), timeout.nanoseconds(), item.slot()));
+        return item;
+    }
+
+    // Empty if none comes in time.
+    [[nodiscard]] std::optional<Item> try_recv(Timeout timeout = at_once) {
+        Item item;
+        const bool came = in_time(Recv(raw(), timeout.nanoseconds(), item.slot()));
+        return came ? std::optional(std::move(item)) : std::nullopt;
+    }
+
+    // For an event loop. It is readable until try_recv is empty, and again when that may have
+    // changed.
+    int descriptor() { return result<int>(Descriptor, raw()); }
+
+private:
+    auto* raw() const noexcept { return static_cast<const Self&>(*this).get(); }
+};
+
+}  // namespace detail
+
+// An end on its way across a fork. One process opens the token, and the other destroys it.
+template <class End, class Raw, void (*Free)(Raw*), auto Open>
+class Token : public detail::Handle<Raw, Free> {
+public:
+    using detail::Handle<Raw, Free>::Handle;
+
+    End open() {
+        End end;
+        detail::check(Open(this->release(), end.slot()));
+        return end;
+    }
+};
+
+class Sender;
+class Receiver;
+using SenderToken = Token<Sender, nw_sender_token, nw_sender_token_free, nw_sender_token_open>;
+using ReceiverToken =
+    Token<Receiver, nw_receiver_token, nw_receiver_token_free, nw_receiver_token_open>;
+
+// The sending end of a channel. Destroying it closes cleanly, and what it sent still arrives.
+class Sender : public detail::Handle<nw_sender, nw_sender_close>,
+               public detail::Sink<Sender, nw_sender_send, nw_sender_loan, nw_sender_send_loan,
+                                   nw_sender_flush> {
+public:
+    using Handle::Handle;
+
+    // Opens a name that a receiver owns, or will own within 5 seconds (?connect_timeout).
+    explicit Sender(const std::string& address) {
+        detail::check(nw_sender_open(detail::c_str(address), slot()));
+    }
+
+    // Sends copies of descriptors too, for Message::take_fds.
+    void send_with_fds(Bytes message, const std::vector<int>& fds) {
+        detail::check(
+            nw_sender_send_with_fds(get(), message.data(), message.size(), fds.data(), fds.size()));
+    }
+
+    // Waits until the receiver has taken every message.
+    void drain(Timeout timeout = forever) {
+        detail::check(nw_sender_drain(get(), timeout.nanoseconds()));
+    }
+
+    std::size_t max_message() const noexcept { return nw_sender_max_message(get()); }
+
+    SenderToken into_token() && {
+        return SenderToken(detail::result<nw_sender_token*>(nw_sender_into_token, release()));
+    }
+};
+
+// The receiving end of a channel. After a sender's last message it throws PeerLost if that died,
+// and Closed when no sender is left.
+class Receiver
+    : public detail::Handle<nw_receiver, nw_receiver_close>,
+      public detail::Source<Receiver, Message, nw_receiver_recv, nw_receiver_descriptor> {
+public:
+    using Handle::Handle;
+
+    // Becomes the owner of a name, which any number of senders may open.
+    explicit Receiver(const std::string& address) {
+        detail::check(nw_receiver_open(detail::c_str(address), slot()));
+    }
+
+    // For port 0, it has the real port.
+    std::string address() const { return get() != nullptr ? nw_receiver_address(get()) : ""; }
+
+    ReceiverToken into_token() && {
+        return ReceiverToken(detail::result<nw_receiver_token*>(nw_receiver_into_token, release()));
+    }
+};
+
+// For `auto [tx, rx] = …`.
+struct Ends {
+    Sender tx;
+    Receiver rx;
+};
+
+namespace detail {
+
+template <class Call, class... Arguments>
+Ends ends(Call call, Arguments... arguments) {
+    Ends made;
+    check(call(arguments..., made.tx.slot(), made.rx.slot()));
+    return made;
+}
+
+}  // namespace detail
+
+// The owner of a name that others connect to. Accepted ends outlive it.
+class Listener : public detail::Handle<nw_listener, nw_listener_close> {
+public:
+    using Handle::Handle;
+
+    explicit Listener(const std::string& address) {
+        detail::check(nw_listen(detail::c_str(address), slot()));
+    }
+
+    Ends accept(Timeout timeout = forever) {
+        return detail::ends(nw_listener_accept, get(), timeout.nanoseconds());
+    }
+
+    [[nodiscard]] std::optional<Ends> try_accept(Timeout timeout = at_once) {
+        Ends made;
+        const nw_status status =
+            nw_listener_accept(get(), timeout.nanoseconds(), made.tx.slot(), made.rx.slot());
+        return detail::in_time(status) ? std::optional(std::move(made)) : std::nullopt;
+    }
+
+    int descriptor() { return detail::result<int>(nw_listener_descriptor, get()); }
+
+    // For port 0, it has the real port.
+    std::string address() const { return get() != nullptr ? nw_listener_address(get()) : ""; }
+};
+
+inline Listener listen(const std::string& address) { return Listener(address); }
+
+// Connects both ways to a name on which someone listens, or will within 5 seconds.
+inline Ends connect(const std::string& address) {
+    return detail::ends(nw_connect, detail::c_str(address));
+}
+
+// Makes both ends of a one-way channel without a name.
+inline Ends channel(const std::string& scheme = "shm") {
+    return detail::ends(nw_channel, detail::c_str(scheme));
+}
+
+// For `auto [pid, tx, rx] = …`. The caller waits for the process.
+struct Spawned {
+    pid_t pid = 0;
+    Sender tx;
+    Receiver rx;
+};
+
+// Starts a program, found as by execvp, with a two-way connection for which it calls parent().
+inline Spawned spawn(const std::vector<std::string>& words, const std::string& scheme = "shm") {
+    std::vector<const char*> argv(words.size() + 1);
+    std::transform(words.begin(), words.end(), argv.begin(), detail::c_str);
+    Spawned made;
+    detail::check(
+        nw_spawn(argv.data(), detail::c_str(scheme), &made.pid, made.tx.slot(), made.rx.slot()));
+    return made;
+}
+
+// In a program that a spawn started, gives the connection to its parent. It works once.
+inline Ends parent() { return detail::ends(nw_parent); }
+
+}  // namespace nearwire
+
+#endif

@@ -1,0 +1,102 @@
+//! Received messages, and loans.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::IntoRawFd;
+use std::ptr::{null, null_mut};
+
+use crate::arguments::given;
+use crate::status::{Failure, Outcome, free, guard, nw_status};
+
+/// The most descriptors that go with one message.
+pub const NW_MAX_FDS: usize = 253;
+
+/// A received message. A large one from shm:// is the shared memory itself, and read-only.
+pub struct nw_message(pub nearwire::Message);
+
+/// A message being written in place. Freed instead of sent, it sends nothing.
+pub struct nw_loan(pub nearwire::Loan);
+
+/// The bytes of a message, until it is freed. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_data(message: Option<&nw_message>) -> *const c_void {
+    message.map_or(null(), |message| message.0.as_ptr().cast())
+}
+
+/// 0 for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_size(message: Option<&nw_message>) -> usize {
+    message.map_or(0, |message| message.0.len())
+}
+
+/// The tag that a message was sent with, or 0.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_tag(message: Option<&nw_message>) -> u8 {
+    message.map_or(0, |message| message.0.tag())
+}
+
+/// How many of the same publisher's messages the subscriber lost just before this one.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_missed(message: Option<&nw_message>) -> u64 {
+    message.map_or(0, |message| message.0.missed())
+}
+
+/// Takes the descriptors that came with a message. `fds` must have room for NW_MAX_FDS.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_message_take_fds(
+    message: Option<&mut nw_message>,
+    fds: *mut c_int,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> nw_status {
+    guard(|| {
+        let (count, message) = (given(count, "count")?.write(0), given(message, "message")?);
+        if fds.is_null() {
+            return Err(Failure::Argument("fds", "is null"));
+        }
+        for fd in message.0.take_fds().into_iter().take(NW_MAX_FDS) {
+            // SAFETY: the caller has room for that many.
+            unsafe { fds.add(*count).write(fd.into_raw_fd()) };
+            *count += 1;
+        }
+        Ok(())
+    })
+}
+
+/// A message from file:// leaves its queue now.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_free(message: Option<Box<nw_message>>) {
+    free(message);
+}
+
+/// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
+/// hold what an earlier message left there. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_data(loan: Option<&mut nw_loan>) -> *mut c_void {
+    loan.map_or(null_mut(), |loan| loan.0.as_mut_ptr().cast())
+}
+
+/// 0 for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_size(loan: Option<&nw_loan>) -> usize {
+    loan.map_or(0, |loan| loan.0.len())
+}
+
+/// Shortens a loan to `size` bytes, if it is longer.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_truncate(loan: Option<&mut nw_loan>, size: usize) -> nw_status {
+    guard(|| given(loan, "loan").map(|loan| loan.0.truncate(size)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_free(loan: Option<Box<nw_loan>>) {
+    free(loan);
+}
+
+/// Frees a loan if `send` succeeds, and otherwise leaves it to the caller.
+pub fn spend<T>(
+    loan: Option<&mut Option<Box<nw_loan>>>,
+    send: impl FnOnce(&mut nearwire::Loan) -> Outcome<T>,
+) -> Outcome<T> {
+    let loan = given(loan, "loan")?;
+    send(&mut given(loan.as_mut(), "*loan")?.0).inspect(|_| *loan = None)
+}

@@ -1,0 +1,197 @@
+// The C API as a C program sees it. The C++ suite covers the rest through its thin layer.
+
+#include <errno.h>
+#include <nearwire.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void check(int holds, int line, const char* text) {
+    if (!holds) {
+        (void)fprintf(stderr, "line %d: %s\nthe last error: %s\n", line, text, nw_error_message());
+        exit(1);
+    }
+}
+
+#define CHECK(condition) check((condition), __LINE__, #condition)
+#define OK(call) CHECK((call) == NW_OK)
+#define REFUSED(call) CHECK((call) == NW_INVALID_ARGUMENT && nw_error_errno() == EINVAL)
+
+static int says(const char* words) { return strstr(nw_error_message(), words) != NULL; }
+
+static void a_null_handle_is_an_error(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    nw_request* request = NULL;
+    nw_loan* loan = NULL;
+    nw_sender_token* tx_token = NULL;
+    nw_receiver_token* rx_token = NULL;
+    nw_writer* writer = NULL;
+    nw_reader* reader = NULL;
+    const void* data = NULL;
+    void* items = NULL;
+    size_t size = 0;
+    uint64_t call = 0;
+    int fd = 0;
+    int fds[NW_MAX_FDS];
+    const nw_array array = {"|u1", 1, 0, {0}};
+
+    REFUSED(nw_sender_send(NULL, "a", 1, 0, 0));
+    CHECK(says("`sender` is null"));
+    REFUSED(nw_sender_send_with_fds(NULL, "a", 1, NULL, 0));
+    REFUSED(nw_sender_loan(NULL, 1, &loan));
+    REFUSED(nw_sender_send_loan(NULL, &loan, 0, 0));
+    REFUSED(nw_sender_flush(NULL, 0));
+    REFUSED(nw_sender_drain(NULL, 0));
+    REFUSED(nw_sender_into_token(NULL, &tx_token));
+    REFUSED(nw_sender_token_open(NULL, &tx));
+    REFUSED(nw_receiver_recv(NULL, 0, &message));
+    REFUSED(nw_receiver_descriptor(NULL, &fd));
+    REFUSED(nw_receiver_into_token(NULL, &rx_token));
+    REFUSED(nw_receiver_token_open(NULL, &rx));
+    REFUSED(nw_listener_accept(NULL, 0, &tx, &rx));
+    REFUSED(nw_listener_descriptor(NULL, &fd));
+    REFUSED(nw_message_take_fds(NULL, fds, &size));
+    REFUSED(nw_loan_truncate(NULL, 0));
+    REFUSED(nw_publisher_send(NULL, "a", 1, 0, 0));
+    REFUSED(nw_publisher_loan(NULL, 1, &loan));
+    REFUSED(nw_publisher_send_loan(NULL, &loan, 0, 0));
+    REFUSED(nw_publisher_flush(NULL, 0));
+    REFUSED(nw_publisher_subscribers(NULL, &size));
+    REFUSED(nw_publisher_wait_for_subscribers(NULL, 1, 0));
+    REFUSED(nw_subscriber_recv(NULL, 0, &message));
+    REFUSED(nw_subscriber_descriptor(NULL, &fd));
+    REFUSED(nw_server_recv(NULL, 0, &request));
+    REFUSED(nw_server_descriptor(NULL, &fd));
+    REFUSED(nw_request_reply(NULL, "a", 1));
+    REFUSED(nw_request_reject(NULL, "no"));
+    REFUSED(nw_request_loan(NULL, 1, &loan));
+    REFUSED(nw_request_reply_loan(NULL, &loan));
+    REFUSED(nw_client_call(NULL, "a", 1, 0, &message));
+    REFUSED(nw_client_loan(NULL, 1, 0, &loan));
+    REFUSED(nw_client_call_loan(NULL, &loan, 0, &message));
+    REFUSED(nw_client_start(NULL, "a", 1, 0, &call));
+    REFUSED(nw_client_start_loan(NULL, &loan, 0, &call));
+    REFUSED(nw_client_wait(NULL, 1, 0, &message));
+    REFUSED(nw_client_wait_any(NULL, 0, &call));
+    REFUSED(nw_client_try_wait_any(NULL, &call));
+    REFUSED(nw_client_cancel(NULL, 1));
+    REFUSED(nw_client_descriptor(NULL, &fd));
+    REFUSED(nw_writer_open(NULL, 0, &writer));
+    REFUSED(nw_writer_write(NULL, "a", 1, 0, &size));
+    REFUSED(nw_writer_flush(NULL, 0));
+    REFUSED(nw_writer_finish(NULL, 0));
+    REFUSED(nw_reader_open(NULL, 0, &reader));
+    REFUSED(nw_reader_next(NULL, 0, &data, &size));
+    REFUSED(nw_array_size(NULL, &size));
+    REFUSED(nw_array_write(&array, NULL, &items));
+
+    CHECK(!nw_message_data(NULL) && !nw_message_size(NULL) && !nw_message_tag(NULL));
+    CHECK(!nw_message_missed(NULL) && !nw_subscriber_missed(NULL) && !nw_sender_max_message(NULL));
+    CHECK(!nw_loan_data(NULL) && !nw_loan_size(NULL));
+    CHECK(!nw_request_data(NULL) && !nw_request_size(NULL));
+    CHECK(!nw_receiver_address(NULL) && !nw_listener_address(NULL));
+
+    nw_sender_close(NULL);
+    nw_receiver_close(NULL);
+    nw_listener_close(NULL);
+    nw_publisher_close(NULL);
+    nw_subscriber_close(NULL);
+    nw_server_close(NULL);
+    nw_client_close(NULL);
+    nw_reader_close(NULL);
+    nw_message_free(NULL);
+    nw_request_free(NULL);
+    nw_loan_free(NULL);
+    nw_sender_token_free(NULL);
+    nw_receiver_token_free(NULL);
+}
+
+static void a_bad_argument_is_an_error_and_costs_no_message(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    nw_loan* loan = NULL;
+    const char* no_words[] = {NULL};
+    const int closed[] = {-1, 999};
+    const nw_array deep = {"|u1", 1, NW_MAX_DIMENSIONS + 1, {0}};
+    size_t size = 0;
+    int pid = 0;
+
+    REFUSED(nw_sender_open(NULL, &tx));
+    REFUSED(nw_sender_open("shm://\xff", &tx));
+    CHECK(says("not UTF-8"));
+    REFUSED(nw_receiver_open("shm://a", NULL));
+    REFUSED(nw_channel("shm", &tx, NULL));
+    REFUSED(nw_spawn(NULL, "shm", &pid, &tx, &rx));
+    REFUSED(nw_spawn(no_words, "shm", &pid, &tx, &rx));
+    REFUSED(nw_array_size(&deep, &size));
+
+    OK(nw_channel("shm", &tx, &rx));
+    REFUSED(nw_sender_send(tx, NULL, 1, 0, 0));
+    REFUSED(nw_sender_send(tx, "a", SIZE_MAX, 0, 0));
+    REFUSED(nw_sender_send_loan(tx, &loan, 0, 0));
+    REFUSED(nw_sender_send_with_fds(tx, "a", 1, closed, 1));
+    REFUSED(nw_sender_send_with_fds(tx, "a", 1, closed + 1, 1));
+    CHECK(nw_sender_loan(tx, SIZE_MAX, &loan) == NW_TOO_LARGE && !loan);
+    OK(nw_sender_send(tx, NULL, 0, 9, 0));
+    REFUSED(nw_receiver_recv(rx, 0, NULL));
+    OK(nw_receiver_recv(rx, 0, &message));
+    CHECK(nw_message_size(message) == 0 && nw_message_tag(message) == 9);
+    nw_message_free(message);
+    nw_sender_close(tx);
+    nw_receiver_close(rx);
+}
+
+static void a_failure_has_a_code_a_message_and_an_errno(void) {
+    char address[64];
+    nw_receiver* rx = NULL;
+    nw_receiver* second = NULL;
+    nw_message* message = NULL;
+
+    CHECK(nw_receiver_open("smh://jobs", &rx) == NW_INVALID_ADDRESS && says("shm"));
+    CHECK(snprintf(address, sizeof address, "shm://c-api-%d", (int)getpid()) > 0);
+    OK(nw_receiver_open(address, &rx));
+    second = rx;
+    CHECK(nw_receiver_open(address, &second) == NW_IN_USE && !second && says(address));
+    CHECK(nw_error_errno() == EADDRINUSE && !*nw_error_reason());
+    CHECK(nw_receiver_recv(rx, 1000, &message) == NW_TIMED_OUT && nw_error_errno() == ETIMEDOUT);
+    nw_receiver_close(rx);
+    CHECK(says("timed out"));
+}
+
+static void a_loan_that_finds_no_room_stays_with_the_caller(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    nw_loan* loan = NULL;
+
+    OK(nw_channel("shm?capacity=4KiB", &tx, &rx));
+    while (nw_sender_send(tx, "a", 1, 0, 0) == NW_OK) {
+    }
+    CHECK(nw_error_errno() == EAGAIN);
+    OK(nw_sender_loan(tx, 100000, &loan));
+    memset(nw_loan_data(loan), 7, nw_loan_size(loan));
+    CHECK(nw_sender_send_loan(tx, &loan, 3, 0) == NW_FULL && nw_loan_size(loan) == 100000);
+    while (nw_receiver_recv(rx, 0, &message) == NW_OK) {
+        nw_message_free(message);
+    }
+    OK(nw_sender_send_loan(tx, &loan, 3, NW_FOREVER));
+    CHECK(!loan);
+    nw_sender_close(tx);
+    OK(nw_receiver_recv(rx, NW_FOREVER, &message));
+    nw_receiver_close(rx);
+    CHECK(nw_message_tag(message) == 3 && ((const char*)nw_message_data(message))[99999] == 7);
+    nw_message_free(message);
+}
+
+int main(void) {
+    CHECK(!*nw_error_message() && nw_error_errno() == 0 && strchr(nw_version(), '.') != NULL);
+    a_null_handle_is_an_error();
+    a_bad_argument_is_an_error_and_costs_no_message();
+    a_failure_has_a_code_a_message_and_an_errno();
+    a_loan_that_finds_no_room_stays_with_the_caller();
+    return 0;
+}

@@ -1,0 +1,85 @@
+"""NumPy's side of an array's header: dtypes to and from their text."""
+
+import json
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from ._errors import InvalidData
+
+try:
+    import numpy as np
+except ImportError as error:
+    raise ImportError("Nearwire's arrays need NumPy: pip install numpy", name="numpy") from error
+
+# Nothing else reaches NumPy's parser, so no peer can ask for Python objects.
+_PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]+(\[\w+\])?", re.ASCII)
+
+
+def _encode(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype is not None:
+        return [_encode(dtype.subdtype[0]), dtype.subdtype[1]]
+    if dtype.names is None or dtype.fields is None:
+        if not _PLAIN.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
+            raise TypeError(f"an array of {dtype!r} cannot be sent: its items are not plain bytes")
+        return dtype.str
+    fields: list[tuple[Any, ...]] = [dtype.fields[name] for name in dtype.names]
+    record = {
+        "names": dtype.names,
+        "formats": [_encode(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "itemsize": dtype.itemsize,
+    }
+    if any(len(field) > 2 for field in fields):
+        record["titles"] = [field[2] if len(field) > 2 else None for field in fields]
+    return record
+
+
+def _decode(value: Any) -> np.dtype[Any]:
+    if isinstance(value, dict):
+        value = {**value, "formats": [_decode(field) for field in value["formats"]]}
+        value.update({key: list(value[key]) for key in ("names", "offsets")})
+    elif isinstance(value, list):
+        value = (_decode(value[0]), tuple(map(operator.index, value[1])))
+    elif not _PLAIN.fullmatch(value):
+        raise ValueError(value)
+    dtype: np.dtype[Any] = np.dtype(value)
+    return dtype
+
+
+def plain(array: Any) -> np.ndarray[Any, Any]:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: send its data and its mask apart")
+    return np.asarray(array)
+
+
+def describe(
+    shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any
+) -> tuple[str, int, list[int]]:
+    """The text of a dtype, the size of its items, and the shape."""
+    items: np.dtype[Any] = np.dtype(dtype)
+    lengths = [*map(operator.index, shape if isinstance(shape, Iterable) else [shape])]
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"an array cannot have the shape {tuple(lengths)}")
+    while items.subdtype is not None:
+        items, lengths = items.subdtype[0], [*lengths, *items.subdtype[1]]
+    value = _encode(items)
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return text, items.itemsize, lengths
+
+
+def view(
+    buffer: Any, offset: int, text: str, item_size: int, shape: list[int]
+) -> np.ndarray[Any, Any]:
+    try:
+        dtype = _decode(json.loads(text) if text.startswith("{") else text)
+        if dtype.itemsize != item_size or dtype.hasobject:
+            raise ValueError(f"its items do not have {item_size} plain bytes")
+        return np.ndarray(shape, dtype, buffer, offset)
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidData(f"NumPy has no array of {shape} and {text[:200]!r}") from error
+
+
+def view_bytes(buffer: Any) -> np.ndarray[Any, Any]:
+    return np.ndarray(len(memoryview(buffer)), np.uint8, buffer)

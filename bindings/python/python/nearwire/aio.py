@@ -1,0 +1,430 @@
+"""The ends for asyncio. They wait on descriptors in the event loop, and start no thread.
+
+async with aio.Receiver("shm://jobs") as rx, aio.Sender("shm://jobs") as tx:
+    await tx.send(b"hello")
+    print(bytes(await rx.recv()))
+
+Each takes an address, or a blocking end such as one from `nearwire.spawn`. If the other side is
+not there yet, `await`, `async with` or the first call waits for it.
+
+Every call can be cancelled. A cancelled receive has taken nothing. A cancelled send has sent
+nothing, except that a byte stream finishes a message that it has begun.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from . import _native
+from ._errors import Closed, Error, NotFound, TimedOut
+from ._native import Loan, Message, Request
+from ._waiting import Waiters
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+    from ._native import _Buffer, _Shape
+
+__all__ = [
+    "Client",
+    "Listener",
+    "Publisher",
+    "Receiver",
+    "Sender",
+    "Server",
+    "Subscriber",
+    "connect",
+    "listen",
+]
+
+_T = TypeVar("_T")
+_E = TypeVar("_E", bound="_native._End")
+_In = TypeVar("_In", bound=_native.Sender | _native.Publisher)
+_Out = TypeVar("_Out", bound=_native.Receiver | _native.Subscriber)
+
+# In seconds: the pause between attempts to open, and how long a close may wait for the peer.
+_RETRY = 0.01
+_LINGER = 5.0
+# An end that is always ready lets other tasks run after this many calls.
+_BUDGET = 64
+
+
+async def _opened(attempt: Callable[[float], _T | None]) -> _T:
+    start = time.monotonic()
+    while (opened := attempt(time.monotonic() - start)) is None:
+        await asyncio.sleep(_RETRY)
+    return opened
+
+
+class _End(Generic[_E]):
+    _kind: type[_E]
+
+    def __init__(self, end: str | _E) -> None:
+        self._waiters = Waiters()
+        self._calls = 0
+        self._closed = False
+        self._address = end if isinstance(end, str) else end.address
+        self._end = self._kind._try_open(end, 0.0) if isinstance(end, str) else end
+
+    @property
+    def end(self) -> _E:
+        """The blocking end, for its attributes and its calls that never wait."""
+        if self._end is None:
+            raise NotFound("this end is not open yet: await it first")
+        return self._end
+
+    @property
+    def address(self) -> str:
+        """The address that this end was opened with. For port 0, it has the real port."""
+        return self._address if self._end is None else self._end.address
+
+    def close(self) -> None:
+        """Closes this end. Calls that wait in it raise `Closed`."""
+        self._closed = True
+        self._waiters.wake()
+        if self._end is not None:
+            self._end.close()
+
+    async def aclose(self) -> None:
+        """Like `close`, but what that could wait for is waited for in the event loop."""
+        self.close()
+
+    async def _run(
+        self, timeout: float | None, call: Callable[..., Awaitable[_T]], *args: Any
+    ) -> _T:
+        if timeout is None or timeout == math.inf:
+            return await call(*args)
+        if not timeout > 0:
+            # Giving way to other tasks would use up a time of none.
+            timeout = self._calls = 0
+        try:
+            async with asyncio.timeout(timeout):
+                return await call(*args)
+        except TimeoutError as error:
+            if isinstance(error, TimedOut):
+                raise
+            raise TimedOut(f"{self._end or type(self).__name__}: timed out") from None
+
+    async def _ready(self) -> _E:
+        self._calls += 1
+        if self._calls % _BUDGET == 0:
+            await asyncio.sleep(0)
+        return self._end or await _opened(self._attempt)
+
+    def _attempt(self, waited: float) -> _E | None:
+        if self._closed:
+            raise Closed("this end is closed")
+        self._end = self._end or self._kind._try_open(self._address, waited)
+        return self._end
+
+    async def __aenter__(self) -> Self:
+        await self._ready()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    def __repr__(self) -> str:
+        return f"<async {self._end or type(self).__name__}>"
+
+
+class _Source(_End[_E], Generic[_E, _T]):
+    def _try_take(self) -> _T | None:
+        raise NotImplementedError
+
+    async def _take(self) -> _T:
+        end: Any = await self._ready()
+        # Nothing is awaited between a take and the return, so a cancellation loses nothing.
+        while (taken := self._try_take()) is None:
+            self._calls = 0
+            await self._waiters.readable(end.fileno())
+        return taken
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _T:
+        try:
+            return await self._take()
+        except Closed:
+            raise StopAsyncIteration from None
+
+
+class _Messages(_Source[_Out, Message]):
+    def _try_take(self) -> Message | None:
+        return self.end.try_recv()
+
+    async def recv(self, timeout: float | None = None) -> Message:
+        """Waits for the next message."""
+        return await self._run(timeout, self._take)
+
+    async def recv_array(self, timeout: float | None = None) -> NDArray[Any]:
+        """Receives a read-only array, without a copy."""
+        # A missing NumPy must not cost a message.
+        from . import _arrays  # noqa: F401
+
+        return (await self.recv(timeout)).array
+
+
+class Receiver(_Messages[_native.Receiver]):
+    """An async `nearwire.Receiver`. `async for` ends at a clean close."""
+
+    _kind = _native.Receiver
+
+
+class Subscriber(_Messages[_native.Subscriber]):
+    """An async `nearwire.Subscriber`. `async for` ends when the last publisher has closed."""
+
+    _kind = _native.Subscriber
+
+
+class Server(_Source[_native.Server, Request]):
+    """An async `nearwire.Server`. A request's `reply` is not awaited."""
+
+    _kind = _native.Server
+
+    def _try_take(self) -> Request | None:
+        return self.end.try_recv()
+
+    async def recv(self, timeout: float | None = None) -> Request:
+        """Waits for the next request."""
+        return await self._run(timeout, self._take)
+
+
+class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
+    """An async `nearwire.Listener`."""
+
+    _kind = _native.Listener
+
+    def _try_take(self) -> tuple[Sender, Receiver] | None:
+        ends = self.end.try_accept()
+        return None if ends is None else (Sender(ends[0]), Receiver(ends[1]))
+
+    async def accept(self, timeout: float | None = None) -> tuple[Sender, Receiver]:
+        """Waits for the next connection."""
+        return await self._run(timeout, self._take)
+
+
+class _Outgoing(_End[_E]):
+    """Tasks take turns, in the order in which they came."""
+
+    def __init__(self, end: str | _E) -> None:
+        super().__init__(end)
+        self._turn = asyncio.Lock()
+        self._alarm: _native._Alarm | None = None
+
+    def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
+        raise NotImplementedError
+
+    async def _persist(self, attempt: Callable[[_E], _T]) -> _T:
+        began = time.monotonic()
+        async with self._turn:
+            end = await self._ready()
+            while True:
+                try:
+                    return attempt(end)
+                except TimedOut:
+                    self._alarm = self._alarm or _native._Alarm()
+                self._set_alarm(self._alarm, began)
+                await self._waiters.readable(self._alarm.fileno())
+
+
+class _Sink(_Outgoing[_In]):
+    def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
+        self.end._set_alarm(alarm)
+
+    async def _send(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
+        await self._run(timeout, self._persist, attempt)
+
+    async def send(self, data: _Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
+        """Sends any buffer, and waits for room."""
+        await self._send(lambda end: end.send(data, tag=tag, timeout=0), timeout)
+
+    async def send_loan(self, loan: Loan, *, tag: int = 0, timeout: float | None = None) -> None:
+        """Sends a loan, and waits for room."""
+        await self._send(lambda end: end.send_loan(loan, tag=tag, timeout=0), timeout)
+
+    async def send_array(
+        self, array: ArrayLike, *, tag: int = 0, timeout: float | None = None
+    ) -> None:
+        """Sends a NumPy array with its shape and dtype. It is copied once."""
+        loan: Loan | None = None
+
+        def attempt(end: _In) -> None:
+            nonlocal loan
+            loan = end._copy_array(array) if loan is None else loan
+            end.send_loan(loan, tag=tag, timeout=0)
+
+        await self._send(attempt, timeout)
+
+    def loan(self, size: int) -> Loan:
+        """Lends `size` bytes to fill in place."""
+        return self.end.loan(size)
+
+    def loan_array(self, shape: _Shape, dtype: DTypeLike) -> Loan:
+        """Lends an array to fill in place, through `loan.array`."""
+        return self.end.loan_array(shape, dtype)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """As the blocking end's `flush`."""
+        await self._run(timeout, self._persist, lambda end: end.flush(0))
+
+    async def _settle(self) -> None:
+        await self.flush()
+
+    async def aclose(self) -> None:
+        try:
+            if self._end is not None and not self._turn.locked():
+                with contextlib.suppress(Error):
+                    await self._run(_LINGER, self._settle)
+        finally:
+            self.close()
+
+
+class Sender(_Sink[_native.Sender]):
+    """An async `nearwire.Sender`."""
+
+    _kind = _native.Sender
+
+    async def _send(self, attempt: Callable[[_native.Sender], None], timeout: float | None) -> None:
+        is_queued = False
+
+        def send(end: _native.Sender) -> None:
+            nonlocal is_queued
+            if not is_queued:
+                attempt(end)
+                is_queued = True
+            # A byte stream may have taken only a part.
+            end.flush(0)
+
+        try:
+            await super()._send(send, timeout)
+        except TimedOut:
+            if not is_queued:
+                raise
+
+    async def drain(self, timeout: float | None = None) -> None:
+        """Waits until the receiver has taken every message."""
+        await self._run(timeout, self._persist, lambda end: end.drain(0))
+
+    async def _settle(self) -> None:
+        # Closing a TCP connection waits for the peer's kernel to have every byte.
+        await (self.drain() if self.address.lower().startswith("tcp") else self.flush())
+
+
+class Publisher(_Sink[_native.Publisher]):
+    """An async `nearwire.Publisher`."""
+
+    _kind = _native.Publisher
+
+    async def wait_for_subscribers(self, count: int = 1, timeout: float | None = None) -> None:
+        """Waits until there are at least `count` subscribers. Sends wait behind it."""
+        await self._run(timeout, self._persist, lambda end: end.wait_for_subscribers(count, 0))
+
+
+class Client(_Outgoing[_native.Client]):
+    """An async `nearwire.Client`. The calls of any number of tasks run at once."""
+
+    _kind = _native.Client
+
+    def __init__(self, end: str | _native.Client) -> None:
+        super().__init__(end)
+        self._answers = Waiters(self._dispatch)
+        self._pending: dict[int, asyncio.Future[Message | Error]] = {}
+        # When a call last started, or a server was last seen to be there.
+        self._served = 0.0
+
+    async def call(self, data: _Buffer, timeout: float | None = None) -> Message:
+        """Sends any buffer, and waits for the reply. A cancelled call may reach the server."""
+        return await self._run(timeout, self._call, lambda end: end.start(data, 0))
+
+    async def call_loan(self, loan: Loan, timeout: float | None = None) -> Message:
+        """Like `call`, with a loan."""
+        return await self._run(timeout, self._call, lambda end: end.start_loan(loan, 0))
+
+    async def call_array(self, array: ArrayLike, timeout: float | None = None) -> Message:
+        """Like `call`, with a copy of an array."""
+
+        async def call() -> Message:
+            return await self.call_loan(await self._lend(lambda end: end._copy_array(array)))
+
+        return await self._run(timeout, call)
+
+    async def loan(self, size: int) -> Loan:
+        """Lends `size` bytes to fill in place. Without a server, it waits for one."""
+        return await self._lend(lambda end: end.loan(size))
+
+    async def loan_array(self, shape: _Shape, dtype: DTypeLike) -> Loan:
+        """Lends an array to fill in place, through `loan.array`."""
+        return await self._lend(lambda end: end.loan_array(shape, dtype))
+
+    def close(self) -> None:
+        self._fail_all(Closed("this end is closed"))
+        super().close()
+
+    async def _lend(self, lend: Callable[[_native.Client], Loan]) -> Loan:
+        await self._persist(lambda end: end._await_server(0))
+        return lend(self.end)
+
+    def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
+        now = time.monotonic()
+        if self.end._set_alarm(alarm, now - max(began, self._served)):
+            self._served = now
+
+    async def _call(self, start: Callable[[_native.Client], int]) -> Message:
+        call = await self._persist(start)
+        self._served = time.monotonic()
+        answer = self._pending[call] = asyncio.get_running_loop().create_future()
+        try:
+            self._answers.watch(self.end.fileno())
+            reply = await answer
+        finally:
+            if self._pending.pop(call, None) is not None and not self._closed:
+                self.end.cancel(call)
+        if isinstance(reply, Error):
+            raise reply
+        return reply
+
+    def _dispatch(self) -> None:
+        try:
+            while (call := self.end.try_wait_any()) is not None:
+                try:
+                    self._answer(call, self.end.wait(call))
+                except Error as error:
+                    self._answer(call, error)
+        except Error as error:
+            self._fail_all(error)
+        if not self._pending:
+            self._answers.wake()
+        # An answer may let a call start.
+        self._waiters.wake()
+
+    def _answer(self, call: int, reply: Message | Error) -> None:
+        answer = self._pending.pop(call, None)
+        if answer is not None and not answer.done():
+            answer.set_result(reply)
+
+    def _fail_all(self, error: Error) -> None:
+        self._answers.wake()
+        for answer in self._pending.values():
+            if not answer.done():
+                answer.set_result(error)
+
+
+def listen(address: str) -> Listener:
+    """Becomes the owner of a name that others `connect` to."""
+    return Listener(address)
+
+
+async def connect(address: str) -> tuple[Sender, Receiver]:
+    """Connects both ways to a name on which someone listens, or will within 5 s."""
+    tx, rx = await _opened(lambda waited: _native._try_connect(address, waited))
+    return Sender(tx), Receiver(rx)

@@ -1,0 +1,100 @@
+//! Both sides of Python's buffer protocol.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+/// The longest copy that is made with the GIL held.
+pub const SHORT: usize = 64 << 10;
+
+/// Releases a buffer that was got.
+struct Borrowed<'a>(&'a mut ffi::Py_buffer);
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the buffer was got once, by a thread that is still attached.
+        unsafe { ffi::PyBuffer_Release(self.0) }
+    }
+}
+
+/// Shows `read` the bytes of any buffer, in C order. One with gaps is copied first.
+#[inline(always)]
+pub fn with_bytes<T>(
+    object: &Bound<'_, PyAny>,
+    read: impl FnOnce(&[u8]) -> PyResult<T>,
+) -> PyResult<T> {
+    match object.cast_exact::<PyBytes>() {
+        Ok(bytes) => read(bytes.as_bytes()),
+        Err(_) => with_buffer(object, read),
+    }
+}
+
+#[inline(never)]
+fn with_buffer<T>(
+    object: &Bound<'_, PyAny>,
+    read: impl FnOnce(&[u8]) -> PyResult<T>,
+) -> PyResult<T> {
+    let mut view = MaybeUninit::<ffi::Py_buffer>::uninit();
+    // SAFETY: the call fills `view` unless it fails, and `view` does not move afterwards.
+    let view = unsafe {
+        if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        Borrowed(view.assume_init_mut())
+    };
+    // SAFETY: a buffer's format is null or a string, which lives as long as it does.
+    let format = NonNull::new(view.0.format).map(|text| unsafe { CStr::from_ptr(text.as_ptr()) });
+    // Every second part is the name of a field.
+    let mut codes = format.into_iter().flat_map(|f| f.to_bytes().split(|&c| c == b':').step_by(2));
+    if codes.any(|codes| codes.contains(&b'O')) {
+        return Err(PyTypeError::new_err("a buffer of Python objects cannot be sent"));
+    }
+    let (len, order) = (view.0.len as usize, b'C' as _);
+    if len == 0 {
+        return read(&[]);
+    }
+    // SAFETY: the buffer is held, so its memory stays. As for a socket, it is the caller's part
+    // not to write to it meanwhile.
+    unsafe {
+        if ffi::PyBuffer_IsContiguous(view.0, order) != 0 {
+            return read(std::slice::from_raw_parts(view.0.buf.cast(), len));
+        }
+    }
+    let mut copy = Vec::<u8>::new();
+    copy.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(()))?;
+    // SAFETY: `copy` has room for `len` bytes, and the call writes them all unless it fails.
+    unsafe {
+        if ffi::PyBuffer_ToContiguous(copy.as_mut_ptr().cast(), view.0, view.0.len, order) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        copy.set_len(len);
+    }
+    read(&copy)
+}
+
+/// Answers a request for a buffer with `bytes`.
+///
+/// # Safety
+///
+/// `view` must be that of the request. `bytes` must stay for as long as `owner` does, and be fit
+/// for writing if they are `writable`.
+pub unsafe fn export(
+    owner: &Bound<'_, PyAny>,
+    bytes: NonNull<[u8]>,
+    writable: bool,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    let (start, len, read_only) = (bytes.as_ptr().cast(), bytes.len() as _, (!writable).into());
+    // SAFETY: the caller's promise. The view takes a reference to `owner`.
+    match unsafe { ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, len, read_only, flags) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(owner.py())),
+    }
+}

@@ -1,0 +1,117 @@
+//! What a binding to another language needs beyond the handles' own calls.
+//!
+//! Here every call takes its timeout as an argument: `None` waits without a limit, and zero does
+//! not wait. Like ends share a trait, a blocked call can be [stopped](interruptible), and an event
+//! loop can wait for [room to send](Alarm).
+
+mod calls;
+mod sink;
+mod source;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+pub use self::calls::Calls;
+pub use self::sink::Sink;
+pub use self::source::Source;
+pub use crate::interrupt::interruptible;
+
+use crate::sys::inherit;
+use crate::waiting::{self, Nap};
+use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, interrupt, unnamed};
+
+mod private {
+    pub trait Sealed: Send + 'static {}
+
+    impl Sealed for crate::Sender {}
+    impl Sealed for crate::Receiver {}
+    impl Sealed for crate::Listener {}
+    impl Sealed for crate::Publisher {}
+    impl Sealed for crate::Subscriber {}
+    impl Sealed for crate::Client {}
+    impl Sealed for crate::Server {}
+}
+
+/// A descriptor that turns readable when a send that found no room is worth repeating.
+pub struct Alarm(waiting::Alarm);
+
+impl Alarm {
+    /// Makes one that is not set. It takes two descriptors.
+    pub fn new() -> Result<Self> {
+        waiting::Alarm::new().map(Self)
+    }
+
+    fn set(&mut self, nap: Option<Nap<'_>>) -> Result<()> {
+        self.0.set(nap.unwrap_or(Nap::timed(Duration::ZERO)))
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl fmt::Debug for Alarm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Alarm").field(&self.as_fd()).finish()
+    }
+}
+
+/// Makes one attempt to `open` an end, for an event loop that does the waiting. `None` if the
+/// other side is not there, and the loop has `waited` less than the address's `connect_timeout`.
+pub fn try_open<T>(
+    address: &str,
+    waited: Duration,
+    open: impl FnOnce(Address) -> Result<T>,
+) -> Result<Option<T>> {
+    let address = Address::parse(address)?;
+    let is_early = waited < address.options.connect_timeout;
+    match interrupt::until_pause(|| open(address)) {
+        Err(error) if is_early && error.kind() == ErrorKind::NotFound => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+/// Like [`spawn`](crate::spawn), with a language's own way to start a program.
+///
+/// `start` gets the name and the value of a variable for the program's environment, and the
+/// descriptors that it must inherit under their present numbers.
+pub fn spawn_with<T, E>(
+    scheme: &str,
+    start: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<T, E>,
+) -> Result<Result<(T, Sender, Receiver), E>> {
+    let mut failure = None;
+    let started = unnamed::start(scheme, |value, fds| {
+        start(inherit::VARIABLE, &value, &fds).map_err(|error| {
+            failure = Some(error);
+            Error::of(ErrorKind::Io)
+        })
+    });
+    failure.map_or_else(|| started.map(Ok), |error| Ok(Err(error)))
+}
+
+/// The `errno` of the system call that failed, or else the one that is nearest to the error's kind.
+pub fn errno(error: &Error) -> i32 {
+    error.raw_os_error().unwrap_or(match error.kind() {
+        ErrorKind::InvalidAddress => libc::EINVAL,
+        ErrorKind::Unsupported => libc::EOPNOTSUPP,
+        ErrorKind::NotFound => libc::ENOENT,
+        ErrorKind::InUse => libc::EADDRINUSE,
+        ErrorKind::PermissionDenied => libc::EACCES,
+        ErrorKind::Closed => libc::EPIPE,
+        ErrorKind::PeerLost => libc::ECONNRESET,
+        ErrorKind::Rejected => libc::EREMOTEIO,
+        ErrorKind::Unanswered => libc::ECANCELED,
+        ErrorKind::Full => libc::EAGAIN,
+        ErrorKind::TimedOut => libc::ETIMEDOUT,
+        ErrorKind::TooLarge => libc::EMSGSIZE,
+        ErrorKind::InvalidData => libc::EBADMSG,
+        ErrorKind::Forked => libc::EBADF,
+        ErrorKind::Corrupt => libc::EPROTO,
+        ErrorKind::Incompatible => libc::EPROTONOSUPPORT,
+        ErrorKind::Exhausted => libc::ENOMEM,
+        ErrorKind::Io => libc::EIO,
+    })
+}

@@ -1,0 +1,76 @@
+//! The Rust peer. `test_languages.py` says what each role does.
+
+use nearwire::array::Layout;
+use nearwire::{Client, ErrorKind, Result, Sender, Server};
+
+const ARRAY: u8 = 100;
+
+fn send_array(tx: &mut Sender, shape: &[usize], items: impl Iterator<Item = u16>) -> Result<()> {
+    let layout = Layout::new("<u2", 2, shape)?;
+    let mut loan = tx.loan(layout.message_len())?;
+    layout.write(&mut loan)?.copy_from_slice(&items.flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    loan.set_tag(ARRAY);
+    tx.send_loan(loan)
+}
+
+fn read_array(message: &[u8]) -> Result<(Vec<usize>, Vec<u16>)> {
+    let (layout, items) = Layout::read(message)?;
+    assert_eq!(layout.dtype(), "<u2");
+    let items = items.as_chunks().0.iter().copied().map(u16::from_le_bytes);
+    Ok((layout.shape().into(), items.collect()))
+}
+
+fn reversed(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().rev().copied().collect()
+}
+
+fn answer((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
+    loop {
+        match rx.recv() {
+            Ok(message) if message.tag() == ARRAY => {
+                let (shape, items) = read_array(&message)?;
+                send_array(&mut tx, &shape, items.into_iter().map(|item| 2 * item))?;
+            }
+            Ok(message) => tx.send_tagged(message.tag() + 1, &reversed(&message))?,
+            Err(error) if error.kind() == ErrorKind::Closed => return Ok(()),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn ask((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
+    for (tag, size) in (0..).zip([0, 1, 32, 1000, 70_000, 3_000_000]) {
+        let bytes: Vec<_> = (0..size).map(|index| (index % 251) as u8).collect();
+        tx.send_tagged(tag, &bytes)?;
+        let answer = rx.recv()?;
+        assert!(answer.tag() == tag + 1 && *answer == reversed(&bytes));
+    }
+    send_array(&mut tx, &[2, 3], 1000..1006)?;
+    assert_eq!(read_array(&rx.recv()?)?, (vec![2, 3], (2000..2012).step_by(2).collect()));
+    println!("ok");
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let words: Vec<String> = std::env::args().collect();
+    match (&*words[1], &words[2]) {
+        ("answer", _) => answer(nearwire::parent()?),
+        ("listen", address) => answer(nearwire::listen(address)?.accept()?),
+        ("ask", address) => ask(nearwire::connect(address)?),
+        ("spawn", scheme) => {
+            let mut command = std::process::Command::new(&words[3]);
+            command.args(&words[4..]);
+            let (mut child, tx, rx) = nearwire::spawn(command, scheme)?;
+            ask((tx, rx)).map(|()| assert!(child.wait().unwrap().success()))
+        }
+        ("work", address) => {
+            let mut server = Server::open(address)?;
+            let request = server.recv()?;
+            request.reply(&reversed(&request))
+        }
+        (_, address) => {
+            println!("{}", Client::open(address)?.call(b"ko")?.escape_ascii());
+            Ok(())
+        }
+    }
+}
