@@ -1,4 +1,4 @@
-// One round of round trips from C++. It does what the Rust worker does: both sides copy every
+// One round of round trips from C++, as ../src/twin.rs does it from Rust. Both sides copy every
 // payload in and out, and check its number.
 //
 //     round_trips SIZE MILLISECONDS LEADER_CPU FOLLOWER_CPU
@@ -22,7 +22,8 @@ void pin(const char* cpu) {
     }
 }
 
-inline void receive(nearwire::Receiver& rx, std::size_t size, std::uint32_t number) {
+[[gnu::always_inline]] inline void receive(nearwire::Receiver& rx, std::size_t size,
+                                           std::uint32_t number) {
     const auto message = rx.recv();
     if (message.size() != size) {
         throw std::runtime_error("a message of another size arrived");

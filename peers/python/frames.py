@@ -38,8 +38,9 @@ def over_nearwire(_settings: str) -> Roles:
         return camera.send_array
 
     def consume(_slow: bool) -> Iterator[Frame]:
-        for message in nearwire.Subscriber("shm://camera?depth=1"):
-            yield message.array
+        camera = nearwire.Subscriber("shm://camera?depth=1")
+        while True:
+            yield camera.recv_array()
 
     return produce, consume
 

@@ -37,10 +37,13 @@ class Topic:
         listener = self.events.listener_builder().create()
         take = self.samples.subscriber_builder().create().receive
 
+        # A wait with no limit sometimes never ends in a stream.
+        patience = iox2.Duration.from_millis(10)
+
         def receive() -> Any:
             while (sample := take()) is None:
                 if not polls:
-                    listener.blocking_wait()
+                    listener.timed_wait(patience)
             return sample
 
         return receive

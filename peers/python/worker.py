@@ -38,16 +38,16 @@ def fork(job: Job, follow: Callable[[], None]) -> None:
 
 
 def exchange(job: Job, seconds: float) -> float:
-    """Each side copies every message in, and out into bytes. The last of a phase is answered."""
+    """Each message is one call on each side, and is compared whole. The last of a phase is answered."""
     echoes, open_link = job["experiment"] == "pingpong", links.prepare(job["subject"], job["size"])
     data, last = bytes(job["size"]), b"\1" * job["size"]
 
     def follow() -> None:
         send, recv = open_link(False)
         while echoes:
-            send(bytes(recv()))
+            send(recv())
         while True:
-            if bytes(recv()) != data:
+            if recv() != data:
                 send(last)
 
     fork(job, follow)
@@ -60,14 +60,14 @@ def exchange(job: Job, seconds: float) -> float:
             if echoes:
                 for _ in range(100):
                     send(data)
-                    if bytes(recv()) != data:
+                    if recv() != data:
                         raise RuntimeError("the wrong message came back")
             else:
                 for _ in range(100):
                     send(data)
             count += 100
         send(last)
-        if bytes(recv()) != last:
+        if recv() != last:
             raise RuntimeError("the last message was not answered")
         return (time.perf_counter() - start) / count
 
@@ -80,7 +80,8 @@ def fan_out(job: Job, seconds: float) -> float:
     results, report = os.pipe()
 
     def fast() -> None:
-        numbers = (int(frame.reshape(-1)[:8].view(np.uint64)[0]) for frame in consume(False))
+        # Like `map`, a consumer lets go of each frame before it waits for the next.
+        numbers = map(lambda frame: int(frame.reshape(-1)[:8].view(np.uint64)[0]), consume(False))
         before = next(numbers)
         for length in (seconds / 2, seconds):
             start, count = time.perf_counter(), 0

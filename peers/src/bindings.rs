@@ -12,6 +12,7 @@ use crate::Part;
 use crate::report::{Bound, Case, Goal};
 
 pub const CPP: &str = "c++";
+pub const RUST: &str = "rust";
 pub const PYTHON: &str = "python ";
 
 pub fn cases(cpus: [usize; 2]) -> Vec<(Part, Case)> {
@@ -43,8 +44,8 @@ pub fn cases(cpus: [usize; 2]) -> Vec<(Part, Case)> {
     };
     let cpp = Case {
         title: "C++ round trip, 32 B".into(),
-        jobs: [CPP, "shm"].map(|subject| job(subject, "pingpong", 32, 40)).into(),
-        goals: vec![Goal { peer: "shm".into(), bound: AtMost(1.15) }],
+        jobs: [CPP, RUST, "shm"].map(|subject| job(subject, "pingpong", 32, 40)).into(),
+        goals: vec![Goal { peer: RUST.into(), bound: AtMost(1.15) }],
     };
     let frames = [("pyzmq", 5.0), ("iceoryx2", 1.0)];
     vec![

@@ -9,6 +9,7 @@ mod iceoryx;
 mod kernel;
 mod report;
 mod topics;
+mod twin;
 mod zeromq;
 
 use anyhow::{Result, bail, ensure};
@@ -109,6 +110,7 @@ fn dispatch(job: &Job) -> Result<()> {
         family if family == bindings::CPP || family.starts_with(bindings::PYTHON) => {
             bindings::work(job)
         }
+        bindings::RUST => twin::work(job),
         "zeromq" => work_over::<zeromq::ZeroMq>(job),
         "bare memory" => work(job),
         family if family.starts_with("bare ") => work_over::<kernel::Bare>(job),

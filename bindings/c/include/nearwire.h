@@ -125,6 +125,14 @@ typedef struct {
   size_t shape[NW_MAX_DIMENSIONS];
 } nw_array;
 
+// What an nw_message points to first. It saves nearwire.hpp three calls for each message.
+typedef struct {
+  const void *data;
+  size_t size;
+  // Unless it is null, storing 0 there with release ordering is the same as nw_message_free.
+  uint8_t *lent;
+} nw_message_head;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

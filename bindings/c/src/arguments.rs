@@ -93,15 +93,15 @@ pub unsafe fn open<T>(
     })
 }
 
-/// Puts a new handle in `out`. Its box is made first, when the call may have to wait anyway.
+/// Puts a new handle in `out`.
 #[inline(always)]
 pub fn give<T>(
     out: Option<&mut MaybeUninit<Option<Box<T>>>>,
     make: impl FnOnce() -> Outcome<T>,
 ) -> nw_status {
     guard(|| {
-        let (out, space) = (place(out, "out")?, Box::new_uninit());
-        *out = Some(Box::write(space, make()?));
+        let out = place(out, "out")?;
+        *out = Some(Box::new(make()?));
         Ok(())
     })
 }

@@ -10,7 +10,7 @@ use nearwire::embed::{Sink, Source};
 use crate::arguments::{
     bytes, descriptor, give, given, items, open, place, tell, text, timeout, to_c,
 };
-use crate::message::{nw_loan, nw_message, spend};
+use crate::message::{deliver, nw_loan, nw_message, spend};
 use crate::status::{Failure, Outcome, free, guard, nw_status};
 
 /// The sending end of a channel.
@@ -169,9 +169,9 @@ unsafe extern "C" fn nw_receiver_open(
 extern "C" fn nw_receiver_recv(
     receiver: Option<&mut nw_receiver>,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_message>>>>,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    give(out, || Ok(nw_message(given(receiver, "receiver")?.0.take(timeout(timeout_ns))?)))
+    deliver(out, || Ok(given(receiver, "receiver")?.0.take(timeout(timeout_ns))?))
 }
 
 /// A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives

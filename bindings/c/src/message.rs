@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
-use std::ptr::{null, null_mut};
+use std::ptr::{NonNull, null, null_mut};
+
+use nearwire::embed::RawMessage;
 
 use crate::arguments::given;
 use crate::status::{Failure, Outcome, free, guard, nw_status};
@@ -12,7 +14,32 @@ use crate::status::{Failure, Outcome, free, guard, nw_status};
 pub const NW_MAX_FDS: usize = 253;
 
 /// A received message. A large one from shm:// is the shared memory itself, and read-only.
-pub struct nw_message(pub nearwire::Message);
+pub struct nw_message(RawMessage);
+
+/// What an nw_message points to first. It saves nearwire.hpp three calls for each message.
+#[repr(C)]
+pub struct nw_message_head {
+    data: *const c_void,
+    size: usize,
+    /// Unless it is null, storing 0 there with release ordering is the same as nw_message_free.
+    lent: *mut u8,
+}
+
+const _: () = assert!(size_of::<nw_message>() == size_of::<RawMessage>());
+const _: () = assert!(size_of::<nw_message_head>() < size_of::<RawMessage>());
+
+/// Puts a message in `out`.
+#[inline(always)]
+pub fn deliver(
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
+    receive: impl FnOnce() -> Outcome<nearwire::Message>,
+) -> nw_status {
+    guard(|| {
+        let out = given(out, "out")?.write(null_mut());
+        *out = RawMessage::new(receive()?).as_ptr().cast();
+        Ok(())
+    })
+}
 
 /// A message being written in place. Freed instead of sent, it sends nothing.
 pub struct nw_loan(pub nearwire::Loan);
@@ -20,25 +47,25 @@ pub struct nw_loan(pub nearwire::Loan);
 /// The bytes of a message, until it is freed. Null for a null handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_data(message: Option<&nw_message>) -> *const c_void {
-    message.map_or(null(), |message| message.0.as_ptr().cast())
+    message.map_or(null(), |message| message.0.get().as_ptr().cast())
 }
 
 /// 0 for a null handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_size(message: Option<&nw_message>) -> usize {
-    message.map_or(0, |message| message.0.len())
+    message.map_or(0, |message| message.0.get().len())
 }
 
 /// The tag that a message was sent with, or 0.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_tag(message: Option<&nw_message>) -> u8 {
-    message.map_or(0, |message| message.0.tag())
+    message.map_or(0, |message| message.0.get().tag())
 }
 
 /// How many of the same publisher's messages the subscriber lost just before this one.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_missed(message: Option<&nw_message>) -> u64 {
-    message.map_or(0, |message| message.0.missed())
+    message.map_or(0, |message| message.0.get().missed())
 }
 
 /// Takes the descriptors that came with a message. `fds` must have room for NW_MAX_FDS.
@@ -64,8 +91,9 @@ unsafe extern "C" fn nw_message_take_fds(
 
 /// A message from file:// leaves its queue now.
 #[unsafe(no_mangle)]
-extern "C" fn nw_message_free(message: Option<Box<nw_message>>) {
-    free(message);
+unsafe extern "C" fn nw_message_free(message: *mut nw_message) {
+    // SAFETY: the caller gives up a pointer that `deliver` made.
+    free(NonNull::new(message).map(|raw| unsafe { RawMessage::take(raw.cast()) }));
 }
 
 /// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and

@@ -8,7 +8,7 @@ use std::ptr::null;
 use nearwire::embed::{Calls, Source};
 
 use crate::arguments::{bytes, descriptor, give, given, open, string, tell, timeout};
-use crate::message::{nw_loan, nw_message, spend};
+use crate::message::{deliver, nw_loan, nw_message, spend};
 use crate::status::{free, guard, nw_status};
 
 /// No call has this number.
@@ -148,12 +148,12 @@ unsafe extern "C" fn nw_client_call(
     data: *const c_void,
     size: usize,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_message>>>>,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    give(out, || {
+    deliver(out, || {
         // SAFETY: the caller passes that many bytes.
         let request = unsafe { bytes(data, size) }?;
-        Ok(nw_message(given(client, "client")?.0.call_within(request, timeout(timeout_ns))?))
+        Ok(given(client, "client")?.0.call_within(request, timeout(timeout_ns))?)
     })
 }
 
@@ -174,12 +174,12 @@ extern "C" fn nw_client_call_loan(
     client: Option<&mut nw_client>,
     loan: Option<&mut Option<Box<nw_loan>>>,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_message>>>>,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    give(out, || {
+    deliver(out, || {
         let client = &mut given(client, "client")?.0;
         let reply = spend(loan, |loan| Ok(client.call_loan_within(loan, timeout(timeout_ns))?))?;
-        Ok(nw_message(reply?))
+        Ok(reply?)
     })
 }
 
@@ -219,11 +219,11 @@ extern "C" fn nw_client_wait(
     client: Option<&mut nw_client>,
     call: u64,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_message>>>>,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    give(out, || {
+    deliver(out, || {
         let client = &mut given(client, "client")?.0;
-        Ok(nw_message(client.wait_within(of_number(call), timeout(timeout_ns))?))
+        Ok(client.wait_within(of_number(call), timeout(timeout_ns))?)
     })
 }
 

@@ -137,7 +137,7 @@ fn keep(failure: Failure) -> nw_status {
 
 /// Drops a handle. The thread's last failure stays.
 #[inline(always)]
-pub fn free<T>(handle: Option<Box<T>>) {
+pub fn free<T>(handle: Option<T>) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(handle)));
 }
 

@@ -7,7 +7,7 @@ use nearwire::embed::{Sink, Source};
 
 use crate::arguments::{bytes, descriptor, give, given, open, tell, timeout};
 use crate::channel::put_loan;
-use crate::message::{nw_loan, nw_message};
+use crate::message::{deliver, nw_loan, nw_message};
 use crate::status::{free, guard, nw_status};
 
 /// Sends each message to every subscriber of a topic.
@@ -118,9 +118,9 @@ unsafe extern "C" fn nw_subscriber_open(
 extern "C" fn nw_subscriber_recv(
     subscriber: Option<&mut nw_subscriber>,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_message>>>>,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    give(out, || Ok(nw_message(given(subscriber, "subscriber")?.0.take(timeout(timeout_ns))?)))
+    deliver(out, || Ok(given(subscriber, "subscriber")?.0.take(timeout(timeout_ns))?))
 }
 
 /// How many messages were lost before the last receive, from all publishers. 0 for a null handle.

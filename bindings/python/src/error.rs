@@ -39,10 +39,3 @@ impl<T> OrRaise<T> for nearwire::Result<T> {
 pub fn is_wait(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut)
 }
-
-pub fn unless_waiting<T>(result: nearwire::Result<T>) -> nearwire::Result<Option<T>> {
-    match result {
-        Err(error) if is_wait(&error) => Ok(None),
-        result => result.map(Some),
-    }
-}

@@ -83,13 +83,14 @@ fn copy<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
 #[pyclass(frozen, module = "nearwire")]
 pub struct Message {
     received: nearwire::Message,
-    fds: Mutex<Vec<OwnedFd>>,
+    fds: Option<Box<Mutex<Vec<OwnedFd>>>>,
 }
 
 impl From<nearwire::Message> for Message {
     #[inline]
     fn from(mut received: nearwire::Message) -> Self {
-        Self { fds: received.take_fds().into(), received }
+        let fds = Some(received.take_fds()).filter(|fds| !fds.is_empty());
+        Self { fds: fds.map(|fds| Box::new(fds.into())), received }
     }
 }
 
@@ -111,7 +112,11 @@ impl Message {
 
     /// Takes the descriptors that came with the message, for the caller to close.
     fn take_fds(&self) -> Vec<RawFd> {
-        self.fds.lock().drain(..).map(IntoRawFd::into_raw_fd).collect()
+        self.fds
+            .iter()
+            .flat_map(|fds| std::mem::take(&mut *fds.lock()))
+            .map(IntoRawFd::into_raw_fd)
+            .collect()
     }
 }
 

@@ -1,37 +1,28 @@
 //! The ends that things come out of.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::time::Duration;
 
 use nearwire::embed::Source;
 use pyo3::prelude::*;
 
 use crate::array;
 use crate::end::end;
-use crate::error::{OrRaise, unless_waiting};
+use crate::error::OrRaise;
 use crate::handle::{AT_ONCE, End, Handle, seconds};
 use crate::message::{Message, Request};
 use crate::open::{Pair, Token, pair};
 
-/// Takes what shared memory already has, which needs no release of the GIL.
-#[inline(always)]
-fn take_ready<E: End + Source>(py: Python<'_>, handle: &Handle<E>) -> PyResult<Option<E::Item>> {
-    let taken = handle.quickly(|end| end.glance().then(|| end.take(AT_ONCE))).flatten();
-    taken.map_or(Ok(None), unless_waiting).or_raise(py)
-}
-
-#[inline(always)]
-fn take<E: End + Source>(
+#[inline(never)]
+fn take_slowly<E: End + Source>(
     py: Python<'_>,
     handle: &Handle<E>,
-    timeout: Option<Duration>,
+    timeout: Option<f64>,
 ) -> PyResult<E::Item> {
-    take_ready(py, handle)?
-        .map_or_else(|| handle.wait_or_undo(py, timeout, E::take, E::put_back), Ok)
+    handle.wait_or_undo(py, seconds(timeout)?, E::take, E::put_back)
 }
 
 fn try_take<E: End + Source>(py: Python<'_>, handle: &Handle<E>) -> PyResult<Option<E::Item>> {
-    match take_ready(py, handle)? {
+    match handle.quickly(E::take_ready).flatten() {
         None => handle.attempt(py, |end| end.take(AT_ONCE), E::put_back),
         taken => Ok(taken),
     }
@@ -48,8 +39,13 @@ macro_rules! source {
         impl $end {
             /// Waits for the next one. After `timeout` seconds it raises `TimedOut`.
             #[pyo3(signature = (timeout=None))]
+            #[inline(always)]
             fn $take(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<$item> {
-                take(py, &self.0, seconds(timeout)?).map($wrap)
+                // What shared memory already has needs no release of the GIL.
+                match self.0.quickly(Source::take_ready) {
+                    Some(Some(taken)) => Ok($wrap(taken)),
+                    _ => take_slowly(py, &self.0, timeout).map($wrap),
+                }
             }
 
             /// Takes the next one if it is there, and otherwise gives `None`.

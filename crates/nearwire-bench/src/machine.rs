@@ -187,7 +187,8 @@ pub fn two_cpus() -> Result<[usize; 2]> {
     Ok([first, *second.unwrap_or(&first)])
 }
 
-pub(crate) fn pin(cpu: usize) -> Result<()> {
+/// Keeps this thread on one CPU.
+pub fn pin(cpu: usize) -> Result<()> {
     anyhow::ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
     let mut set = CpuSet::new();
     set.set(cpu);

@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
@@ -40,6 +40,8 @@ struct Slot {
     /// Belongs to the message while `lent`, and otherwise to the slot's owner.
     content: UnsafeCell<Content>,
     lent: AtomicBool,
+    /// The message itself, while another language has it.
+    parked: UnsafeCell<MaybeUninit<RawMessage>>,
 }
 
 #[repr(C)]
@@ -95,8 +97,9 @@ impl Message {
     }
 
     /// Takes the descriptors that came with the message. Those left are closed with it.
+    #[inline]
     pub fn take_fds(&mut self) -> Vec<OwnedFd> {
-        std::mem::take(self.fds())
+        if self.flags & LADEN == 0 { Vec::new() } else { std::mem::take(self.fds()) }
     }
 
     pub(crate) fn set_fds(&mut self, fds: Vec<OwnedFd>) {
@@ -179,6 +182,55 @@ impl fmt::Debug for Message {
     }
 }
 
+/// A message that another language holds by a pointer. It takes no allocation, and its first three
+/// words let that language read it, and mostly drop it, without a call.
+#[repr(C)]
+#[derive(Debug)]
+pub struct RawMessage {
+    data: *const u8,
+    len: usize,
+    /// Unless it is null, storing a zero byte there with release ordering drops the message.
+    lent: *const AtomicBool,
+    message: Message,
+}
+
+impl RawMessage {
+    /// Gives a pointer that is good until it goes to [`take`](Self::take).
+    #[inline(always)]
+    pub fn new(message: Message) -> NonNull<Self> {
+        let (slot, is_bare) = (message.slot.as_ptr(), message.flags & (LADEN | SOLE) == 0);
+        // SAFETY: the slot is lent to this message, and nothing else uses `parked`.
+        unsafe {
+            let lent = if is_bare { &raw const (*slot).lent } else { std::ptr::null() };
+            let place = UnsafeCell::raw_get(&raw const (*slot).parked).cast::<Self>();
+            place.write(Self { data: message.as_ptr(), len: message.len(), lent, message });
+            NonNull::new_unchecked(place)
+        }
+    }
+
+    /// Gives the message back.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must come from [`new`](Self::new), and must not be used again.
+    #[inline(always)]
+    pub unsafe fn take(raw: NonNull<Self>) -> Message {
+        // SAFETY: the caller's promise.
+        unsafe { raw.read() }.message
+    }
+
+    /// The message.
+    #[inline(always)]
+    pub fn get(&self) -> &Message {
+        &self.message
+    }
+
+    /// As for [`Message::take_fds`].
+    pub fn take_fds(&mut self) -> Vec<OwnedFd> {
+        self.message.take_fds()
+    }
+}
+
 /// A slot's allocation. It must not be dropped while another holder has the slot on loan.
 #[derive(Debug)]
 struct Owned(NonNull<Slot>);
@@ -197,7 +249,11 @@ impl Owned {
             fds: Vec::new(),
             receipt: None,
         };
-        let slot = Slot { content: UnsafeCell::new(content), lent: AtomicBool::new(false) };
+        let slot = Slot {
+            content: UnsafeCell::new(content),
+            lent: AtomicBool::new(false),
+            parked: MaybeUninit::uninit().into(),
+        };
         Self(NonNull::from(Box::leak(Box::new(slot))))
     }
 

@@ -106,6 +106,19 @@ private:
 
 namespace detail {
 
+inline const nw_message_head& head(const nw_message* message) noexcept {
+    static constexpr nw_message_head none{};
+    return message != nullptr ? *reinterpret_cast<const nw_message_head*>(message) : none;
+}
+
+inline void free_message(nw_message* message) noexcept {
+    if (std::uint8_t* lent = head(message).lent) {
+        __atomic_store_n(lent, 0, __ATOMIC_RELEASE);
+    } else {
+        nw_message_free(message);
+    }
+}
+
 // Gives a class that has data() and size() the rest of what reads them.
 template <class Self>
 class Readable {
@@ -143,16 +156,16 @@ public:
 }  // namespace detail
 
 // A received message. A large one from shm:// is the shared memory itself.
-class Message : public detail::Handle<nw_message, nw_message_free>,
+class Message : public detail::Handle<nw_message, detail::free_message>,
                 public detail::Readable<Message> {
 public:
     using Handle::Handle;
 
     const std::uint8_t* data() const noexcept {
-        return static_cast<const std::uint8_t*>(nw_message_data(get()));
+        return static_cast<const std::uint8_t*>(detail::head(get()).data);
     }
 
-    std::size_t size() const noexcept { return nw_message_size(get()); }
+    std::size_t size() const noexcept { return detail::head(get()).size; }
     std::uint8_t tag() const noexcept { return nw_message_tag(get()); }
 
     // How many of the same publisher's messages the subscriber lost just before this one.

@@ -1,5 +1,6 @@
 """NumPy's side of an array's header: dtypes to and from their text."""
 
+import functools
 import json
 import operator
 import re
@@ -17,13 +18,26 @@ except ImportError as error:
 _PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]+(\[\w+\])?", re.ASCII)
 
 
+# Only these are cached, since a record's dtype can be changed in place.
+@functools.lru_cache(maxsize=256)
+def _plain_text(dtype: np.dtype[Any]) -> str:
+    if not _PLAIN.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
+        raise TypeError(f"an array of {dtype!r} cannot be sent: its items are not plain bytes")
+    return dtype.str
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_dtype(text: str) -> np.dtype[Any]:
+    if not _PLAIN.fullmatch(text):
+        raise ValueError(text)
+    return np.dtype(text)
+
+
 def _encode(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype is not None:
         return [_encode(dtype.subdtype[0]), dtype.subdtype[1]]
     if dtype.names is None or dtype.fields is None:
-        if not _PLAIN.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
-            raise TypeError(f"an array of {dtype!r} cannot be sent: its items are not plain bytes")
-        return dtype.str
+        return _plain_text(dtype)
     fields: list[tuple[Any, ...]] = [dtype.fields[name] for name in dtype.names]
     record = {
         "names": dtype.names,
@@ -39,11 +53,10 @@ def _encode(dtype: np.dtype[Any]) -> Any:
 def _decode(value: Any) -> np.dtype[Any]:
     if isinstance(value, dict):
         value = {**value, "formats": [_decode(field) for field in value["formats"]]}
-        value.update({key: list(value[key]) for key in ("names", "offsets")})
     elif isinstance(value, list):
         value = (_decode(value[0]), tuple(map(operator.index, value[1])))
-    elif not _PLAIN.fullmatch(value):
-        raise ValueError(value)
+    else:
+        return _plain_dtype(value)
     dtype: np.dtype[Any] = np.dtype(value)
     return dtype
 
@@ -59,8 +72,8 @@ def describe(
 ) -> tuple[str, int, list[int]]:
     """The text of a dtype, the size of its items, and the shape."""
     items: np.dtype[Any] = np.dtype(dtype)
-    lengths = [*map(operator.index, shape if isinstance(shape, Iterable) else [shape])]
-    if any(length < 0 for length in lengths):
+    lengths = [*map(operator.index, shape if isinstance(shape, tuple | Iterable) else [shape])]
+    if lengths and min(lengths) < 0:
         raise ValueError(f"an array cannot have the shape {tuple(lengths)}")
     while items.subdtype is not None:
         items, lengths = items.subdtype[0], [*lengths, *items.subdtype[1]]

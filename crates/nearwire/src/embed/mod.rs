@@ -16,6 +16,7 @@ pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
 pub use crate::interrupt::interruptible;
+pub use crate::message::RawMessage;
 
 use crate::sys::inherit;
 use crate::waiting::{self, Nap};

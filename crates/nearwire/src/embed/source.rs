@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::private::Sealed;
+use crate::waiting::Fetch;
 use crate::{Listener, Message, Receiver, Request, Result, Sender, Server, Subscriber};
 
 /// A [`Receiver`], a [`Subscriber`], a [`Server`] or a [`Listener`].
@@ -14,8 +15,9 @@ pub trait Source: Sealed {
     /// Receives or accepts. If nothing comes in time, also with no time at all, that is `TimedOut`.
     fn take(&mut self, timeout: Option<Duration>) -> Result<Self::Item>;
 
-    /// Whether shared memory shows that a take is worth trying. It makes no system call.
-    fn glance(&mut self) -> bool;
+    /// Takes what shared memory already has, and makes no system call to find that there is
+    /// nothing. It leaves errors, and all on other schemes, to [`take`](Self::take).
+    fn take_ready(&mut self) -> Option<Self::Item>;
 
     /// Makes what the last take gave the outcome of the next one.
     fn put_back(&mut self, taken: Result<Self::Item>);
@@ -34,9 +36,12 @@ macro_rules! source {
                 self.$take($name, timeout.into())
             }
 
-            #[inline]
-            fn glance(&mut self) -> bool {
-                self.is_here() && crate::waiting::Fetch::glance(&mut self.watched.end)
+            #[inline(always)]
+            fn take_ready(&mut self) -> Option<$item> {
+                if !self.is_here() || !Fetch::glance(&mut self.watched.end) {
+                    return None;
+                }
+                self.take(Some(Duration::ZERO)).map_err(|error| self.put_back(Err(error))).ok()
             }
 
             fn put_back(&mut self, taken: Result<$item>) {

@@ -33,6 +33,9 @@ use crate::{Address, Error, ErrorKind, Loan, Result};
 const DOOR: usize = usize::MAX;
 /// While the pool has room: the allocations between looks at what the subscribers are done with.
 const RECLAIM_EVERY: u32 = 32;
+/// For a message this long it is done every time. One chunk more in the rotation can push them all
+/// out of the processor's cache, which makes each slower to fill by a half.
+const BULKY: usize = 1 << 20;
 
 /// What the last call that ran out of time was waiting for.
 #[derive(Clone, Copy, Debug)]
@@ -208,7 +211,8 @@ impl Fanout {
 
     fn allocate(&mut self, len: usize) -> Result<Chunk> {
         self.allocations = self.allocations.wrapping_add(1);
-        let (now, due) = (Tick::now(), self.allocations.is_multiple_of(RECLAIM_EVERY));
+        let (now, due) =
+            (Tick::now(), len >= BULKY || self.allocations.is_multiple_of(RECLAIM_EVERY));
         if let Some(chunk) = (!due).then(|| self.pool.reuse(len, now)).flatten() {
             return Ok(chunk);
         }
