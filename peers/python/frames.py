@@ -49,7 +49,9 @@ def over_iceoryx(settings: str) -> Roles:
     from iceoryx import Topic
 
     def view(address: int) -> Frame:
-        return np.ndarray(SHAPE, np.uint8, (ctypes.c_uint8 * SIZE).from_address(address))
+        return np.ndarray(
+            SHAPE, np.uint8, memoryview((ctypes.c_uint8 * SIZE).from_address(address))
+        )
 
     def produce() -> Publish:
         send = Topic("camera", SIZE, 2, 1).publish("poll" in settings)
@@ -70,7 +72,7 @@ def over_zmq(_settings: str) -> Roles:
     import zmq
 
     def socket(kind: int, slow: bool) -> zmq.Socket[bytes]:
-        made = zmq.Context.instance().socket(kind)
+        made: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         made.sndhwm = made.rcvhwm = 1
         made.sndbuf = made.rcvbuf = 8 << 20
         (made.bind if kind == zmq.PUSH else made.connect)(f"ipc://{tempfile.gettempdir()}/{slow}")

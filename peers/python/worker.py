@@ -38,7 +38,7 @@ def fork(job: Job, follow: Callable[[], None]) -> None:
 
 
 def exchange(job: Job, seconds: float) -> float:
-    """Each message is one call on each side, and is compared whole. The last of a phase is answered."""
+    """A message is one call on each side, and is checked whole. The last of a phase is answered."""
     echoes, open_link = job["experiment"] == "pingpong", links.prepare(job["subject"], job["size"])
     data, last = bytes(job["size"]), b"\1" * job["size"]
 

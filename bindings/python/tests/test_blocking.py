@@ -10,25 +10,22 @@ import nearwire
 
 # Each makes `end`, and a `call` that blocks for good.
 FILL = "\ndef call():\n    while True: end.send(bytes(4000))"
+KERNEL = ["file", "pipe", "pipe?wait=spin", "unix", "tcp", "seqpacket", "dgram", "mq?chunk", "sysv"]
+SCHEMES = ["shm", "shm?wait=spin", *KERNEL]
 BLOCKED = {
-    **{
-        f"recv {scheme}": f"tx, end = nearwire.channel('{scheme}'); call = end.recv"
-        for scheme in "shm shm?wait=spin file pipe pipe?wait=spin tcp dgram mq sysv".split()
-    },
-    **{
-        f"send {scheme}": f"end, rx = nearwire.channel('{scheme}')" + FILL
-        for scheme in "shm shm?wait=spin file pipe unix seqpacket mq?chunk sysv".split()
-    },
+    **{f"recv {s}": f"tx, end = nearwire.channel('{s}'); call = end.recv" for s in SCHEMES},
+    **{f"send {s}": f"end, rx = nearwire.channel('{s}')" + FILL for s in SCHEMES},
     "named": "end = nearwire.Receiver(f'unix://{names}/a'); call = end.recv",
     "drain": "end, rx = nearwire.channel(); end.send(b''); call = end.drain",
     "accept": "end = nearwire.listen('shm://a'); call = end.accept",
     "accept tcp": "end = nearwire.listen('tcp://127.0.0.1:0'); call = end.accept",
     "subscriber": "end = nearwire.Subscriber('shm://a'); call = end.recv_array",
     "subscribers": "end = nearwire.Publisher('shm://a'); call = end.wait_for_subscribers",
-    "publisher": "end, rx = nearwire.Publisher('shm://a'), nearwire.Subscriber('shm://a?overflow=block')"
-    + FILL,
+    "publisher": "rx = nearwire.Subscriber('shm://a?overflow=block')\n"
+    "end = nearwire.Publisher('shm://a')" + FILL,
     "server": "end = nearwire.Server('shm://a'); call = end.recv",
-    "call": "s, end = nearwire.Server('shm://a'), nearwire.Client('shm://a'); call = lambda: end.call(b'')",
+    "call": "server = nearwire.Server('shm://a')\n"
+    "end = nearwire.Client('shm://a'); call = lambda: end.call(b'')",
 }
 OPENS = {
     kind: f"call = lambda: nearwire.{kind}('{address}?connect_timeout=10min')"
@@ -164,7 +161,8 @@ def test_a_program_exits_cleanly_while_daemon_threads_use_ends(python):
     child = python("""
         import threading
         idle, (tx, rx) = nearwire.Receiver("shm://idle"), nearwire.channel("pipe")
-        for job in [idle.recv, lambda: [tx.send(b"") for _ in iter(int, 1)], lambda: list(map(len, rx))]:
+        send = lambda: [tx.send(b"") for _ in iter(int, 1)]
+        for job in [idle.recv, send, lambda: list(map(len, rx))]:
             threading.Thread(target=job, daemon=True).start()
         time.sleep(0.2)
     """)

@@ -15,16 +15,7 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 //!
-//! | Offset | Bytes | Holds, little-endian |
-//! | --- | --- | --- |
-//! | 0 | 4 | `NWAR` |
-//! | 4 | 2 | The version, 1 |
-//! | 6 | 2 | The number of dimensions |
-//! | 8 | 4 | The size of an item |
-//! | 12 | 4 | The length of the dtype |
-//! | 16 | 8 each | The dimensions |
-//! | | | The dtype in UTF-8, then 1 to 64 zeroes |
-//! | A multiple of 64 | The rest | The items, in C order |
+//! The manual's page on arrays has the bytes of the header.
 
 use crate::{Error, ErrorKind, Result};
 

@@ -95,8 +95,8 @@ pub use waiting::{WaitSet, Waitable};
 
 /// The manual's examples compile and run with the tests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/channels.md")]
+#[doc = include_str!("../../../docs/rust.md")]
 #[doc = include_str!("../../../docs/services.md")]
 #[doc = include_str!("../../../docs/topics.md")]
 #[doc = include_str!("../../../docs/waiting.md")]

@@ -75,8 +75,8 @@ def describe(
     lengths = [*map(operator.index, shape if isinstance(shape, tuple | Iterable) else [shape])]
     if lengths and min(lengths) < 0:
         raise ValueError(f"an array cannot have the shape {tuple(lengths)}")
-    while items.subdtype is not None:
-        items, lengths = items.subdtype[0], [*lengths, *items.subdtype[1]]
+    while items.shape:
+        items, lengths = items.base, [*lengths, *items.shape]
     value = _encode(items)
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     return text, items.itemsize, lengths

@@ -385,7 +385,7 @@ class Client(_Outgoing[_native.Client]):
         answer = self._pending[call] = asyncio.get_running_loop().create_future()
         try:
             self._answers.watch(self.end.fileno())
-            reply = await answer
+            reply: Message | Error = await answer
         finally:
             if self._pending.pop(call, None) is not None and not self._closed:
                 self.end.cancel(call)

@@ -41,7 +41,11 @@ async def main(place):
     news = await client.subscribe("news.*")
     await client.publish("news.a", b"hello", headers={"Kind": "test"})
     message = await news.next_msg(60)
-    assert (message.subject, message.data, message.headers) == ("news.a", b"hello", {"Kind": "test"})
+    assert (message.subject, message.data, message.headers) == (
+        "news.a",
+        b"hello",
+        {"Kind": "test"},
+    )
 
     shares = [0, 0]
     for member in range(2):
