@@ -18,7 +18,7 @@ endif()
 # build.rs gives the library this name.
 set(soname libnearwire.so.0)
 set(shared_file libnearwire.so.${PROJECT_VERSION})
-set(system_libraries pthread dl m)
+set(system_libraries pthread dl m rt)
 set(built "${NEARWIRE_CARGO_TARGET_DIR}/release/libnearwire_c")
 set(lib "${CMAKE_CURRENT_BINARY_DIR}/lib")
 
@@ -49,7 +49,7 @@ list(TRANSFORM system_libraries PREPEND -l OUTPUT_VARIABLE system_flags)
 list(JOIN system_flags " " system_flags)
 configure_file(cmake/config.cmake.in nearwireConfig.cmake @ONLY)
 configure_file(cmake/nearwire.pc.in nearwire.pc @ONLY)
-write_basic_package_version_file(nearwireConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(nearwireConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 
 install(DIRECTORY include/ TYPE INCLUDE)
 install(DIRECTORY "${lib}/" TYPE LIB)

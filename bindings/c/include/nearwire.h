@@ -361,8 +361,11 @@ nw_status nw_writer_write(nw_writer *writer,
 // Sends what is buffered.
 nw_status nw_writer_flush(nw_writer *writer, int64_t timeout_ns);
 
-// Sends what is buffered, ends the stream, and frees the writer, also if it fails.
-nw_status nw_writer_finish(nw_writer *writer, int64_t timeout_ns);
+// Sends what is buffered, and ends the stream. After a timeout it can be repeated.
+nw_status nw_writer_end(nw_writer *writer, int64_t timeout_ns);
+
+// Unless nw_writer_end has succeeded, the reader finds the stream cut, as if by a kill.
+void nw_writer_close(nw_writer *writer);
 
 // Takes a receiver, as nw_writer_open takes a sender.
 nw_status nw_reader_open(nw_receiver *receiver, int relative, nw_reader **out);

@@ -9,7 +9,10 @@ use crate::channel::{nw_receiver, nw_sender};
 use crate::status::{Outcome, free, guard, nw_status};
 
 /// Buffers bytes for a sender.
-pub struct nw_writer(nearwire::io::Writer);
+pub struct nw_writer {
+    writer: nearwire::io::Writer,
+    has_ended: bool,
+}
 
 /// Gives the bytes of one message after another.
 pub struct nw_reader {
@@ -30,13 +33,13 @@ extern "C" fn nw_writer_open(
 ) -> nw_status {
     give(out, || {
         let mut writer = nearwire::io::Writer::new(given(sender, "sender")?.0)?;
-        (relative > 0).then(|| writer.watch(relative as u32));
-        Ok(nw_writer(writer))
+        (relative > 0).then(|| writer.watch(relative as u32)).transpose()?;
+        Ok(nw_writer { writer, has_ended: false })
     })
 }
 
 fn timed(writer: Option<&mut nw_writer>, timeout_ns: i64) -> Outcome<&mut nearwire::io::Writer> {
-    let writer = &mut given(writer, "writer")?.0;
+    let writer = &mut given(writer, "writer")?.writer;
     writer.set_timeout(timeout(timeout_ns));
     Ok(writer)
 }
@@ -65,13 +68,22 @@ extern "C" fn nw_writer_flush(writer: Option<&mut nw_writer>, timeout_ns: i64) -
     guard(|| Ok(timed(writer, timeout_ns)?.flush()?))
 }
 
-/// Sends what is buffered, ends the stream, and frees the writer, also if it fails.
+/// Sends what is buffered, and ends the stream. After a timeout it can be repeated.
 #[unsafe(no_mangle)]
-extern "C" fn nw_writer_finish(mut writer: Option<Box<nw_writer>>, timeout_ns: i64) -> nw_status {
+extern "C" fn nw_writer_end(mut writer: Option<&mut nw_writer>, timeout_ns: i64) -> nw_status {
     guard(|| {
-        timed(writer.as_deref_mut(), timeout_ns)?;
-        Ok(given(writer, "writer")?.0.finish()?)
+        timed(writer.as_deref_mut(), timeout_ns)?.end()?;
+        given(writer, "writer").map(|writer| writer.has_ended = true)
     })
+}
+
+/// Unless nw_writer_end has succeeded, the reader finds the stream cut, as if by a kill.
+#[unsafe(no_mangle)]
+extern "C" fn nw_writer_close(writer: Option<Box<nw_writer>>) {
+    guard(|| {
+        writer.into_iter().filter(|own| !own.has_ended).for_each(|own| own.writer.abort());
+        Ok(())
+    });
 }
 
 /// Takes a receiver, as nw_writer_open takes a sender.
@@ -83,7 +95,7 @@ extern "C" fn nw_reader_open(
 ) -> nw_status {
     give(out, || {
         let mut reader = nearwire::io::Reader::new(given(receiver, "receiver")?.0)?;
-        (relative > 0).then(|| reader.watch(relative as u32));
+        (relative > 0).then(|| reader.watch(relative as u32)).transpose()?;
         Ok(nw_reader { reader, given: 0 })
     })
 }

@@ -82,7 +82,7 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_writer_open(NULL, 0, &writer));
     REFUSED(nw_writer_write(NULL, "a", 1, 0, &size));
     REFUSED(nw_writer_flush(NULL, 0));
-    REFUSED(nw_writer_finish(NULL, 0));
+    REFUSED(nw_writer_end(NULL, 0));
     REFUSED(nw_reader_open(NULL, 0, &reader));
     REFUSED(nw_reader_next(NULL, 0, &data, &size));
     REFUSED(nw_array_size(NULL, &size));
@@ -101,6 +101,7 @@ static void a_null_handle_is_an_error(void) {
     nw_subscriber_close(NULL);
     nw_server_close(NULL);
     nw_client_close(NULL);
+    nw_writer_close(NULL);
     nw_reader_close(NULL);
     nw_message_free(NULL);
     nw_request_free(NULL);

@@ -21,6 +21,11 @@ static_assert(nearwire::Timeout(1.5s).nanoseconds() == 1'500'000'000);
 static_assert(nearwire::Timeout(-1s).nanoseconds() == 0);
 static_assert(nearwire::Timeout(std::chrono::hours::max()).nanoseconds() == NW_FOREVER);
 
+static_assert(!std::is_convertible_v<char (&)[8], nearwire::Bytes>);
+static_assert(!std::is_convertible_v<std::vector<std::string_view>, nearwire::Bytes>);
+static_assert(!std::is_constructible_v<nearwire::Array, nearwire::Message>);
+static_assert(std::is_same_v<decltype(nearwire::Receiver().recv().str()), std::string>);
+
 std::string address() {
     return "shm://cpp-" + std::to_string(getpid()) + "-" +
            std::to_string(testing::UnitTest::GetInstance()->current_test_info()->line());

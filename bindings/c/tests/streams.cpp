@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <nearwire.hpp>
+#include <sstream>
 
 using namespace std::chrono_literals;
 
@@ -103,9 +104,10 @@ TEST_P(Reliable, LeavingTheScopeLetsASubprocessFinishAndReapsIt) {
     EXPECT_EQ(done.rx.recv(10s).str(), "not flushed");
 }
 
-TEST(Stream, UdpIsRefusedBeforeAnyFork) {
+TEST(Stream, WhatCannotCarryAStreamIsRefusedBeforeAnyFork) {
     EXPECT_THROW(nearwire::ostream(nearwire::channel("udp").tx), nearwire::Error);
     EXPECT_THROW(nearwire::Subprocess(shout, "udp"), nearwire::Error);
+    EXPECT_THROW(nearwire::Subprocess(shout, "pipe?framing=none"), nearwire::Error);
     EXPECT_TRUE(is_reaped(-1));
 }
 
@@ -121,6 +123,58 @@ TEST(Stream, ATimeoutIsNotTheEndAndAMovedStreamGoesOn) {
     out.close();
     EXPECT_THROW(out << "after the end", nearwire::Closed);
     EXPECT_EQ(all_of(second), "late");
+}
+
+TEST(Stream, OneThatAnExceptionCutShortDoesNotLookWhole) {
+    for (const char* scheme : {"shm", "pipe", "fifo", "unix", "tcp"}) {
+        auto ends = nearwire::channel(scheme);
+        try {
+            nearwire::ostream out(std::move(ends.tx));
+            out << "half" << std::flush;
+            throw std::runtime_error("cut");
+        } catch (const std::runtime_error&) {
+        }
+        nearwire::istream in(std::move(ends.rx));
+        EXPECT_THROW(all_of(in), nearwire::PeerLost) << scheme;
+    }
+}
+
+TEST(Stream, OneThatLostBytesToATimeoutDoesNotLookWhole) {
+    auto ends = nearwire::channel("shm?capacity=4KiB&max_message=100");
+    nearwire::ostream out(std::move(ends.tx));
+    out.set_timeout(1ms);
+    // This inserter swallows exceptions.
+    out << std::istringstream(long_text()).rdbuf();
+    nearwire::istream in(std::move(ends.rx));
+    in.ignore(3000);
+    EXPECT_THROW(out.close(), nearwire::TimedOut);
+    EXPECT_THROW(all_of(in), nearwire::PeerLost);
+}
+
+TEST(Stream, UnitbufWithAClosedPeerIsAnErrorAndNoAbort) {
+    nearwire::ostream out(nearwire::channel().tx);
+    EXPECT_THROW(out << std::unitbuf << "x", nearwire::Closed);
+    nearwire::streambuf buffer(nearwire::channel().tx);
+    std::ostream plain(&buffer);
+    EXPECT_TRUE((plain << std::unitbuf << "x").bad());
+}
+
+TEST(Subprocess, AWaitThatTimedOutCanBeRepeated) {
+    auto go = nearwire::channel();
+    auto token = std::move(go.rx).into_token();
+    nearwire::Subprocess child(
+        [&](std::istream& in, std::ostream&) {
+            token.open().recv();
+            return static_cast<int>(all_of(in).size());
+        },
+        "mq");
+    // That fills the queue, and leaves no room for the mark of the end.
+    for (int count = 0; count < 10; ++count) {
+        child.out() << std::endl;
+    }
+    EXPECT_THROW(child.wait(10ms), nearwire::TimedOut);
+    go.tx.send("go");
+    EXPECT_EQ(child.wait(60s), 10);
 }
 
 TEST(Stream, AConnectionIsOneStreamBothWays) {

@@ -117,7 +117,7 @@ impl Client {
     /// A descriptor for `select` or an event loop. It is readable until `try_wait_any` gives
     /// `None`, and again when that may have changed.
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        self.0.wait(py, None, |client, _| client.descriptor().map(|fd| fd.as_raw_fd()))
+        self.0.descriptor(py, |client| client.descriptor().map(|fd| fd.as_raw_fd()))
     }
 
     fn _await_server(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {

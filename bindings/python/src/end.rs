@@ -55,16 +55,30 @@ macro_rules! end {
 
             /// Closes this end. A call that is blocked in it raises `Closed`.
             fn close(&self, py: Python<'_>) -> PyResult<()> {
-                self.0.close(py)
+                self.0.close(py, true)
+            }
+
+            fn _close_now(&self, py: Python<'_>) -> PyResult<()> {
+                self.0.close(py, false)
+            }
+
+            fn _take_over(&self, py: Python<'_>) -> PyResult<Self> {
+                self.0.detach(py).map(Self::from)
             }
 
             fn __enter__(this: Py<Self>) -> Py<Self> {
                 this
             }
 
-            #[pyo3(signature = (*_exception))]
-            fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> PyResult<()> {
-                self.0.close(py)
+            #[pyo3(signature = (_kind, error, _traceback, /))]
+            fn __exit__(
+                &self,
+                _kind: &Bound<'_, PyAny>,
+                error: &Bound<'_, PyAny>,
+                _traceback: &Bound<'_, PyAny>,
+            ) -> PyResult<()> {
+                let is_ctrl_c = error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>();
+                self.0.close(error.py(), !is_ctrl_c)
             }
 
             fn __reduce__(&self) -> PyResult<()> {

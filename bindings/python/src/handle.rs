@@ -1,10 +1,13 @@
 //! An end that Python threads share. Its waits release the GIL, and end at a signal or a close.
 
+use std::any::TypeId;
+use std::os::fd::RawFd;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use nearwire::embed::interruptible;
+use nearwire::embed::{interruptible, without_waiting};
 use nearwire::{Address, ErrorKind, Result, Scheme};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -74,6 +77,7 @@ pub struct Handle<E: End> {
     /// Whether the main thread has `end`, and is running signal handlers.
     is_in_handler: AtomicBool,
     counts: [AtomicU64; 2],
+    descriptor: OnceLock<RawFd>,
     process: u32,
     pub address: Address,
 }
@@ -84,6 +88,7 @@ impl<E: End> Handle<E> {
             is_closed: false.into(),
             is_in_handler: false.into(),
             counts: end.counts().map(AtomicU64::new),
+            descriptor: OnceLock::new(),
             process: std::process::id(),
             address: end.address().clone(),
             end: Mutex::new(Some(end)),
@@ -101,6 +106,18 @@ impl<E: End> Handle<E> {
     pub fn counts(&self) -> [u64; 2] {
         self.quickly(|end| end.counts())
             .unwrap_or_else(|| self.counts.each_ref().map(|count| count.load(Relaxed)))
+    }
+
+    /// It never changes, so only the first call needs a turn.
+    pub fn descriptor(
+        &self,
+        py: Python<'_>,
+        make: impl FnOnce(&mut E) -> Result<RawFd> + Send,
+    ) -> PyResult<RawFd> {
+        match self.descriptor.get() {
+            Some(&fd) if !self.is_closed() => Ok(fd),
+            _ => self.wait(py, None, |end, _| make(end)).inspect(|&fd| _ = self.descriptor.set(fd)),
+        }
     }
 
     /// Makes a short call with the GIL held, unless the end is closed or in use.
@@ -144,8 +161,9 @@ impl<E: End> Handle<E> {
         }
     }
 
-    /// Ends a call that another thread is in, and returns once the end has gone.
-    pub fn close(&self, py: Python<'_>) -> PyResult<()> {
+    /// Ends a call that another thread is in, and returns once the end has gone. Unless it
+    /// `lingers`, it gives up what a peer has yet to take.
+    pub fn close(&self, py: Python<'_>, lingers: bool) -> PyResult<()> {
         self.is_closed.store(true, Relaxed);
         // The call that this signal handler interrupted drops the end.
         if self.is_reentered() {
@@ -154,7 +172,7 @@ impl<E: End> Handle<E> {
         let mut signals = Signals::default();
         py.detach(|| {
             if let Ok((mut end, _)) = self.lock(None, || signals.have_raised()) {
-                interruptible(|| self.handle_signals(&mut signals), || *end = None);
+                self.discard(&mut end, lingers, &mut signals);
             }
         });
         signals.0.map_or(Ok(()), Err)
@@ -192,9 +210,20 @@ impl<E: End> Handle<E> {
             (result, None) => result.map_err(Failure::Library),
         };
         if self.is_closed() {
-            *slot = None;
+            // A sender would otherwise go on waiting for the room that its call did not get.
+            let lingers = result.is_ok() || TypeId::of::<E>() != TypeId::of::<nearwire::Sender>();
+            let mut signals = Signals::default();
+            self.discard(&mut slot, lingers, &mut signals);
+            return signals.0.map_or(result, |raised| Err(Failure::Raised(raised)));
         }
         result
+    }
+
+    fn discard(&self, end: &mut Option<E>, lingers: bool, signals: &mut Signals) {
+        match lingers {
+            true => interruptible(|| self.handle_signals(signals), || *end = None),
+            false => without_waiting(|| *end = None),
+        }
     }
 
     /// True if a handler has raised. The end must be locked.

@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 
+use nearwire::embed;
 use parking_lot::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -47,8 +49,12 @@ macro_rules! acts_as_bytes {
                 }
             }
 
+            fn __contains__(&self, part: &Bound<'_, PyAny>) -> PyResult<bool> {
+                copy(part.py(), &self.received)?.contains(part)
+            }
+
             fn __eq__(&self, other: &Bound<'_, PyAny>) -> bool {
-                with_bytes(other, |other| Ok(*self.received == *other)).unwrap_or(false)
+                with_bytes(other, |other| Ok(self.received[..] == *other)).unwrap_or(false)
             }
 
             fn __repr__(&self) -> String {
@@ -64,7 +70,9 @@ macro_rules! acts_as_bytes {
                 flags: c_int,
             ) -> PyResult<()> {
                 // SAFETY: the field is neither changed nor dropped before the object is.
-                unsafe { export(&this, NonNull::from(&*this.get().received), false, view, flags) }
+                unsafe {
+                    export(&this, NonNull::from(&this.get().received[..]), false, view, flags)
+                }
             }
         }
     };
@@ -125,12 +133,23 @@ impl Message {
 /// The call fails with `Unanswered` if the request is dropped, or leaves its `with`, without one.
 #[pyclass(frozen, module = "nearwire")]
 pub struct Request {
-    received: nearwire::Request,
+    received: ManuallyDrop<nearwire::Request>,
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut request = Some(unsafe { ManuallyDrop::take(&mut self.received) });
+        if let Some(remote) = request.as_ref().filter(|request| embed::may_wait(request)) {
+            embed::without_waiting(|| remote.dismiss());
+            Python::try_attach(|py| py.detach(|| request = None));
+        }
+    }
 }
 
 impl From<nearwire::Request> for Request {
     fn from(received: nearwire::Request) -> Self {
-        Self { received }
+        Self { received: ManuallyDrop::new(received) }
     }
 }
 
@@ -173,6 +192,6 @@ impl Request {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
-        py.detach(|| self.received.dismiss());
+        py.detach(|| embed::without_waiting(|| self.received.dismiss()));
     }
 }

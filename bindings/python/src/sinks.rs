@@ -35,8 +35,23 @@ impl Alarm {
     }
 }
 
+trait Sends: End + Sink {
+    /// Fails if a send with no timeout was stopped in the middle of its message.
+    fn check_whole(&mut self, _timeout: Option<Duration>) -> nearwire::Result<()> {
+        Ok(())
+    }
+}
+
+impl Sends for nearwire::Publisher {}
+
+impl Sends for nearwire::Sender {
+    fn check_whole(&mut self, timeout: Option<Duration>) -> nearwire::Result<()> {
+        if timeout.is_none() { self.flush_within(AT_ONCE) } else { Ok(()) }
+    }
+}
+
 #[inline(always)]
-fn send<E: End + Sink>(
+fn send<E: Sends>(
     py: Python<'_>,
     handle: &Handle<E>,
     (tag, bytes): (u8, &[u8]),
@@ -49,7 +64,9 @@ fn send<E: End + Sink>(
             _ => {}
         }
     }
-    handle.wait(py, timeout, |end, timeout| end.put(tag, bytes, timeout))
+    handle.wait(py, timeout, |end, timeout| {
+        end.put(tag, bytes, timeout).and_then(|()| end.check_whole(timeout))
+    })
 }
 
 macro_rules! sink {
@@ -82,7 +99,8 @@ macro_rules! sink {
                 loan.spend(|loan| {
                     loan.iter_mut().for_each(|loan| loan.set_tag(tag));
                     self.0.wait(py, seconds(timeout)?, |end, timeout| {
-                        offer(loan, |loan| end.put_loan(loan, timeout))
+                        offer(loan, |loan| end.put_loan(loan, timeout))?;
+                        end.check_whole(timeout)
                     })
                 })
             }
@@ -140,7 +158,9 @@ impl Sender {
         let copies = fds.into_iter().map(duplicate).collect::<Result<Vec<_>, _>>()?;
         let fds: Vec<_> = copies.iter().map(AsFd::as_fd).collect();
         with_bytes(data, |bytes| {
-            self.0.wait(data.py(), None, |tx, _| tx.send_with_fds(bytes, &fds))
+            self.0.wait(data.py(), None, |tx, _| {
+                tx.send_with_fds(bytes, &fds).and_then(|()| tx.check_whole(None))
+            })
         })
     }
 

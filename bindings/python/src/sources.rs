@@ -56,7 +56,7 @@ macro_rules! source {
             /// A descriptor for `select` or an event loop. It is readable until the `try_` call
             /// gives `None`, and again when that may have changed.
             fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-                self.0.wait(py, None, |end, _| Source::descriptor(end).map(|fd| fd.as_raw_fd()))
+                self.0.descriptor(py, |end| Source::descriptor(end).map(|fd| fd.as_raw_fd()))
             }
 
             fn __iter__(this: Py<Self>) -> Py<Self> {

@@ -109,6 +109,24 @@ async def test_a_cancelled_send_has_sent_nothing():
     assert len([message async for message in rx]) == sent
 
 
+@pytest.mark.parametrize("scheme", ["unix", "mq?chunk"])
+@in_a_loop
+async def test_a_message_that_a_cancelled_send_had_begun_is_finished(scheme):
+    tx, rx = ends(scheme)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(tx.send(bytes(1 << 23)), 0.01)
+    assert await rx.recv(30) == bytes(1 << 23)
+
+
+@in_a_loop
+async def test_a_blocking_end_is_taken_over():
+    tx, rx = nearwire.channel()
+    with rx:
+        taken = aio.Receiver(rx)
+    tx.send(b"still open")
+    assert await taken.recv(10) == b"still open"
+
+
 @in_a_loop
 async def test_tasks_share_a_receiver_and_a_close_ends_their_waits():
     tx, rx = ends()

@@ -97,12 +97,25 @@ class Bomb:
         by_hand(b'{"names":["a"],"formats":["O"],"offsets":[0],"itemsize":8}', 8, [1], bytes(8)),
         by_hand(b'{"formats":' * 5000, 1, [1], bytes(1)),
         by_hand(b'{"formats":[["<u2",[-1]]]}', 1, [1], bytes(1)),
+        by_hand(
+            b'{"names":["a"],"formats":["<i8"],"offsets":[2147483647],"itemsize":8}',
+            8,
+            [1],
+            bytes(8),
+        ),
+        by_hand(
+            b'{"names":["a","b","c"],"formats":["|V2147483647","|V2147483647","|V10"]}',
+            8,
+            [1],
+            bytes(8),
+        ),
+        by_hand(b"<U1073741826", 8, [1], bytes(8)),
         by_hand(b"<f8", 1, [8], bytes(8)),
         by_hand(b"<f3", 3, [1], bytes(3)),
         by_hand(b"<f8", 8, [2], bytes(8)),
         by_hand(b"<f8", 8, [2**63, 0], b""),
     ],
-    ids=range(11),
+    ids=lambda data: repr(data[24:60]),
 )
 def test_a_message_that_is_no_array_is_an_error_that_keeps_it(data):
     tx, rx = nearwire.channel()

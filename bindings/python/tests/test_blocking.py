@@ -104,6 +104,16 @@ def test_an_interrupted_send_leaves_a_byte_stream_whole(interrupt, blocked):
     assert [rx.recv(10), rx.recv(10)] == [bytes(1 << 22), b"next"]
 
 
+@pytest.mark.parametrize("scheme", ["pipe", "unix"])
+def test_a_send_that_a_close_cut_in_two_fails_on_both_sides(blocked, scheme):
+    tx, rx = nearwire.channel(scheme)
+    send = blocked(tx.send, bytes(1 << 23))
+    tx.close()
+    assert isinstance(send.exception(30), nearwire.Closed)
+    with pytest.raises(nearwire.PeerLost):
+        rx.recv(10)
+
+
 def test_a_handler_may_close_the_end_that_it_interrupted_but_not_use_it(interrupt):
     rx = nearwire.Receiver("shm://jobs")
     interrupt(rx.recv)

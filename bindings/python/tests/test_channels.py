@@ -22,7 +22,7 @@ def test_a_first_program():
     assert (bytes(message), len(message), message.tag) == (b"hello", 5, 7)
     assert memoryview(message).readonly and memoryview(message) == b"hello"
     assert message == b"hello" and message != b"hell" and message != "hello"
-    assert (message[0], message[-2:]) == (104, b"lo")
+    assert (message[0], message[-2:]) == (104, b"lo") and b"ell" in message
     assert rx.closed and "closed" in repr(rx) and "hello" in repr(message)
 
 

@@ -90,6 +90,22 @@ impl Backoff {
 /// Repeats `attempt` until it gives a value. `None` means that the deadline passed.
 pub(crate) fn retry<T>(
     deadline: &mut Deadline,
+    attempt: impl FnMut() -> Result<Option<T>, Error>,
+) -> Result<Option<T>, Error> {
+    repeat(deadline, std::thread::sleep, attempt)
+}
+
+/// Like [`retry`], for a peer that has yet to come. An event loop may take that wait over.
+pub(crate) fn await_peer<T>(
+    deadline: &mut Deadline,
+    attempt: impl FnMut() -> Result<Option<T>, Error>,
+) -> Result<Option<T>, Error> {
+    repeat(deadline, interrupt::pause, attempt)
+}
+
+fn repeat<T>(
+    deadline: &mut Deadline,
+    sleep: fn(Duration),
     mut attempt: impl FnMut() -> Result<Option<T>, Error>,
 ) -> Result<Option<T>, Error> {
     let mut backoff = Backoff::new();
@@ -98,7 +114,7 @@ pub(crate) fn retry<T>(
             return Ok(Some(value));
         }
         match backoff.next(deadline) {
-            Some(pause) => interrupt::pause(pause),
+            Some(pause) => sleep(pause),
             None => return Ok(None),
         }
     }

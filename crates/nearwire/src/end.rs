@@ -81,6 +81,9 @@ pub trait Outgoing: Send + Sync {
     /// Leaves cleanly. Only the process that owns the end calls this; a mere drop tells nobody.
     fn close(&mut self) {}
 
+    /// Gives up an unfinished message. Where it can, it makes the close look like a death.
+    fn spoil(&mut self) {}
+
     /// Carries on in the process that opened this end's token.
     fn arrive(&mut self) -> Result<()> {
         Ok(())

@@ -68,10 +68,17 @@ pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, call: impl FnOnce
     enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: false }, call)
 }
 
-/// Runs `call` up to its first [`pause`], where it is stopped.
-pub fn until_pause<T>(call: impl FnOnce() -> T) -> T {
+/// Runs `call` up to its first [`pause`], where it is stopped. It also says whether that happened.
+pub fn until_pause<T>(call: impl FnOnce() -> T) -> (T, bool) {
     let should_stop = &mut || false;
-    enter(Scope { should_stop, due: None, stops_at_pause: true, has_stopped: false }, call)
+    let scope = Scope { should_stop, due: None, stops_at_pause: true, has_stopped: false };
+    enter(scope, || (call(), has_stopped()))
+}
+
+/// Runs `call` as if it had been [stopped](interruptible) already, so that it waits for nothing.
+pub fn without_waiting<T>(call: impl FnOnce() -> T) -> T {
+    let should_stop = &mut || true;
+    enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: true }, call)
 }
 
 #[inline]
@@ -124,7 +131,7 @@ pub fn sliced(
     Ok(())
 }
 
-/// Sleeps between two attempts.
+/// Sleeps between two attempts to reach a peer that is not there.
 pub fn pause(length: Duration) {
     let stops = with_scope(|scope| {
         scope.has_stopped |= scope.stops_at_pause;

@@ -50,10 +50,15 @@ struct Terms {
 }
 
 impl Terms {
-    /// Says whether the stream now needs a mark at its end.
-    fn watch(&mut self, pid: u32, address: &Address) -> bool {
+    fn watch(&mut self, pid: u32, address: &Address) -> Result<()> {
+        if address.options.framing != Framing::Frames {
+            let cause =
+                "the end of a stream to a parent or a child cannot be marked without frames";
+            let error = Error::new(ErrorKind::Unsupported, cause).remedy("drop ?framing");
+            return Err(error.at(&address.text, "watch"));
+        }
         self.relative = i32::try_from(pid).ok().and_then(Pid::from_raw);
-        address.options.framing == Framing::Frames
+        Ok(())
     }
 
     fn wait<T>(&self, mut call: impl FnMut(Option<Duration>) -> Result<T>) -> Result<T> {
@@ -79,13 +84,15 @@ impl Terms {
 
 /// Buffers bytes, and sends them when the buffer is full or flushed.
 ///
-/// Dropping it does what [`finish`](Self::finish) does, but cannot report an error.
+/// Dropping it does what [`finish`](Self::finish) does, but cannot report an error. If that fails, or
+/// during a panic, it does what [`abort`](Self::abort) does.
 #[derive(Debug)]
 pub struct Writer {
     tx: Sender,
     buffer: Vec<u8>,
     piece: usize,
     owes_mark: bool,
+    has_ended: bool,
     terms: Terms,
 }
 
@@ -95,7 +102,7 @@ impl Writer {
     pub fn new(tx: Sender) -> Result<Self> {
         let owes_mark = needs_mark(tx.address(), "io::Writer")?;
         let (piece, terms) = (tx.max_message().clamp(1, PIECE), Terms::default());
-        Ok(Self { piece, tx, buffer: Vec::new(), owes_mark, terms })
+        Ok(Self { piece, tx, buffer: Vec::new(), owes_mark, has_ended: false, terms })
     }
 
     /// Limits each wait for room. With `None`, the default, there is no limit.
@@ -104,29 +111,41 @@ impl Writer {
     }
 
     /// The other side of [`Reader::watch`].
-    pub fn watch(&mut self, pid: u32) {
-        self.owes_mark |= self.terms.watch(pid, self.tx.address());
+    pub fn watch(&mut self, pid: u32) -> Result<()> {
+        self.terms.watch(pid, self.tx.address()).map(|()| self.owes_mark = true)
     }
 
     /// Sends what is buffered, and ends the stream.
     pub fn finish(mut self) -> io::Result<()> {
-        let ended = self.end();
-        self.terms.timeout = Some(Duration::ZERO);
-        (self.buffer, self.owes_mark) = (Vec::new(), false);
-        ended
+        self.end().inspect_err(|_| self.tx.abandon())
     }
 
-    fn end(&mut self) -> io::Result<()> {
+    /// Does all that [`finish`](Self::finish) has to wait for. After a timeout it can be repeated.
+    /// Nothing can be written afterwards.
+    pub fn end(&mut self) -> io::Result<()> {
         self.flush()?;
-        if std::mem::take(&mut self.owes_mark) {
+        self.has_ended = true;
+        if self.owes_mark {
             self.terms.wait(|timeout| self.tx.put(0, &[], timeout))?;
+            self.owes_mark = false;
         }
-        Ok(())
+        self.flush()
+    }
+
+    /// Leaves as if this process had been killed, so that the stream does not look whole. On a byte
+    /// stream that takes one more write, and if there is no room for it the reader finds a close.
+    pub fn abort(mut self) {
+        self.tx.abandon();
     }
 }
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.has_ended {
+            return Err(Error::new(ErrorKind::Closed, "this stream has been ended")
+                .remedy("")
+                .into());
+        }
         if self.buffer.len() == self.piece {
             self.flush()?;
         }
@@ -150,9 +169,8 @@ impl Write for Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        // A stream that a panic cut short must not look complete.
-        if !std::thread::panicking() {
-            let _ = self.end();
+        if std::thread::panicking() || self.end().is_err() {
+            self.tx.abandon();
         }
     }
 }
@@ -185,8 +203,8 @@ impl Reader {
     /// the end of the stream, that is an error on every scheme, within 50 ms.
     ///
     /// The writer must call [`Writer::watch`], since the end of the stream is then always marked.
-    pub fn watch(&mut self, pid: u32) {
-        self.marked |= self.terms.watch(pid, self.rx.address());
+    pub fn watch(&mut self, pid: u32) -> Result<()> {
+        self.terms.watch(pid, self.rx.address()).map(|()| self.marked = true)
     }
 
     /// Gives the receiver back, for the next stream. The rest of a partly read message is dropped.

@@ -187,6 +187,19 @@ impl Sender {
         self.call("drain_timeout", 0, |flavour| flavour.drain(Deadline::In(timeout)))
     }
 
+    /// Leaves as a killed sender would. No call may follow.
+    pub(crate) fn abandon(&mut self) {
+        if std::mem::replace(&mut self.tenure, Tenure::Travelling).is_here() {
+            match &mut self.flavour {
+                Flavour::Shm(outlet) => outlet.hang_up(),
+                Flavour::Other(writer) => {
+                    writer.spoil();
+                    writer.close();
+                }
+            }
+        }
+    }
+
     /// Turns this end into a token that can cross a `fork`. It must have no loans.
     pub fn into_token(mut self) -> Result<Token<Self>> {
         let ticket = self.call("into_token", 0, |flavour| {

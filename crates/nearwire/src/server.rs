@@ -183,6 +183,10 @@ impl Request {
         }
     }
 
+    pub(crate) fn is_remote(&self) -> bool {
+        matches!(self.slip, Slip::Remote(_))
+    }
+
     /// Fails the call as dropping the request would, unless it has been answered.
     pub fn dismiss(&self) {
         match &self.slip {

@@ -84,6 +84,16 @@ private:
 inline constexpr Timeout forever{};
 inline constexpr Timeout at_once{std::chrono::nanoseconds(0)};
 
+namespace detail {
+
+// A pointer or a view would arrive as an address.
+template <class T, class = void>
+inline constexpr bool is_plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>;
+template <class T>
+inline constexpr bool is_plain<T, std::void_t<typename T::traits_type>> = false;
+
+}  // namespace detail
+
 // Bytes to send: a pointer and a size, a C string, or anything with data() and size().
 class Bytes {
 public:
@@ -91,9 +101,13 @@ public:
 
     Bytes(const char* text) noexcept : Bytes(text, text != nullptr ? std::strlen(text) : 0) {}
 
+    // A buffer may hold a string or not, so say {buffer, size}.
+    template <std::size_t Size>
+    Bytes(char (&buffer)[Size]) = delete;
+
     template <class Items,
               class Item = std::remove_pointer_t<decltype(std::declval<const Items&>().data())>,
-              class = std::enable_if_t<std::is_trivially_copyable_v<Item>>>
+              class = std::enable_if_t<detail::is_plain<Item>>>
     constexpr Bytes(const Items& items) noexcept
         : Bytes(items.data(), items.size() * sizeof(Item)) {}
 

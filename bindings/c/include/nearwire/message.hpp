@@ -44,6 +44,10 @@ public:
         detail::check(nw_array_read(message.data(), message.size(), &layout_, &items_));
     }
 
+    // A temporary message would be gone before its items are read.
+    template <class Owner, class = std::enable_if_t<!std::is_trivially_destructible_v<Owner>>>
+    explicit Array(const Owner&&) = delete;
+
     std::string_view dtype() const noexcept { return layout_.dtype; }
     std::size_t item_size() const noexcept { return layout_.item_size; }
     Shape shape() const { return {layout_.shape, layout_.shape + layout_.ndim}; }
@@ -126,9 +130,12 @@ public:
     const std::uint8_t* begin() const noexcept { return self().data(); }
     const std::uint8_t* end() const noexcept { return begin() + self().size(); }
 
-    std::string_view str() const noexcept {
+    std::string_view str() const& noexcept {
         return {reinterpret_cast<const char*>(begin()), self().size()};
     }
+
+    // A view would outlive a temporary.
+    std::string str() const&& { return std::string(str()); }
 
     // Throws unless the bytes were sent as an array.
     Array array() const& { return Array(self()); }

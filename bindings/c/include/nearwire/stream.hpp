@@ -2,6 +2,7 @@
 #ifndef NEARWIRE_STREAM_HPP
 #define NEARWIRE_STREAM_HPP
 
+#include <exception>
 #include <istream>
 #include <ostream>
 #include <streambuf>
@@ -11,7 +12,7 @@
 namespace nearwire {
 
 // Writes to a sender, reads from a receiver, or both. One thread may write while another reads.
-// Its failures are exceptions.
+// Its failures are exceptions, but for that of sync, which gives -1 as standard streams expect.
 class streambuf : public std::streambuf {
 public:
     explicit streambuf(Sender tx) : streambuf(Ends{std::move(tx), {}}) {}
@@ -23,30 +24,40 @@ public:
             detail::check(nw_reader_open(ends.rx.release(), relative, reader_.slot()));
         }
         if (ends.tx || !reader_) {
-            detail::check(nw_writer_open(ends.tx.release(), relative, &writer_));
+            detail::check(nw_writer_open(ends.tx.release(), relative, writer_.slot()));
         }
     }
 
-    streambuf(const streambuf&) = delete;
-    streambuf& operator=(const streambuf&) = delete;
-
-    // Does what close does, but cannot report an error.
+    // Does what close does, but cannot report an error. If that fails, or an exception is ending
+    // the scope, it does what abort does.
     ~streambuf() override {
-        if (writer_ != nullptr) {
-            nw_writer_finish(writer_, timeout_.nanoseconds());
+        if (writer_ && !failure_ && std::uncaught_exceptions() <= exceptions_) {
+            nw_writer_end(writer_.get(), write_timeout_.nanoseconds());
         }
     }
 
-    // Limits each wait for room or for bytes.
-    void set_timeout(Timeout timeout) noexcept { timeout_ = timeout; }
+    // These limit each wait for bytes, and for room.
+    void set_read_timeout(Timeout timeout) noexcept { read_timeout_ = timeout; }
+    void set_write_timeout(Timeout timeout) noexcept { write_timeout_ = timeout; }
 
-    // Sends what is buffered, and ends the output. The input goes on.
+    // Lets a flush of `stream` throw the Error, in place of a failure with no cause.
+    void serve(const std::ios_base& stream) noexcept { stream_ = &stream; }
+
+    // Sends what is buffered, and ends the output. After a timeout it can be repeated. If a write
+    // has failed, bytes are missing, so it aborts and throws that failure.
     void close() {
-        if (writer_ != nullptr) {
-            detail::check(
-                nw_writer_finish(std::exchange(writer_, nullptr), timeout_.nanoseconds()));
+        if (failure_) {
+            abort();
+            std::rethrow_exception(std::exchange(failure_, nullptr));
+        }
+        if (writer_) {
+            detail::check(nw_writer_end(writer_.get(), write_timeout_.nanoseconds()));
+            writer_.close();
         }
     }
+
+    // Cuts the output, which the reader finds as it would a kill.
+    void abort() noexcept { writer_.close(); }
 
     // Stops reading, which the other side finds as a close.
     void close_input() noexcept {
@@ -56,12 +67,18 @@ public:
 
 protected:
     std::streamsize xsputn(const char* data, std::streamsize count) override {
-        if (writer_ == nullptr) {
+        if (!writer_) {
             throw Closed(NW_CLOSED, EPIPE, "nearwire: this stream is not open for writing");
         }
-        for (std::size_t done = 0, size = static_cast<std::size_t>(count); done < size;) {
-            done += detail::result<std::size_t>(nw_writer_write, writer_, data + done, size - done,
-                                                timeout_.nanoseconds());
+        try {
+            for (std::size_t done = 0, size = static_cast<std::size_t>(count); done < size;) {
+                done += detail::result<std::size_t>(nw_writer_write, writer_.get(), data + done,
+                                                    size - done, write_timeout_.nanoseconds());
+            }
+            detail::check(is_unbuffered() ? flush() : NW_OK);
+        } catch (const Error&) {
+            failure_ = std::current_exception();
+            throw;
         }
         return count;
     }
@@ -75,9 +92,12 @@ protected:
     }
 
     int sync() override {
-        detail::check(writer_ != nullptr ? nw_writer_flush(writer_, timeout_.nanoseconds())
-                                         : NW_OK);
-        return 0;
+        const nw_status status = flush();
+        // With unitbuf this runs in a destructor, after a write that has flushed or thrown.
+        if (stream_ != nullptr && !is_unbuffered()) {
+            detail::check(status);
+        }
+        return status == NW_OK || stream_ != nullptr ? 0 : -1;
     }
 
     int_type underflow() override {
@@ -85,7 +105,7 @@ protected:
             setg(nullptr, nullptr, nullptr);
             const void* data = nullptr;
             const auto size = detail::result<std::size_t>(nw_reader_next, reader_.get(),
-                                                          timeout_.nanoseconds(), &data);
+                                                          read_timeout_.nanoseconds(), &data);
             // The message is read where it lies. A streambuf never writes to its get area.
             char* start = size > 0 ? const_cast<char*>(static_cast<const char*>(data)) : nullptr;
             setg(start, start, start + size);
@@ -94,9 +114,20 @@ protected:
     }
 
 private:
+    bool is_unbuffered() const {
+        return stream_ != nullptr && (stream_->flags() & std::ios::unitbuf) != 0;
+    }
+
+    nw_status flush() const noexcept {
+        return writer_ ? nw_writer_flush(writer_.get(), write_timeout_.nanoseconds()) : NW_OK;
+    }
+
     detail::Handle<nw_reader, nw_reader_close> reader_;
-    nw_writer* writer_ = nullptr;
-    Timeout timeout_;
+    detail::Handle<nw_writer, nw_writer_close> writer_;
+    Timeout read_timeout_, write_timeout_;
+    const std::ios_base* stream_ = nullptr;
+    std::exception_ptr failure_;
+    int exceptions_ = std::uncaught_exceptions();
 };
 
 // A standard stream that owns its streambuf. A dead peer or a timeout is an Error, and so cannot
@@ -109,6 +140,9 @@ public:
     basic_stream(basic_stream&& other) noexcept
         : Standard(std::move(other)), buffer_(std::move(other.buffer_)) {
         this->set_rdbuf(buffer_.get());
+        if (buffer_) {
+            buffer_->serve(*this);
+        }
         other.set_rdbuf(nullptr);
         other.exceptions(std::ios::goodbit);
         other.clear();
@@ -116,7 +150,8 @@ public:
 
     void set_timeout(Timeout timeout) noexcept {
         if (buffer_) {
-            buffer_->set_timeout(timeout);
+            buffer_->set_read_timeout(timeout);
+            buffer_->set_write_timeout(timeout);
         }
     }
 
@@ -131,6 +166,7 @@ private:
     explicit basic_stream(std::unique_ptr<streambuf> buffer)
         : Standard(buffer.get()), buffer_(std::move(buffer)) {
         this->exceptions(std::ios::badbit);
+        buffer_->serve(*this);
     }
 
     std::unique_ptr<streambuf> buffer_;

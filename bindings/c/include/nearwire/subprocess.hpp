@@ -30,7 +30,7 @@ public:
     explicit Subprocess(Body&& body, const std::string& scheme = "shm")
         : state_(std::make_unique<State>()) {
         // A scheme that cannot carry a stream is refused while there is one process to say so.
-        streambuf{channel(scheme).rx}.close_input();
+        streambuf(Ends{{}, channel(scheme).rx}, getpid()).close_input();
         Ends down = channel(scheme);
         Ends up = channel(scheme);
         Tokens ours{std::move(down.tx).into_token(), std::move(up.rx).into_token()};
@@ -48,9 +48,12 @@ public:
 
     // Over streambufs that still reach each other after a fork, and outlive this object. The
     // parent writes to `to_child`, and the child reads from it. `from_child` is the other way.
+    // They can only be flushed, so it is their part to show an end or a death, and to limit waits.
     template <class Body>
     Subprocess(Body&& body, std::streambuf& to_child, std::streambuf& from_child)
         : state_(std::make_unique<State>()) {
+        to_child.pubsync();
+        from_child.pubsync();
         if (fork()) {
             run([&] {
                 state_->use(to_child, from_child);
@@ -72,10 +75,13 @@ public:
     void close() { state().close(); }
 
     // Ends the child's input, and waits for it. It gives the exit code, or minus the signal that
-    // killed it. Read a long output first, since the child waits while its channel is full.
+    // killed it. Read its output first: it waits while that is full, which on mq is 10 flushes.
     int wait(Timeout timeout = forever) {
         const Clock clock(timeout);
-        state().end_input(clock);
+        if (!state().end_input(clock.left())) {
+            throw TimedOut(NW_TIMED_OUT, ETIMEDOUT,
+                           "nearwire: the subprocess has not read its input");
+        }
         return state().reap(clock);
     }
 
@@ -112,6 +118,7 @@ private:
         std::unique_ptr<streambuf> own;
         std::istream in{nullptr};
         std::ostream out{nullptr};
+        int exceptions = std::uncaught_exceptions();
 
         State() = default;
         State(const State&) = delete;
@@ -121,20 +128,20 @@ private:
             // A later fork has a copy of this object, but not the child.
             if (child > 0 && getpid() == parent && !status) {
                 const Clock clock(std::chrono::seconds(5));
-                quietly([&] { end_input(clock); });
-                quietly([&] { discard_output(clock); });
+                quietly([&] { wind_down(clock); });
                 quietly([&] { reap(clock); });
                 kill(SIGKILL);
                 quietly([&] { reap(Clock(forever)); });
             }
             if (own) {
-                own->set_timeout(at_once);
+                own->abort();
             }
         }
 
         void open(Tokens& tokens, pid_t relative) {
             own = std::make_unique<streambuf>(Ends{tokens.tx.open(), tokens.rx.open()}, relative);
             use(*own, *own);
+            own->serve(out);
             in.exceptions(std::ios::badbit);
             out.exceptions(std::ios::badbit);
         }
@@ -144,43 +151,60 @@ private:
             out.rdbuf(&output);
         }
 
-        void flush() const {
-            if (out.rdbuf() != nullptr && out.rdbuf()->pubsync() != 0) {
+        void close() const {
+            if (own) {
+                own->close();
+            } else if (out.rdbuf() != nullptr && out.rdbuf()->pubsync() != 0) {
                 throw Error(NW_IO, EIO, "nearwire: a subprocess's stream could not be flushed");
             }
         }
 
-        void close() const {
-            flush();
-            if (own) {
-                own->close();
-            }
-        }
-
-        // A child that has stopped reading is no error here, since its status tells.
-        void end_input(const Clock& clock) const {
-            limit(clock.left());
+        // False after a timeout. A child that has stopped reading is no error: its status tells.
+        bool end_input(Timeout timeout) {
+            bool has_ended = true;
             try {
-                close();
+                if (own) {
+                    own->set_write_timeout(timeout);
+                    own->close();
+                } else if (!has_exited()) {
+                    close();
+                }
             } catch (const TimedOut&) {
-                limit(forever);
-                throw;
+                has_ended = false;
             } catch (const Error&) {
             }
-            limit(forever);
-        }
-
-        void discard_output(const Clock& clock) const {
-            std::array<char, 4096> discarded{};
-            do {
-                limit(clock.left());
-            } while (own && !clock.is_up() && own->sgetn(discarded.data(), discarded.size()) > 0);
-        }
-
-        void limit(Timeout timeout) const noexcept {
             if (own) {
-                own->set_timeout(timeout);
+                own->set_write_timeout(forever);
             }
+            return has_ended;
+        }
+
+        // Either side may be waiting for the other to read, so the two steps take turns.
+        void wind_down(const Clock& clock) {
+            // An input that an exception has cut short must not look whole.
+            if (own && std::uncaught_exceptions() > exceptions) {
+                own->abort();
+            }
+            std::array<char, 4096> discarded{};
+            for (bool has_ended = false, has_more = true; has_more && !clock.is_up();) {
+                has_ended = has_ended || end_input(at_once);
+                if (!own) {
+                    return;
+                }
+                own->set_read_timeout(has_ended ? clock.left() : std::chrono::milliseconds(1));
+                try {
+                    has_more = own->sgetn(discarded.data(), discarded.size()) > 0;
+                } catch (const TimedOut&) {
+                }
+            }
+            end_input(clock.left());
+        }
+
+        bool has_exited() const noexcept {
+            siginfo_t info{};
+            const int options = WEXITED | WNOHANG | WNOWAIT;
+            return status || waitid(P_PID, static_cast<id_t>(child), &info, options) != 0 ||
+                   info.si_pid != 0;
         }
 
         int reap(const Clock& clock) {
@@ -275,7 +299,9 @@ private:
             static_cast<void>(std::fputs("nearwire: a subprocess threw\n", stderr));
         }
         // After an exception the output is sent but not ended, so that it does not look whole.
-        quietly([&] { state_->flush(); });
+        if (state_->out.rdbuf() != nullptr) {
+            quietly([&] { state_->out.rdbuf()->pubsync(); });
+        }
         if (state_->own) {
             state_->own->close_input();
         }

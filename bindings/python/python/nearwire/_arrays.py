@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import operator
 import re
 from collections.abc import Iterable
@@ -15,7 +16,8 @@ except ImportError as error:
     raise ImportError("Nearwire's arrays need NumPy: pip install numpy", name="numpy") from error
 
 # Nothing else reaches NumPy's parser, so no peer can ask for Python objects.
-_PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]+(\[\w+\])?", re.ASCII)
+_PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]{1,9}(\[\w+\])?", re.ASCII)
+_RECORD = ("names", "offsets", "titles", "itemsize")
 
 
 # Only these are cached, since a record's dtype can be changed in place.
@@ -30,7 +32,10 @@ def _plain_text(dtype: np.dtype[Any]) -> str:
 def _plain_dtype(text: str) -> np.dtype[Any]:
     if not _PLAIN.fullmatch(text):
         raise ValueError(text)
-    return np.dtype(text)
+    dtype: np.dtype[Any] = np.dtype(text)
+    if dtype.itemsize < 0 or dtype.str[1:] != text[1:]:
+        raise ValueError(text)
+    return dtype
 
 
 def _encode(dtype: np.dtype[Any]) -> Any:
@@ -51,13 +56,22 @@ def _encode(dtype: np.dtype[Any]) -> Any:
 
 
 def _decode(value: Any) -> np.dtype[Any]:
-    if isinstance(value, dict):
-        value = {**value, "formats": [_decode(field) for field in value["formats"]]}
-    elif isinstance(value, list):
-        value = (_decode(value[0]), tuple(map(operator.index, value[1])))
-    else:
+    if isinstance(value, str):
         return _plain_dtype(value)
-    dtype: np.dtype[Any] = np.dtype(value)
+    # NumPy's own checks of sizes can overflow, so they are made here, on Python's integers.
+    if isinstance(value, list):
+        base, shape = _decode(value[0]), tuple(map(operator.index, value[1]))
+        size, spec = base.itemsize * math.prod(shape), (base, shape)
+        dtype: np.dtype[Any] = np.dtype(spec)
+    else:
+        formats, size = [_decode(field) for field in value["formats"]], value["itemsize"]
+        fields = zip(value["offsets"], formats, strict=True)
+        if not all(0 <= offset <= size - field.itemsize for offset, field in fields):
+            raise ValueError("a field lies outside its record")
+        record: Any = {key: value[key] for key in _RECORD if key in value} | {"formats": formats}
+        dtype = np.dtype(record)
+    if dtype.itemsize != size:
+        raise ValueError("an item is too large")
     return dtype
 
 

@@ -4,8 +4,8 @@ async with aio.Receiver("shm://jobs") as rx, aio.Sender("shm://jobs") as tx:
     await tx.send(b"hello")
     print(bytes(await rx.recv()))
 
-Each takes an address, or a blocking end such as one from `nearwire.spawn`. If the other side is
-not there yet, `await`, `async with` or the first call waits for it.
+Each takes an address, or takes over a blocking end such as one from `nearwire.spawn`. If the other
+side is not there yet, `await`, `async with` or the first call waits for it.
 
 Every call can be cancelled. A cancelled receive has taken nothing. A cancelled send has sent
 nothing, except that a byte stream finishes a message that it has begun.
@@ -69,11 +69,11 @@ class _End(Generic[_E]):
         self._calls = 0
         self._closed = False
         self._address = end if isinstance(end, str) else end.address
-        self._end = self._kind._try_open(end, 0.0) if isinstance(end, str) else end
+        self._end = self._kind._try_open(end, 0.0) if isinstance(end, str) else end._take_over()
 
     @property
     def end(self) -> _E:
-        """The blocking end, for its attributes and its calls that never wait."""
+        """The blocking end, for its attributes and its calls that never wait. Do not close it."""
         if self._end is None:
             raise NotFound("this end is not open yet: await it first")
         return self._end
@@ -85,10 +85,13 @@ class _End(Generic[_E]):
 
     def close(self) -> None:
         """Closes this end. Calls that wait in it raise `Closed`."""
-        self._closed = True
-        self._waiters.wake()
+        self._end_waits()
         if self._end is not None:
             self._end.close()
+
+    def _end_waits(self) -> None:
+        self._closed = True
+        self._waiters.wake()
 
     async def aclose(self) -> None:
         """Like `close`, but what that could wait for is waited for in the event loop."""
@@ -282,17 +285,33 @@ class _Sink(_Outgoing[_In]):
 
     async def aclose(self) -> None:
         try:
-            if self._end is not None and not self._turn.locked():
+            if self._end is not None and not self._is_sending():
                 with contextlib.suppress(Error):
                     await self._run(_LINGER, self._settle)
         finally:
-            self.close()
+            self._close_now()
+
+    async def __aexit__(self, *exception: object) -> None:
+        if isinstance(exception[1], asyncio.CancelledError | KeyboardInterrupt):
+            self._close_now()
+        else:
+            await self.aclose()
+
+    def _is_sending(self) -> bool:
+        return self._turn.locked()
+
+    def _close_now(self) -> None:
+        self._end_waits()
+        if self._end is not None:
+            self._end._close_now()
 
 
 class Sender(_Sink[_native.Sender]):
     """An async `nearwire.Sender`."""
 
     _kind = _native.Sender
+    # The task that finishes a message whose send was cancelled, or ran out of time.
+    _finisher: asyncio.Task[None] | None = None
 
     async def _send(self, attempt: Callable[[_native.Sender], None], timeout: float | None) -> None:
         is_queued = False
@@ -307,9 +326,22 @@ class Sender(_Sink[_native.Sender]):
 
         try:
             await super()._send(send, timeout)
-        except TimedOut:
-            if not is_queued:
+        except (TimedOut, asyncio.CancelledError) as error:
+            if is_queued and not self._closed and self._finisher is None:
+                self._finisher = asyncio.create_task(self._finish())
+            if not is_queued or isinstance(error, asyncio.CancelledError):
                 raise
+
+    async def _finish(self) -> None:
+        try:
+            # The next call finds the same failure.
+            with contextlib.suppress(Error):
+                await self.flush()
+        finally:
+            self._finisher = None
+
+    def _is_sending(self) -> bool:
+        return self._finisher is None and self._turn.locked()
 
     async def drain(self, timeout: float | None = None) -> None:
         """Waits until the receiver has taken every message."""
@@ -366,9 +398,9 @@ class Client(_Outgoing[_native.Client]):
         """Lends an array to fill in place, through `loan.array`."""
         return await self._lend(lambda end: end.loan_array(shape, dtype))
 
-    def close(self) -> None:
+    def _end_waits(self) -> None:
         self._fail_all(Closed("this end is closed"))
-        super().close()
+        super()._end_waits()
 
     async def _lend(self, lend: Callable[[_native.Client], Loan]) -> Loan:
         await self._persist(lambda end: end._await_server(0))
@@ -389,6 +421,8 @@ class Client(_Outgoing[_native.Client]):
         finally:
             if self._pending.pop(call, None) is not None and not self._closed:
                 self.end.cancel(call)
+            if not self._pending:
+                self._answers.wake()
         if isinstance(reply, Error):
             raise reply
         return reply

@@ -15,12 +15,12 @@ use std::time::Duration;
 pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
-pub use crate::interrupt::interruptible;
+pub use crate::interrupt::{interruptible, without_waiting};
 pub use crate::message::RawMessage;
 
 use crate::sys::inherit;
 use crate::waiting::{self, Nap};
-use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, interrupt, unnamed};
+use crate::{Address, Error, ErrorKind, Receiver, Request, Result, Sender, interrupt, unnamed};
 
 mod private {
     pub trait Sealed: Send + 'static {}
@@ -70,8 +70,8 @@ pub fn try_open<T>(
     let address = Address::parse(address)?;
     let is_early = waited < address.options.connect_timeout;
     match interrupt::until_pause(|| open(address)) {
-        Err(error) if is_early && error.kind() == ErrorKind::NotFound => Ok(None),
-        opened => opened.map(Some),
+        (Err(_), true) if is_early => Ok(None),
+        (opened, _) => opened.map(Some),
     }
 }
 
@@ -91,6 +91,11 @@ pub fn spawn_with<T, E>(
         })
     });
     failure.map_or_else(|| started.map(Ok), |error| Ok(Err(error)))
+}
+
+/// Whether answering a request, or dropping it, may wait for a broker or for NATS.
+pub fn may_wait(request: &Request) -> bool {
+    request.is_remote()
 }
 
 /// The `errno` of the system call that failed, or else the one that is nearest to the error's kind.

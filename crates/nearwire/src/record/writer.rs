@@ -156,6 +156,10 @@ impl<M: Medium> Outgoing for Writer<M> {
         self.medium.fd()
     }
 
+    fn spoil(&mut self) {
+        self.pending = None;
+    }
+
     fn close(&mut self) {
         let _ = self.flush(&mut Deadline::In(LINGER));
         self.medium.close(true);

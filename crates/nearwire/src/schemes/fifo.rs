@@ -15,7 +15,7 @@ use rustix::pipe::PIPE_BUF;
 
 use super::pipe::Pipe;
 use super::{Mechanism, SocketFile};
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer, retry};
 use crate::end::{Batch, Limit, Outgoing, Rx, Source, Turn, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
@@ -84,7 +84,7 @@ impl Mechanism for Fifo {
             FlockOperation::NonBlockingLockExclusive
         };
         let mut refusal = None;
-        let fifo = retry(&mut Deadline::In(options.connect_timeout), || {
+        let fifo = await_peer(&mut Deadline::In(options.connect_timeout), || {
             let Some(fifo) = open(path, OFlags::WRONLY)? else { return Ok(None) };
             refusal = if fs::flock(&fifo, turn) == Err(Errno::AGAIN) {
                 Some((
@@ -221,6 +221,11 @@ impl Outgoing for FifoWriter {
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.writer.fd()
+    }
+
+    fn spoil(&mut self) {
+        self.mark();
+        self.writer.spoil();
     }
 
     fn close(&mut self) {

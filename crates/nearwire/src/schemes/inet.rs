@@ -5,12 +5,17 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketA
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
 use super::Mechanism;
 use crate::acceptor::Acceptor;
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer};
 use crate::end::Rx;
 use crate::error::Doing;
 use crate::options::Options;
+use crate::sys::poller::poll_one;
 use crate::{Address, Error, ErrorKind, Result};
 
 const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
@@ -80,9 +85,9 @@ impl Mechanism for Tcp {
         let places = resolve(address)?;
         let mut deadline = Deadline::In(address.options.connect_timeout).started();
         let (mut each, mut last) = (deadline, None);
-        let connected = retry(&mut deadline, || {
+        let connected = await_peer(&mut deadline, || {
             for place in &places {
-                match TcpStream::connect_timeout(place, each.within(ATTEMPT[1]).max(ATTEMPT[0])) {
+                match dial(place, each.within(ATTEMPT[1]).max(ATTEMPT[0])) {
                     // A socket can be given the very port that it calls, and reach itself.
                     Ok(stream) if stream.local_addr().ok() == Some(*place) => {}
                     Ok(stream) => return Ok(Some(stream.into())),
@@ -138,4 +143,22 @@ impl Mechanism for Udp {
         }
         connected.doing("connect")
     }
+}
+
+/// Like `TcpStream::connect_timeout`, whose wait could not be stopped.
+fn dial(place: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let family = if place.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let stream = TcpStream::from(net::socket_with(family, SocketType::STREAM, flags, None)?);
+    match net::connect(&stream, place) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    let mut deadline = Deadline::In(timeout);
+    while poll_one(&stream, PollFlags::OUT, deadline.left())?.is_empty() {
+        if deadline.passed() {
+            return Err(Errno::TIMEDOUT.into());
+        }
+    }
+    stream.take_error()?.map_or_else(|| stream.set_nonblocking(false), Err).map(|()| stream)
 }

@@ -9,7 +9,7 @@ use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
 use super::Mechanism;
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer};
 use crate::end::{Limit, Rx, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
@@ -100,9 +100,9 @@ impl Mechanism for Mq {
         let (name, options) = (name(address)?, &address.options);
         let queue = match options.keep {
             true => Some(open_or_create(&name, OFlags::WRONLY, options)?.0),
-            false => {
-                retry(&mut Deadline::In(options.connect_timeout), || open(&name, OFlags::WRONLY))?
-            }
+            false => await_peer(&mut Deadline::In(options.connect_timeout), || {
+                open(&name, OFlags::WRONLY)
+            })?,
         };
         let queue = queue.ok_or_else(|| crate::connection::not_found(address))?;
         Writer::boxed(Queue { named: Some(Tick::STALE), ..Queue::new(queue)? }, options)

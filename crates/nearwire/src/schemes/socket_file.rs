@@ -8,7 +8,7 @@ use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{SocketAddrUnix, SocketType};
 
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer, retry};
 use crate::error::Doing;
 use crate::sys::fork::Origin;
 use crate::sys::socket;
@@ -124,13 +124,12 @@ fn remove_stale(path: &Path) -> Result<()> {
 /// Waits for the name to have an owner, and gives a blocking socket connected to it.
 pub fn connect(kind: SocketType, address: &Address) -> Result<OwnedFd> {
     let socket = socket::new(kind)?;
-    let connected =
-        retry(&mut Deadline::In(address.options.connect_timeout), || {
-            match with_address(address.name(), |address| rustix::net::connect(&socket, address)) {
-                Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
-                connected => connected.map(Some).doing("connect"),
-            }
-        });
+    let connected = await_peer(&mut Deadline::In(address.options.connect_timeout), || {
+        match with_address(address.name(), |address| rustix::net::connect(&socket, address)) {
+            Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+            connected => connected.map(Some).doing("connect"),
+        }
+    });
     connected?.ok_or_else(|| crate::connection::not_found(address))?;
     ioctl_fionbio(&socket, false).doing("make a socket block")?;
     Ok(socket)

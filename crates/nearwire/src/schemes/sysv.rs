@@ -8,7 +8,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, pread, write};
 
 use super::Mechanism;
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer};
 use crate::end::{Limit, Rx, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
@@ -92,7 +92,7 @@ impl Mechanism for Sysv {
         let (key, options) = (key(address)?, &address.options);
         let id = match options.keep {
             true => Some(find_or_create(key, options)?.0),
-            false => retry(&mut Deadline::In(options.connect_timeout), || find(key))?,
+            false => await_peer(&mut Deadline::In(options.connect_timeout), || find(key))?,
         };
         Writer::boxed(
             Queue::new(id.ok_or_else(|| crate::connection::not_found(address))?, false, options)?,

@@ -42,7 +42,7 @@ use self::handshake::{Arrival, Offer};
 use self::layout::shape;
 use self::link::Link;
 use self::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
-use crate::deadline::{Deadline, retry};
+use crate::deadline::{Deadline, await_peer};
 use crate::options::Options;
 use crate::sys::poller::{Poller, poll_one};
 use crate::sys::socket;
@@ -74,7 +74,8 @@ type Links = (Link, Option<Link>);
 fn reach(address: &Address, name: &Name, two_way: bool) -> Result<Links> {
     let mut deadline = Deadline::In(address.options.connect_timeout).started();
     let mut offer_deadline = deadline;
-    let links = retry(&mut deadline, || dial(name, two_way, &address.options, &mut offer_deadline));
+    let links =
+        await_peer(&mut deadline, || dial(name, two_way, &address.options, &mut offer_deadline));
     links?.ok_or_else(|| not_found(address, name))
 }
 

@@ -232,6 +232,11 @@ impl Outlet {
         self.link.close(SENDER);
     }
 
+    /// Leaves without the mark of a clean close.
+    pub fn hang_up(&mut self) {
+        self.link.control.hang_up();
+    }
+
     /// Prepares this end to go on in another process.
     pub fn depart(&mut self) -> Result<()> {
         if self.pool.chunks() > self.tickets.len() {
