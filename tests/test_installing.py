@@ -12,6 +12,8 @@ from conftest import ROOT, examples, run
 # Each may build the library from nothing.
 pytestmark = pytest.mark.timeout(900)
 
+CARGO_HOME = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+
 
 @pytest.fixture(autouse=True)
 def outside(tmp_path, monkeypatch):
@@ -33,9 +35,7 @@ def repository(tmp_path_factory):
     run(*git, "add", ".")
     run(*git, "-c", "commit.gpgsign=false", "commit", "--no-verify", "-m", "A copy")
     yield copy
-    for cached in Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo")).glob(
-        f"git/*/{copy.name}-*"
-    ):
+    for cached in CARGO_HOME.glob(f"git/*/{copy.name}-*"):
         shutil.rmtree(cached)
 
 
@@ -77,7 +77,16 @@ def test_a_cargo_project_depends_on_git(repository):
 
 def test_cargo_packages_the_published_crates(repository):
     crates = [crate.name for crate in repository.glob("crates/*")]
-    run("cargo", "package", "--locked", *(f"--package={crate}" for crate in crates), cwd=repository)
+    # Cargo checks the crates against each other through a registry in its target directory. It
+    # would take an earlier run's crates for these, unless that path is new.
+    target = repository.with_name(f"{repository.name}-target")
+    target.symlink_to(ROOT / "target")
+    earlier = set(CARGO_HOME.glob("registry/src/-*"))
+    packages = [f"--package={crate}" for crate in crates]
+    run("cargo", "package", "--locked", "--target-dir", target, *packages, cwd=repository)
+    for unpacked in set(CARGO_HOME.glob("registry/src/-*")) - earlier:
+        if any(unpacked.glob("nearwire-wire-*")):
+            shutil.rmtree(unpacked)
     for crate in crates:
         [package] = ROOT.glob(f"target/package/{crate}-[0-9]*.crate")
         assert "/LICENSE-MIT\n" in run("tar", "-tf", package)

@@ -137,16 +137,7 @@ class basic_stream : public Standard {
 public:
     explicit basic_stream(End own) : basic_stream(std::make_unique<streambuf>(std::move(own))) {}
 
-    basic_stream(basic_stream&& other) noexcept
-        : Standard(std::move(other)), buffer_(std::move(other.buffer_)) {
-        this->set_rdbuf(buffer_.get());
-        if (buffer_) {
-            buffer_->serve(*this);
-        }
-        other.set_rdbuf(nullptr);
-        other.exceptions(std::ios::goodbit);
-        other.clear();
-    }
+    basic_stream(basic_stream&& other) noexcept : basic_stream(other, std::move(other.buffer_)) {}
 
     void set_timeout(Timeout timeout) noexcept {
         if (buffer_) {
@@ -163,6 +154,17 @@ public:
     }
 
 private:
+    // What is left of `other` has no streambuf, and fails quietly.
+    basic_stream(basic_stream& other, std::unique_ptr<streambuf> buffer) noexcept
+        : Standard(static_cast<Standard&&>(other)), buffer_(std::move(buffer)) {
+        this->set_rdbuf(buffer_.get());
+        if (buffer_) {
+            buffer_->serve(*this);
+        }
+        other.exceptions(std::ios::goodbit);
+        other.std::ios::rdbuf(nullptr);
+    }
+
     explicit basic_stream(std::unique_ptr<streambuf> buffer)
         : Standard(buffer.get()), buffer_(std::move(buffer)) {
         this->exceptions(std::ios::badbit);

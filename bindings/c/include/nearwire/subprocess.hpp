@@ -26,7 +26,8 @@ class Subprocess {
 public:
     // Over two channels of any scheme but udp. On each, a side that goes before the end of its
     // stream is a PeerLost for the other.
-    template <class Body>
+    template <class Body,
+              class = std::enable_if_t<std::is_invocable_v<Body&, std::istream&, std::ostream&>>>
     explicit Subprocess(Body&& body, const std::string& scheme = "shm")
         : state_(std::make_unique<State>()) {
         // A scheme that cannot carry a stream is refused while there is one process to say so.
