@@ -2,9 +2,11 @@
 
 use nearwire::ErrorKind;
 use nearwire::array::Layout;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::buffer::{SHORT, with_bytes};
 use crate::error::{OrRaise, complain};
 use crate::loan::Loan;
 
@@ -40,7 +42,22 @@ pub fn view<'py>(buffer: &Bound<'py, PyAny>, bytes: &[u8]) -> PyResult<Bound<'py
     viewed.inspect_err(|error| drop(error.value(py).setattr("message", buffer)))
 }
 
-/// Takes a loan for an array from `lend`, and writes its header.
+/// Takes a loan for an array that `nearwire._arrays` has described, and writes its header.
+fn lend_described(
+    described: &Bound<'_, PyAny>,
+    lend: impl FnOnce(usize) -> PyResult<nearwire::Loan>,
+) -> PyResult<(nearwire::Loan, Form)> {
+    let py = described.py();
+    let (dtype, item_size, shape): (String, usize, Vec<usize>) = described
+        .extract()
+        .map_err(|_| complain(py, ErrorKind::TooLarge, "this array is too large"))?;
+    let layout = Layout::new(&dtype, item_size, &shape).or_raise(py)?;
+    let mut loan = lend(layout.message_len())?;
+    layout.write(&mut loan).or_raise(py)?;
+    Ok((loan, Form::of(&layout)))
+}
+
+/// Takes a loan for an array from `lend`.
 pub fn lend(
     shape: &Bound<'_, PyAny>,
     dtype: &Bound<'_, PyAny>,
@@ -48,13 +65,7 @@ pub fn lend(
 ) -> PyResult<Loan> {
     let py = shape.py();
     let described = helpers(py)?.call_method1(pyo3::intern!(py, "describe"), (shape, dtype))?;
-    let (dtype, item_size, shape): (String, usize, Vec<usize>) = described
-        .extract()
-        .map_err(|_| complain(py, ErrorKind::TooLarge, "this array is too large"))?;
-    let layout = Layout::new(&dtype, item_size, &shape).or_raise(py)?;
-    let mut loan = lend(layout.message_len())?;
-    layout.write(&mut loan).or_raise(py)?;
-    Ok(Loan::new(loan, Some(Form::of(&layout))))
+    lend_described(&described, lend).map(|(loan, form)| Loan::new(loan, Some(form)))
 }
 
 /// Copies an array into a loan from `lend`.
@@ -63,10 +74,26 @@ pub fn copy(
     lend: impl FnOnce(usize) -> PyResult<nearwire::Loan>,
 ) -> PyResult<Loan> {
     let py = array.py();
-    let array = helpers(py)?.call_method1(pyo3::intern!(py, "plain"), (array,))?;
-    let loan = self::lend(&array.getattr("shape")?, &array.getattr("dtype")?, lend)?;
-    loan.array(py)?.set_item(py.Ellipsis(), array)?;
-    Ok(loan)
+    let (array, is_flat, described): (Bound<'_, PyAny>, bool, Bound<'_, PyAny>) =
+        helpers(py)?.call_method1(pyo3::intern!(py, "examine"), (array,))?.extract()?;
+    let (mut loan, form) = lend_described(&described, lend)?;
+    if !is_flat {
+        let loan = Loan::new(loan, Some(form));
+        loan.array(py)?.set_item(py.Ellipsis(), array)?;
+        return Ok(loan);
+    }
+    let items = &mut loan[form.offset..];
+    with_bytes(&array, |bytes| {
+        match bytes.len() {
+            len if len != items.len() => {
+                return Err(PyValueError::new_err("the array was resized"));
+            }
+            ..=SHORT => items.copy_from_slice(bytes),
+            _ => py.detach(|| items.copy_from_slice(bytes)),
+        }
+        Ok(())
+    })?;
+    Ok(Loan::new(loan, Some(form)))
 }
 
 /// Gives a class `loan` and `loan_array`, on its method `lend`.

@@ -5,7 +5,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
 from ._errors import InvalidData
@@ -75,10 +75,16 @@ def _decode(value: Any) -> np.dtype[Any]:
     return dtype
 
 
-def plain(array: Any) -> np.ndarray[Any, Any]:
-    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask: send its data and its mask apart")
-    return np.asarray(array)
+def examine(array: Any) -> tuple[np.ndarray[Any, Any], bool, tuple[str, int, Sequence[int]]]:
+    """A plain array, whether its buffer can be copied as it lies, and what `describe` gives."""
+    if type(array) is not np.ndarray:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask: send its data and its mask apart")
+        array = np.asarray(array)
+    dtype = array.dtype
+    if dtype.char in "?bBhHiIlLqQefdFD" and array.flags.c_contiguous:
+        return array, True, (_plain_text(dtype), dtype.itemsize, array.shape)
+    return array, False, describe(array.shape, dtype)
 
 
 def describe(
