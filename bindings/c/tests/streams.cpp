@@ -88,12 +88,13 @@ TEST_P(Reliable, AKilledSubprocessIsLostAfterItsLastWords) {
 TEST_P(Reliable, LeavingTheScopeLetsASubprocessFinishAndReapsIt) {
     auto done = nearwire::channel();
     auto token = std::move(done.tx).into_token();
+    const std::string text = long_text();
     pid_t pid = 0;
     {
         nearwire::Subprocess child(
             [&](std::istream& in, std::ostream& out) {
                 const std::string input = all_of(in);
-                out << long_text() << std::flush;
+                out << text << std::flush;
                 token.open().send(input);
             },
             GetParam());

@@ -108,6 +108,9 @@ def test_an_interrupted_send_leaves_a_byte_stream_whole(interrupt, blocked):
 def test_a_send_that_a_close_cut_in_two_fails_on_both_sides(blocked, scheme):
     tx, rx = nearwire.channel(scheme)
     send = blocked(tx.send, bytes(1 << 23))
+    with pytest.raises(TimeoutError, match="another thread"):
+        while True:
+            tx.flush(0)
     tx.close()
     assert isinstance(send.exception(30), nearwire.Closed)
     with pytest.raises(nearwire.PeerLost):

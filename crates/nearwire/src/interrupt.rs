@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crate::Result;
 use crate::deadline::Deadline;
 
-const SLICE: Duration = Duration::from_millis(50);
+const SLICE: Duration = Duration::from_millis(100);
 
 struct Scope<'a> {
     should_stop: &'a mut dyn FnMut() -> bool,
@@ -52,7 +52,7 @@ fn with_scope<T>(look: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
 
 /// Runs `call` so that `should_stop` can end its waits.
 ///
-/// While a Nearwire call inside waits, it asks `should_stop` every 50 ms, and sooner after a
+/// While a Nearwire call inside waits, it asks `should_stop` every 100 ms, and sooner after a
 /// signal. After a yes, every wait in `call` ends as if its time were up. What has come by then is
 /// still given. `should_stop` may use any end but those that `call` uses.
 ///

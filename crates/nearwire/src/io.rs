@@ -200,7 +200,7 @@ impl Reader {
     }
 
     /// Says that the writer is process `pid`, the parent or a child of this one. If it goes before
-    /// the end of the stream, that is an error on every scheme, within 50 ms.
+    /// the end of the stream, that is an error on every scheme, within 100 ms.
     ///
     /// The writer must call [`Writer::watch`], since the end of the stream is then always marked.
     pub fn watch(&mut self, pid: u32) -> Result<()> {

@@ -149,7 +149,8 @@ impl Store {
                 let timeout = timeout.map(crate::sys::poller::timespec);
                 let slept =
                     futex::wait(self.flag(flag), futex::Flags::empty(), 1, timeout.as_ref());
-                Ok(slept != Err(rustix::io::Errno::TIMEDOUT))
+                (slept == Err(Errno::INTR)).then(crate::interrupt::signalled);
+                Ok(slept != Err(Errno::TIMEDOUT))
             })?;
         }
     }
