@@ -160,6 +160,13 @@ TEST(Stream, UnitbufWithAClosedPeerIsAnErrorAndNoAbort) {
     EXPECT_TRUE((plain << std::unitbuf << "x").bad());
 }
 
+TEST(Subprocess, ShortTimeoutsDoNotHideItsDeath) {
+    nearwire::Subprocess child([](std::istream&, std::ostream&) { _exit(4); }, "mq");
+    EXPECT_EQ(child.wait(), 4);
+    static_cast<nearwire::streambuf*>(child.in().rdbuf())->set_read_timeout(1ms);
+    EXPECT_THROW(child.in().get(), nearwire::PeerLost);
+}
+
 TEST(Subprocess, AWaitThatTimedOutCanBeRepeated) {
     auto go = nearwire::channel();
     auto token = std::move(go.rx).into_token();

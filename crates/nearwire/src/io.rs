@@ -63,14 +63,9 @@ impl Terms {
 
     fn wait<T>(&self, mut call: impl FnMut(Option<Duration>) -> Result<T>) -> Result<T> {
         let Some(pid) = self.relative else { return call(self.timeout) };
-        let mut has_ended = false;
-        let look = || {
-            has_ended = relative_has_ended(pid);
-            has_ended
-        };
-        match interruptible(look, || call(self.timeout)) {
+        match interruptible(|| relative_has_ended(pid), || call(self.timeout)) {
             // Its last message may have come after the last look at the channel.
-            Err(error) if has_ended && error.is_wait() => call(Some(Duration::ZERO))
+            Err(error) if error.is_wait() && relative_has_ended(pid) => call(Some(Duration::ZERO))
                 .map_err(|error| if error.is_wait() { Self::cut_short(pid) } else { error }),
             done => done,
         }

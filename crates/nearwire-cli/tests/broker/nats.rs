@@ -106,7 +106,7 @@ fn slow_handshakes_wrong_credentials_and_silence_get_nats_servers_errors() {
 
 #[test]
 fn the_official_clients_work_with_tls_credentials_and_a_restart() {
-    let python = go_program("../lint").join("bin/python");
+    let python = go_program("../venv").join("bin/python");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/broker/official.py");
     for client in
         [go_program("natscheck").display().to_string(), format!("{} {script}", python.display())]
