@@ -50,9 +50,10 @@ impl Acceptor {
     }
 
     /// Stops listening, even if a forked child has a copy of the socket.
-    pub fn close(&self) {
+    pub fn close(&self) -> Result<()> {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
         while let Ok(Some(_)) = self.try_accept() {}
+        Ok(())
     }
 }
 

@@ -1,15 +1,24 @@
 //! Addresses: `scheme://name?option=value&option`.
 
+use std::ffi::OsString;
 use std::fmt;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use percent_encoding::percent_decode_str;
+
 use crate::options::{MEMORIES, Options, WAITS};
+use crate::pattern::Pattern;
 use crate::{Error, ErrorKind, Memory, Result, Scheme, Wait};
 
 /// The longest address, in bytes: a path of `PATH_MAX` and some options.
 const LONGEST: usize = 8192;
+
+/// The options that every scheme has.
+const COMMON_OPTIONS: [&str; 2] = ["wait", "max_message"];
 
 /// A checked address. Every call that takes an address takes this or a string.
 ///
@@ -53,7 +62,7 @@ impl Address {
         if name.chars().any(char::is_control) {
             return Err(invalid("the name holds a control character".into()));
         }
-        let known = &[&["wait", "max_message"], scheme.capabilities().options].concat();
+        let known = &[&COMMON_OPTIONS, scheme.capabilities().options].concat();
         let mut options = Options::new(scheme);
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
@@ -76,6 +85,16 @@ impl Address {
     /// What stands between `://` and `?`. It is empty in an unnamed address such as `pipe`.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name as a path, for the schemes that have one. It is percent-decoded, as in a URI.
+    pub(crate) fn path(&self) -> PathBuf {
+        OsString::from_vec(percent_decode_str(&self.name).collect()).into()
+    }
+
+    /// How many senders a receiver waits for before it is `Closed`, if `?senders` says so.
+    pub fn expected_senders(&self) -> Option<usize> {
+        self.options.senders
     }
 
     /// The longest message that this address allows, in bytes. The kernel may allow less.
@@ -154,7 +173,7 @@ impl Address {
 
     /// Parses the address of a call that opens a name both ways.
     pub(crate) fn two_way(text: &str, call: &'static str) -> Result<Self> {
-        let address = Self::named(text, call)?;
+        let address = Self::parse(text)?.direct(Pattern::Connection, call)?.with_name(call)?;
         if address.scheme().capabilities().duplex {
             return Ok(address);
         }
@@ -168,8 +187,8 @@ impl Address {
     pub(crate) fn topic(text: &str) -> Result<Self> {
         let address = Self::parse(text)?;
         match address.scheme() {
-            Scheme::Nats if address.option("queue").is_none() => Ok(address),
-            Scheme::Shm | Scheme::Nats => address.direct("open")?.with_name("open"),
+            Scheme::Nats => address.used_for(Pattern::Topic, "open"),
+            Scheme::Shm => address.used_for(Pattern::Topic, "open")?.with_name("open"),
             _ => {
                 let error = Error::new(ErrorKind::Unsupported, "this scheme has no topics");
                 Err(error.remedy("use shm:// or nats://").at(&address.text, "open"))
@@ -181,8 +200,10 @@ impl Address {
     pub(crate) fn service(text: &str) -> Result<Self> {
         let address = Self::parse(text)?;
         match address.scheme() {
-            Scheme::Nats => Ok(address),
-            Scheme::Shm | Scheme::Tcp | Scheme::Unix => address.with_name("open"),
+            Scheme::Nats => address.used_for(Pattern::Service, "open"),
+            Scheme::Shm | Scheme::Tcp | Scheme::Unix => {
+                address.used_for(Pattern::Service, "open")?.with_name("open")
+            }
             _ => {
                 let error = Error::new(ErrorKind::Unsupported, "this scheme has no services");
                 let remedy = "use shm:// or nats://, or a broker on tcp:// or unix://";
@@ -191,24 +212,34 @@ impl Address {
         }
     }
 
-    /// Refuses what only a client or a server can use, so that `?tls` is never ignored.
-    fn direct(self, call: &'static str) -> Result<Self> {
-        let error = match self.scheme() {
-            _ if self.options.is_brokered
-                && (self.scheme() != Scheme::Nats || self.option("queue").is_some()) =>
-            {
-                invalid("queue, auth, tls and ca are only for a Client or a Server".into())
-            }
-            Scheme::Nats => Error::new(ErrorKind::Unsupported, "nats has no channels")
-                .remedy("use Publisher and Subscriber, or Client and Server"),
-            _ => return Ok(self),
+    /// Checks the address of any kind of channel.
+    fn direct(self, pattern: Pattern, call: &'static str) -> Result<Self> {
+        if self.scheme() == Scheme::Nats {
+            let error = Error::new(ErrorKind::Unsupported, "nats has no channels");
+            let remedy = "use Publisher and Subscriber, or Client and Server";
+            return Err(error.remedy(remedy).at(&self.text, call));
+        }
+        self.used_for(pattern, call)
+    }
+
+    /// Refuses an option that neither end of `pattern` would heed, so that none is ever ignored.
+    fn used_for(self, pattern: Pattern, call: &'static str) -> Result<Self> {
+        let known = self.scheme().capabilities().options.iter().copied();
+        let (used, unused): (Vec<_>, Vec<_>) =
+            known.partition(|option| pattern.uses(option, self.scheme()));
+        let Some(option) = unused.into_iter().find(|option| self.option(option).is_some()) else {
+            return Ok(self);
         };
-        Err(error.at(&self.text, call))
+        let cause = format!("the option {option} means nothing to {}", pattern.describe());
+        let choices = [&COMMON_OPTIONS[..], &used].concat().join(", ");
+        Err(invalid(cause)
+            .remedy(format!("drop it; the choices are {choices}"))
+            .at(&self.text, call))
     }
 
     /// Parses the address of a call that opens a channel's name.
     pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
-        Self::parse(text)?.direct(call)?.with_name(call)
+        Self::parse(text)?.direct(Pattern::Channel, call)?.with_name(call)
     }
 
     fn with_name(self, call: &'static str) -> Result<Self> {
@@ -231,7 +262,7 @@ impl Address {
 
     /// Parses the address of a call that makes both ends itself.
     pub(crate) fn unnamed(text: &str, call: &'static str) -> Result<Self> {
-        let address = Self::parse(text)?.direct(call)?;
+        let address = Self::parse(text)?.direct(Pattern::Unnamed, call)?;
         if address.name.is_empty() {
             return Ok(address);
         }

@@ -9,6 +9,7 @@ use crate::deadline::Deadline;
 use crate::error::unless_timed_out;
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
+use crate::token::Tenure;
 use crate::waiting::{Fetch, Nap, Watched, waitable};
 use crate::wired::Socket;
 use crate::{Address, Error, ErrorKind, Receiver, Result, Sender, shm};
@@ -22,7 +23,7 @@ pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
     };
     let flavour = flavour.map_err(|error| error.at(&address.text, "listen"))?;
     let watched = Watched::new(Entrance { flavour, address: address.clone() });
-    Ok(Listener { watched, origin: Origin::here(), address })
+    Ok(Listener { watched, tenure: Tenure::Of(Origin::here()), address })
 }
 
 /// Connects to a name on which someone listens, or will within 5 seconds (`?connect_timeout`). It
@@ -56,11 +57,11 @@ pub(crate) fn not_found(address: &Address) -> Error {
 /// The owner of a name, made by [`listen`]. Dropping it frees the name; accepted ends live on.
 pub struct Listener {
     pub(crate) watched: Watched<Entrance>,
-    origin: Origin,
+    tenure: Tenure,
     address: Address,
 }
 
-waitable!(Listener, origin);
+waitable!(Listener, tenure);
 
 pub(crate) struct Entrance {
     flavour: Flavour,
@@ -119,8 +120,27 @@ impl Listener {
     /// A descriptor for another event loop. It is readable until
     /// [`try_accept`](Self::try_accept) gives `None`, and again when that may have changed.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        let descriptor = self.origin.check().and_then(|()| self.watched.descriptor());
+        let descriptor = self.tenure.check().and_then(|()| self.watched.descriptor());
         descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
+    }
+
+    /// Frees the name, as dropping it does. It fails if that loses messages from a peer that was
+    /// never accepted and cannot be told.
+    pub fn close(mut self) -> Result<()> {
+        self.close_in_place()
+    }
+
+    fn close_in_place(&mut self) -> Result<()> {
+        if !self.tenure.end() {
+            return Ok(());
+        }
+        let fetched_ahead = self.watched.ahead.take().and_then(|ahead| ahead.ok());
+        let closed_ahead = fetched_ahead.map_or(Ok(()), |(_, receiver)| receiver.close());
+        let closed = match &mut self.watched.end.flavour {
+            Flavour::Shm(door) => door.close(),
+            Flavour::Socket(acceptor) => acceptor.close(),
+        };
+        closed.and(closed_ahead).map_err(|error| error.at(&self.address.text, "close"))
     }
 
     pub(crate) fn admit(
@@ -128,19 +148,14 @@ impl Listener {
         call: &'static str,
         mut deadline: Deadline,
     ) -> Result<(Sender, Receiver)> {
-        let ends = self.origin.check().and_then(|()| self.watched.take(&mut deadline));
+        let ends = self.tenure.check().and_then(|()| self.watched.take(&mut deadline));
         ends.map_err(|error| error.at(&self.address.text, call))
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            match &mut self.watched.end.flavour {
-                Flavour::Shm(door) => door.close(),
-                Flavour::Socket(acceptor) => acceptor.close(),
-            }
-        }
+        let _ = self.close_in_place();
     }
 }
 

@@ -78,11 +78,14 @@ pub trait Outgoing: Send + Sync {
         None
     }
 
-    /// Leaves cleanly. Only the process that owns the end calls this; a mere drop tells nobody.
-    fn close(&mut self) {}
+    /// Leaves cleanly, and fails if a message that counted as sent is known not to arrive. Only the
+    /// process that owns the end calls this or [`abort`](Self::abort); a mere drop tells nobody.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
 
-    /// Gives up an unfinished message. Where it can, it makes the close look like a death.
-    fn spoil(&mut self) {}
+    /// Leaves so that the receiver gets all that was sent and then `PeerLost`, where that can show.
+    fn abort(&mut self) {}
 
     /// Carries on in the process that opened this end's token.
     fn arrive(&mut self) -> Result<()> {
@@ -104,8 +107,8 @@ pub trait Incoming: Send + Sync {
         Some(Nap::timed(Nap::RETRY))
     }
 
-    /// As for [`Outgoing::close`].
-    fn close(&mut self);
+    /// Leaves cleanly, and fails if that loses a message whose sender cannot learn of it.
+    fn close(&mut self) -> Result<()>;
 
     /// Prepares an unnamed end to become a token.
     fn depart(&mut self) -> Result<()> {

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use nearwire_wire::units::format_count;
 use rustix::io::Errno;
 
 /// The result of a Nearwire call.
@@ -27,6 +28,9 @@ pub enum ErrorKind {
     Closed,
     /// The other side died. A receiver gets this after the last message that was sent.
     PeerLost,
+    /// The subscriber fell behind and lost messages. [`Error::missed`] has their number, and the
+    /// next receive goes on.
+    Lagged,
     /// The server answered the call with an error. [`Error::reason`] has its words.
     Rejected,
     /// The server dropped the request without answering it.
@@ -67,6 +71,10 @@ impl ErrorKind {
             }
             Self::Closed => ("the other side has closed", "open a new channel to go on"),
             Self::PeerLost => ("the other side died", "restart it, then open a new channel"),
+            Self::Lagged => (
+                "the subscriber fell behind",
+                "receive again to go on; ?overflow=block loses nothing, and ?depth=N keeps the newest N without this error",
+            ),
             Self::Rejected => ("the server answered with an error", ""),
             Self::Unanswered => ("the server dropped the request without a reply", ""),
             Self::Full => ("the channel is full", "try again later, or use a blocking send"),
@@ -109,6 +117,7 @@ struct Detail {
     remedy: Option<Cow<'static, str>>,
     errno: Option<i32>,
     reason: Option<String>,
+    missed: Option<u64>,
 }
 
 impl Error {
@@ -125,6 +134,20 @@ impl Error {
     /// For [`ErrorKind::Rejected`], the server's own words.
     pub fn reason(&self) -> Option<&str> {
         self.detail.as_ref()?.reason.as_deref()
+    }
+
+    /// For [`ErrorKind::Lagged`], how many messages were lost.
+    pub fn missed(&self) -> Option<u64> {
+        self.detail.as_ref()?.missed
+    }
+
+    pub(crate) fn lagged(missed: u64) -> Self {
+        let noun = if missed == 1 { "message" } else { "messages" };
+        let cause =
+            format!("the subscriber fell behind, and missed {} {noun}", format_count(missed));
+        let detail =
+            Detail { cause: Some(cause.into()), missed: Some(missed), ..Detail::default() };
+        Self { kind: ErrorKind::Lagged, place: None, detail: Some(Box::new(detail)) }
     }
 
     /// What went wrong, without the place and the way out.
@@ -184,6 +207,12 @@ impl Error {
         Self::new(ErrorKind::Closed, "the receiver went before it took every message")
     }
 
+    /// For a receiver that closes, where the sender cannot be told.
+    pub(crate) fn untaken() -> Self {
+        Self::new(ErrorKind::Closed, "messages had been sent that were never taken, and are lost")
+            .remedy("receive until Closed; with several senders in a row, add ?senders=N")
+    }
+
     pub(crate) fn queue_removed() -> Self {
         Self::new(ErrorKind::Closed, "the queue was removed, with any messages in it")
             .remedy("open it again; ?keep on its receiver leaves it in place")
@@ -227,7 +256,7 @@ impl Error {
             cause: Some(format!("cannot {doing}: {errno}").into()),
             remedy: remedy.map(Cow::from),
             errno: Some(errno.raw_os_error()),
-            reason: None,
+            ..Detail::default()
         };
         Self { kind, place: None, detail: Some(Box::new(detail)) }
     }
@@ -329,7 +358,8 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidData | ErrorKind::Corrupt | ErrorKind::Incompatible => {
                 io::ErrorKind::InvalidData
             }
-            ErrorKind::Rejected
+            ErrorKind::Lagged
+            | ErrorKind::Rejected
             | ErrorKind::Unanswered
             | ErrorKind::Forked
             | ErrorKind::Exhausted

@@ -9,6 +9,7 @@ use slab::Slab;
 
 use crate::acceptor::Acceptor;
 use crate::deadline::Deadline;
+use crate::departures::Departures;
 use crate::end::{Incoming, Rx, Source, Turn};
 use crate::message::{Message, Slots};
 use crate::options::Options;
@@ -35,8 +36,7 @@ pub struct Gather {
     swept: Tick,
     /// Whether the last read brought something.
     busy: bool,
-    /// Whether a sender has closed since `Closed` was last reported.
-    owes_closed: bool,
+    departures: Departures,
     /// A source that has ended, and is closed with this end.
     spent: Option<Box<dyn Source>>,
     slots: Slots,
@@ -65,7 +65,7 @@ impl Gather {
             name,
             swept,
             busy: false,
-            owes_closed: false,
+            departures: Departures::new(&options),
             spent: None,
             slots,
             options,
@@ -157,8 +157,8 @@ impl Gather {
         let Some((acceptor, _)) = &self.name else {
             return Err(Error::new(ErrorKind::Closed, "the sender has gone"));
         };
-        if self.owes_closed && !acceptor.has_callers() {
-            self.owes_closed = false;
+        if self.departures.are_complete() && !acceptor.has_callers() {
+            self.departures.reset();
             return Err(Error::all_closed("sender"));
         }
         Ok(())
@@ -195,8 +195,8 @@ impl Incoming for Gather {
                 (None, None) if self.options.scheme == Scheme::Tcp => self.spent = Some(source),
                 _ => source.close(),
             }
+            self.departures.note(failure.is_none());
             failure.map_or(Ok(()), Err)?;
-            self.owes_closed = true;
         }
     }
 
@@ -207,15 +207,16 @@ impl Incoming for Gather {
     fn arm(&mut self) -> Option<Nap<'_>> {
         match (&self.name, self.sources.iter().next()) {
             _ if !self.turns.is_empty() => None,
-            (Some(_), None) if self.owes_closed => None,
+            (Some(_), None) if self.departures.are_complete() => None,
             (Some((_, poller)), _) => Some(Nap::on([poller.as_fd()])),
             (None, only) => only.map(|(_, source)| source.nap()),
         }
     }
 
-    fn close(&mut self) {
-        self.name.iter().for_each(|(acceptor, _)| acceptor.close());
+    fn close(&mut self) -> Result<()> {
+        let closed = self.name.iter().try_for_each(|(acceptor, _)| acceptor.close());
         self.sources.iter_mut().for_each(|(_, source)| source.close());
         self.spent.iter_mut().for_each(|source| source.close());
+        closed
     }
 }

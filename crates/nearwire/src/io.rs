@@ -112,7 +112,7 @@ impl Writer {
 
     /// Sends what is buffered, and ends the stream.
     pub fn finish(mut self) -> io::Result<()> {
-        self.end().inspect_err(|_| self.tx.abandon())
+        self.end().inspect_err(|_| self.tx.abort_in_place())
     }
 
     /// Does all that [`finish`](Self::finish) has to wait for. After a timeout it can be repeated.
@@ -130,7 +130,7 @@ impl Writer {
     /// Leaves as if this process had been killed, so that the stream does not look whole. On a byte
     /// stream that takes one more write, and if there is no room for it the reader finds a close.
     pub fn abort(mut self) {
-        self.tx.abandon();
+        self.tx.abort_in_place();
     }
 }
 
@@ -165,7 +165,7 @@ impl Write for Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if std::thread::panicking() || self.end().is_err() {
-            self.tx.abandon();
+            self.tx.abort_in_place();
         }
     }
 }

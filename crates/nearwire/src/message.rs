@@ -96,6 +96,39 @@ impl Message {
         self.flags |= missed << MISSED;
     }
 
+    /// Says that a job from a `file` queue is done, so that it leaves the queue now and not when the
+    /// message is dropped. The bytes stay readable. Only the first `ack` or [`nack`](Self::nack)
+    /// counts, and on other schemes neither does anything.
+    pub fn ack(&self) -> Result<()> {
+        self.receipt().map_or(Ok(()), Receipt::ack)
+    }
+
+    /// Says that a job from a `file` queue has failed, so that it stays and is delivered again.
+    pub fn nack(&self) -> Result<()> {
+        self.receipt().map_or(Ok(()), Receipt::nack)
+    }
+
+    /// How often a job from a `file` queue has been delivered, counting this time. It is 1
+    /// everywhere else.
+    pub fn deliveries(&self) -> u32 {
+        self.receipt().map_or(1, Receipt::deliveries)
+    }
+
+    /// Whether this is a job from a `file` queue that has had neither `ack` nor `nack`.
+    #[inline]
+    pub fn awaits_ack(&self) -> bool {
+        self.receipt().is_some_and(Receipt::is_open)
+    }
+
+    #[inline]
+    fn receipt(&self) -> Option<&Receipt> {
+        if self.flags & LADEN == 0 {
+            return None;
+        }
+        // SAFETY: the content is this message's, and changes only through `&mut self`.
+        unsafe { (*self.slot.as_ref().content.get()).receipt.as_ref() }
+    }
+
     /// Takes the descriptors that came with the message. Those left are closed with it.
     #[inline]
     pub fn take_fds(&mut self) -> Vec<OwnedFd> {
@@ -113,11 +146,11 @@ impl Message {
         self.flags |= LADEN;
     }
 
-    /// Drops a message that nobody has seen. A file keeps it for the next receive.
-    pub(crate) fn put_back(self) {
+    /// Drops a message that nobody has seen. True if a file keeps it for the next receive.
+    pub(crate) fn put_back(self) -> bool {
         // SAFETY: as for `fds`.
         let receipt = unsafe { (*self.slot.as_ref().content.get()).receipt.take() };
-        receipt.into_iter().for_each(Receipt::abandon);
+        receipt.map(Receipt::abandon).is_some()
     }
 
     fn fds(&mut self) -> &mut Vec<OwnedFd> {

@@ -64,8 +64,10 @@ pub(crate) struct Options {
     pub shared: bool,
     pub sync: bool,
     pub depth: Option<usize>,
-    /// Whether a subscriber that falls behind holds its publishers back.
-    pub block: bool,
+    /// Whether a subscriber that falls behind holds its publishers back. `None` unless it was given.
+    pub block: Option<bool>,
+    /// How many senders must have come and gone before a receiver is `Closed`.
+    pub senders: Option<usize>,
     pub retain: usize,
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
@@ -98,7 +100,8 @@ impl Options {
             shared: false,
             sync: false,
             depth: None,
-            block: false,
+            block: None,
+            senders: None,
             retain: 0,
             chosen_type: None,
             tls: false,
@@ -120,7 +123,12 @@ impl Options {
 
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
-            "wait" => self.wait = choose(value, &WAITS)?,
+            "wait" => {
+                self.wait = choose(value, &WAITS)?;
+                if self.wait == Wait::Spin && self.scheme == Scheme::Nats {
+                    return Err("an end on nats always sleeps".into());
+                }
+            }
             "max_message" => {
                 (self.max_message, self.sized) = (size(value, 0..=LARGEST_MESSAGE)?, true)
             }
@@ -151,7 +159,8 @@ impl Options {
             "shared" => self.shared = choose(value, &SWITCHES)?,
             "sync" => self.sync = choose(value, &SWITCHES)?,
             "depth" => self.depth = Some(number(value, DEEPEST)?),
-            "overflow" => self.block = choose(value, &[("drop", false), ("block", true)])?,
+            "overflow" => self.block = Some(choose(value, &[("drop", false), ("block", true)])?),
+            "senders" => self.senders = Some(number(value, u32::MAX as usize)?),
             "retain" => self.retain = if value == "0" { 0 } else { number(value, DEEPEST)? },
             "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
             "reply_timeout" => self.reply_timeout = parse_duration(value)?,

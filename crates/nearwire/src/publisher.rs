@@ -10,8 +10,8 @@ use crate::sys::fork::Origin;
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Loan, Result, remote};
 
-/// Sends each message to every [`Subscriber`](crate::Subscriber) of a topic. Dropping it closes
-/// cleanly, and what it sent still arrives.
+/// Sends each message to every [`Subscriber`](crate::Subscriber) of a topic. What it sent still
+/// arrives after it has gone. Dropping it closes cleanly, and during a panic aborts.
 ///
 /// It waits only for subscribers with `?overflow=block`. With `?retain=N` it has a thread, which
 /// hands its last N messages to each new subscriber.
@@ -154,6 +154,29 @@ impl Publisher {
         )
     }
 
+    /// Leaves cleanly. On `nats` it fails unless a server has confirmed all that was sent.
+    pub fn close(mut self) -> Result<()> {
+        self.leave(true).map_err(|error| error.at(&self.address.text, "close"))
+    }
+
+    /// Leaves as a publisher that failed. Subscribers get all that was sent, and then
+    /// [`PeerLost`](ErrorKind::PeerLost).
+    pub fn abort(mut self) {
+        let _ = self.leave(false);
+    }
+
+    fn leave(&mut self, is_clean: bool) -> Result<()> {
+        match std::mem::replace(&mut self.flavour, Flavour::Closed) {
+            Flavour::Alone(mut fanout) if self.origin.is_here() => fanout.close(is_clean),
+            Flavour::Kept(keeper) if self.origin.is_here() => keeper.close(is_clean),
+            Flavour::Nats(feed) if self.origin.is_here() => return feed.close(is_clean),
+            // The thread did not come along, and may have been in the middle of a change.
+            Flavour::Kept(keeper) => std::mem::forget(keeper),
+            Flavour::Alone(_) | Flavour::Nats(_) | Flavour::Closed => {}
+        }
+        Ok(())
+    }
+
     /// Gives `sleep` what to sleep on after a call found no room.
     pub(crate) fn arm(&mut self, sleep: impl FnOnce(Option<Nap<'_>>) -> Result<()>) -> Result<()> {
         // The thread that `retain` starts can take the event that was meant for the sleeper.
@@ -214,13 +237,7 @@ impl Publisher {
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        match std::mem::replace(&mut self.flavour, Flavour::Closed) {
-            Flavour::Alone(mut fanout) if self.origin.is_here() => fanout.close(),
-            Flavour::Kept(keeper) if self.origin.is_here() => keeper.close(),
-            // The thread did not come along, and may have been in the middle of a change.
-            Flavour::Kept(keeper) => std::mem::forget(keeper),
-            Flavour::Alone(_) | Flavour::Nats(_) | Flavour::Closed => {}
-        }
+        let _ = self.leave(!std::thread::panicking());
     }
 }
 

@@ -163,6 +163,26 @@ impl Receiver {
         descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
     }
 
+    /// Leaves, as dropping it does. It fails if that loses messages whose sender cannot be told,
+    /// because it has closed or takes them for delivered.
+    pub fn close(mut self) -> Result<()> {
+        self.close_in_place()
+    }
+
+    fn close_in_place(&mut self) -> Result<()> {
+        if !self.tenure.end() {
+            return Ok(());
+        }
+        let fetched_ahead = self.watched.ahead.take().and_then(|ahead| ahead.ok());
+        let is_lost = fetched_ahead.is_some_and(|message| !message.put_back());
+        let closed = match &mut self.watched.end {
+            Flavour::Shm(inbox) => inbox.close(),
+            Flavour::Other(reader) => reader.close(),
+        };
+        let closed = if is_lost { Err(Error::untaken()) } else { closed };
+        closed.map_err(|error| error.at(&self.address.text, "close"))
+    }
+
     /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
     /// its large messages may still be in use.
     pub fn into_token(mut self) -> Result<Token<Self>> {
@@ -228,18 +248,7 @@ impl Token<Receiver> {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        if self.tenure.is_here() {
-            self.watched
-                .ahead
-                .take()
-                .into_iter()
-                .flat_map(|ahead| *ahead)
-                .for_each(Message::put_back);
-            match &mut self.watched.end {
-                Flavour::Shm(inbox) => inbox.close(),
-                Flavour::Other(reader) => reader.close(),
-            }
-        }
+        let _ = self.close_in_place();
     }
 }
 

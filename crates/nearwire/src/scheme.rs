@@ -95,7 +95,7 @@ impl Scheme {
     pub const fn capabilities(self) -> Capabilities {
         const UNIX: Capabilities = Capabilities {
             name: "unix",
-            options: &["connect_timeout", "mode", "framing", "queue", "auth"],
+            options: &["connect_timeout", "mode", "framing", "senders", "queue", "auth"],
             max_message: 64 << 20,
             named: true,
             duplex: true,
@@ -122,13 +122,18 @@ impl Scheme {
         };
         const SEQPACKET: Capabilities = Capabilities {
             name: "seqpacket",
-            options: &["connect_timeout", "mode", "chunk"],
+            options: &["connect_timeout", "mode", "chunk", "senders"],
             max_message: 212_960,
             tags: false,
             ..UNIX
         };
-        const DGRAM: Capabilities =
-            Capabilities { name: "dgram", duplex: false, tells_close: false, ..SEQPACKET };
+        const DGRAM: Capabilities = Capabilities {
+            name: "dgram",
+            options: &["connect_timeout", "mode", "chunk"],
+            duplex: false,
+            tells_close: false,
+            ..SEQPACKET
+        };
         const SYSV: Capabilities = Capabilities {
             name: "sysv",
             options: &["connect_timeout", "mode", "chunk", "keep", "type"],
@@ -148,6 +153,7 @@ impl Scheme {
                     "capacity",
                     "memory",
                     "copy",
+                    "senders",
                     "depth",
                     "overflow",
                     "retain",
@@ -176,7 +182,7 @@ impl Scheme {
             Self::Unix => UNIX,
             Self::Tcp => Capabilities {
                 name: "tcp",
-                options: &["connect_timeout", "framing", "queue", "tls", "ca"],
+                options: &["connect_timeout", "framing", "senders", "queue", "tls", "ca"],
                 descriptors: false,
                 permissions: false,
                 network: true,

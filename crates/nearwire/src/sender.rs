@@ -13,7 +13,10 @@ use crate::token::{Tenure, Token};
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Loan, Result, shm};
 
-/// The sending end of a channel. Dropping it closes cleanly, and what it sent still arrives.
+/// The sending end of a channel. What it sent still arrives after it has gone.
+///
+/// Dropping it is a [`close`](Self::close) that cannot report an error, and during a panic an
+/// [`abort`](Self::abort).
 pub struct Sender {
     flavour: Flavour,
     tenure: Tenure,
@@ -187,16 +190,34 @@ impl Sender {
         self.call("drain_timeout", 0, |flavour| flavour.drain(Deadline::In(timeout)))
     }
 
-    /// Leaves as a killed sender would. No call may follow.
-    pub(crate) fn abandon(&mut self) {
-        if std::mem::replace(&mut self.tenure, Tenure::Travelling).is_here() {
-            match &mut self.flavour {
-                Flavour::Shm(outlet) => outlet.hang_up(),
-                Flavour::Other(writer) => {
-                    writer.spoil();
-                    writer.close();
-                }
-            }
+    /// Leaves cleanly. It does not wait for the receiver to take the messages, as
+    /// [`drain`](Self::drain) does, but fails if one is known to be lost and no earlier call said so.
+    pub fn close(mut self) -> Result<()> {
+        self.close_in_place()
+    }
+
+    /// Leaves as a sender that failed. The receiver gets all that was sent, and then
+    /// [`PeerLost`](ErrorKind::PeerLost).
+    pub fn abort(mut self) {
+        self.abort_in_place();
+    }
+
+    /// No call may follow, and a later close or abort does nothing.
+    pub(crate) fn close_in_place(&mut self) -> Result<()> {
+        let closed = match (self.tenure.end(), &mut self.flavour) {
+            (false, _) => Ok(()),
+            (true, Flavour::Shm(outlet)) => outlet.close(),
+            (true, Flavour::Other(writer)) => writer.close(),
+        };
+        closed.map_err(|error| error.at(&self.address.text, "close"))
+    }
+
+    /// As for [`close_in_place`](Self::close_in_place).
+    pub(crate) fn abort_in_place(&mut self) {
+        match (self.tenure.end(), &mut self.flavour) {
+            (false, _) => {}
+            (true, Flavour::Shm(outlet)) => outlet.hang_up(),
+            (true, Flavour::Other(writer)) => writer.abort(),
         }
     }
 
@@ -309,11 +330,10 @@ impl Token<Sender> {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        if self.tenure.is_here() {
-            match &mut self.flavour {
-                Flavour::Shm(outlet) => outlet.close(),
-                Flavour::Other(writer) => writer.close(),
-            }
+        if std::thread::panicking() {
+            self.abort_in_place();
+        } else {
+            let _ = self.close_in_place();
         }
     }
 }

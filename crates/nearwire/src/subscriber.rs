@@ -139,7 +139,7 @@ impl Subscriber {
 impl Drop for Subscriber {
     fn drop(&mut self) {
         if let (true, Flavour::Shm(own)) = (self.origin.is_here(), &mut self.watched.end) {
-            own.inbox.close();
+            let _ = own.inbox.close();
         }
     }
 }

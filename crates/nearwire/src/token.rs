@@ -2,9 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use rustix::event::{EventfdFlags, eventfd};
-
-use crate::error::Doing;
+use crate::sys::fd;
 use crate::sys::fork::Origin;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,13 +18,13 @@ pub struct Token<End> {
 
 /// A descriptor that can be read once, by whichever process comes first.
 pub(crate) fn ticket() -> Result<OwnedFd> {
-    eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an eventfd")
+    fd::event(1)
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Tenure {
     Of(Origin),
-    /// Inside a token, and nobody's.
+    /// Nobody's: inside a token, or closed.
     Travelling,
 }
 
@@ -37,6 +35,11 @@ impl Tenure {
             Err(_) => Err(Error::new(ErrorKind::InUse, "another process has opened this token")
                 .remedy("open it on one side of the fork, and drop it on the other")),
         }
+    }
+
+    /// Makes the end nobody's, and says whether it was this process's to close.
+    pub fn end(&mut self) -> bool {
+        std::mem::replace(self, Self::Travelling).is_here()
     }
 
     #[inline(always)]

@@ -108,6 +108,7 @@ pub fn errno(error: &Error) -> i32 {
         ErrorKind::PermissionDenied => libc::EACCES,
         ErrorKind::Closed => libc::EPIPE,
         ErrorKind::PeerLost => libc::ECONNRESET,
+        ErrorKind::Lagged => libc::EOVERFLOW,
         ErrorKind::Rejected => libc::EREMOTEIO,
         ErrorKind::Unanswered => libc::ECANCELED,
         ErrorKind::Full => libc::EAGAIN,

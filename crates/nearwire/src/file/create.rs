@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::store::damaged;
 use crate::error::Doing;
 use crate::options::Options;
+use crate::sys::fd;
 use crate::{Result, sys};
 
 const ACCESS: OFlags = OFlags::RDWR.union(OFlags::CLOEXEC);
@@ -39,11 +40,11 @@ pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
     }
     if options.sync {
         let directory = std::path::absolute(path).doing("find the path")?.with_file_name("");
-        File::open(directory)
-            .and_then(|directory| directory.sync_all())
+        fd::open(directory, OFlags::DIRECTORY, Mode::empty())
+            .and_then(fs::fsync)
             .doing("write the directory to disk")?;
     }
-    fs::open(path, ACCESS, Mode::empty()).doing("open the queue")
+    fd::open(path, ACCESS, Mode::empty()).doing("open the queue")
 }
 
 pub fn unnamed(options: &Options) -> Result<OwnedFd> {
@@ -63,10 +64,10 @@ struct Draft {
 impl Draft {
     fn new(directory: &Path, options: &Options) -> Result<Self> {
         let mut name = None;
-        let file = match fs::open(directory, ACCESS | OFlags::TMPFILE, Mode::empty()) {
+        let file = match fd::open(directory, ACCESS | OFlags::TMPFILE, Mode::empty()) {
             Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
                 let name = name.insert(directory.join(format!(".nearwire-{:x}", sys::random())));
-                fs::open(&*name, ACCESS | OFlags::CREATE | OFlags::EXCL, Mode::empty())
+                fd::open(&*name, ACCESS | OFlags::CREATE | OFlags::EXCL, Mode::empty())
             }
             opened => opened,
         };

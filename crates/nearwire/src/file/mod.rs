@@ -10,7 +10,6 @@ mod store;
 mod writer;
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
 
 pub use self::receipt::Receipt;
 
@@ -40,10 +39,10 @@ impl Mechanism for File {
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
-        self.sender(create::open(Path::new(address.name()), &address.options)?, &address.options)
+        self.sender(create::open(&address.path(), &address.options)?, &address.options)
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        self.receiver(create::open(Path::new(address.name()), &address.options)?, &address.options)
+        self.receiver(create::open(&address.path(), &address.options)?, &address.options)
     }
 }

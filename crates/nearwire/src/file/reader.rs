@@ -86,8 +86,9 @@ impl Incoming for Reader {
         0
     }
 
-    fn close(&mut self) {
+    fn close(&mut self) -> Result<()> {
         self.ledger.book().lease = None;
+        Ok(())
     }
 
     fn depart(&mut self) -> Result<()> {
@@ -95,8 +96,7 @@ impl Incoming for Reader {
             return Err(Error::new(ErrorKind::InUse, "messages from this end are still in use")
                 .remedy("drop them first"));
         }
-        self.close();
-        Ok(())
+        self.close()
     }
 
     fn arrive(&mut self) -> Result<()> {

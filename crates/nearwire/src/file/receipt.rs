@@ -75,7 +75,7 @@ impl Ledger {
         let mut book = self.book();
         book.set(position, State::InUse);
         book.end = book.end.max(end);
-        Receipt { ledger: Arc::clone(self), position, origin: Origin::here(), unseen: false }
+        Receipt { ledger: Arc::clone(self), position, origin: Origin::here(), is_open: true.into() }
     }
 }
 
@@ -85,23 +85,37 @@ pub struct Receipt {
     ledger: Arc<Ledger>,
     position: u64,
     origin: Origin,
-    unseen: bool,
+    is_open: AtomicBool,
 }
 
 impl Receipt {
-    /// Leaves the record to be delivered again.
-    pub fn abandon(mut self) {
-        self.unseen = true;
+    /// Leaves a record that nobody has seen to be delivered again.
+    pub fn abandon(self) {
+        self.settle(false);
     }
-}
 
-impl Drop for Receipt {
-    fn drop(&mut self) {
-        if !self.origin.is_here() {
+    pub fn ack(&self) -> crate::Result<()> {
+        self.origin.check().map(|()| self.settle(true))
+    }
+
+    pub fn nack(&self) -> crate::Result<()> {
+        self.origin.check().map(|()| self.settle(false))
+    }
+
+    pub fn deliveries(&self) -> u32 {
+        1
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Ordering::Relaxed)
+    }
+
+    fn settle(&self, is_done: bool) {
+        if !self.origin.is_here() || !self.is_open.swap(false, Ordering::Relaxed) {
             return;
         }
         let (store, mut book) = (&self.ledger.store, self.ledger.book());
-        if self.unseen || std::thread::panicking() {
+        if !is_done {
             book.set(self.position, State::Abandoned);
             self.ledger.has_abandoned.store(true, Ordering::SeqCst);
             return store.wake(WANTS_DATA);
@@ -124,5 +138,11 @@ impl Drop for Receipt {
             // If this fails, the worst is a message delivered again after a power loss.
             let _ = store.sync_header();
         }
+    }
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.settle(!std::thread::panicking());
     }
 }

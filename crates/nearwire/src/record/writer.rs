@@ -156,12 +156,13 @@ impl<M: Medium> Outgoing for Writer<M> {
         self.medium.fd()
     }
 
-    fn spoil(&mut self) {
-        self.pending = None;
+    fn abort(&mut self) {
+        self.medium.close(true);
     }
 
-    fn close(&mut self) {
-        let _ = self.flush(&mut Deadline::In(LINGER));
+    fn close(&mut self) -> Result<()> {
+        let flushed = self.flush(&mut Deadline::In(LINGER));
         self.medium.close(true);
+        flushed
     }
 }

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::tls::Session;
+use crate::sys::fd;
 use crate::sys::fork::Origin;
 use crate::sys::poller::poll_one;
 use crate::{Error, ErrorKind};
@@ -56,12 +57,8 @@ impl Socket {
     /// Starts to connect. A machine that vanishes, or takes nothing, ends the connection in 2 minutes.
     pub fn dial(place: SocketAddr) -> io::Result<Self> {
         let family = if place.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let fd = net::socket_with(
-            family,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let fd = fd::create(|| net::socket_with(family, SocketType::STREAM, flags, None))?;
         sockopt::set_tcp_nodelay(&fd, true)?;
         sockopt::set_socket_keepalive(&fd, true)?;
         sockopt::set_tcp_keepidle(&fd, Duration::from_secs(15))?;

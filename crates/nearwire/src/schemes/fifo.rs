@@ -22,6 +22,7 @@ use crate::gather::Gather;
 use crate::message::Slots;
 use crate::options::Options;
 use crate::stream::{Conduit, Reader, Writer};
+use crate::sys::fd;
 use crate::sys::lease;
 use crate::sys::poller::poll_one;
 use crate::waiting::Nap;
@@ -38,7 +39,7 @@ fn open(path: &Path, access: OFlags) -> Result<Option<OwnedFd>> {
         return Err(Error::new(ErrorKind::InUse, "a file that is not a FIFO has this path")
             .remedy("move it, or choose another path"));
     }
-    match fs::open(path, access | AT_ONCE, Mode::empty()) {
+    match fd::open(path, access | AT_ONCE, Mode::empty()) {
         Err(Errno::NOENT | Errno::NXIO) => Ok(None),
         opened => opened.map(Some).doing("open the FIFO"),
     }
@@ -62,7 +63,7 @@ impl Mechanism for Fifo {
         fs::mkfifoat(fs::CWD, &path, Mode::RUSR | Mode::WUSR)
             .doing(format_args!("create {path:?}"))?;
         let ends = [OFlags::RDONLY, OFlags::WRONLY]
-            .map(|access| fs::open(&path, access | AT_ONCE, Mode::empty()));
+            .map(|access| fd::open(&path, access | AT_ONCE, Mode::empty()));
         let _ = fs::unlink(&path);
         let [input, output] = ends.map(|end| end.doing("open the FIFO"));
         input.and_then(|input| Ok((output?, input)))
@@ -223,18 +224,20 @@ impl Outgoing for FifoWriter {
         self.writer.fd()
     }
 
-    fn spoil(&mut self) {
+    fn abort(&mut self) {
         self.mark();
-        self.writer.spoil();
+        self.writer.abort();
+        let _ = fs::flock(self.writer.conduit(), FlockOperation::Unlock);
     }
 
-    fn close(&mut self) {
-        self.writer.close();
+    fn close(&mut self) -> Result<()> {
+        let closed = self.writer.close();
         if self.marked && self.writer.is_whole() {
             mark_unfinished(self.writer.conduit(), false);
         }
         // Closing is not enough if a forked child has a copy.
         let _ = fs::flock(self.writer.conduit(), FlockOperation::Unlock);
+        closed
     }
 }
 

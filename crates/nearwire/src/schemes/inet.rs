@@ -15,6 +15,7 @@ use crate::deadline::{Deadline, await_peer};
 use crate::end::Rx;
 use crate::error::Doing;
 use crate::options::Options;
+use crate::sys::fd;
 use crate::sys::poller::poll_one;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -37,14 +38,14 @@ fn resolve(address: &Address) -> Result<Vec<SocketAddr>> {
 }
 
 /// Binds the first of the host's addresses that this machine has, and notes a port that was 0.
-fn bind<T>(
+fn bind<T: From<OwnedFd> + Into<OwnedFd>>(
     address: &mut Address,
     bind: fn(SocketAddr) -> io::Result<T>,
     local: fn(&T) -> io::Result<SocketAddr>,
 ) -> Result<T> {
     let mut bound = Err(io::ErrorKind::AddrNotAvailable.into());
     for place in resolve(address)? {
-        bound = bind(place);
+        bound = fd::create(|| bind(place));
         match &bound {
             Ok(socket) if place.port() == 0 => {
                 *address = address.renamed(local(socket).doing("read the port")?)?
@@ -62,12 +63,12 @@ pub struct Tcp;
 impl Mechanism for Tcp {
     fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
         let connect = || {
-            let listener = TcpListener::bind(LOOPBACK)?;
-            let ours = TcpStream::connect_timeout(&listener.local_addr()?, ATTEMPT[1])?;
+            let listener = fd::create(|| TcpListener::bind(LOOPBACK))?;
+            let ours = dial(&listener.local_addr()?, ATTEMPT[1])?;
             // Any program on the machine could have connected first.
             loop {
-                let (theirs, from) = listener.accept()?;
-                if from == ours.local_addr()? {
+                let theirs = fd::create(|| listener.accept().map(|(theirs, _)| theirs))?;
+                if theirs.peer_addr().ok() == Some(ours.local_addr()?) {
                     return io::Result::Ok((ours.into(), theirs.into()));
                 }
             }
@@ -114,7 +115,8 @@ pub struct Udp;
 impl Mechanism for Udp {
     fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
         let connect = || {
-            let (ours, theirs) = (UdpSocket::bind(LOOPBACK)?, UdpSocket::bind(LOOPBACK)?);
+            let bind = || fd::create(|| UdpSocket::bind(LOOPBACK));
+            let (ours, theirs) = (bind()?, bind()?);
             ours.connect(theirs.local_addr()?)?;
             theirs.connect(ours.local_addr()?)?;
             io::Result::Ok((ours.into(), theirs.into()))
@@ -138,8 +140,8 @@ impl Mechanism for Udp {
                 Ipv4Addr::UNSPECIFIED.into()
             };
             let connect = |socket: UdpSocket| socket.connect(place).map(|()| socket.into());
-            connected = connected
-                .or_else(|_: io::Error| UdpSocket::bind(SocketAddr::new(any, 0)).and_then(connect));
+            let bind = || fd::create(|| UdpSocket::bind(SocketAddr::new(any, 0)));
+            connected = connected.or_else(|_: io::Error| bind().and_then(connect));
         }
         connected.doing("connect")
     }
@@ -149,7 +151,8 @@ impl Mechanism for Udp {
 fn dial(place: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
     let family = if place.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let stream = TcpStream::from(net::socket_with(family, SocketType::STREAM, flags, None)?);
+    let stream =
+        TcpStream::from(fd::create(|| net::socket_with(family, SocketType::STREAM, flags, None))?);
     match net::connect(&stream, place) {
         Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
         Err(errno) => return Err(errno.into()),

@@ -11,12 +11,14 @@ use crate::error::Doing;
 use crate::gather::Gather;
 use crate::options::Options;
 use crate::stream::{Conduit, Reader, Writer};
+use crate::sys::fd;
 
 pub struct Pipe;
 
 impl Mechanism for Pipe {
     fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
-        let (input, output) = pipe_with(PipeFlags::CLOEXEC).doing("create a pipe")?;
+        let (input, output) =
+            fd::create_pair(|| pipe_with(PipeFlags::CLOEXEC)).doing("create a pipe")?;
         Ok((output, input))
     }
 

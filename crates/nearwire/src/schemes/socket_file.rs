@@ -10,6 +10,7 @@ use rustix::net::{SocketAddrUnix, SocketType};
 
 use crate::deadline::{Deadline, await_peer, retry};
 use crate::error::Doing;
+use crate::sys::fd;
 use crate::sys::fork::Origin;
 use crate::sys::socket;
 use crate::{Address, Error, ErrorKind, Result};
@@ -93,7 +94,7 @@ pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
 /// Keeps two processes that both found a stale file from removing each other's new one.
 fn with_directory_locked(path: &Path, run: impl FnOnce() -> Result<()>) -> Result<()> {
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let directory = fs::open(path.parent().unwrap_or(path), flags, Mode::empty())
+    let directory = fd::open(path.parent().unwrap_or(path), flags, Mode::empty())
         .doing("open the directory")?;
     // Some programs keep directories locked, and some file systems have no locks. Neither should
     // keep the name from opening.

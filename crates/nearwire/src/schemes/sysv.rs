@@ -14,6 +14,7 @@ use crate::error::Doing;
 use crate::gather::Gather;
 use crate::options::Options;
 use crate::record::{Medium, Reader, Writer};
+use crate::sys::fd;
 use crate::sys::socket::Received;
 use crate::sys::sysv::{self, TYPE};
 use crate::{Address, Error, ErrorKind, Result};
@@ -68,7 +69,8 @@ fn id_in(file: &OwnedFd) -> Result<c_int> {
 
 impl Mechanism for Sysv {
     fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
-        let file = memfd_create("nearwire", MemfdFlags::CLOEXEC).doing("create a memfd")?;
+        let file =
+            fd::create(|| memfd_create("nearwire", MemfdFlags::CLOEXEC)).doing("create a memfd")?;
         let copy = file.try_clone().doing("duplicate a descriptor")?;
         let (id, _) = find_or_create(libc::IPC_PRIVATE, options)?;
         write(&file, &id.to_ne_bytes())

@@ -9,6 +9,7 @@ use super::layout::{CAPACITIES, LARGEST_MESSAGE, RING};
 use super::region::Region;
 use crate::error::Doing;
 use crate::options::Options;
+use crate::sys::fd;
 use crate::sys::mapping::Mapping;
 use crate::{Error, ErrorKind, Memory, Result};
 
@@ -22,9 +23,9 @@ pub fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mappin
     let file = if memory == Memory::Posix {
         // What shm_open does, but with no name that a kill could leave behind.
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::EXCL | OFlags::CLOEXEC;
-        fs::open("/dev/shm", flags, Mode::RUSR | Mode::WUSR).doing("create a file in /dev/shm")?
+        fd::open("/dev/shm", flags, Mode::RUSR | Mode::WUSR).doing("create a file in /dev/shm")?
     } else {
-        fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        fd::create(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))
             .doing("create a memfd")?
     };
     let mapping = Mapping::new(Some(file.as_fd()), len, true)?;

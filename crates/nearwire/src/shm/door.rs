@@ -8,12 +8,13 @@ use rustix::net::Shutdown;
 use super::control::Control;
 use super::exhibit::Label;
 use super::handshake::{Arrival, Offer};
-use super::layout::{RECEIVER, SENDER};
+use super::layout::SENDER;
 use super::name::Claim;
+use super::ring::Reader;
 use crate::error::Doing;
 use crate::options::Options;
 use crate::sys::poller::{Poller, is_readable};
-use crate::sys::socket;
+use crate::sys::{fd, socket};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
@@ -128,7 +129,7 @@ impl Door {
         }
         // A caller that cannot be seen through stays in the kernel's queue. That also leaves one
         // descriptor free, which senders already here need for each new segment.
-        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.listener, 0));
+        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.listener, fd::LOWEST));
         drop(spare.collect::<Result<Vec<_>, _>>().doing("admit another peer")?);
         let Some(socket) = socket::accept(&self.listener)? else { return Ok(false) };
         let control = Control::new(socket);
@@ -137,14 +138,17 @@ impl Door {
         Ok(true)
     }
 
-    /// Tells the peers that were never admitted that the owner closed, and did not die.
-    pub fn close(&mut self) {
+    /// Tells the peers that were never admitted that the owner closed, and did not die. It fails if
+    /// one of them had sent messages and closed.
+    pub fn close(&mut self) -> Result<()> {
+        let mut closed = Ok(());
         self.closing = true;
         let _ = rustix::net::shutdown(&self.listener, Shutdown::Both);
         loop {
             match self.admit() {
                 Ok(Some(arrival)) => {
-                    arrival.incoming.close(RECEIVER);
+                    let unread = Reader::new(arrival.incoming.region.clone());
+                    closed = closed.and(arrival.incoming.close_receiving(&unread));
                     arrival.outgoing.inspect(|link| link.close(SENDER));
                 }
                 Err(error)
@@ -153,6 +157,7 @@ impl Door {
             }
         }
         self.callers.iter().for_each(Control::hang_up);
+        closed
     }
 }
 

@@ -46,9 +46,8 @@ pub trait Track: Sized {
         Err(Error::corrupt("control packet"))
     }
 
-    fn close(inlet: Inlet<Self>) {
-        inlet.link.close(RECEIVER);
-    }
+    /// Leaves cleanly. It fails if messages are lost whose writer cannot learn of it.
+    fn close(inlet: Inlet<Self>) -> Result<()>;
 
     /// Leaves a writer that has gone or broken the protocol.
     fn abandon(inlet: Inlet<Self>) {

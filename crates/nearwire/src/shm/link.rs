@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::bell::Bell;
 use super::control::Control;
 use super::exhibit::Exhibit;
-use super::layout::{CLOSED, CROWDED, RECEIVER, Side};
+use super::layout::{CLOSED, CROWDED, RECEIVER, SENDER, Side};
 use super::region::{Access, Region, Shared};
+use super::ring::Reader;
 use crate::sys::barrier;
 use crate::{Error, Result};
 
@@ -36,11 +37,21 @@ impl Link {
         }
     }
 
+    /// Leaves as a receiver, whose `ring` stands after the last record that it took. It fails if that
+    /// loses messages of a sender that has closed, and so will never learn of it.
+    pub fn close_receiving(&self, ring: &Reader<Region>) -> Result<()> {
+        self.close(RECEIVER);
+        let has_sender_closed = matches!(self.has_closed(SENDER), Ok(true));
+        if has_sender_closed && ring.has_message() { Err(Error::untaken()) } else { Ok(()) }
+    }
+
     /// Leaves cleanly. A panic is a crash, so the peer is told that this side was lost.
     pub fn close(&self, own: Side) {
         if !std::thread::panicking() {
             self.region.view().store(own.closed, CLOSED, Release);
         }
+        // Two sides that close at once each look at the other's mark next, and one must see it.
+        Region::fence();
         self.control.hang_up();
     }
 }

@@ -20,6 +20,7 @@ use rustix::net::SocketType;
 use rustix::process::{FlockType, Pid, fcntl_getlk, getpid};
 
 use crate::error::Doing;
+use crate::sys::fd;
 use crate::sys::fork::{Origin, PerProcess};
 use crate::sys::socket;
 use crate::{Error, ErrorKind, Result};
@@ -146,7 +147,7 @@ impl Name {
         }
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let path = self.path("lock");
-        match fs::open(&path, flags, Mode::empty()) {
+        match fd::open(&path, flags, Mode::empty()) {
             Err(Errno::NOENT) => Ok(None),
             lock => Ok(holder(&lock.doing(format_args!("open {path:?}"))?)),
         }
@@ -162,9 +163,9 @@ impl Name {
         loop {
             let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             // Not O_CREAT alone: in a sticky directory that fails on another user's file.
-            let lock = match fs::open(&path, flags, Mode::empty()) {
+            let lock = match fd::open(&path, flags, Mode::empty()) {
                 Err(Errno::NOENT) => {
-                    fs::open(&path, flags | OFlags::CREATE | OFlags::EXCL, self.mode)
+                    fd::open(&path, flags | OFlags::CREATE | OFlags::EXCL, self.mode)
                         .and_then(|lock| fs::fchmod(&lock, self.mode).map(|()| lock))
                 }
                 opened => opened,

@@ -228,8 +228,18 @@ impl Outlet {
         }
     }
 
-    pub fn close(&mut self) {
+    /// It fails if the receiver has gone with messages untaken, unless a call has said so.
+    pub fn close(&mut self) -> Result<()> {
+        if self.has_failed() {
+            return Ok(());
+        }
+        // Asked before the hang-up below, after which the receiver would always look gone.
+        let _ = self.sleep(Some(Duration::ZERO));
         self.link.close(SENDER);
+        match self.fail_if_gone() {
+            Err(error) if self.ring.taken() < self.last_message => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Leaves without the mark of a clean close.

@@ -43,6 +43,10 @@ impl Track for Records {
         self.is_at_end()
     }
 
+    fn close(inlet: Inlet<Self>) -> Result<()> {
+        inlet.link.close_receiving(&inlet.ring)
+    }
+
     fn take(
         inlet: &mut Inlet<Self>,
         options: &Options,

@@ -177,6 +177,14 @@ impl<S: Shared> Reader<S> {
         header_at(&self.memory.view(), self.position).is_some()
     }
 
+    /// Whether a message waits, perhaps behind records that only tidy the pool.
+    pub fn has_message(&self) -> bool {
+        let memory = self.memory.view();
+        let lap = (self.position..).step_by(LINE).take(memory.capacity() / LINE);
+        let mut headers = lap.map_while(|position| header_at(&memory, position));
+        headers.any(|header| !matches!(header.kind(), kind::ADD_SEGMENT | kind::DROP_SEGMENT))
+    }
+
     pub fn peek(&mut self) -> Result<Option<Record<'_, S>>, Corrupt> {
         let cursor = self.cursor();
         cursor.look().map(|header| cursor.record(header)).transpose()

@@ -176,18 +176,20 @@ impl Outgoing for Writer {
         Some(self.out.conduit.as_fd())
     }
 
-    fn spoil(&mut self) {
+    fn abort(&mut self) {
         if self.is_whole() && self.framing == Framing::Frames && !self.shared {
             let header = Header::new(1, 0);
             let start = &mut [IoSlice::new(header.as_bytes())];
             let _ = self.out.write(start, &[], &mut 0, &mut Deadline::Now);
         }
         (self.pending, self.out.broken) = (Vec::new(), Some(Error::cut_short()));
+        self.out.conduit.shut(Shutdown::Write);
     }
 
-    fn close(&mut self) {
-        let _ = self.flush(&mut Deadline::In(LINGER));
+    fn close(&mut self) -> Result<()> {
+        let flushed = self.flush(&mut Deadline::In(LINGER));
         self.out.conduit.shut(Shutdown::Write);
+        flushed
     }
 }
 

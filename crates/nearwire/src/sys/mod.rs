@@ -1,6 +1,7 @@
 //! Thin, safe wrappers of what the kernel offers.
 
 pub mod barrier;
+pub mod fd;
 pub mod fork;
 pub mod inherit;
 pub mod lease;
@@ -59,7 +60,7 @@ pub fn path_of(file: impl AsFd) -> PathBuf {
 
 /// Opens a file again, which unlike `dup` shares no locks or flags.
 pub fn reopen(file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    rustix::fs::open(path_of(&file), flags, Mode::empty()).doing("open a file again through /proc")
+    fd::open(path_of(&file), flags, Mode::empty()).doing("open a file again through /proc")
 }
 
 /// Gives a file real space for its first `len` bytes, so that no write to a mapping of it fails.

@@ -22,13 +22,13 @@ fn check(result: isize) -> Result<usize, Errno> {
 /// Opens a queue. One that this creates is private, and has `depth` messages of `size` bytes.
 pub fn open(name: &CStr, flags: OFlags, (depth, size): (usize, usize)) -> Result<OwnedFd, Errno> {
     // SAFETY: zeroes are a valid `mq_attr`, the name ends in NUL, and the descriptor is new.
-    unsafe {
+    super::fd::create(|| unsafe {
         let mut attributes: libc::mq_attr = std::mem::zeroed();
         (attributes.mq_maxmsg, attributes.mq_msgsize) = (depth as _, size as _);
         let flags = (flags | OFlags::CLOEXEC).bits() as libc::c_int;
         let queue = libc::mq_open(name.as_ptr(), flags, 0o600 as libc::c_uint, &raw mut attributes);
         check(queue as isize).map(|_| OwnedFd::from_raw_fd(queue))
-    }
+    })
 }
 
 pub fn unlink(name: &CStr) {

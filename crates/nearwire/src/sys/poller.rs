@@ -58,7 +58,8 @@ pub struct Poller {
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC).doing("create an epoll set")?;
+        let epoll = super::fd::create(|| epoll::create(CreateFlags::CLOEXEC))
+            .doing("create an epoll set")?;
         Ok(Self { epoll, keys: Vec::new() })
     }
 

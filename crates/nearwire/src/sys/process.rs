@@ -9,6 +9,7 @@ use rustix::process::{
     Pid, PidfdFlags, WaitId, WaitIdOptions, getpid, getppid, pidfd_open, waitid,
 };
 
+use super::fd;
 use crate::{Error, Result};
 
 /// Linux 6.5. The number is the same on every architecture that Rust has `std` for but SPARC.
@@ -24,7 +25,7 @@ pub enum Process {
 
 impl Process {
     pub fn own() -> Result<Self> {
-        Self::from_call(pidfd_open(getpid(), PidfdFlags::empty()))
+        Self::from_call(fd::create(|| pidfd_open(getpid(), PidfdFlags::empty())))
     }
 
     /// The process that connected, listened on or created the other end of `socket`.
@@ -33,13 +34,15 @@ impl Process {
         if pid == Some(getpid()) {
             return Ok(Self::Unwatched);
         }
-        match (option(socket, SO_PEERPIDFD, -1), pid) {
-            // SAFETY: the kernel just opened this descriptor for us.
-            (Ok(fd), _) => Ok(Self::Watched(unsafe { OwnedFd::from_raw_fd(fd) }.into())),
+        let pidfd = fd::create(|| {
+            // SAFETY: the option is one int: a descriptor that the kernel has just opened for us.
+            unsafe { option(socket, SO_PEERPIDFD, -1).map(|number| OwnedFd::from_raw_fd(number)) }
+        });
+        match (pidfd, pid) {
             (Err(Errno::NOPROTOOPT), Some(pid)) => {
-                Self::from_call(pidfd_open(pid, PidfdFlags::empty()))
+                Self::from_call(fd::create(|| pidfd_open(pid, PidfdFlags::empty())))
             }
-            (Err(errno), _) => Self::from_call(Err(errno)),
+            (pidfd, _) => Self::from_call(pidfd),
         }
     }
 
@@ -65,11 +68,21 @@ pub fn relative_has_ended(pid: Pid) -> bool {
 /// The peer's process id, unless it lives in a namespace that this process cannot see into.
 pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
     let nobody = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    Pid::from_raw(option(socket, libc::SO_PEERCRED, nobody).ok()?.pid)
+    // SAFETY: a `ucred` is three integers.
+    let peer = unsafe { option(socket, libc::SO_PEERCRED, nobody) };
+    Pid::from_raw(peer.ok()?.pid)
 }
 
-/// Reads a socket option into a `T` that is made of plain integers.
-fn option<T: Copy>(socket: BorrowedFd<'_>, name: libc::c_int, mut value: T) -> Result<T, Errno> {
+/// Reads a socket option.
+///
+/// # Safety
+///
+/// Any bytes must be a valid `T`.
+unsafe fn option<T: Copy>(
+    socket: BorrowedFd<'_>,
+    name: libc::c_int,
+    mut value: T,
+) -> Result<T, Errno> {
     let mut len = size_of::<T>() as libc::socklen_t;
     let place = (&raw mut value).cast();
     // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.

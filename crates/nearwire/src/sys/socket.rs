@@ -14,6 +14,7 @@ use rustix::net::{
     SocketFlags, SocketType,
 };
 
+use super::fd;
 use crate::Result;
 use crate::error::Doing;
 
@@ -26,18 +27,21 @@ type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCrede
 /// A new Unix socket that does not block.
 pub fn new(kind: SocketType) -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    rustix::net::socket_with(AddressFamily::UNIX, kind, flags, None).doing("create a socket")
+    fd::create(|| rustix::net::socket_with(AddressFamily::UNIX, kind, flags, None))
+        .doing("create a socket")
 }
 
 pub fn pair(kind: SocketType) -> Result<(OwnedFd, OwnedFd)> {
-    rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
-        .doing("create a socket pair")
+    fd::create_pair(|| {
+        rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
+    })
+    .doing("create a socket pair")
 }
 
 /// Takes one waiting connection, if there is one.
 pub fn accept(listener: impl AsFd) -> Result<Option<OwnedFd>> {
     loop {
-        match rustix::net::accept_with(&listener, SocketFlags::CLOEXEC) {
+        match fd::create(|| rustix::net::accept_with(&listener, SocketFlags::CLOEXEC)) {
             Err(Errno::INTR | Errno::CONNABORTED) => {}
             // A listener that was shut down says EINVAL once its queue is empty.
             Err(Errno::AGAIN | Errno::INVAL) => return Ok(None),
@@ -54,8 +58,7 @@ pub fn at_path(
 ) -> Result<(), Errno> {
     match (SocketAddrUnix::new(path), path.parent(), path.file_name()) {
         (Err(Errno::NAMETOOLONG), Some(directory), Some(file)) => {
-            let directory =
-                rustix::fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let directory = fd::open(directory, OFlags::PATH, Mode::empty())?;
             let short = super::path_of(&directory);
             call(&SocketAddrUnix::new(short.join(file))?)
         }
@@ -132,7 +135,12 @@ pub fn receive(
                     / size_of::<RawFd>();
                 let fds =
                     std::slice::from_raw_parts(libc::CMSG_DATA(control).cast::<RawFd>(), count);
-                received.fds.extend(fds.iter().map(|&fd| OwnedFd::from_raw_fd(fd)));
+                for &number in fds {
+                    match fd::raise(OwnedFd::from_raw_fd(number)) {
+                        Ok(passed) => received.fds.push(passed),
+                        Err(_) => received.lost_fds = true,
+                    }
+                }
             } else {
                 received.stamped = true;
             }

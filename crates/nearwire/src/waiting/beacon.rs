@@ -3,12 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Nap;
 use crate::Result;
 use crate::error::Doing;
+use crate::sys::fd;
 use crate::sys::poller::{Poller, is_readable, timespec};
 
 /// Turns readable when its nap is over.
@@ -21,7 +21,7 @@ pub struct Alarm {
 impl Alarm {
     pub fn new() -> Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags);
+        let timer = fd::create(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags));
         let (poller, timer) = (Poller::new()?, timer.doing("create a timer")?);
         poller.add(&timer, 0)?;
         Ok(Self { poller, timer, timed: false })
@@ -60,8 +60,7 @@ pub struct Beacon {
 
 impl Beacon {
     pub fn new() -> Result<Self> {
-        let lamp = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let (alarm, lamp) = (Alarm::new()?, lamp.doing("create an eventfd")?);
+        let (alarm, lamp) = (Alarm::new()?, fd::event(0)?);
         alarm.poller.add(&lamp, 0)?;
         Ok(Self { alarm, lamp, lit: false })
     }

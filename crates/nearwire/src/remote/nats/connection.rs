@@ -5,7 +5,6 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nearwire_wire::nats::Message;
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::pump::Pump;
 use crate::deadline::{Deadline, LINGER};
@@ -14,7 +13,7 @@ use crate::error::Doing;
 use crate::remote::place::Place;
 use crate::remote::socket::Socket;
 use crate::sys::fork::Origin;
-use crate::sys::signals;
+use crate::sys::{fd, signals};
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Result, interrupt};
 
@@ -113,9 +112,6 @@ impl<R: Role> Shared<R> {
 impl<R: Role> Connection<R> {
     /// Returns once a server has the subscriptions.
     pub fn open(address: &Address, place: Place, subscriptions: String, role: R) -> Result<Self> {
-        let event = || {
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an eventfd")
-        };
         let state = State {
             role,
             subscriptions,
@@ -136,8 +132,8 @@ impl<R: Role> Connection<R> {
             address: address.clone(),
             state,
             changed,
-            ready: event()?,
-            nudge: event()?,
+            ready: fd::event(0)?,
+            nudge: fd::event(0)?,
         });
         let mut pump = Pump::new(Arc::clone(&shared), place)?;
         let session = pump.first()?;

@@ -98,6 +98,10 @@ impl Feed {
             .ok_or_else(|| lost().remedy("subscribers count them as missed; sending can go on"))
     }
 
+    pub fn close(mut self, _is_clean: bool) -> Result<()> {
+        self.flush(Deadline::In(crate::deadline::LINGER))
+    }
+
     pub fn subscribers(&mut self) -> Result<usize> {
         self.roll_call = None;
         self.call_the_roll(&mut Deadline::Never)?;
@@ -241,7 +245,8 @@ impl Listening {
         let (place, options) = (place(address, true)?, &address.options);
         let subscriptions = format!("SUB {0} 1\r\nSUB {OWN_SUBJECTS}who.{0} 2\r\n", place.subject);
         let depth = options.depth.unwrap_or(MOST_HELD[1]);
-        let inbox = Inbox { id: unique(), depth, blocks: options.block, ..Inbox::default() };
+        let inbox =
+            Inbox { id: unique(), depth, blocks: options.block == Some(true), ..Inbox::default() };
         Ok(Self {
             connection: Connection::open(address, place, subscriptions, inbox)?,
             slots: Slots::default(),

@@ -16,6 +16,7 @@ use super::link::Link;
 use super::records::Records;
 use super::region::Region;
 use crate::deadline::Deadline;
+use crate::departures::Departures;
 use crate::end::Turn;
 use crate::message::{Message, Slots};
 use crate::options::Options;
@@ -53,8 +54,7 @@ pub struct Inbox<T = Records> {
     /// The keys of the inlets that `doubt` is about.
     doubted: Vec<usize>,
     door: Option<Door>,
-    /// Whether a sender has closed cleanly since `Closed` was last reported.
-    owes_closed: bool,
+    departures: Departures,
     /// Why a sender could not be admitted. It is reported once there is nothing else to do.
     starved: Option<Error>,
     /// For a server or a client: the ways back to new senders, by key, until they are collected.
@@ -79,7 +79,7 @@ impl<T: Track> Inbox<T> {
             doubt: Doubt::default(),
             doubted: Vec::new(),
             door: None,
-            owes_closed: false,
+            departures: Departures::new(options),
             starved: None,
             returns: None,
         }
@@ -110,10 +110,14 @@ impl<T: Track> Inbox<T> {
         (!due).then_some(key)
     }
 
-    pub fn close(&mut self) {
+    /// It fails if messages are lost whose sender cannot learn of it.
+    pub fn close(&mut self) -> Result<()> {
         // These go first, because turning callers away takes descriptors.
-        self.inlets.drain().for_each(T::close);
-        self.door.iter_mut().for_each(Door::close);
+        let mut closed = Ok(());
+        for inlet in self.inlets.drain() {
+            closed = closed.and(T::close(inlet));
+        }
+        closed.and(self.door.iter_mut().try_for_each(Door::close))
     }
 
     /// Whether a receive is worth trying. It makes no system call.
@@ -141,7 +145,10 @@ impl<T: Track> Inbox<T> {
     fn is_closed(&self) -> bool {
         self.inlets.is_empty()
             && self.returns.is_none()
-            && self.door.as_ref().is_none_or(|door| self.owes_closed && !door.has_callers())
+            && self
+                .door
+                .as_ref()
+                .is_none_or(|door| self.departures.are_complete() && !door.has_callers())
     }
 
     /// Waits for an inlet that has something to do, and gives its key.
@@ -373,7 +380,9 @@ impl<T: Track> Inbox<T> {
     }
 
     fn outcome(&mut self, turn: Turn) -> Result<Option<Message>> {
-        self.owes_closed |= matches!(turn, Turn::Closed);
+        if let Turn::Closed | Turn::Failed(_) = turn {
+            self.departures.note(matches!(turn, Turn::Closed));
+        }
         match turn {
             Turn::Message(message) => Ok(Some(message)),
             Turn::Nothing | Turn::Closed => Ok(None),
@@ -386,11 +395,11 @@ impl<T: Track> Inbox<T> {
         if self.door.is_none() && self.returns.is_none() {
             return Err(Error::new(ErrorKind::Closed, "the sender has gone"));
         }
-        if self.owes_closed {
+        if self.departures.are_complete() {
             self.admit()?;
             let awaited = self.door.as_ref().is_some_and(Door::has_callers);
             if self.inlets.is_empty() && !awaited && self.starved.is_none() {
-                self.owes_closed = false;
+                self.departures.reset();
                 return Err(Error::all_closed(T::PEER));
             }
         }

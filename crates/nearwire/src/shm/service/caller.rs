@@ -262,8 +262,9 @@ impl Caller {
     }
 
     pub fn close(&mut self) {
-        self.outlet.iter_mut().for_each(Outlet::close);
-        self.inbox.close();
+        // A call whose answer was never collected has not been taken for a success.
+        let _ = self.outlet.as_mut().map(Outlet::close);
+        let _ = self.inbox.close();
     }
 
     /// Takes in all that has come.
@@ -360,7 +361,7 @@ impl Caller {
     /// Fails a session's calls from its request `from` on, and starts no more there.
     fn fail(&mut self, index: usize, from: u64, why: &Error) {
         if index + 1 == self.sessions.len() {
-            self.outlet.take().iter_mut().for_each(Outlet::close);
+            let _ = self.outlet.take().as_mut().map(Outlet::close);
         }
         let session = &mut self.sessions[index];
         let error = session.explain(why.clone());

@@ -39,7 +39,7 @@ impl Return {
 impl Drop for Return {
     fn drop(&mut self) {
         if self.origin.is_here() {
-            self.way().outlet.close();
+            let _ = self.way().outlet.close();
         }
     }
 }
@@ -125,7 +125,8 @@ impl Desk {
 
     pub fn close(&mut self) {
         self.welcome();
-        self.inbox.close();
+        // The clients of requests that were not taken see their calls fail.
+        let _ = self.inbox.close();
         for Customer { back, taken } in self.customers.drain(..).flatten() {
             // Its other calls must not wait for the requests that are still being worked on.
             if Arc::strong_count(&back) > 1 {

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
+use rustix::event::{PollFd, PollFlags};
 
 use super::Fanout;
 use crate::Result;
 use crate::error::Doing;
 use crate::sys::poller::{poll, poll_one};
-use crate::sys::signals;
+use crate::sys::{fd, signals};
 
 /// How long the thread leaves a subscriber that it could not let in before it tries again.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -31,24 +31,24 @@ impl Keeper {
         let fanout = Arc::new(Mutex::new(fanout));
         let start = || {
             let door = lock(&fanout).door().try_clone_to_owned().doing("copy a descriptor")?;
-            let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).doing("create an eventfd")?);
+            let stop = Arc::new(fd::event(0)?);
             let (shared, stopped) = (Arc::clone(&fanout), Arc::clone(&stop));
             let thread = std::thread::Builder::new().name("nearwire-retain".into());
             // The program's own threads must get its signals.
             let thread = signals::blocked(|| thread.spawn(move || keep(&shared, &door, &stopped)));
             Ok(Self { fanout: Arc::clone(&fanout), stop, thread: thread.doing("start a thread")? })
         };
-        start().inspect_err(|_| lock(&fanout).close())
+        start().inspect_err(|_| lock(&fanout).close(false))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Fanout> {
         lock(&self.fanout)
     }
 
-    pub fn close(self) {
+    pub fn close(self, is_clean: bool) {
         let _ = rustix::io::write(&*self.stop, &1u64.to_ne_bytes());
         let _ = self.thread.join();
-        lock(&self.fanout).close();
+        lock(&self.fanout).close(is_clean);
     }
 }
 

@@ -37,7 +37,7 @@ impl Terms {
     pub fn of(options: &Options) -> Self {
         let (depth, bytes) =
             options.depth.map_or((1024, 128 << 20), |depth| (depth, Self::MOST_BYTES));
-        Self { depth, bytes, block: options.block }
+        Self { depth, bytes, block: options.block == Some(true) }
     }
 }
 

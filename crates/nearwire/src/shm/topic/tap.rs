@@ -101,18 +101,20 @@ impl Track for Tap {
         holdings.set_segment(packet.number() as usize, mapping)
     }
 
+    /// A topic has no promise that anybody takes a message, so leaving some is no loss.
+    fn close(inlet: Inlet<Self>) -> Result<()> {
+        Self::abandon(inlet);
+        Ok(())
+    }
+
     /// The publisher goes on, and would write over what is still held if it saw a hang-up.
-    fn close(inlet: Inlet<Self>) {
+    fn abandon(inlet: Inlet<Self>) {
         inlet.link.region.view().store(RECEIVER.closed, CLOSED, Release);
         inlet.link.control.stop_hearing();
         if !inlet.holdings.is_empty() {
             inlet.link.control.ring();
         }
         inlet.holdings.hang_up_last(inlet.link.control);
-    }
-
-    fn abandon(inlet: Inlet<Self>) {
-        Self::close(inlet);
     }
 }
 

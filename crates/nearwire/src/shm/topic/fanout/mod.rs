@@ -101,7 +101,7 @@ impl Fanout {
             claim,
             roster,
         };
-        fanout.answer_door().inspect_err(|_| fanout.close())?;
+        fanout.answer_door().inspect_err(|_| fanout.close(true))?;
         Ok(fanout)
     }
 
@@ -189,12 +189,14 @@ impl Fanout {
         Some(Nap::on([self.poller.as_fd()]).within(limit))
     }
 
-    pub fn close(&mut self) {
+    pub fn close(&mut self, is_clean: bool) {
         // Whoever has knocked is owed the history and the news of the close.
         let _ = rustix::net::shutdown(&self.door, Shutdown::Both);
         self.knocked = true;
         let _ = self.answer_door();
-        self.feeds.iter().for_each(|(_, feed)| feed.link.close(SENDER));
+        for (_, feed) in &self.feeds {
+            if is_clean { feed.link.close(SENDER) } else { feed.link.control.hang_up() }
+        }
     }
 
     fn push(&mut self, item: Item) {
