@@ -39,12 +39,13 @@ func main() {
 
 	var shares [2]atomic.Int32
 	for member := range shares {
+		share := &shares[member]
 		must(client.QueueSubscribe("echo", "group", func(request *nats.Msg) {
-			shares[member].Add(1)
+			share.Add(1)
 			must(0, request.Respond(request.Data))
 		}))
 	}
-	for number := range byte(100) {
+	for number := byte(0); number < 100; number++ {
 		check(must(client.Request("echo", []byte{number}, time.Minute)).Data[0] == number, "a wrong reply")
 	}
 	first, second := shares[0].Load(), shares[1].Load()
