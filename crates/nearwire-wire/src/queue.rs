@@ -2,31 +2,51 @@
 //!
 //! `docs/file-queue.md` gives the format byte by byte.
 
+mod record;
+mod search;
+
 use std::fmt;
 use std::ops::RangeInclusive;
 
+pub use self::record::{Checksum, Header, RECORD_HEADER, footprint, longest};
+pub use self::search::next_record;
+
 const MAGIC: &[u8; 16] = b"Nearwire queue\r\n";
-/// The format that this release writes.
-pub const VERSION: u32 = 1;
+/// The XOR of a stored position's bytes.
+const PARITY: u8 = 0xa5;
+/// The format that this release writes. It also reads every earlier one.
+pub const VERSION: u32 = 2;
 /// The sizes that a ring may have.
 pub const CAPACITIES: RangeInclusive<u64> = 4 << 10..=1 << 40;
 
-/// The length of the part that never changes.
+/// The length of the part that says what the file is.
 pub const PREAMBLE: usize = 32;
+/// The offset of a random number that tells this queue from any other, or 0.
+pub const IDENTITY: usize = 32;
 /// The offset of the head.
 pub const HEAD: usize = 128;
 /// The offset of the tail.
 pub const TAIL: usize = 256;
+/// The offset of the position after the last record that a sender waited for the disk to store.
+pub const PROMISED: usize = 264;
+/// The offset of the position after the last record that has been delivered.
+pub const DELIVERED: usize = 384;
+/// The offset of a position before which records may have been moved.
+pub const MOVED: usize = 448;
+/// The offset of a position such that every job that was sent between it and [`MOVED`] is done.
+pub const DONE_FROM: usize = 456;
 /// The offset of the id of the sender that is writing, or 0.
 pub const WRITER: usize = 512;
 /// The offset of a 4-byte futex that is not 0 while the receiver waits.
 pub const WANTS_DATA: usize = 640;
 /// The offset of a 4-byte futex that is not 0 while a sender waits.
 pub const WANTS_ROOM: usize = 768;
+/// The offset of 4 bytes that are not 0 if a sender has found no room since the last compaction.
+pub const WAS_FULL: usize = 896;
+/// The offset of the sum of head and tail at which the receiver found only failing jobs in the way.
+pub const STALLED: usize = 904;
 /// The offset of the ring.
 pub const RING: usize = 4096;
-/// The bytes in front of a payload.
-pub const RECORD_HEADER: usize = 9;
 
 /// Why a file cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,8 +64,6 @@ pub enum Error {
     },
     /// Its header is damaged.
     Header,
-    /// The record at this offset in the file is damaged.
-    Record(u64),
 }
 
 impl fmt::Display for Error {
@@ -54,40 +72,54 @@ impl fmt::Display for Error {
             Self::Foreign => f.write_str("the file is not a Nearwire queue"),
             Self::Version(found) => write!(
                 f,
-                "the queue has format version {found}, and this release reads version {VERSION}"
+                "the queue has format version {found}, and this release reads up to {VERSION}"
             ),
             Self::Length { found, expected } => {
                 let how = if found < expected { "truncated" } else { "too long" };
                 write!(f, "the queue is {how}: it has {found} bytes in place of {expected}")
             }
             Self::Header => f.write_str("the queue's header is damaged"),
-            Self::Record(offset) => write!(f, "the queue's record at byte {offset} is damaged"),
         }
     }
 }
 
 impl std::error::Error for Error {}
 
+/// What the first bytes of a file say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Preamble {
+    /// The format's version.
+    pub version: u32,
+    /// The size of the ring.
+    pub capacity: u64,
+}
+
+/// The first [`PREAMBLE`] bytes of a queue in this release's format.
+pub fn new_preamble(capacity: u64) -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &capacity.to_le_bytes()].concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
+}
+
 /// The bytes before the ring of a new, empty queue.
 pub fn new_header(capacity: u64) -> Vec<u8> {
-    let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), &capacity.to_le_bytes()].concat();
-    header.extend(crc32fast::hash(&header).to_le_bytes());
+    let mut header = new_preamble(capacity);
     header.resize(RING, 0);
-    for at in [HEAD, TAIL] {
+    for at in [HEAD, TAIL, DELIVERED] {
         header[at..at + 8].copy_from_slice(&encode_position(0));
     }
     header
 }
 
-/// Checks the first bytes of a file of `len` bytes, and gives its capacity.
-pub fn capacity(start: &[u8], len: u64) -> Result<u64, Error> {
+/// Checks the first bytes of a file of `len` bytes.
+pub fn preamble(start: &[u8], len: u64) -> Result<Preamble, Error> {
     let rest = start.strip_prefix(MAGIC).ok_or(Error::Foreign)?;
     let short = Error::Length { found: len, expected: RING as u64 + CAPACITIES.start() };
     let (version, rest) = rest.split_first_chunk().ok_or(short)?;
     let (capacity, rest) = rest.split_first_chunk().ok_or(short)?;
     let sum = u32::from_le_bytes(*rest.first_chunk().ok_or(short)?);
     let (version, capacity) = (u32::from_le_bytes(*version), u64::from_le_bytes(*capacity));
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Error::Version(version));
     }
     if sum != crc32fast::hash(&start[..28])
@@ -97,54 +129,31 @@ pub fn capacity(start: &[u8], len: u64) -> Result<u64, Error> {
         return Err(Error::Header);
     }
     let expected = RING as u64 + capacity;
-    if len == expected { Ok(capacity) } else { Err(Error::Length { found: len, expected }) }
+    if len != expected {
+        return Err(Error::Length { found: len, expected });
+    }
+    Ok(Preamble { version, capacity })
 }
 
-/// The bytes of a head or tail.
+/// The XOR of a word's bytes.
+#[inline]
+fn parity(word: u64) -> u8 {
+    [32, 16, 8].into_iter().fold(word, |folded, shift| folded ^ folded >> shift) as u8
+}
+
+/// The bytes of a position, such as the head or the tail.
 #[inline]
 pub fn encode_position(position: u64) -> [u8; 8] {
-    let mut bytes = (position / 8).to_le_bytes();
-    bytes[7] = bytes[..7].iter().fold(0xa5, |check, byte| check ^ byte);
-    bytes
+    let units = position << 5 >> 8;
+    let check = u64::from(parity(units) ^ PARITY);
+    (units | check << 56).to_le_bytes()
 }
 
-/// Reads a head or tail.
+/// Reads a position.
 #[inline]
 pub fn decode_position(bytes: [u8; 8]) -> Result<u64, Error> {
-    let position = u64::from_le_bytes(bytes) << 8 >> 5;
-    if encode_position(position) == bytes { Ok(position) } else { Err(Error::Header) }
-}
-
-/// The bytes of ring that a payload of `len` bytes takes.
-#[inline]
-pub fn footprint(len: usize) -> u64 {
-    (RECORD_HEADER as u64 + len as u64).next_multiple_of(8)
-}
-
-/// The longest payload for a ring of `capacity` bytes.
-pub fn longest(capacity: u64) -> usize {
-    (capacity - RECORD_HEADER as u64).min(u32::MAX.into()) as usize
-}
-
-/// The header of a record. A reader checks one by making it again.
-#[inline]
-pub fn record_header(position: u64, tag: u8, payload: &[u8]) -> [u8; RECORD_HEADER] {
-    let len = (payload.len() as u32).to_le_bytes();
-    let mut fields = [tag; 13];
-    fields[..8].copy_from_slice(&position.to_le_bytes());
-    fields[8..12].copy_from_slice(&len);
-    let mut sum = crc32fast::Hasher::new();
-    sum.update(&fields);
-    sum.update(payload);
-    let mut header = [tag; RECORD_HEADER];
-    header[..8].copy_from_slice([len, sum.finalize().to_le_bytes()].as_flattened());
-    header
-}
-
-/// The tag and payload length that a record's header claims.
-#[inline]
-pub fn record_claims([a, b, c, d, .., tag]: [u8; RECORD_HEADER]) -> (u8, usize) {
-    (tag, u32::from_le_bytes([a, b, c, d]) as usize)
+    let word = u64::from_le_bytes(bytes);
+    if parity(word) == PARITY { Ok(word << 8 >> 5) } else { Err(Error::Header) }
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Receiver, Result, Scheme, Sender};
+use crate::{Error, ErrorKind, Receiver, Result, Sender};
 
 /// Deeper values are refused, so that a peer cannot overflow the stack.
 const DEEPEST: usize = 128;
@@ -29,12 +29,23 @@ impl Sender {
 impl Receiver {
     /// Waits for the next message, and decodes it. Needs the `serde` feature.
     ///
-    /// On `file`, the message is released by the next receive, or when the receiver is dropped.
+    /// On `file`, the job is done at the next receive, or when the receiver is dropped outside a
+    /// panic. One that cannot be decoded stays, as after [`nack`](crate::Message::nack). For a
+    /// handler that can return an error, use [`recv`](Self::recv) and
+    /// [`Message::value`](crate::Message::value), and `nack` the message.
     pub fn recv_value<T: DeserializeOwned>(&mut self) -> Result<T> {
         let message = self.recv()?;
-        let value = message.value().map_err(|error| error.at(&self.address().text, "recv_value"));
-        self.in_hand = Some(message).filter(|_| self.address().scheme() == Scheme::File);
-        value
+        let value = message.value();
+        if !message.awaits_ack() {
+            return value.map_err(|error| error.at(&self.address().text, "recv_value"));
+        }
+        if value.is_ok() {
+            self.in_hand = Some(message);
+            return value;
+        }
+        let remedy = "it stays in the queue; give both ends the same type, or take it with recv";
+        let kept = message.nack().and(value.map_err(|error| error.remedy(remedy)));
+        kept.map_err(|error| error.at(&self.address().text, "recv_value"))
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use nearwire_wire::queue::{self, RING};
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, IFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::store::damaged;
@@ -17,17 +17,14 @@ use crate::{Result, sys};
 
 const ACCESS: OFlags = OFlags::RDWR.union(OFlags::CLOEXEC);
 
-/// Opens the file at `path`, and first makes an empty queue there if there is none.
+/// Opens the file at the absolute `path`, and first makes an empty queue there if there is none.
 pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
+    let directory = path.parent().unwrap_or(path);
     match fs::stat(path) {
         Ok(found) if !FileType::from_raw_mode(found.st_mode).is_file() => {
             return Err(damaged(queue::Error::Foreign));
         }
         Err(Errno::NOENT) => {
-            let directory = path
-                .parent()
-                .filter(|parent| !parent.as_os_str().is_empty())
-                .unwrap_or(Path::new("."));
             let draft = Draft::new(directory, options)?;
             draft.file.sync_all().doing("write the queue to disk")?;
             let source = draft.name.clone().unwrap_or_else(|| sys::path_of(&draft.file));
@@ -39,7 +36,6 @@ pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
         _ => {}
     }
     if options.sync {
-        let directory = std::path::absolute(path).doing("find the path")?.with_file_name("");
         fd::open(directory, OFlags::DIRECTORY, Mode::empty())
             .and_then(fs::fsync)
             .doing("write the directory to disk")?;
@@ -74,6 +70,10 @@ impl Draft {
         let draft =
             Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
         fs::fchmod(&draft.file, options.permissions()).doing("set the queue's mode")?;
+        // On btrfs a rewrite would need new space, and on a full disk raise SIGBUS. Other file
+        // systems refuse the flag.
+        let _ = fs::ioctl_getflags(&draft.file)
+            .and_then(|flags| fs::ioctl_setflags(&draft.file, flags | IFlags::NOCOW));
         let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
         let reserved = match sys::reserve(&draft.file, len) {
             Err(Errno::OPNOTSUPP) => (0..len as u64)

@@ -1,15 +1,24 @@
 //! The `file` scheme: a ring in a mapped file, laid out as in [`nearwire_wire::queue`].
 //!
-//! A record is written first and the tail moved after, and the head moves only when a message is
-//! dropped. So the file is a valid queue at every instruction.
+//! A record is written first and the tail moved after. A job that is done is passed by the head,
+//! or if an older one is in the way, becomes a gap. Each of these is one store, so the file is a
+//! valid queue at every instruction.
 
+mod compact;
 mod create;
+mod jobs;
+mod ledger;
+mod locate;
 mod reader;
 mod receipt;
 mod store;
+mod wait;
+mod watch;
 mod writer;
 
 use std::os::fd::OwnedFd;
+
+use nearwire_wire::units::format_size;
 
 pub use self::receipt::Receipt;
 
@@ -20,7 +29,7 @@ use crate::end::{Rx, Tx};
 use crate::error::Doing;
 use crate::options::Options;
 use crate::schemes::Mechanism;
-use crate::{Address, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 pub struct File;
 
@@ -31,18 +40,39 @@ impl Mechanism for File {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Ok(Box::new(Writer::new(Store::new(fd, options)?, options)?))
+        Ok(Box::new(Writer::new(Store::new(fd, None, options)?, options)?))
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Ok(Box::new(Reader::new(Store::new(fd, options)?, options)?))
+        Ok(Box::new(Reader::new(Store::new(fd, None, options)?, options)?))
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
-        self.sender(create::open(&address.path(), &address.options)?, &address.options)
+        let store = open(address)?;
+        check_capacity(&store, address)?;
+        Ok(Box::new(Writer::new(store, &address.options)?))
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        self.receiver(create::open(&address.path(), &address.options)?, &address.options)
+        Ok(Box::new(Reader::new(open(address)?, &address.options)?))
     }
+}
+
+fn open(address: &Address) -> Result<Store> {
+    let path = locate::path(address)?;
+    let file = create::open(&path, &address.options)?;
+    Store::new(file, Some(path), &address.options)
+}
+
+/// Refuses a sender that counts on more room than the file has. A receiver needs no room, and must
+/// always be able to empty the queue.
+fn check_capacity(store: &Store, address: &Address) -> Result<()> {
+    let (asked, found) = (address.options.capacity, store.capacity() as usize);
+    if asked <= found || address.option("capacity").is_none() {
+        return Ok(());
+    }
+    let (asked, found) = (format_size(asked), format_size(found));
+    let cause = format!("the queue exists with a capacity of {found}, and cannot grow to {asked}");
+    Err(Error::new(ErrorKind::InvalidAddress, cause)
+        .remedy("drop ?capacity, or empty the queue and delete its file to start a larger one"))
 }

@@ -17,6 +17,7 @@ pub mod sysv;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
@@ -44,6 +45,25 @@ impl Tick {
     /// Whole turns of the clock's second hand since `earlier`.
     pub fn seconds_since(self, earlier: Self) -> u64 {
         (self.0 >> 30).saturating_sub(earlier.0 >> 30)
+    }
+}
+
+/// A [`Tick`] that threads share.
+#[derive(Debug)]
+pub struct AtomicTick(AtomicU64);
+
+impl AtomicTick {
+    pub fn stale() -> Self {
+        Self(AtomicU64::new(Tick::STALE.0))
+    }
+
+    #[inline]
+    pub fn get(&self) -> Tick {
+        Tick(self.0.load(Ordering::Relaxed))
+    }
+
+    pub fn set(&self, tick: Tick) {
+        self.0.store(tick.0, Ordering::Relaxed);
     }
 }
 

@@ -1,0 +1,119 @@
+//! The jobs that a receiver has delivered and that are not done, in the order of the ring.
+
+use std::collections::VecDeque;
+
+use nearwire_wire::queue::Header;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    /// The program has its message.
+    Held,
+    /// It waits to be delivered again.
+    Failed,
+    Done,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// The position at which this receiver found it.
+    pub id: u64,
+    pub position: u64,
+    /// Its header at that position, without a count.
+    pub header: Header,
+    pub deliveries: u32,
+    pub state: State,
+}
+
+impl Job {
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.position + self.header.footprint()
+    }
+
+    /// Its header as it is stored. The first delivery is not counted there.
+    pub fn counted_header(&self) -> Header {
+        let repeats = self.deliveries.saturating_sub(1);
+        self.header.with_repeats(repeats.try_into().unwrap_or(u8::MAX))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Jobs {
+    /// One that is done stays until it is first or last, since taking it from the middle is slow.
+    list: VecDeque<Job>,
+    /// The bytes of ring that the unfinished ones take.
+    bytes: u64,
+    /// The position up to which the ring has been read.
+    end: u64,
+}
+
+impl Jobs {
+    pub fn starting_at(head: u64) -> Self {
+        Self { end: head, ..Self::default() }
+    }
+
+    /// The position of the oldest byte that is still needed.
+    #[inline]
+    pub fn head(&self) -> u64 {
+        self.oldest().map_or(self.end, |job| job.position)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    #[inline]
+    pub fn oldest(&self) -> Option<&Job> {
+        self.list.front()
+    }
+
+    pub fn unfinished_bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The bytes of ring that are kept only because an older job is not done.
+    pub fn gap_bytes(&self) -> u64 {
+        self.end - self.head() - self.bytes
+    }
+
+    #[inline]
+    pub fn push(&mut self, job: Job) {
+        self.bytes += job.header.footprint();
+        self.end = job.end();
+        self.list.push_back(job);
+    }
+
+    /// Notes that there is no job up to `end`.
+    pub fn skip_to(&mut self, end: u64) {
+        self.end = end;
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: u64) -> Option<&mut Job> {
+        let is_oldest = self.oldest()?.id == id;
+        let index = if is_oldest { 0 } else { self.list.partition_point(|job| job.id < id) };
+        self.list.get_mut(index).filter(|job| job.id == id && job.state != State::Done)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, id: u64) -> Option<Job> {
+        let entry = self.get_mut(id)?;
+        let job = *entry;
+        entry.state = State::Done;
+        self.bytes -= job.header.footprint();
+        while self.list.front().is_some_and(|job| job.state == State::Done) {
+            self.list.pop_front();
+        }
+        while self.list.back().is_some_and(|job| job.state == State::Done) {
+            self.list.pop_back();
+        }
+        Some(job)
+    }
+
+    /// Forgets the jobs for which `is_done` says so, and gives the rest.
+    pub fn sweep(&mut self, is_done: impl Fn(&Job) -> bool) -> &mut [Job] {
+        self.list.retain(|job| job.state != State::Done && !is_done(job));
+        self.bytes = self.list.iter().map(|job| job.header.footprint()).sum();
+        self.list.make_contiguous()
+    }
+}
