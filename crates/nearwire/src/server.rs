@@ -34,6 +34,7 @@ pub struct Server {
     pub(crate) watched: Watched<Flavour>,
     origin: Origin,
     address: Address,
+    is_closed: bool,
 }
 
 // Boxing the large variant would put a load on the path that is worth its size.
@@ -90,7 +91,7 @@ impl Server {
             false => Desk::open(&address).map(Flavour::Shm),
         };
         let desk = desk.map_err(|error| error.at(&address.text, "open"))?;
-        Ok(Self { watched: Watched::new(desk), origin: Origin::here(), address })
+        Ok(Self { watched: Watched::new(desk), origin: Origin::here(), address, is_closed: false })
     }
 
     /// The address that this end was opened with.
@@ -126,6 +127,26 @@ impl Server {
         descriptor.map_err(|error| error.at(&self.address.text, "descriptor"))
     }
 
+    /// Leaves, as dropping it does. It fails if a broker or NATS did not take an answer.
+    pub fn close(mut self) -> Result<()> {
+        self.leave().map_err(|error| error.at(&self.address.text, "close"))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        if !self.origin.is_here() || std::mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        let ahead = self.watched.ahead.take();
+        match &mut self.watched.end {
+            Flavour::Shm(desk) => {
+                drop(ahead);
+                desk.close();
+                Ok(())
+            }
+            Flavour::Remote(requests) => requests.close(),
+        }
+    }
+
     pub(crate) fn receive(
         &mut self,
         call: &'static str,
@@ -138,15 +159,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            match (self.watched.ahead.take(), &mut self.watched.end) {
-                (ahead, Flavour::Shm(desk)) => {
-                    drop(ahead);
-                    desk.close();
-                }
-                (_, Flavour::Remote(requests)) => requests.close(),
-            }
-        }
+        let _ = self.leave();
     }
 }
 

@@ -22,6 +22,16 @@ fn cluster(place: &Place) -> Vec<(Running, u16)> {
     nodes
 }
 
+/// The next message, which has the count of any `Lagged` before it.
+fn past_gap(subscriber: &mut Subscriber) -> nearwire::Message {
+    let (lagged, message) = match subscriber.recv_timeout(PATIENCE) {
+        Ok(message) => (0, message),
+        Err(error) => (error.missed().unwrap(), subscriber.recv_timeout(PATIENCE).unwrap()),
+    };
+    assert_eq!(lagged, message.missed());
+    message
+}
+
 #[test]
 fn a_topic_goes_on_when_a_node_is_killed_and_counts_what_it_missed() {
     for (publisher_on, subscriber_on) in [(1, 0), (0, 1)] {
@@ -46,7 +56,7 @@ fn a_topic_goes_on_when_a_node_is_killed_and_counts_what_it_missed() {
         });
         let (mut next, mut gaps) = (0, 0);
         for count in 0..4000 {
-            let message = subscriber.recv_timeout(PATIENCE).unwrap();
+            let message = past_gap(&mut subscriber);
             let number = u64::from_be_bytes(message[..].try_into().unwrap());
             // What the dead node had passed on can come after what the publisher has sent since.
             if number < next && publisher_on == 0 {
@@ -63,7 +73,7 @@ fn a_topic_goes_on_when_a_node_is_killed_and_counts_what_it_missed() {
             }
             // What it had received by then says nothing of the new connection.
             if count == 3999 && gaps == 0 && subscriber_on == 0 {
-                while subscriber.recv_timeout(PATIENCE).unwrap().missed() == 0 {}
+                while past_gap(&mut subscriber).missed() == 0 {}
             }
         }
         drop(stop);

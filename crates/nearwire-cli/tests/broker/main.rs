@@ -7,6 +7,7 @@ mod nats;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;
+mod topics;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

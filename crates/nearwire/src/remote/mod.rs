@@ -2,6 +2,7 @@
 
 mod caller;
 mod frames;
+mod linger;
 mod nats;
 mod place;
 mod slip;
@@ -26,8 +27,9 @@ pub trait Requests: Send + Sync {
     /// As for [`Fetch::arm`](crate::waiting::Fetch::arm).
     fn arm(&mut self) -> Option<Nap<'_>>;
 
-    /// Leaves cleanly. Only the process that owns the end calls this.
-    fn close(&mut self) {}
+    /// Leaves cleanly, and fails if an answer could not be delivered. Only the process that owns
+    /// the end calls this, and only once.
+    fn close(&mut self) -> Result<()>;
 }
 
 pub fn serve(address: &Address) -> Result<Box<dyn Requests>> {

@@ -8,14 +8,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::tls::Session;
-use crate::sys::fd;
 use crate::sys::fork::Origin;
-use crate::sys::poller::poll_one;
+use crate::sys::poller::{poll, poll_one};
+use crate::sys::{fd, socket};
 use crate::{Error, ErrorKind};
 
 /// How much is encrypted ahead of the socket.
@@ -33,6 +33,8 @@ struct State {
     /// As it goes on the wire, with how much of it has gone.
     out: Vec<u8>,
     sent: usize,
+    /// All that the kernel has ever been given.
+    written: u64,
     /// With a buffer for its records.
     tls: Option<(Session, Vec<u8>)>,
 }
@@ -119,7 +121,7 @@ impl Socket {
                 SEND,
             ) {
                 Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-                sent => Ok(sent?),
+                sent => Ok(sent.inspect(|&len| state.written += len as u64)?),
             };
         };
         let plain = window(parts, skip, AHEAD);
@@ -129,7 +131,7 @@ impl Socket {
 
     /// Takes all of `parts` after their first `skip` bytes, for later flushes.
     pub fn queue(&self, parts: [&[u8]; 3], skip: usize) {
-        let (State { tls, out, sent }, rest) =
+        let (State { tls, out, sent, .. }, rest) =
             (&mut *self.state(), window(parts, skip, usize::MAX));
         if *sent > out.len() / 2 {
             out.drain(..std::mem::take(sent));
@@ -150,6 +152,18 @@ impl Socket {
         state.out.len() - state.sent
     }
 
+    /// How many bytes this socket has taken, since it was made.
+    pub fn taken(&self) -> u64 {
+        let state = self.state();
+        state.written + (state.out.len() - state.sent) as u64
+    }
+
+    /// How many of those have reached the peer's machine.
+    pub fn delivered(&self) -> u64 {
+        let state = self.state();
+        state.written.saturating_sub(socket::queued(&self.fd).unwrap_or(0) as u64)
+    }
+
     /// Waits for something to read if it `reads`, and for room if it `writes` or has bytes unsent.
     pub fn wait(&self, reads: bool, writes: bool, timeout: Option<Duration>) {
         let mut flags = PollFlags::empty();
@@ -158,17 +172,25 @@ impl Socket {
         let _ = poll_one(&self.fd, flags, timeout);
     }
 
+    /// Whether the connection was reset, or has failed.
+    pub fn has_ended(&self) -> bool {
+        let mut fds = [PollFd::new(&self.fd, PollFlags::empty())];
+        poll(&mut fds, Some(Duration::ZERO)).is_ok() && !fds[0].revents().is_empty()
+    }
+
     /// Ends the connection for every thread and process that has it.
     pub fn shut_down(&self) {
         let _ = net::shutdown(&self.fd, net::Shutdown::Both);
     }
 
-    fn push(&self, State { out, sent, .. }: &mut State) -> io::Result<bool> {
+    fn push(&self, State { out, sent, written, .. }: &mut State) -> io::Result<bool> {
         while *sent < out.len() {
-            match net::send(&self.fd, &out[*sent..], SEND) {
+            let count = match net::send(&self.fd, &out[*sent..], SEND) {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-                count => *sent += count?,
-            }
+                count => count?,
+            };
+            *sent += count;
+            *written += count as u64;
         }
         *sent = 0;
         out.clear();

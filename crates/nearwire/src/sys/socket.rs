@@ -159,10 +159,15 @@ pub fn peek(socket: impl AsFd, bytes: &mut [u8]) -> Result<(usize, Vec<OwnedFd>)
 
 /// Whether the peer has yet to read something that was sent on `socket`.
 pub fn has_unread(socket: impl AsFd) -> Result<bool, Errno> {
+    Ok(queued(socket)? > 0)
+}
+
+/// How much of what was sent the kernel still holds.
+pub fn queued(socket: impl AsFd) -> Result<usize, Errno> {
     // SAFETY: SIOCOUTQ, which shares its number with TIOCOUTQ, writes one int.
     let queued =
         unsafe { ioctl(socket, Getter::<{ libc::TIOCOUTQ as Opcode }, libc::c_int>::new()) };
-    Ok(queued? > 0)
+    Ok(queued? as usize)
 }
 
 /// Whether a record socket's peer has stopped reading.

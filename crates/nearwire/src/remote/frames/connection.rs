@@ -10,7 +10,8 @@ use nearwire_wire::work::{self, CREDENTIALS, ERROR};
 
 use super::link::{Reader, Writer};
 use crate::connection::handles;
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, until_drained};
+use crate::remote::linger::linger;
 use crate::remote::place::{Credentials, Place, decode};
 use crate::remote::socket::{Socket, lost};
 use crate::remote::tls::Trust;
@@ -187,6 +188,22 @@ impl Connection {
         };
         self.hang_up();
         Err(error)
+    }
+
+    /// Waits until the broker's machine has all that was sent. A connection that is lost is no
+    /// error, since the broker then gives the job to another worker.
+    pub fn settle(&self) -> Result<()> {
+        let State::Open(Writer::Stream(socket), _) = &self.state else { return Ok(()) };
+        // What a Unix socket has taken is with the peer already. A TCP socket would drop it, if a
+        // request that came before the close made that a reset.
+        let is_tcp = self.address.scheme() == Scheme::Tcp;
+        linger(socket, |deadline| {
+            until_drained(deadline, || {
+                let Ok(is_flushed) = socket.flush() else { return Ok(true) };
+                let is_on_its_way = is_tcp && socket.delivered() < socket.taken();
+                Ok((is_flushed && !is_on_its_way) || socket.has_ended())
+            })
+        })
     }
 
     pub fn hang_up(&mut self) {

@@ -160,4 +160,8 @@ impl Requests for Worker {
     fn arm(&mut self) -> Option<Nap<'_>> {
         self.0.arm(true)
     }
+
+    fn close(&mut self) -> Result<()> {
+        self.0.settle()
+    }
 }

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use nearwire_wire::nats::Message;
 
 use super::pump::Pump;
-use crate::deadline::{Deadline, LINGER};
+use crate::deadline::Deadline;
 use crate::end::Limit;
 use crate::error::Doing;
+use crate::remote::linger::linger;
 use crate::remote::place::Place;
 use crate::remote::socket::Socket;
 use crate::sys::fork::Origin;
@@ -22,6 +23,9 @@ const MOST_UNSENT: usize = 1 << 20;
 
 /// What a kind of handle does with messages. It runs on the pump's thread.
 pub trait Role: Send + 'static {
+    /// Whether a drop waits for the server to have what was sent.
+    const LINGERS: bool = false;
+
     /// What it appends to `answers` is sent.
     fn take(&mut self, sid: &[u8], message: Message<'_>, answers: &mut Vec<u8>);
 
@@ -34,11 +38,6 @@ pub trait Role: Send + 'static {
     }
 
     fn connection_lost(&mut self) {}
-
-    /// Whether a drop waits for the server to have what was sent.
-    fn lingers(&self) -> bool {
-        false
-    }
 
     /// Whether its handle is told when no server has been found for `connect_timeout`.
     fn minds_absence(&self) -> bool {
@@ -62,7 +61,12 @@ pub struct State<R> {
     pub last_failure: Option<Error>,
     pub is_closed: bool,
     is_armed: bool,
-    has_sent: bool,
+    /// The ping whose answer confirms all that was sent on this connection.
+    confirming_ping: u64,
+    /// Whether a connection was lost before it had confirmed all.
+    pub has_lost_unconfirmed: bool,
+    /// Whether a close has waited for the server in vain.
+    has_given_up: bool,
 }
 
 pub struct Shared<R> {
@@ -84,6 +88,22 @@ pub struct Connection<R: Role> {
 
 pub fn ring(eventfd: &OwnedFd) {
     let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+}
+
+impl<R: Role> State<R> {
+    /// Whether something was sent that the server has not confirmed.
+    pub fn is_unsettled(&self) -> bool {
+        self.pongs < self.confirming_ping
+    }
+
+    pub fn lose_connection(&mut self, failure: Option<Error>) {
+        self.has_lost_unconfirmed |= self.is_unsettled();
+        self.confirming_ping = 0;
+        (self.socket, self.last_failure) = (None, failure);
+        self.losses += 1;
+        self.lost_at = Instant::now();
+        self.role.connection_lost();
+    }
 }
 
 impl<R: Role> Shared<R> {
@@ -125,7 +145,9 @@ impl<R: Role> Connection<R> {
             last_failure: None,
             is_closed: false,
             is_armed: false,
-            has_sent: false,
+            confirming_ping: 0,
+            has_lost_unconfirmed: false,
+            has_given_up: false,
         };
         let (state, changed) = (Mutex::new(state), Condvar::new());
         let shared = Arc::new(Shared {
@@ -229,7 +251,7 @@ impl<R: Role> Connection<R> {
         if !was_behind && socket.unsent() > 0 {
             ring(&self.shared.nudge);
         }
-        state.has_sent = true;
+        state.confirming_ping = state.pings + 1;
         true
     }
 
@@ -239,7 +261,7 @@ impl<R: Role> Connection<R> {
         if !self.write(state, [b"PING\r\n", &[], &[]]) {
             return (state.losses, u64::MAX);
         }
-        (state.pings, state.has_sent) = (state.pings + 1, false);
+        state.pings += 1;
         (state.losses, state.pings)
     }
 
@@ -250,6 +272,21 @@ impl<R: Role> Connection<R> {
             false => Some(false),
         })
     }
+
+    /// Waits until the server has all that was sent, for as long as it makes progress. False if
+    /// there is no connection, or it is lost first.
+    pub fn settle(&self) -> Result<bool> {
+        let ping = self.ping();
+        let state = self.shared.lock();
+        let Some(socket) = state.socket.clone() else { return Ok(false) };
+        if state.has_given_up {
+            return Ok(false);
+        }
+        drop(state);
+        let settled = linger(&socket, |deadline| self.confirm(ping, deadline));
+        self.shared.lock().has_given_up = settled.as_ref().is_err_and(Error::is_wait);
+        settled
+    }
 }
 
 impl<R: Role> Drop for Connection<R> {
@@ -258,11 +295,8 @@ impl<R: Role> Drop for Connection<R> {
         if !self.origin.is_here() {
             return;
         }
-        let is_owed = |state: Guard<'_, R>| {
-            state.role.lingers() && (state.has_sent || state.pongs < state.pings)
-        };
-        if is_owed(self.shared.lock()) {
-            let _ = self.confirm(self.ping(), &mut Deadline::In(LINGER));
+        if R::LINGERS && self.shared.lock().is_unsettled() {
+            let _ = self.settle();
         }
         let mut state = self.shared.lock();
         state.is_closed = true;

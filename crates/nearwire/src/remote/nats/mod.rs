@@ -1,16 +1,19 @@
 //! Topics and services on NATS. Each handle has a connection, and a thread that looks after it.
 
 mod connection;
+mod publisher;
 mod pump;
 mod service;
-mod topic;
+mod stamp;
+mod subscriber;
 
 use std::hash::{BuildHasher, RandomState};
 
 use nearwire_wire::nats::{is_literal, is_pattern};
 
+pub use self::publisher::Feed;
 pub use self::service::{Calls, Service};
-pub use self::topic::{Feed, Listening};
+pub use self::subscriber::Listening;
 
 use super::place::Place;
 use crate::{Address, Error, ErrorKind, Result};

@@ -86,9 +86,7 @@ impl<R: Role> Pump<R> {
             let failure = self.serve(&mut current).err();
             current.socket.shut_down();
             let mut state = self.shared.lock();
-            (state.socket, state.losses, state.last_failure) = (None, state.losses + 1, failure);
-            state.lost_at = Instant::now();
-            state.role.connection_lost();
+            state.lose_connection(failure);
             self.shared.announce(state);
             session = self.again();
         }
@@ -231,16 +229,24 @@ impl<R: Role> Pump<R> {
     /// Returns when the handle has gone, and fails when the connection has.
     fn serve(&mut self, session: &mut Session) -> Result<()> {
         let (mut due, mut has_pinged) = (Instant::now() + SILENCE, false);
+        // The bytes that were ahead of the ping and not delivered, at the last look.
+        let mut ahead = 0..0;
         loop {
             let mut state = self.shared.lock();
             let is_full = state.role.is_full();
             if state.is_closed {
                 return Ok(());
             }
-            if Instant::now() >= due {
-                if has_pinged {
+            let is_due = Instant::now() >= due;
+            if is_due && has_pinged {
+                // A server that still takes what was sent before the ping cannot have answered.
+                let delivered = session.socket.delivered();
+                if ahead.is_empty() || delivered <= ahead.start {
                     return Err(Error::new(ErrorKind::PeerLost, "the server stopped answering"));
                 }
+                (due, ahead.start) = (Instant::now() + SILENCE, delivered);
+            } else if is_due {
+                ahead = session.socket.delivered()..session.socket.taken();
                 // While nothing is read, the server's pings are answered unseen.
                 session
                     .socket

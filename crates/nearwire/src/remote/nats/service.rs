@@ -8,7 +8,7 @@ use nearwire_wire::nats::{self, ERROR_HEADER, error_headers, is_literal};
 
 use super::connection::{Connection, Role};
 use super::{MOST_HELD, place, unique};
-use crate::deadline::{Deadline, LINGER};
+use crate::deadline::Deadline;
 use crate::end::Limit;
 use crate::message::Slots;
 use crate::remote::caller::{Book, Line, rejection};
@@ -33,6 +33,9 @@ impl Desk {
 }
 
 impl Role for Desk {
+    // A request may outlive its server, and be answered after the close.
+    const LINGERS: bool = true;
+
     fn take(&mut self, _: &[u8], request: nats::Message<'_>, answers: &mut Vec<u8>) {
         if self.0.len() < MOST_HELD[1] && self.1 < MOST_HELD[0] {
             self.1 += request.payload.len();
@@ -47,10 +50,6 @@ impl Role for Desk {
 
     fn is_ready(&self) -> bool {
         !self.0.is_empty()
-    }
-
-    fn lingers(&self) -> bool {
-        true
     }
 }
 
@@ -107,16 +106,25 @@ impl Requests for Service {
     }
 
     /// The requests that it has not taken fail at once, instead of at their clients' timeouts.
-    fn close(&mut self) {
-        let mut state = self.connection.shared.lock();
+    fn close(&mut self) -> Result<()> {
+        let connection = &self.connection;
+        let mut state = connection.shared.lock();
+        let owes_answers = state.is_unsettled();
         state.subscriptions.clear();
-        self.connection.write(&mut state, [b"UNSUB 1\r\n", &[], &[]]);
+        connection.write(&mut state, [b"UNSUB 1\r\n", &[], &[]]);
         drop(state);
-        if let Ok(true) = self.connection.confirm(self.connection.ping(), &mut Deadline::In(LINGER))
-        {
-            let untaken = std::mem::take(&mut self.connection.shared.lock().role);
-            untaken.0.into_iter().for_each(|(_, reply)| drop(self.slip(reply)));
+        match connection.settle() {
+            Ok(true) => {}
+            _ if !owes_answers => return Ok(()),
+            Ok(false) => {
+                let cause = "the NATS server was lost, and perhaps answers with it";
+                return Err(Error::new(ErrorKind::PeerLost, cause).remedy("their calls time out"));
+            }
+            Err(error) => return Err(error),
         }
+        let untaken = std::mem::take(&mut connection.shared.lock().role);
+        untaken.0.into_iter().for_each(|(_, reply)| drop(self.slip(reply)));
+        Ok(())
     }
 }
 
