@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use nearwire::{Address, Client};
 use nearwire_wire::units::parse_duration;
 
-use crate::OUTPUT;
-use crate::input::read_all;
+use crate::input::{Limit, read_all};
+use crate::{OUTPUT, stop};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,12 +28,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    stop::end_at_once();
     let address = Address::parse(&args.address)?;
     let request = match &args.message {
         Some(message) => message.as_bytes().to_vec(),
-        None => {
-            read_all(io::stdin(), address.message_limit()).context("cannot send standard input")?
-        }
+        None => read_all(io::stdin(), Limit::of(&address)).context("cannot send standard input")?,
     };
     let start = Instant::now();
     let patient =

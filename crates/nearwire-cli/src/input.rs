@@ -2,15 +2,23 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, Read};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nearwire::Address;
 use nearwire_wire::units::format_size;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::stop;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+/// The size of a read.
+pub const CHUNK: usize = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Messages {
@@ -22,70 +30,159 @@ pub struct Messages {
     file: Option<PathBuf>,
 }
 
-/// Messages whose file has been read.
+/// Messages whose file is open.
 pub struct Input<'a> {
     arguments: &'a [OsString],
-    file: Option<Vec<u8>>,
-    limit: usize,
+    file: Option<(&'a Path, File)>,
+}
+
+/// The longest message.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    bytes: usize,
+    /// What sets it, in the words of an error.
+    source: &'static str,
+}
+
+impl Limit {
+    pub fn of(address: &Address) -> Self {
+        Self { bytes: address.message_limit(), source: "?max_message" }
+    }
+
+    /// An open end may take less than its address allows.
+    pub fn at_most(self, bytes: usize) -> Self {
+        if bytes < self.bytes {
+            Self { bytes, source: "all that this channel takes" }
+        } else {
+            self
+        }
+    }
+
+    fn check(self, len: u64) -> Result<()> {
+        ensure!(len <= self.bytes as u64, "it is over {self}");
+        Ok(())
+    }
+
+    /// Adds to a message that is being gathered, unless it would pass the limit.
+    pub fn append(self, message: &mut Vec<u8>, more: &[u8]) -> Result<()> {
+        self.append_with_slack(message, more, 0)
+    }
+
+    /// `slack` more bytes are allowed, which are to be stripped.
+    fn append_with_slack(self, message: &mut Vec<u8>, more: &[u8], slack: usize) -> Result<()> {
+        let len = message.len() + more.len();
+        self.check(len.saturating_sub(slack) as u64)?;
+        if len > message.capacity() {
+            let doubled = (2 * message.capacity()).clamp(len, self.bytes + slack);
+            // Near a cap on memory there may be room for the message, and not for twice as much.
+            message
+                .try_reserve_exact(doubled - message.len())
+                .or_else(|_| message.try_reserve_exact(more.len()))
+                .map_err(|_| anyhow!("memory ran out after {len} bytes, short of {self}"))?;
+        }
+        message.extend_from_slice(more);
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for Limit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the limit of {} ({})", format_size(self.bytes), self.source)
+    }
 }
 
 impl Messages {
-    pub fn prepare(&self, address: &Address) -> Result<Input<'_>> {
-        let limit = address.message_limit();
-        let read = |path| read_file(path, limit).with_context(|| format!("cannot send {path:?}"));
-        Ok(Input {
-            arguments: &self.messages,
-            file: self.file.as_deref().map(read).transpose()?,
-            limit,
-        })
+    /// Finds a mistake in `--file` before an end is opened, whose failure would end its receiver.
+    pub fn prepare(&self, limit: Limit) -> Result<Input<'_>> {
+        let open = |path| open(path, limit).with_context(|| format!("cannot send {path:?}"));
+        let path = self.file.as_deref();
+        Ok(Input { arguments: &self.messages, file: path.zip(path.map(open).transpose()?) })
     }
 }
 
 impl Input<'_> {
-    pub fn each(&self, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    /// Fails at a [stop].
+    pub fn each(&self, limit: Limit, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let mut send = |message: &[u8]| stop::check().and_then(|()| send(message));
         if self.arguments.is_empty() && self.file.is_none() {
-            return each_line(self.limit, send);
+            return each_line(limit, send);
         }
+        let read = |(path, file): &(&Path, File)| {
+            read_all(file, limit).with_context(|| format!("cannot send {path:?}"))
+        };
+        let contents = self.file.as_ref().map(read).transpose()?;
         let arguments = self.arguments.iter().map(|message| message.as_bytes());
-        arguments.chain(self.file.as_deref()).try_for_each(&mut send)
+        arguments.chain(contents.as_deref()).try_for_each(&mut send)
     }
 }
 
-fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let file = File::open(path)?;
-    ensure!(file.metadata()?.len() <= limit as u64, over(limit));
-    read_all(file, limit)
+fn open(path: &Path, limit: Limit) -> Result<File> {
+    // Opening a named pipe waits for its writer, and the standard library would outwait a signal.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let file = File::from(stop::during_syscall(|| rustix::fs::open(path, flags, Mode::empty()))?);
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "it is a directory");
+    limit.check(metadata.len())?;
+    Ok(file)
 }
 
-pub fn read_all(from: impl Read, limit: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    from.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= limit, over(limit));
-    Ok(bytes)
+/// Waits for the next bytes. There are none at the end.
+fn read<'a>(from: BorrowedFd<'_>, chunk: &'a mut [u8]) -> Result<&'a [u8]> {
+    let len = stop::during_syscall(|| {
+        loop {
+            match rustix::io::read(from, &mut *chunk) {
+                // Another program that shares the descriptor has made it non-blocking.
+                Err(Errno::AGAIN) => poll(&mut [PollFd::new(&from, PollFlags::IN)], None)?,
+                result => return result,
+            };
+        }
+    })?;
+    // Ctrl-C also ends the program that writes to a pipe, which must not pass for the input's end.
+    stop::check()?;
+    Ok(&chunk[..len])
 }
 
-fn over(limit: usize) -> String {
-    format!("it is over the limit of {} (?max_message)", format_size(limit))
+pub fn read_all(from: impl AsFd, limit: Limit) -> Result<Vec<u8>> {
+    let (mut chunk, mut all) = (vec![0; CHUNK], Vec::new());
+    loop {
+        match read(from.as_fd(), &mut chunk)? {
+            [] => return Ok(all),
+            more => limit.append(&mut all, more)?,
+        }
+    }
 }
 
-fn each_line(limit: usize, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let (mut input, mut buffer) = (io::stdin().lock(), Vec::new());
-    for number in 1u64.. {
-        buffer.clear();
-        // One byte more than a mark, the longest message and CRLF.
-        let mut line = input.by_ref().take(limit as u64 + 6);
-        line.read_until(b'\n', &mut buffer).context("cannot read standard input")?;
-        let line = buffer.strip_prefix(BYTE_ORDER_MARK).filter(|_| number == 1).unwrap_or(&buffer);
+fn each_line(limit: Limit, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let (stdin, mut chunk) = (io::stdin(), vec![0; CHUNK]);
+    // The part of a line that has come so far.
+    let mut begun = Vec::new();
+    let mut number = 1u64;
+    let slack = BYTE_ORDER_MARK.len() + b"\r\n".len();
+    let refusal = |number| format!("cannot send line {number}");
+    let mut send_line = |line: &[u8], number| {
+        let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| number == 1).unwrap_or(line);
         if line.is_empty() {
-            break;
+            return Ok(());
         }
         let line = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line);
-        ensure!(
-            line.len() <= limit,
-            "line {number} is over the limit of {} (?max_message)",
-            format_size(limit)
-        );
-        send(line)?;
+        limit.check(line.len() as u64).with_context(|| refusal(number))?;
+        send(line)
+    };
+    loop {
+        let mut rest = read(stdin.as_fd(), &mut chunk).context("cannot read standard input")?;
+        if rest.is_empty() {
+            return send_line(&begun, number);
+        }
+        while !rest.is_empty() {
+            let end = memchr::memchr(b'\n', rest);
+            let piece;
+            (piece, rest) = rest.split_at(end.map_or(rest.len(), |end| end + 1));
+            limit.append_with_slack(&mut begun, piece, slack).with_context(|| refusal(number))?;
+            if end.is_some() {
+                send_line(&begun, number)?;
+                begun.clear();
+                number += 1;
+            }
+        }
     }
-    Ok(())
 }

@@ -9,7 +9,7 @@ use nearwire_bench::table;
 use nearwire_wire::units::format_count;
 use serde_json::json;
 
-use crate::OUTPUT;
+use crate::{OUTPUT, stop};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -27,6 +27,7 @@ pub struct Args {
 type Rates = [Option<f64>; 2];
 
 pub fn run(args: &Args) -> Result<()> {
+    stop::end_at_once();
     let (mut before, mut then) = (Vec::new(), Instant::now());
     let redraws = args.watch && !args.json && io::stdout().is_terminal();
     loop {

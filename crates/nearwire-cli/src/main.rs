@@ -4,12 +4,17 @@ mod bench;
 mod broker;
 mod call;
 mod input;
+mod intake;
+mod job;
 mod ls;
+mod output;
 mod recv;
 mod reply;
 mod send;
 mod serve;
+mod shortage;
 mod signals;
+mod stop;
 mod topic;
 
 use std::io::{self, Write};
@@ -73,12 +78,16 @@ impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
-    // Whoever read the output has seen enough, as in `nearwire recv … | head -1`.
-    if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
+    // Whoever read the output has seen enough, as in `nearwire sub … | head -1`.
+    let is_quiet = output::is_reader_gone(&error);
+    if !is_quiet && !error.is::<stop::Stopped>() {
+        complain(format_args!("{error:#}"));
     }
-    complain(format_args!("{error:#}"));
+    if stop::is_requested() {
+        stop::obey();
+    }
     match error.downcast_ref().map(nearwire::Error::kind) {
+        _ if is_quiet => ExitCode::SUCCESS,
         Some(ErrorKind::InvalidAddress) => ExitCode::from(2),
         _ if error.is::<Usage>() => ExitCode::from(2),
         _ => ExitCode::FAILURE,

@@ -1,13 +1,14 @@
 //! `nearwire recv`.
 
-use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use nearwire::{ErrorKind, Receiver, Scheme};
+use anyhow::{Result, anyhow, ensure};
+use nearwire::{Error, ErrorKind, Message, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
 
-use crate::OUTPUT;
+use crate::intake::{Event, Intake};
+use crate::output::{Output, is_reader_gone};
+use crate::{complain, stop};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,56 +29,131 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut rx = Receiver::open(&args.address)?;
-    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let can = rx.address().scheme().capabilities();
-    let (mut received, mut failures) = (0, 0);
-    while args.count != Some(received) {
-        let message = match rx.try_recv().transpose() {
-            Some(message) => message,
-            None => {
-                out.flush().context(OUTPUT)?;
-                rx.recv_timeout(args.timeout.unwrap_or(Duration::MAX))
-            }
-        };
-        let error = match message {
-            Ok(message) => {
-                let end: &[u8] = if args.raw { b"" } else { b"\n" };
-                let written = out.write_all(&message).and_then(|()| out.write_all(end));
-                if let Err(error) =
-                    written.and_then(|()| if can.persistent { out.flush() } else { Ok(()) })
-                {
-                    // A file keeps a message that is never dropped for the next receiver.
-                    std::mem::forget(message);
-                    return Err(error).context(OUTPUT);
+    stop::catch();
+    let rx = stop::during(|| Receiver::open(&args.address))?;
+    let (address, scheme) = (rx.address().redacted(), rx.address().scheme());
+    let mut out = Output::new(args.raw);
+    let intake = Intake::new(args.timeout);
+    let mut session = Session { args, rx, intake, printed: 0, has_lost: false, last_damage: None };
+    let printed = session.print_all(&mut out);
+    // Printing the rest can take long, and senders must not be let in meanwhile.
+    let closed = session.rx.close().map_err(anyhow::Error::from);
+    let will_succeed = printed.is_ok() && closed.is_ok() && !stop::is_requested();
+    let flushed = if will_succeed { out.finish() } else { out.flush() };
+
+    let printed = match printed.and(flushed) {
+        Err(error) if is_reader_gone(&error) && scheme == Scheme::File => Ok(()),
+        Err(error) if is_reader_gone(&error) => {
+            Err(anyhow!("{address}: the reader of standard output went before it had read all"))
+        }
+        printed => printed,
+    };
+    if let (Err(first), Err(_)) = (&printed, &closed) {
+        complain(format_args!("{first:#}"));
+    }
+    closed.and(printed)?;
+    ensure!(!session.has_lost, "{address}: not every message arrived");
+    stop::check()
+}
+
+struct Session<'a> {
+    args: &'a Args,
+    rx: Receiver,
+    intake: Intake,
+    printed: u64,
+    has_lost: bool,
+    /// What a file's last `Corrupt` error said, if no message has come since.
+    last_damage: Option<String>,
+}
+
+impl Session<'_> {
+    fn print_all(&mut self, out: &mut Output) -> Result<()> {
+        let is_queue = self.rx.address().scheme().capabilities().persistent;
+        if !out.has_reader() {
+            return Ok(());
+        }
+        while self.args.count != Some(self.printed) {
+            let taken = self.intake.take(&mut self.rx, out)?;
+            match taken.unwrap_or_else(|| self.intake.wait(&mut self.rx, out)) {
+                Event::Message(job) if is_queue => self.hand_over(&job, out)?,
+                Event::Message(message) => out.print(&message)?,
+                Event::Error(error) if error.kind() == ErrorKind::Closed => {
+                    if self.outlasts_close(error)? {
+                        continue;
+                    }
+                    break;
                 }
-                received += 1;
-                continue;
+                Event::Error(error) => {
+                    self.outlast(error)?;
+                    continue;
+                }
+                Event::Unwanted => break,
             }
-            Err(error) => error,
-        };
-        out.flush().context(OUTPUT)?;
-        match error.kind() {
-            ErrorKind::Closed if !can.tells_close => return Err(error.into()),
-            ErrorKind::Closed if args.follow || args.count.is_some() => {}
-            ErrorKind::Closed => break,
-            // One sender's trouble is no reason to drop what the others sent. A file's would
-            // only come again.
+            self.printed += 1;
+        }
+        Ok(())
+    }
+
+    /// A queue keeps what is not taken, so the next job is taken only when this one has arrived.
+    fn hand_over(&mut self, job: &Message, out: &mut Output) -> Result<()> {
+        self.last_damage = None;
+        match out.hand_over(job) {
+            Ok(()) => Ok(job.ack()?),
+            Err(error) => {
+                job.nack()?;
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether to wait for new senders.
+    fn outlasts_close(&self, closed: Error) -> Result<bool> {
+        let address = self.rx.address();
+        if !address.scheme().capabilities().tells_close {
+            return Err(closed.into());
+        }
+        match self.args.count {
+            _ if self.args.follow => Ok(true),
+            Some(count) if address.expected_senders().is_some() => Err(anyhow!(
+                "{}: its senders have gone after {} of {count} messages",
+                address.redacted(),
+                self.printed
+            )),
+            count => Ok(count.is_some()),
+        }
+    }
+
+    /// Fails unless more messages can come. One sender's trouble is no reason to drop the others'.
+    fn outlast(&mut self, error: Error) -> Result<()> {
+        let address = self.rx.address();
+        let expects_more =
+            self.args.follow || self.rx.senders() > 0 || address.expected_senders().is_some();
+        let goes_on = match error.kind() {
+            // A damaged record is reported once, and damage to the whole file at every call.
+            ErrorKind::Corrupt if address.scheme() == Scheme::File => {
+                let damage = Some(error.to_string());
+                std::mem::replace(&mut self.last_damage, damage.clone()) != damage
+            }
+            _ if address.scheme() == Scheme::File => false,
+            ErrorKind::Exhausted => {
+                // Senders that are connected give descriptors back when they leave.
+                let lacks_descriptors = error.raw_os_error() == Some(libc::EMFILE);
+                if self.args.follow || (lacks_descriptors && self.rx.senders() > 0) {
+                    return self.intake.endure(error);
+                }
+                false
+            }
             ErrorKind::PeerLost
             | ErrorKind::Corrupt
             | ErrorKind::Incompatible
-            | ErrorKind::TooLarge
-                if (args.follow || rx.senders() > 0) && rx.address().scheme() != Scheme::File =>
-            {
-                crate::complain(error);
-                failures += 1;
-            }
-            _ => return Err(error.into()),
+            | ErrorKind::TooLarge => expects_more,
+            _ => false,
+        };
+        if !goes_on {
+            return Err(error.into());
         }
+        complain(error);
+        self.has_lost = true;
+        Ok(())
     }
-    out.flush().context(OUTPUT)?;
-    if failures > 0 {
-        bail!("{}: not every sender's messages arrived", rx.address());
-    }
-    Ok(())
 }

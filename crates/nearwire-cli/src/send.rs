@@ -3,7 +3,8 @@
 use anyhow::Result;
 use nearwire::{Address, Sender};
 
-use crate::input::Messages;
+use crate::input::{Input, Limit, Messages};
+use crate::stop;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,11 +15,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    stop::catch();
     let address = Address::parse(&args.address)?;
-    // Read before opening: a sender that comes and goes ends `nearwire recv`.
-    let input = args.messages.prepare(&address)?;
-    let mut tx = Sender::open(&address)?;
-    input.each(|message| Ok(tx.send(message)?))?;
+    let input = args.messages.prepare(Limit::of(&address))?;
+    let mut tx = stop::during(|| Sender::open(&address))?;
+    match deliver(&mut tx, &input) {
+        Ok(()) => Ok(tx.close()?),
+        Err(error) => {
+            tx.abort();
+            Err(error)
+        }
+    }
+}
+
+fn deliver(tx: &mut Sender, input: &Input<'_>) -> Result<()> {
+    let limit = Limit::of(tx.address()).at_most(tx.max_message());
+    input.each(limit, |message| stop::during(|| tx.send(message)))?;
     // A queue keeps its messages for a receiver that may come much later.
-    Ok(if address.scheme().capabilities().persistent { tx.flush() } else { tx.drain() }?)
+    let is_queue = tx.address().scheme().capabilities().persistent;
+    stop::during(|| if is_queue { tx.flush() } else { tx.drain() })?;
+    stop::check()
 }

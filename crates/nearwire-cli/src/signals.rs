@@ -1,4 +1,4 @@
-//! SIGTERM and Ctrl-C, for the commands that stop gracefully.
+//! SIGTERM and Ctrl-C, for the servers, which another thread can tell to stop.
 
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};

@@ -1,14 +1,15 @@
 //! `nearwire sub` and `nearwire pub`.
 
-use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nearwire::{Address, ErrorKind, Publisher, Subscriber};
 use nearwire_wire::units::{format_count, parse_duration};
 
-use crate::input::Messages;
-use crate::{OUTPUT, complain};
+use crate::input::{Input, Limit, Messages};
+use crate::intake::{Event, Intake};
+use crate::output::Output;
+use crate::{complain, stop};
 
 /// A subscriber that keeps missing messages says so this often.
 const REPORT_EVERY: Duration = Duration::from_secs(1);
@@ -40,45 +41,53 @@ pub struct Pub {
 }
 
 pub fn subscribe(args: &Sub) -> Result<()> {
-    let mut subscriber = Subscriber::open(&args.address)?;
-    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let (mut received, mut losses) = (0, Losses::default());
-    while args.count != Some(received) {
-        let message = match subscriber.try_recv().transpose() {
-            Some(message) => message,
+    stop::catch();
+    let mut subscriber = stop::during(|| Subscriber::open(&args.address))?;
+    let (mut out, mut losses) = (Output::new(args.raw), Losses::default());
+    let printed = print_all(args, &mut subscriber, &mut out, &mut losses);
+    losses.report(&subscriber);
+    drop(subscriber);
+    printed.and(out.flush()).and(stop::check())
+}
+
+fn print_all(
+    args: &Sub,
+    subscriber: &mut Subscriber,
+    out: &mut Output,
+    losses: &mut Losses,
+) -> Result<()> {
+    let (mut intake, mut printed) = (Intake::new(args.timeout), 0);
+    while args.count != Some(printed) {
+        let event = match intake.take(subscriber, out)? {
+            Some(event) => event,
             None => {
-                out.flush().context(OUTPUT)?;
-                losses.report(&subscriber);
-                subscriber.recv_timeout(args.timeout.unwrap_or(Duration::MAX))
+                losses.report(subscriber);
+                intake.wait(subscriber, out)
             }
         };
-        match message {
-            Ok(message) => {
-                if message.missed() > 0
-                    && losses.last.is_none_or(|last| last.elapsed() > REPORT_EVERY)
-                {
-                    losses.report(&subscriber);
+        match event {
+            Event::Message(message) => {
+                if message.missed() > 0 {
+                    losses.report_if_due(subscriber);
                 }
-                let end: &[u8] = if args.raw { b"" } else { b"\n" };
-                out.write_all(&message).and_then(|()| out.write_all(end)).context(OUTPUT)?;
-                received += 1;
+                out.print(&message)?;
+                printed += 1;
             }
-            Err(error) => {
-                out.flush().context(OUTPUT)?;
-                match error.kind() {
-                    ErrorKind::Closed => {}
-                    // A topic outlives its publishers.
-                    ErrorKind::PeerLost
-                    | ErrorKind::Corrupt
-                    | ErrorKind::Incompatible
-                    | ErrorKind::TooLarge => complain(error),
-                    _ => return Err(error.into()),
-                }
-            }
+            Event::Error(error) => match error.kind() {
+                // The message that follows a gap has its count too.
+                ErrorKind::Closed | ErrorKind::Lagged => {}
+                ErrorKind::Exhausted => intake.endure(error)?,
+                // A topic outlives its publishers.
+                ErrorKind::PeerLost
+                | ErrorKind::Corrupt
+                | ErrorKind::Incompatible
+                | ErrorKind::TooLarge => complain(error),
+                _ => return Err(error.into()),
+            },
+            Event::Unwanted => break,
         }
     }
-    losses.report(&subscriber);
-    out.flush().context(OUTPUT)
+    Ok(())
 }
 
 #[derive(Default)]
@@ -88,6 +97,12 @@ struct Losses {
 }
 
 impl Losses {
+    fn report_if_due(&mut self, subscriber: &Subscriber) {
+        if self.last.is_none_or(|last| last.elapsed() > REPORT_EVERY) {
+            self.report(subscriber);
+        }
+    }
+
     fn report(&mut self, subscriber: &Subscriber) {
         let missed =
             subscriber.missed() - std::mem::replace(&mut self.reported, subscriber.missed());
@@ -106,10 +121,23 @@ impl Losses {
 }
 
 pub fn publish(args: &Pub) -> Result<()> {
+    stop::catch();
     let address = Address::parse(&args.address)?;
-    let input = args.messages.prepare(&address)?;
-    let mut publisher = Publisher::open(&address)?;
-    publisher.wait_for_subscribers(args.wait_for)?;
-    input.each(|message| Ok(publisher.send(message)?))?;
-    Ok(publisher.flush()?)
+    let input = args.messages.prepare(Limit::of(&address))?;
+    let mut publisher = stop::during(|| Publisher::open(&address))?;
+    match deliver(&mut publisher, &input, args.wait_for) {
+        Ok(()) => Ok(publisher.close()?),
+        Err(error) => {
+            publisher.abort();
+            Err(error)
+        }
+    }
+}
+
+fn deliver(publisher: &mut Publisher, input: &Input<'_>, subscribers: usize) -> Result<()> {
+    stop::during(|| publisher.wait_for_subscribers(subscribers))?;
+    let limit = Limit::of(publisher.address());
+    input.each(limit, |message| stop::during(|| publisher.send(message)))?;
+    stop::during(|| publisher.flush())?;
+    stop::check()
 }

@@ -82,10 +82,6 @@ fn recv_ends_quietly_when_its_output_is_closed() {
     printed(machine.run(&["send", DEMO, "first"], b""));
     assert_eq!(read_line(&mut receiver), "first\n");
     drop(receiver.stdout.take());
-    // A process that another test is starting can hold a copy of the pipe for a moment.
-    while receiver.try_wait().unwrap().is_none() {
-        machine.run(&["send", "shm://demo?connect_timeout=0", "unwanted"], b"");
-    }
     printed(receiver.wait_with_output().unwrap());
 }
 

@@ -2,16 +2,20 @@
 
 mod bench;
 mod channels;
+mod endings;
 mod patterns;
 mod reports;
+#[allow(dead_code)]
+#[path = "../rig/mod.rs"]
+mod rig;
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Output, Stdio};
 
+use rig::{PATIENCE, PROGRAM, until};
 use tempfile::TempDir;
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_nearwire");
 const DEMO: &str = "shm://demo?connect_timeout=60s";
 
 /// A directory of names that no other test sees.
@@ -41,6 +45,16 @@ impl Machine {
         let mut child = self.start(args);
         let _ = child.stdin.take().unwrap().write_all(input);
         child.wait_with_output().unwrap()
+    }
+}
+
+/// A command that runs until it is killed.
+struct Daemon(Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

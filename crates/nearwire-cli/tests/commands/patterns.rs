@@ -4,35 +4,27 @@ use serde_json::{Value, json};
 
 use super::*;
 
-/// A command that runs until it is killed.
-struct Daemon(Child);
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
+const TOPIC: &str = "shm://demo";
 
 #[test]
 fn pub_waits_for_its_subscribers_and_they_leave_nothing() {
     let machine = Machine::new();
-    let publisher = machine.start(&["pub", DEMO, "a", "", "-1", "--wait-for", "2"]);
-    for subscriber in [(); 2].map(|()| machine.start(&["sub", DEMO, "--count", "3"])) {
+    let publisher = machine.start(&["pub", TOPIC, "a", "", "-1", "--wait-for", "2"]);
+    for subscriber in [(); 2].map(|()| machine.start(&["sub", TOPIC, "--count", "3"])) {
         assert_eq!(printed(subscriber.wait_with_output().unwrap()), b"a\n\n-1\n");
     }
     assert_eq!(printed(publisher.wait_with_output().unwrap()), b"");
-    assert_eq!(printed(machine.run(&["pub", DEMO, "to nobody"], b"")), b"");
+    assert_eq!(printed(machine.run(&["pub", TOPIC, "to nobody"], b"")), b"");
     assert_eq!(machine.0.path().read_dir().unwrap().count(), 0);
 }
 
 #[test]
 fn sub_outlives_publishers_that_close_or_die() {
     let machine = Machine::new();
-    let mut subscriber = machine.start(&["sub", DEMO, "--count", "4"]);
-    printed(machine.run(&["pub", DEMO, "--wait-for", "1"], b"\xef\xbb\xbfa\r\nb"));
+    let mut subscriber = machine.start(&["sub", TOPIC, "--count", "4"]);
+    printed(machine.run(&["pub", TOPIC, "--wait-for", "1"], b"\xef\xbb\xbfa\r\nb"));
     assert_eq!([(); 2].map(|()| read_line(&mut subscriber)), ["a\n", "b\n"]);
-    let mut killed = Daemon(machine.start(&["pub", DEMO]));
+    let mut killed = Daemon(machine.start(&["pub", TOPIC]));
     killed.0.stdin.as_mut().unwrap().write_all(b"c\n").unwrap();
     assert_eq!(read_line(&mut subscriber), "c\n");
     drop(killed);
@@ -40,7 +32,7 @@ fn sub_outlives_publishers_that_close_or_die() {
     let mut stderr = BufReader::new(subscriber.stderr.take().unwrap());
     stderr.read_line(&mut complaint).unwrap();
     assert!(complaint.contains("the publisher (process"), "{complaint}");
-    printed(machine.run(&["pub", DEMO, "d"], b""));
+    printed(machine.run(&["pub", TOPIC, "d"], b""));
     assert_eq!(printed(subscriber.wait_with_output().unwrap()), b"d\n");
 }
 
@@ -52,7 +44,7 @@ fn sub_says_how_many_it_missed_or_misses_none() {
     let lossy = machine.start(&["sub", "shm://demo?depth=5"]);
     let lossless = machine.start(&["sub", "shm://demo?overflow=block", "--count", "50000"]);
     let reader = std::thread::spawn(|| printed(lossless.wait_with_output().unwrap()));
-    printed(machine.run(&["pub", DEMO, "--wait-for", "2"], lines.as_bytes()));
+    printed(machine.run(&["pub", TOPIC, "--wait-for", "2"], lines.as_bytes()));
     assert!(reader.join().unwrap() == lines.as_bytes());
 
     let mut lossy = Daemon(lossy);

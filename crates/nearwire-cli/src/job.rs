@@ -1,0 +1,159 @@
+//! Runs the command of `nearwire reply` for one request.
+#![allow(unsafe_code)]
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use crate::complain;
+use crate::input::{CHUNK, Limit};
+use crate::stop::{self, Stopped};
+
+/// How much of a failed command's standard error goes to the caller, from its end.
+const COMPLAINT: usize = 2048;
+
+/// Runs a command on `input`, and gives what it printed. Only an urgent [stop] cuts it short.
+pub fn run(program: &OsStr, arguments: &[OsString], input: &[u8], limit: Limit) -> Result<Vec<u8>> {
+    let child = start(program, arguments).context("cannot start it")?;
+    let mut job = Job { child, reply: Vec::new(), complaint: Vec::new(), has_explained: false };
+    let ended = job.exchange(input, limit).and_then(|()| job.wait());
+    if ended.is_err() {
+        job.kill();
+    }
+    reap_orphans();
+    let status = ended?;
+    let complaint = String::from_utf8_lossy(&job.complaint);
+    let colon = if complaint.trim().is_empty() { "" } else { ": " };
+    ensure!(status.success(), "{status}{colon}{}", complaint.trim());
+    Ok(job.reply)
+}
+
+/// Process 1 inherits every process whose parent ends, and each stays a zombie until it is waited
+/// for. Called while a job runs, this could take that job's status.
+pub fn reap_orphans() {
+    while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
+}
+
+/// The job gets a session of its own, so that a signal for this process's whole group, as Ctrl-C
+/// is, leaves it to finish. Nothing else would then end it with this process, so the kernel does.
+fn start(program: &OsStr, arguments: &[OsString]) -> io::Result<Child> {
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let parent = process::getpid();
+    let detach = move || {
+        process::setsid()?;
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // A parent that has died already sends no signal.
+        if process::getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
+    };
+    // SAFETY: `detach` only makes system calls. It takes no lock and allocates nothing.
+    unsafe { command.pre_exec(detach) }.spawn()
+}
+
+struct Job {
+    child: Child,
+    reply: Vec<u8>,
+    /// The end of its standard error.
+    complaint: Vec<u8>,
+    has_explained: bool,
+}
+
+impl Job {
+    /// Writes the input and reads both outputs, until all three pipes have closed.
+    fn exchange(&mut self, mut input: &[u8], limit: Limit) -> Result<()> {
+        let mut stdin = self.child.stdin.take();
+        let (mut stdout, mut stderr) = (self.child.stdout.take(), self.child.stderr.take());
+        if let Some(stdin) = &stdin {
+            rustix::io::ioctl_fionbio(stdin, true)?;
+        }
+        let mut chunk = vec![0; CHUNK];
+        while stdin.is_some() || stdout.is_some() || stderr.is_some() {
+            self.mind_stop()?;
+            let [has_room, has_output, has_errors] = ready([
+                stdin.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::OUT)),
+                stdout.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::IN)),
+                stderr.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::IN)),
+            ])?;
+            if has_room {
+                input = write(&mut stdin, input);
+            }
+            if has_output {
+                let more = read(&mut stdout, &mut chunk)?;
+                limit.append(&mut self.reply, more).context("cannot take its output")?;
+            }
+            if has_errors {
+                self.relay(read(&mut stderr, &mut chunk)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a part of its standard error to this process's.
+    fn relay(&mut self, part: &[u8]) {
+        let _ = io::stderr().write_all(part);
+        self.complaint.extend_from_slice(part);
+        self.complaint.drain(..self.complaint.len().saturating_sub(COMPLAINT));
+    }
+
+    fn wait(&mut self) -> Result<ExitStatus> {
+        loop {
+            // `Child::wait` would outwait a signal.
+            match process::waitpid(Some(Pid::from_child(&self.child)), WaitOptions::empty()) {
+                Ok(Some((_, status))) => return Ok(ExitStatus::from_raw(status.as_raw())),
+                Ok(None) | Err(Errno::INTR) => self.mind_stop()?,
+                Err(errno) => return Err(errno).context("cannot wait for it"),
+            }
+        }
+    }
+
+    fn mind_stop(&mut self) -> Result<()> {
+        if stop::is_by_keyboard() && !std::mem::replace(&mut self.has_explained, true) {
+            complain("finishing the job in hand; press Ctrl-C again to kill it");
+        }
+        if stop::is_urgent() { Err(Stopped.into()) } else { Ok(()) }
+    }
+
+    /// With the processes that it has started.
+    fn kill(&mut self) {
+        let _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        let _ = self.child.wait();
+    }
+}
+
+/// Waits for one of the pipes that are open, or for a signal, and says which are ready.
+fn ready(pipes: [Option<PollFd<'_>>; 3]) -> Result<[bool; 3]> {
+    let mut open: Vec<_> = pipes.iter().flatten().cloned().collect();
+    match poll(&mut open, None) {
+        Ok(_) | Err(Errno::INTR) => {}
+        Err(errno) => return Err(errno).context("cannot wait for it"),
+    }
+    let mut events = open.iter().map(|pipe| !pipe.revents().is_empty());
+    Ok(pipes.map(|pipe| pipe.is_some() && events.next() == Some(true)))
+}
+
+/// Gives what is left of `input`, and closes the pipe when that is nothing.
+fn write<'a>(pipe: &mut Option<impl AsFd>, input: &'a [u8]) -> &'a [u8] {
+    let rest = match pipe.as_ref().map(|pipe| rustix::io::write(pipe, input)) {
+        Some(Ok(len)) => &input[len..],
+        Some(Err(Errno::AGAIN | Errno::INTR)) => input,
+        // A command need not read its input.
+        Some(Err(_)) | None => &[],
+    };
+    pipe.take_if(|_| rest.is_empty());
+    rest
+}
+
+/// Reads from a pipe that is ready, and closes it at its end.
+fn read<'a>(pipe: &mut Option<impl Read>, chunk: &'a mut [u8]) -> Result<&'a [u8]> {
+    let len = pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(chunk));
+    let len = len.context("cannot read its output")?;
+    pipe.take_if(|_| len == 0);
+    Ok(&chunk[..len])
+}

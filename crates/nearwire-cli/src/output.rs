@@ -1,0 +1,193 @@
+//! Standard output, for messages that must not get lost on their way to its reader.
+
+use std::io::{self, Stdout};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::FileType;
+use rustix::io::Errno;
+use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
+
+use crate::{OUTPUT, stop};
+
+const BUFFER: usize = 64 << 10;
+/// How long a command that is ending waits for a reader that takes nothing.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How often to look at a pipe that gives no notice when it is empty.
+const LOOK_AGAIN: Duration = Duration::from_millis(1);
+/// How often to look at one that does, for a reader that makes slow progress.
+const LOOK_RARELY: Duration = Duration::from_millis(100);
+
+/// The error of writing for a reader that has gone.
+pub fn reader_gone() -> anyhow::Error {
+    io::Error::from(io::ErrorKind::BrokenPipe).into()
+}
+
+pub fn is_reader_gone(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+pub struct Output {
+    stdout: Stdout,
+    buffer: Vec<u8>,
+    /// What follows each message.
+    separator: &'static [u8],
+    is_pipe: bool,
+    /// The size to give back to a pipe that was shrunk.
+    former_size: Option<usize>,
+    /// Whether bytes were written that the pipe may still hold.
+    may_be_unread: bool,
+}
+
+/// Tells when a reader has taken nothing for [`PATIENCE`].
+#[derive(Default)]
+struct Stall(Option<(u64, Instant)>);
+
+impl Stall {
+    fn is_over(&mut self, unread: u64) -> bool {
+        self.0.take_if(|(before, _)| *before != unread);
+        let (_, since) = self.0.get_or_insert_with(|| (unread, Instant::now()));
+        since.elapsed() >= PATIENCE || stop::is_urgent()
+    }
+}
+
+impl Output {
+    pub fn new(is_raw: bool) -> Self {
+        let stdout = io::stdout();
+        let kind = rustix::fs::fstat(&stdout).map(|status| FileType::from_raw_mode(status.st_mode));
+        Self {
+            stdout,
+            buffer: Vec::with_capacity(BUFFER),
+            separator: if is_raw { b"" } else { b"\n" },
+            is_pipe: kind == Ok(FileType::Fifo),
+            former_size: None,
+            may_be_unread: false,
+        }
+    }
+
+    pub fn has_reader(&self) -> bool {
+        !self.poll(PollFlags::empty(), Duration::ZERO).intersects(PollFlags::ERR | PollFlags::HUP)
+    }
+
+    /// Prints a message, by the next [`flush`](Self::flush) at the latest.
+    #[inline]
+    pub fn print(&mut self, message: &[u8]) -> Result<()> {
+        if self.buffer.len() + message.len() >= BUFFER {
+            self.flush()?;
+        }
+        if message.len() >= BUFFER {
+            self.write(message)?;
+        } else {
+            self.buffer.extend_from_slice(message);
+        }
+        self.buffer.extend_from_slice(self.separator);
+        Ok(())
+    }
+
+    /// After a failure, what was not written is dropped.
+    pub fn flush(&mut self) -> Result<()> {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let written = self.write(&buffer);
+        buffer.clear();
+        self.buffer = buffer;
+        written
+    }
+
+    /// Prints a message, and on a pipe waits until the reader has read all of it.
+    ///
+    /// A reader such as `head -1` reads whatever the pipe holds and drops what it does not want, so
+    /// only a pipe that never holds two messages keeps the later ones safe.
+    pub fn hand_over(&mut self, message: &[u8]) -> Result<()> {
+        if self.former_size.is_none() {
+            self.shrink_pipe();
+        }
+        self.print(message)?;
+        self.flush()?;
+        if !self.wait_until_read(stop::is_requested)? {
+            bail!("the reader of standard output did not take the last message");
+        }
+        Ok(())
+    }
+
+    /// Flushes, and fails if the reader goes without reading all. A reader that only pauses is
+    /// left to read the rest later, since it may be waiting for this process to end.
+    pub fn finish(&mut self) -> Result<()> {
+        self.flush()?;
+        self.wait_until_read(|| true).map(drop)
+    }
+
+    /// False if the reader stalled while `is_ending`.
+    fn wait_until_read(&mut self, is_ending: fn() -> bool) -> Result<bool> {
+        let mut stall = Stall::default();
+        while self.may_be_unread {
+            // A pipe of one page has room only when it is empty, so this sleeps until just then.
+            let events = self.poll(PollFlags::OUT, LOOK_RARELY);
+            let unread = self.unread();
+            if unread == 0 {
+                self.may_be_unread = false;
+            } else if events.contains(PollFlags::ERR) {
+                self.may_be_unread = false;
+                return Err(reader_gone());
+            } else if is_ending() && stall.is_over(unread) {
+                self.may_be_unread = false;
+                return Ok(false);
+            } else if events.contains(PollFlags::OUT) {
+                self.shrink_pipe();
+                std::thread::sleep(LOOK_AGAIN);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Makes a pipe one page long. The kernel refuses while it holds more.
+    fn shrink_pipe(&mut self) {
+        if self.is_pipe {
+            self.former_size = self.former_size.or(fcntl_getpipe_size(&self.stdout).ok());
+            let _ = fcntl_setpipe_size(&self.stdout, 1);
+        }
+    }
+
+    fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        let mut stall = Stall::default();
+        while !bytes.is_empty() {
+            match rustix::io::write(&self.stdout, bytes) {
+                Ok(len) => {
+                    bytes = &bytes[len..];
+                    self.may_be_unread = self.is_pipe;
+                    stall = Stall::default();
+                    continue;
+                }
+                Err(Errno::INTR) => {}
+                // Another program that shares the descriptor has made it non-blocking.
+                Err(Errno::AGAIN) => drop(self.poll(PollFlags::OUT, LOOK_RARELY)),
+                Err(errno) => return Err(io::Error::from(errno)).context(OUTPUT),
+            }
+            if stop::is_requested() && stall.is_over(self.unread()) {
+                self.may_be_unread = false;
+                bail!("{OUTPUT}: its reader takes nothing");
+            }
+        }
+        Ok(())
+    }
+
+    /// The bytes in the pipe, which stay there when its reader has gone.
+    fn unread(&self) -> u64 {
+        if self.is_pipe { rustix::io::ioctl_fionread(&self.stdout).unwrap_or(0) } else { 0 }
+    }
+
+    /// A signal ends the wait with no events.
+    fn poll(&self, wanted: PollFlags, timeout: Duration) -> PollFlags {
+        let mut fds = [PollFd::new(&self.stdout, wanted)];
+        let _ = poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
+        fds[0].revents()
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if let Some(size) = self.former_size {
+            let _ = fcntl_setpipe_size(&self.stdout, size);
+        }
+    }
+}
