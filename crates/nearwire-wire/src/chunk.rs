@@ -35,6 +35,14 @@ impl Piece {
         bytes
     }
 
+    /// A record that says that a sender failed: the last piece of a message that never began, which
+    /// an [`Assembler`] reports as [`Error::Incomplete`]. `id` must be unused.
+    pub fn abort_record(id: u64) -> [u8; HEADER + 1] {
+        let mut record = [0; HEADER + 1];
+        record[..HEADER].copy_from_slice(&Self { id, len: 2, offset: 1, tag: 0 }.encode());
+        record
+    }
+
     fn decode(record: &[u8]) -> Option<(Self, &[u8])> {
         let (header, bytes) = record.split_first_chunk::<HEADER>()?;
         let [id, len, offset] =

@@ -9,8 +9,8 @@ use std::fmt;
 const FIRST_BUFFER: usize = 4 << 10;
 /// How far the buffer grows to take many small frames in one read.
 const BATCH_BUFFER: usize = 128 << 10;
-/// A buffer above this size is freed once frames are small again.
-const KEPT_BUFFER: usize = 4 << 20;
+/// No buffer above this size is kept for a later frame.
+const KEPT_BUFFER: usize = 2 * BATCH_BUFFER;
 
 /// How a byte stream is cut into messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,6 +33,10 @@ pub struct Header {
 }
 
 impl Header {
+    /// Says that a sender failed, where a cut frame would swallow the next sender's bytes. It
+    /// announces 2<sup>63</sup> bytes, and none follow.
+    pub const ABORT: Self = Self { bytes: [255, 128, 0, 0, 0, 0, 0, 0, 0, 0], size: 10 };
+
     /// Encodes the header for a payload of `len` bytes.
     #[inline]
     pub fn new(len: usize, tag: u8) -> Self {
@@ -128,7 +132,8 @@ pub struct Decoder {
     start: usize,
     end: usize,
     limit: usize,
-    last_frame: usize,
+    /// The size of the last large frame. As much is believed of the next one's header.
+    last_large: usize,
     framing: Framing,
     /// How many bytes of the first line are known to hold no LF.
     searched: usize,
@@ -146,7 +151,7 @@ impl Decoder {
             start: 0,
             end: 0,
             limit,
-            last_frame: 0,
+            last_large: 0,
             framing,
             searched: 0,
             finished: false,
@@ -163,13 +168,15 @@ impl Decoder {
             self.start = 0;
         }
         let size = self.buffer.len();
-        if self.end == 0 && size > KEPT_BUFFER && self.last_frame <= BATCH_BUFFER {
+        if self.end == 0 && size > KEPT_BUFFER {
             self.buffer = Vec::new();
             self.grow(FIRST_BUFFER)?;
         } else if self.end == size || (was_full && size < BATCH_BUFFER) {
             let doubled = size.saturating_mul(2).max(FIRST_BUFFER);
             self.grow(match self.extent()? {
-                Some(frame) if frame.end > size.max(BATCH_BUFFER) => doubled.min(frame.end),
+                Some(frame) if frame.end > size.max(BATCH_BUFFER) => {
+                    doubled.max(self.last_large).min(frame.end)
+                }
                 _ => doubled,
             })?;
         }
@@ -237,9 +244,41 @@ impl Decoder {
             return Ok(None);
         };
         let payload = self.start + frame.payload;
-        (self.start, self.last_frame, self.searched) = (self.start + frame.end, frame.end, 0);
+        (self.start, self.searched) = (self.start + frame.end, 0);
         self.search();
         Ok(Some((frame.tag, &self.buffer[payload..][..frame.len])))
+    }
+
+    /// Takes the next frame together with the buffer, if it is whole and large. That saves a copy, and
+    /// leaves an idle decoder small. Gives the tag, the buffer, and where in it the payload starts.
+    #[inline]
+    pub fn take_large(&mut self) -> Option<(u8, Vec<u8>, usize)> {
+        if self.buffered() <= KEPT_BUFFER {
+            return None;
+        }
+        let frame = self.extent().ok()??;
+        if frame.end <= KEPT_BUFFER || frame.end > self.buffered() {
+            return None;
+        }
+        let (payload, rest) = (self.start + frame.payload, self.start + frame.end..self.end);
+        let mut next = Vec::new();
+        next.try_reserve_exact(rest.len()).ok()?;
+        next.extend_from_slice(&self.buffer[rest]);
+        (self.start, self.end, self.searched, self.last_large) = (0, next.len(), 0, frame.end);
+        let mut buffer = std::mem::replace(&mut self.buffer, next);
+        self.search();
+        buffer.truncate(payload + frame.len);
+        buffer.shrink_to_fit();
+        Some((frame.tag, buffer, payload))
+    }
+
+    /// Takes [`Header::ABORT`] if that comes next, and says whether it did.
+    pub fn take_abort(&mut self) -> bool {
+        let bytes = &self.buffer[self.start..self.end];
+        let is_next =
+            self.framing == Framing::Frames && bytes.starts_with(Header::ABORT.as_bytes());
+        self.start += if is_next { Header::ABORT.size } else { 0 };
+        is_next
     }
 
     /// Bytes that arrived and were not yet taken. At the end of a stream, they are a cut frame.
@@ -343,6 +382,27 @@ mod tests {
             assert_eq!(decode(&mut decoder, &bytes, usize::MAX).unwrap().len(), 1);
         }
         assert_eq!(decoder.buffer.capacity(), FIRST_BUFFER);
+    }
+
+    #[test]
+    fn a_large_frame_takes_its_buffer_along_and_leaves_what_follows() {
+        let payload = vec![7; 1 << 20];
+        let framed = [Header::new(payload.len(), 0).as_bytes(), &payload, &[1, 0, 9]].concat();
+        let lines = [&payload[..], b"\r\n\x09\n"].concat();
+        for (framing, bytes) in [(Framing::Frames, framed), (Framing::Lines, lines)] {
+            let (mut decoder, mut bytes) = (Decoder::new(framing, 1 << 30), &bytes[..]);
+            let (_, buffer, start) = loop {
+                let count = std::io::Read::read(&mut bytes, decoder.space().unwrap()).unwrap();
+                decoder.filled(count);
+                if let Some(large) = decoder.take_large() {
+                    break large;
+                }
+            };
+            assert!(buffer[start..] == payload && decoder.buffer.capacity() < FIRST_BUFFER);
+            let rest =
+                decoder.next_frame().unwrap().map(|(tag, bytes)| vec![(tag, bytes.to_vec())]);
+            assert_eq!(rest.or(decode(&mut decoder, bytes, 9).ok()), Some(vec![(0, vec![9])]));
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! A listening socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
@@ -8,52 +9,124 @@ use rustix::net::Shutdown;
 use crate::deadline::Deadline;
 use crate::end::{Rx, Tx};
 use crate::error::Doing;
+use crate::gather::NAME_CHECK;
 use crate::options::Options;
-use crate::schemes::SocketFile;
+use crate::schemes::{Access, SocketFile, listening_socket};
 use crate::sys::poller::{is_readable, poll_one};
-use crate::sys::socket;
+use crate::sys::private::Private;
+use crate::sys::{socket, tcp};
 use crate::wired::Socket;
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, Scheme};
+
+/// How many strangers one call turns away, so that they cannot outlast a timeout.
+const MOST_REFUSED: usize = 1024;
 
 #[derive(Debug)]
 pub struct Acceptor {
     // Removed before the socket closes, so that it never looks stale.
-    _file: Option<SocketFile>,
-    socket: OwnedFd,
+    file: Option<SocketFile>,
+    socket: Private,
+    access: Option<Access>,
+    options: Options,
+    /// Whether the last attempt to put the file back failed.
+    is_nameless: bool,
 }
 
 impl Acceptor {
     /// Listens on a bound socket that does not block.
-    pub fn new(socket: OwnedFd, file: Option<SocketFile>) -> Result<Self> {
+    pub fn new(socket: OwnedFd, file: Option<SocketFile>, address: &Address) -> Result<Self> {
         rustix::net::listen(&socket, i32::MAX).doing("listen")?;
-        Ok(Self { _file: file, socket })
+        let (access, options) = (Access::of(address), address.options);
+        Ok(Self { file, socket: socket.into(), access, options, is_nameless: false })
     }
 
     pub fn has_callers(&self) -> bool {
         is_readable(&self.socket).unwrap_or(false)
     }
 
-    pub fn try_accept(&self) -> Result<Option<OwnedFd>> {
-        socket::accept(&self.socket)
+    fn admits(&self, connection: &OwnedFd) -> bool {
+        self.access.is_none_or(|access| access.admits_peer(connection))
     }
 
-    pub fn accept(&self, options: &Options, deadline: &mut Deadline) -> Result<(Tx, Rx)> {
+    pub fn try_accept(&self) -> Result<Option<OwnedFd>> {
+        for _ in 0..MOST_REFUSED {
+            match socket::accept(&self.socket)? {
+                Some(stranger) if !self.admits(&stranger) => {}
+                accepted => return Ok(accepted),
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn accept(&mut self, deadline: &mut Deadline) -> Result<(Tx, Rx)> {
         loop {
             if let Some(socket) = self.try_accept()? {
-                return Socket::new(socket, options)?.ends(options);
+                return Socket::new(socket, &self.options)?.ends(&self.options);
             }
+            self.restore_name()?;
             if deadline.passed() {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
-            poll_one(&self.socket, PollFlags::IN, deadline.left())?;
+            let timeout = deadline.left().into_iter().chain(self.name_check()).min();
+            poll_one(&self.socket, PollFlags::IN, timeout)?;
         }
     }
 
-    /// Stops listening, even if a forked child has a copy of the socket.
+    /// How long its owner may sleep between calls of [`restore_name`](Self::restore_name).
+    pub fn name_check(&self) -> Option<Duration> {
+        self.file.as_ref().map(|_| NAME_CHECK)
+    }
+
+    /// If the socket's file was deleted, listens on a new one and gives the old socket. Of several
+    /// failures in a row, only the first is reported.
+    pub fn restore_name(&mut self) -> Result<Option<Private>> {
+        let restored = self.listen_again();
+        let is_repeat = std::mem::replace(&mut self.is_nameless, restored.is_err());
+        restored.or_else(|error| if is_repeat { Ok(None) } else { Err(error) })
+    }
+
+    fn listen_again(&mut self) -> Result<Option<Private>> {
+        let Some(file) = &self.file else { return Ok(None) };
+        // Those who came before the file was deleted would be lost with the old socket.
+        if !file.is_missing()? || self.has_callers() {
+            return Ok(None);
+        }
+        let (socket, new_file) = listening_socket(file.address())?;
+        let successor = Self::new(socket, new_file, file.address())?;
+        Ok(Some(std::mem::replace(self, successor).socket))
+    }
+
+    /// Stops listening, and fails if that loses messages whose sender cannot learn of it.
     pub fn close(&self) -> Result<()> {
+        let had_callers = self.has_callers();
+        // Either way, those who wait can still be accepted.
+        let is_deaf = match self.options.scheme {
+            Scheme::Tcp => tcp::ignore_callers(&self.socket).is_ok(),
+            _ => rustix::net::shutdown(&self.socket, Shutdown::Both).is_ok(),
+        };
+        let most = if is_deaf { usize::MAX } else { MOST_REFUSED };
+        let mut closed = Ok(());
+        for _ in 0..most {
+            match socket::accept(&self.socket) {
+                Ok(Some(caller)) if self.admits(&caller) => {
+                    closed = closed.and(self.turn_away(caller))
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                // At the descriptor limit, `accept` fails also when nobody waits.
+                Err(error) => {
+                    closed = closed.and(if had_callers { Err(error) } else { Ok(()) });
+                    break;
+                }
+            }
+        }
+        // A program that is just being started has a copy of the socket.
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
-        while let Ok(Some(_)) = self.try_accept() {}
-        Ok(())
+        closed
+    }
+
+    fn turn_away(&self, caller: OwnedFd) -> Result<()> {
+        Socket::new(caller, &self.options)?.source(&self.options)?.close()
     }
 }
 

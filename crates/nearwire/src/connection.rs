@@ -19,7 +19,9 @@ pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
     let mut address = Address::two_way(address.as_ref(), "listen")?;
     let flavour = match mechanism(address.scheme()) {
         None => shm::listen(&address).map(|door| Flavour::Shm(door.into())),
-        Some(mechanism) => mechanism.listen(&mut address).map(Flavour::Socket),
+        Some(mechanism) => {
+            mechanism.listen(&mut address).map(|acceptor| Flavour::Socket(acceptor.into()))
+        }
     };
     let flavour = flavour.map_err(|error| error.at(&address.text, "listen"))?;
     let watched = Watched::new(Entrance { flavour, address: address.clone() });
@@ -34,8 +36,9 @@ pub fn connect(address: impl AsRef<str>) -> Result<(Sender, Receiver)> {
     let ends = match mechanism(address.scheme()) {
         None => shm::connect(&address).map(|ends| handles(ends, &address)),
         Some(mechanism) => {
-            let ends =
-                mechanism.connect(&address).and_then(|fd| Socket::new(fd, options)?.ends(options));
+            let ends = mechanism
+                .connect_to_owner(&address)
+                .and_then(|fd| Socket::new(fd, options)?.ends(options));
             ends.map(|ends| handles(ends, &address))
         }
     };
@@ -78,22 +81,22 @@ impl Fetch for Entrance {
                 shm::accept(door, options, deadline).map(|ends| handles(ends, address))
             }
             Flavour::Socket(acceptor) => {
-                acceptor.accept(options, deadline).map(|ends| handles(ends, address))
+                acceptor.accept(deadline).map(|ends| handles(ends, address))
             }
         }
     }
 
     fn arm(&mut self) -> Option<Nap<'_>> {
-        Some(Nap::on([match &self.flavour {
-            Flavour::Shm(door) => door.as_fd(),
-            Flavour::Socket(acceptor) => acceptor.as_fd(),
-        }]))
+        Some(match &self.flavour {
+            Flavour::Shm(door) => Nap::on([door.as_fd()]),
+            Flavour::Socket(acceptor) => Nap::on([acceptor.as_fd()]).within(acceptor.name_check()),
+        })
     }
 }
 
 enum Flavour {
     Shm(Box<shm::Door>),
-    Socket(Acceptor),
+    Socket(Box<Acceptor>),
 }
 
 impl Listener {

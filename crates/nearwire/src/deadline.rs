@@ -4,8 +4,12 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind, interrupt};
 
-/// How long dropping a sender may take to finish a message. A cut one tells the receiver so.
+/// How long a sender that leaves waits for a receiver that takes nothing.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
+/// The same for a call that was stopped, as by Ctrl-C, and how long such a call may take in all.
+const HURRIED: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// How often a sender that leaves looks whether its receiver has moved.
+const LINGER_STEP: Duration = Duration::from_millis(50);
 
 /// A point on the monotonic clock. The clock is first read when a call has to wait.
 #[derive(Clone, Copy, Debug)]
@@ -117,6 +121,42 @@ fn repeat<T>(
             Some(pause) => sleep(pause),
             None => return Ok(None),
         }
+    }
+}
+
+/// Hands over a sender's last bytes, for as long as the receiver goes on taking them. `attempt` says
+/// how many are left when its deadline has passed.
+pub(crate) fn linger(
+    mut attempt: impl FnMut(&mut Deadline) -> Result<usize, Error>,
+) -> Result<(), Error> {
+    let (mut fewest, mut moved, mut stopped) = (usize::MAX, Instant::now(), None);
+    loop {
+        // In a scope of its own, so that a call that was stopped still serves a brisk receiver.
+        let left = interrupt::interruptible(|| false, || attempt(&mut Deadline::In(LINGER_STEP)))?;
+        if left == 0 {
+            return Ok(());
+        }
+        if left < fewest {
+            (fewest, moved) = (left, Instant::now());
+        }
+        stopped = stopped.or_else(|| interrupt::has_stopped().then(Instant::now));
+        let gives_up = match stopped {
+            None => moved.elapsed() >= LINGER,
+            Some(stopped) => moved.elapsed() >= HURRIED[0] || stopped.elapsed() >= HURRIED[1],
+        };
+        if gives_up {
+            let cause = "the receiver stopped taking bytes, so the last message was not delivered";
+            return Err(Error::new(ErrorKind::TimedOut, cause)
+                .remedy("call drain before closing, to wait for as long as it takes"));
+        }
+    }
+}
+
+/// What an attempt in [`linger`] gives: `left` if it ran out of time, and otherwise none.
+pub(crate) fn left_after(attempt: Result<(), Error>, left: usize) -> Result<usize, Error> {
+    match attempt {
+        Err(error) if error.is_wait() => Ok(left.max(1)),
+        done => done.map(|()| 0),
     }
 }
 

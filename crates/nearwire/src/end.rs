@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use nearwire_wire::units::format_count;
 
+use crate::cut_flag::CutFlag;
 use crate::deadline::Deadline;
 use crate::message::Slots;
 use crate::options::Options;
@@ -43,6 +44,21 @@ impl Limit {
         let cause = format!("a {len}-byte message is over the limit of {limit} bytes");
         Error::new(ErrorKind::TooLarge, cause).remedy(self.remedy)
     }
+}
+
+/// What a sender that leaves needs more room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    /// The rest of a message. Some room is still kept back.
+    ForTail,
+    /// The sign of an abort.
+    ForSign,
+}
+
+/// What a receiver gets after the last message of a sender that aborted.
+pub fn aborted() -> Error {
+    Error::new(ErrorKind::PeerLost, "a sender failed before it had finished")
+        .remedy("look at that sender's own error, and restart it to go on")
 }
 
 pub trait Outgoing: Send + Sync {
@@ -87,6 +103,14 @@ pub trait Outgoing: Send + Sync {
     /// Leaves so that the receiver gets all that was sent and then `PeerLost`, where that can show.
     fn abort(&mut self) {}
 
+    /// Gives up the room in reserve, before a last message that says that the sender failed.
+    fn use_reserve(&self) {}
+
+    /// Where an aborted stream of bytes is noted, on a scheme that shows no close.
+    fn cut_flag(&self) -> Option<CutFlag> {
+        None
+    }
+
     /// Carries on in the process that opened this end's token.
     fn arrive(&mut self) -> Result<()> {
         Ok(())
@@ -110,6 +134,21 @@ pub trait Incoming: Send + Sync {
     /// Leaves cleanly, and fails if that loses a message whose sender cannot learn of it.
     fn close(&mut self) -> Result<()>;
 
+    /// Before a close, returns the message that was received last to its queue. True if it could.
+    fn put_back(&mut self) -> bool {
+        false
+    }
+
+    /// As for [`Outgoing::cut_flag`].
+    fn cut_flag(&self) -> Option<CutFlag> {
+        None
+    }
+
+    /// The descriptor that an unnamed end needs on the other side of a fork.
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Prepares an unnamed end to become a token.
     fn depart(&mut self) -> Result<()> {
         Ok(())
@@ -132,13 +171,16 @@ pub enum Turn {
 
 /// One kernel object that messages are read from.
 pub trait Source: Send + Sync {
-    /// What to poll, if this is a connection.
+    /// What to poll, if there is such a thing.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether a sender is known to be there.
+    fn is_connected(&self) -> bool;
 
     /// What to sleep on after a read brought nothing.
     fn nap(&self) -> Nap<'_>;
 
-    /// Reads once, waiting up to `timeout`. True if anything came.
+    /// Reads once, waiting up to `timeout`, or less. True if anything came.
     fn fill(&mut self, timeout: Option<std::time::Duration>) -> Result<bool>;
 
     /// Whether [`turn`](Self::turn) has something to give. It is not filled meanwhile.
@@ -147,7 +189,24 @@ pub trait Source: Send + Sync {
     /// After an `Err` the source goes on.
     fn turn(&mut self, slots: &mut Slots) -> Result<Turn>;
 
-    fn close(&mut self);
+    /// As for [`Incoming::close`].
+    fn close(&mut self) -> Result<()>;
+
+    /// As for [`Incoming::put_back`].
+    fn put_back(&mut self) -> bool {
+        false
+    }
+
+    /// As for [`Outgoing::cut_flag`].
+    fn cut_flag(&self) -> Option<CutFlag> {
+        None
+    }
+
+    /// If this source's file was deleted, gives a new source at its path. This one then goes on
+    /// serving the senders that it has.
+    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
+        Ok(None)
+    }
 }
 
 /// The way back to a peer that only sends.

@@ -14,7 +14,8 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! Where a receiver cannot see its sender close, an empty message marks the end of the stream.
+//! Where a receiver cannot see its sender close, an empty message marks the end of the stream, and
+//! a message of eight fixed bytes marks an abort.
 
 use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
@@ -22,12 +23,18 @@ use std::time::Duration;
 use nearwire_wire::frame::Framing;
 use rustix::process::Pid;
 
-use crate::embed::{Sink, Source, interruptible};
+use crate::deadline::{Deadline, left_after, linger};
+use crate::embed::{Sink, Source, interruptible, without_waiting};
 use crate::sys::process::relative_has_ended;
 use crate::{Address, Error, ErrorKind, Message, Receiver, Result, Sender};
 
 /// The most bytes that a [`Writer`] puts in one message.
 const PIECE: usize = 64 << 10;
+
+/// The message that marks an abort. A [`Writer`] splits a piece that has just these bytes.
+const CUT: &[u8; 8] = b"\xffNWcut\x00\xc1";
+/// How often a waiting [`Reader`] looks for a [`CutFlag`](crate::cut_flag::CutFlag).
+const FLAG_CHECK: Duration = Duration::from_millis(100);
 
 /// Whether the end of a stream on `address` needs a mark.
 fn needs_mark(address: &Address, call: &'static str) -> Result<bool> {
@@ -79,15 +86,19 @@ impl Terms {
 
 /// Buffers bytes, and sends them when the buffer is full or flushed.
 ///
-/// Dropping it does what [`finish`](Self::finish) does, but cannot report an error. If that fails, or
-/// during a panic, it does what [`abort`](Self::abort) does.
+/// A stream is complete only after [`finish`](Self::finish). Dropping it before, as `?` or a panic
+/// does, is an [`abort`](Self::abort).
 #[derive(Debug)]
 pub struct Writer {
     tx: Sender,
     buffer: Vec<u8>,
     piece: usize,
     owes_mark: bool,
+    /// Whether an earlier stream's abort has yet to be marked.
+    owes_cut: bool,
+    /// Whether nothing more may be written, and whether all has been sent too.
     has_ended: bool,
+    is_complete: bool,
     terms: Terms,
 }
 
@@ -96,8 +107,21 @@ impl Writer {
     /// would not keep the bytes as they are.
     pub fn new(tx: Sender) -> Result<Self> {
         let owes_mark = needs_mark(tx.address(), "io::Writer")?;
-        let (piece, terms) = (tx.max_message().clamp(1, PIECE), Terms::default());
-        Ok(Self { piece, tx, buffer: Vec::new(), owes_mark, has_ended: false, terms })
+        if owes_mark && tx.max_message() < CUT.len() {
+            let cause = format!("a stream on this scheme needs messages of {} bytes", CUT.len());
+            let error = Error::new(ErrorKind::Unsupported, cause).remedy("raise ?max_message");
+            return Err(error.at(&tx.address().text, "io::Writer"));
+        }
+        Ok(Self {
+            piece: tx.max_message().clamp(1, PIECE),
+            buffer: Vec::new(),
+            owes_mark,
+            owes_cut: owes_mark && tx.cut_flag().is_some_and(|flag| flag.is_set()),
+            has_ended: false,
+            is_complete: false,
+            terms: Terms::default(),
+            tx,
+        })
     }
 
     /// Limits each wait for room. With `None`, the default, there is no limit.
@@ -112,7 +136,8 @@ impl Writer {
 
     /// Sends what is buffered, and ends the stream.
     pub fn finish(mut self) -> io::Result<()> {
-        self.end().inspect_err(|_| self.tx.abort_in_place())
+        self.end()?;
+        Ok(self.tx.close_in_place()?)
     }
 
     /// Does all that [`finish`](Self::finish) has to wait for. After a timeout it can be repeated.
@@ -124,13 +149,51 @@ impl Writer {
             self.terms.wait(|timeout| self.tx.put(0, &[], timeout))?;
             self.owes_mark = false;
         }
-        self.flush()
+        self.flush()?;
+        self.is_complete = true;
+        Ok(())
     }
 
-    /// Leaves as if this process had been killed, so that the stream does not look whole. On a byte
-    /// stream that takes one more write, and if there is no room for it the reader finds a close.
+    /// Leaves so that the reader gets what was flushed, and then [`PeerLost`](ErrorKind::PeerLost).
     pub fn abort(mut self) {
-        self.tx.abort_in_place();
+        self.cut();
+    }
+
+    fn cut(&mut self) {
+        if self.tx.address().scheme().capabilities().tells_close {
+            return self.tx.abort_in_place();
+        }
+        if std::mem::take(&mut self.owes_mark) {
+            self.mark_cut();
+        }
+        // With `?chunk`, an abort would tell the reader a second time.
+        let _ = without_waiting(|| self.tx.close_in_place());
+    }
+
+    fn mark_cut(&mut self) {
+        let send = |tx: &mut Sender, deadline| left_after(tx.submit("abort", 0, CUT, deadline), 1);
+        self.tx.use_reserve();
+        if !send(&mut self.tx, Deadline::Now).is_ok_and(|left| left > 0) {
+            return;
+        }
+        // A reader that finds the flag must have had all of the stream.
+        let _ = linger(|deadline| left_after(self.tx.flush_by(*deadline), 1));
+        if !self.tx.cut_flag().is_some_and(|flag| flag.set(true)) {
+            let _ = linger(|deadline| send(&mut self.tx, *deadline));
+        }
+    }
+
+    /// Keeps this stream from being read as the rest of an aborted one.
+    fn mark_earlier_cut(&mut self) -> Result<()> {
+        if self.owes_cut {
+            // A reader may have taken the flag meanwhile.
+            if let Some(flag) = self.tx.cut_flag().filter(|flag| flag.is_set()) {
+                self.terms.wait(|timeout| self.tx.put(0, CUT, timeout))?;
+                flag.set(false);
+            }
+            self.owes_cut = false;
+        }
+        Ok(())
     }
 }
 
@@ -145,7 +208,8 @@ impl Write for Writer {
             self.flush()?;
         }
         let bytes = &bytes[..bytes.len().min(self.piece - self.buffer.len())];
-        if bytes.len() == self.piece {
+        if bytes.len() == self.piece && bytes != CUT {
+            self.mark_earlier_cut()?;
             self.terms.wait(|timeout| self.tx.put(0, bytes, timeout))?;
         } else {
             self.buffer.extend_from_slice(bytes);
@@ -154,9 +218,11 @@ impl Write for Writer {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if !self.buffer.is_empty() {
-            self.terms.wait(|timeout| self.tx.put(0, &self.buffer, timeout))?;
-            self.buffer.clear();
+        self.mark_earlier_cut()?;
+        while !self.buffer.is_empty() {
+            let len = if self.buffer == CUT { 1 } else { self.buffer.len() };
+            self.terms.wait(|timeout| self.tx.put(0, &self.buffer[..len], timeout))?;
+            self.buffer.drain(..len);
         }
         Ok(self.terms.wait(|timeout| self.tx.flush_within(timeout))?)
     }
@@ -164,14 +230,16 @@ impl Write for Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        if std::thread::panicking() || self.end().is_err() {
-            self.tx.abort_in_place();
+        if self.is_complete {
+            let _ = self.tx.close_in_place();
+        } else {
+            self.cut();
         }
     }
 }
 
-/// Reads the bytes of one message after another. A close is the end of the stream, and a sender's
-/// death is an error where the scheme [tells the two apart](crate::Capabilities::tells_death).
+/// Reads the bytes of one message after another. A close is the end of the stream. An abort is an
+/// error on every scheme, and so is a sender's death where the scheme [tells the two apart](crate::Capabilities::tells_death).
 #[derive(Debug)]
 pub struct Reader {
     rx: Receiver,
@@ -179,6 +247,8 @@ pub struct Reader {
     taken: usize,
     marked: bool,
     ended: bool,
+    /// Why the stream is cut short. Every later read says so again.
+    failure: Option<Error>,
     terms: Terms,
 }
 
@@ -186,7 +256,15 @@ impl Reader {
     /// Wraps a receiver, on the same schemes as [`Writer::new`].
     pub fn new(rx: Receiver) -> Result<Self> {
         let marked = needs_mark(rx.address(), "io::Reader")?;
-        Ok(Self { rx, message: None, taken: 0, marked, ended: false, terms: Terms::default() })
+        Ok(Self {
+            rx,
+            message: None,
+            taken: 0,
+            marked,
+            ended: false,
+            failure: None,
+            terms: Terms::default(),
+        })
     }
 
     /// Limits each wait for bytes. With `None`, the default, there is no limit.
@@ -207,8 +285,48 @@ impl Reader {
         self.rx
     }
 
+    /// The next message, or the failure that takes its place.
+    fn take(&mut self) -> Result<Message> {
+        if self.rx.address().scheme().capabilities().tells_close {
+            return self.terms.wait(|timeout| self.rx.take(timeout));
+        }
+        let message = self.terms.wait(|timeout| take_unless_flagged(&mut self.rx, timeout))?;
+        if *message == *CUT { Err(cut_short(&self.rx)) } else { Ok(message) }
+    }
+
     fn rest(&self) -> &[u8] {
         self.message.as_ref().map_or(&[], |message| &message[self.taken..])
+    }
+}
+
+fn cut_short(rx: &Receiver) -> Error {
+    crate::end::aborted().at(&rx.address().text, "read")
+}
+
+fn take_unless_flagged(rx: &mut Receiver, timeout: Option<Duration>) -> Result<Message> {
+    // The first look does not wait, which spares a busy stream a `poll`.
+    let (mut deadline, mut wait) = (Deadline::from(timeout).started(), Duration::ZERO);
+    loop {
+        let timed_out = match rx.take(Some(wait)) {
+            Err(error) if error.is_wait() => error,
+            taken => return taken,
+        };
+        let has_waited = !wait.is_zero();
+        wait = deadline.within(FLAG_CHECK);
+        let flag = (has_waited || wait.is_zero()).then(|| rx.cut_flag()).flatten();
+        if let Some(flag) = flag.filter(|flag| flag.is_set()) {
+            // The stream's last messages may have come since the look above.
+            return rx.take(Some(Duration::ZERO)).map_err(|error| match error.is_wait() {
+                true => {
+                    flag.set(false);
+                    cut_short(rx)
+                }
+                false => error,
+            });
+        }
+        if wait.is_zero() {
+            return Err(timed_out);
+        }
     }
 }
 
@@ -216,7 +334,10 @@ impl BufRead for Reader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.rest().is_empty() && !self.ended {
             (self.message, self.taken) = (None, 0);
-            match (self.terms.wait(|timeout| self.rx.take(timeout)), self.terms.relative) {
+            let taken = self.failure.clone().map_or_else(|| self.take(), Err);
+            self.failure =
+                taken.as_ref().err().filter(|e| e.kind() == ErrorKind::PeerLost).cloned();
+            match (taken, self.terms.relative) {
                 (Ok(message), _) if message.is_empty() => self.ended = self.marked,
                 (Ok(message), _) => self.message = Some(message),
                 (Err(error), _) if error.kind() != ErrorKind::Closed => return Err(error.into()),

@@ -41,6 +41,7 @@ mod address;
 pub mod array;
 mod client;
 mod connection;
+mod cut_flag;
 mod deadline;
 mod departures;
 pub mod embed;

@@ -4,10 +4,12 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use crate::cut_flag::CutFlag;
 use crate::deadline::Deadline;
 use crate::end::Rx;
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
+use crate::sys::private::Pass;
 use crate::token::{Tenure, Token};
 use crate::waiting::{Fetch, Nap, Watched, waitable};
 use crate::{Address, Error, ErrorKind, Message, Result, shm};
@@ -174,13 +176,23 @@ impl Receiver {
             return Ok(());
         }
         let fetched_ahead = self.watched.ahead.take().and_then(|ahead| ahead.ok());
-        let is_lost = fetched_ahead.is_some_and(|message| !message.put_back());
+        let mut is_lost = fetched_ahead.is_some_and(|message| !message.put_back());
         let closed = match &mut self.watched.end {
             Flavour::Shm(inbox) => inbox.close(),
-            Flavour::Other(reader) => reader.close(),
+            Flavour::Other(reader) => {
+                is_lost = is_lost && !reader.put_back();
+                reader.close()
+            }
         };
         let closed = if is_lost { Err(Error::untaken()) } else { closed };
         closed.map_err(|error| error.at(&self.address.text, "close"))
+    }
+
+    pub(crate) fn cut_flag(&self) -> Option<CutFlag> {
+        match &self.watched.end {
+            Flavour::Shm(_) => None,
+            Flavour::Other(reader) => reader.cut_flag(),
+        }
     }
 
     /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
@@ -200,7 +212,11 @@ impl Receiver {
             }
         })?;
         self.tenure = Tenure::Travelling;
-        Ok(Token { end: self, ticket })
+        let pass = match &self.watched.end {
+            Flavour::Shm(_) => None,
+            Flavour::Other(reader) => reader.fd().and_then(Pass::new),
+        };
+        Ok(Token { pass, end: self, ticket })
     }
 
     #[inline(always)]
@@ -235,7 +251,8 @@ impl Receiver {
 impl Token<Receiver> {
     /// Makes the end this process's own. Only one process can.
     pub fn open(self) -> Result<Receiver> {
-        let Self { end: mut receiver, ticket } = self;
+        let Self { pass, end: mut receiver, ticket } = self;
+        drop(pass);
         receiver.tenure =
             Tenure::redeem(&ticket).map_err(|e| e.at(&receiver.address.text, "open"))?;
         receiver.call("open", |watched| match &mut watched.end {

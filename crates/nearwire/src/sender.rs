@@ -4,10 +4,12 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use crate::cut_flag::CutFlag;
 use crate::deadline::Deadline;
 use crate::end::{Limit, Nowhere, Tx};
 use crate::schemes::mechanism;
 use crate::sys::fork::Origin;
+use crate::sys::private::Pass;
 use crate::sys::socket::MOST_FDS;
 use crate::token::{Tenure, Token};
 use crate::waiting::Nap;
@@ -22,6 +24,8 @@ pub struct Sender {
     tenure: Tenure,
     limit: Limit,
     address: Address,
+    /// Whether a call has said that the receiver went, which a close then does not say again.
+    knows_of_loss: bool,
 }
 
 // Boxing the large variant would put a load on the path that is worth its size.
@@ -67,7 +71,8 @@ impl Sender {
             Flavour::Shm(_) => limit,
             Flavour::Other(writer) => writer.limit().map_or(limit, |own| own.and(limit)),
         };
-        Self { flavour, tenure: Tenure::Of(Origin::here()), limit, address: address.clone() }
+        let tenure = Tenure::Of(Origin::here());
+        Self { flavour, tenure, limit, address: address.clone(), knows_of_loss: false }
     }
 
     /// The longest message that this end can send, in bytes.
@@ -197,7 +202,7 @@ impl Sender {
     }
 
     /// Leaves as a sender that failed. The receiver gets all that was sent, and then
-    /// [`PeerLost`](ErrorKind::PeerLost).
+    /// [`PeerLost`](ErrorKind::PeerLost). On a scheme that shows no close, that needs `?chunk`.
     pub fn abort(mut self) {
         self.abort_in_place();
     }
@@ -207,7 +212,9 @@ impl Sender {
         let closed = match (self.tenure.end(), &mut self.flavour) {
             (false, _) => Ok(()),
             (true, Flavour::Shm(outlet)) => outlet.close(),
-            (true, Flavour::Other(writer)) => writer.close(),
+            (true, Flavour::Other(writer)) => {
+                writer.close().or_else(|error| if self.knows_of_loss { Ok(()) } else { Err(error) })
+            }
         };
         closed.map_err(|error| error.at(&self.address.text, "close"))
     }
@@ -221,6 +228,19 @@ impl Sender {
         }
     }
 
+    pub(crate) fn use_reserve(&self) {
+        if let (true, Flavour::Other(writer)) = (self.tenure.is_here(), &self.flavour) {
+            writer.use_reserve();
+        }
+    }
+
+    pub(crate) fn cut_flag(&self) -> Option<CutFlag> {
+        match &self.flavour {
+            Flavour::Shm(_) => None,
+            Flavour::Other(writer) => writer.cut_flag(),
+        }
+    }
+
     /// Turns this end into a token that can cross a `fork`. It must have no loans.
     pub fn into_token(mut self) -> Result<Token<Self>> {
         let ticket = self.call("into_token", 0, |flavour| {
@@ -231,7 +251,11 @@ impl Sender {
             }
         })?;
         self.tenure = Tenure::Travelling;
-        Ok(Token { end: self, ticket })
+        let pass = match &self.flavour {
+            Flavour::Shm(_) => None,
+            Flavour::Other(writer) => writer.fd().and_then(Pass::new),
+        };
+        Ok(Token { pass, end: self, ticket })
     }
 
     #[inline(always)]
@@ -280,7 +304,10 @@ impl Sender {
             true => run(&mut self.flavour),
             false => Err(limit.error(len as u64)),
         });
-        result.map_err(|error| error.at(&self.address.text, call))
+        result.map_err(|error| {
+            self.knows_of_loss |= matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost);
+            error.at(&self.address.text, call)
+        })
     }
 }
 
@@ -318,7 +345,8 @@ impl Flavour {
 impl Token<Sender> {
     /// Makes the end this process's own. Only one process can.
     pub fn open(self) -> Result<Sender> {
-        let Self { end: mut sender, ticket } = self;
+        let Self { pass, end: mut sender, ticket } = self;
+        drop(pass);
         sender.tenure = Tenure::redeem(&ticket).map_err(|e| e.at(&sender.address.text, "open"))?;
         sender.call("open", 0, |flavour| match flavour {
             Flavour::Shm(outlet) => outlet.arrive(),

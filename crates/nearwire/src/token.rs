@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 
 use crate::sys::fd;
 use crate::sys::fork::Origin;
+use crate::sys::private::Pass;
 use crate::{Error, ErrorKind, Result};
 
 /// A [`Sender`](crate::Sender) or [`Receiver`](crate::Receiver) on its way across a `fork`.
@@ -12,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 /// unless every copy is dropped: then it finds this end lost.
 #[derive(Debug)]
 pub struct Token<End> {
+    // Dropped before the descriptor that it is for.
+    pub(crate) pass: Option<Pass>,
     pub(crate) end: End,
     pub(crate) ticket: OwnedFd,
 }

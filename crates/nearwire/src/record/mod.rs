@@ -13,9 +13,13 @@ pub use self::packets::Packets;
 pub use self::reader::Reader;
 pub use self::writer::Writer;
 
-use crate::end::Limit;
+use crate::cut_flag::CutFlag;
+use crate::end::{Limit, Room, Source};
 use crate::sys::socket::Received;
 use crate::{Error, Result};
+
+/// What [`Medium::get`] gives, once, after it replaced a queue that was removed with its messages.
+pub const QUEUE_REPLACED: Errno = Errno::STALE;
 
 /// One end of a kernel object that carries records. `EAGAIN` means that a call would wait.
 pub trait Medium: Send + Sync + 'static {
@@ -49,6 +53,34 @@ pub trait Medium: Send + Sync + 'static {
     /// The error for an `errno` that means something particular here.
     fn explain(&self, errno: Errno) -> Option<Error>;
 
-    /// Leaves cleanly, as a sender or as a receiver.
-    fn close(&mut self, _sends: bool) {}
+    /// Lets the kernel take more than it did so far, if it can.
+    fn widen(&self, _room: Room) {}
+
+    /// Shows a failure without adding a message, and says whether it could.
+    fn signal_abort(&self) -> bool {
+        false
+    }
+
+    /// At the end of a connection: whether the sender [signalled](Self::signal_abort) a failure.
+    fn sender_aborted(&self) -> bool {
+        false
+    }
+
+    /// Leaves as a sender, and fails if a record is known to be lost.
+    fn close_output(&mut self) -> Result<()>;
+
+    /// Leaves as a receiver, and fails if that loses a record whose sender cannot learn of it.
+    fn close_input(&mut self) -> Result<()>;
+
+    /// Returns the last record to its queue, if that outlives this receiver and has room.
+    fn put_back(&mut self, _tag: u8, _len: usize) -> bool {
+        false
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag>;
+
+    /// As for [`Source::successor`].
+    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
+        Ok(None)
+    }
 }

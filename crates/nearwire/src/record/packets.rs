@@ -2,15 +2,17 @@
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, MMsgHdr, SendAncillaryBuffer, SendFlags, Shutdown, sockopt};
+use rustix::net::{AddressFamily, MMsgHdr, SendAncillaryBuffer, SendFlags, sockopt};
 
 use super::Medium;
-use crate::end::Limit;
+use crate::cut_flag::CutFlag;
+use crate::end::{Limit, Room, Source};
 use crate::error::Doing;
 use crate::options::Options;
-use crate::schemes::SocketFile;
+use crate::schemes::{Access, SocketFile, datagram_source};
 use crate::sys::socket::Received;
 use crate::wired::Socket;
 use crate::{Error, ErrorKind, Result, Scheme};
@@ -20,9 +22,16 @@ const UNIX_OVERHEAD: usize = 32;
 /// The kernel needs contiguous memory for a record, and never has more than this in one piece.
 const LARGEST_UNIX: usize = 4 << 20;
 
+/// How many datagrams of strangers one read passes over, so that they cannot outlast a timeout.
+const MOST_REFUSED: usize = 1024;
+
 pub struct Packets {
     // Removed before the socket closes, so that it never looks stale.
     pub file: Option<SocketFile>,
+    /// Whose datagrams count, if not everybody's.
+    pub access: Option<Access>,
+    /// For a sender of datagrams, its receiver's file.
+    pub peer_path: Option<PathBuf>,
     socket: Socket,
     limit: Limit,
     buffer: Vec<u8>,
@@ -46,7 +55,17 @@ impl Packets {
             let remedy = "give both ends ?chunk, or a ?max_message of up to 4MiB and twice net.core.wmem_max";
             Limit { bytes: (size()? - UNIX_OVERHEAD).min(LARGEST_UNIX), remedy }
         };
-        Ok(Self { file: None, socket, limit, buffer: Vec::new() })
+        Ok(Self { file: None, access: None, peer_path: None, socket, limit, buffer: Vec::new() })
+    }
+
+    fn admits(&self, read: &Received) -> bool {
+        self.access.is_none_or(|access| read.sender.is_some_and(|sender| access.admits(sender)))
+    }
+
+    fn is_end(&self, read: &Received) -> bool {
+        read.len == 0
+            && self.socket.scheme() == Scheme::Seqpacket
+            && (!read.stamped || self.socket.note_abort_sign(&read.fds))
     }
 }
 
@@ -86,18 +105,14 @@ impl Medium for Packets {
         }
         // The kernel looks at the queue first and at the hang-up second, so a last record can slip
         // in between. Only a second end is the real one.
-        let mut ends = 0;
+        let (mut ends, mut refused) = (0, 0);
         while ends < 2 {
             match self.socket.read(&mut self.buffer, block) {
                 // These are about what this side sent, and come ahead of records still to be read.
                 Err(Errno::CONNRESET | Errno::CONNREFUSED) => {}
-                Ok(read)
-                    if read.len == 0
-                        && !read.stamped
-                        && self.socket.scheme() == Scheme::Seqpacket =>
-                {
-                    ends += 1
-                }
+                Ok(read) if self.is_end(&read) => ends += 1,
+                Ok(read) if !self.admits(&read) && refused < MOST_REFUSED => refused += 1,
+                Ok(read) if !self.admits(&read) => return Err(Errno::AGAIN),
                 read => return read.map(|read| Some((0, read))),
             }
         }
@@ -128,7 +143,39 @@ impl Medium for Packets {
         }
     }
 
-    fn close(&mut self, sends: bool) {
-        self.socket.shut(if sends { Shutdown::Write } else { Shutdown::Read });
+    fn widen(&self, room: Room) {
+        self.socket.widen(room);
+    }
+
+    fn signal_abort(&self) -> bool {
+        self.socket.rename_as_aborted() || self.socket.send_abort_sign()
+    }
+
+    fn sender_aborted(&self) -> bool {
+        self.socket.peer_aborted()
+    }
+
+    fn close_output(&mut self) -> Result<()> {
+        self.socket.close_output()
+    }
+
+    fn close_input(&mut self) -> Result<()> {
+        let is_lost = self.socket.close_input() && matches!(self.get(false), Ok(Some(_)));
+        if is_lost { Err(Error::untaken()) } else { Ok(()) }
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        let own_path = self.file.as_ref().map(|file| file.path().to_owned());
+        own_path.or_else(|| self.peer_path.clone()).map(CutFlag::File)
+    }
+
+    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
+        let Some(file) = &self.file else { return Ok(None) };
+        if !file.is_missing()? {
+            return Ok(None);
+        }
+        let successor = datagram_source(file.address())?;
+        self.file = None;
+        Ok(Some(successor))
     }
 }

@@ -7,8 +7,9 @@ use nearwire_wire::chunk::{self, Assembler};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::Medium;
-use crate::end::{Limit, Source, Turn};
+use super::{Medium, QUEUE_REPLACED};
+use crate::cut_flag::CutFlag;
+use crate::end::{Limit, Source, Turn, aborted};
 use crate::message::Slots;
 use crate::options::Options;
 use crate::stall::RECHECK;
@@ -33,6 +34,8 @@ pub struct Reader<M> {
     connected: bool,
     removable: bool,
     pause: Duration,
+    /// The tag and length of the last record, if it was a whole message and the medium still has it.
+    last: Option<(u8, usize)>,
 }
 
 impl<M: Medium> Reader<M> {
@@ -42,7 +45,22 @@ impl<M: Medium> Reader<M> {
         let limit = Limit { bytes: options.max_message, remedy };
         let connected = options.scheme.capabilities().tells_close;
         let removable = options.scheme.capabilities().persistent;
-        Self { medium, next: None, assembler, limit, connected, removable, pause: PAUSES[0] }
+        Self {
+            medium,
+            next: None,
+            assembler,
+            limit,
+            connected,
+            removable,
+            pause: PAUSES[0],
+            last: None,
+        }
+    }
+
+    /// The error that follows a connection's last message, if its sender did not close cleanly.
+    fn ending(&self) -> Option<Error> {
+        let is_midway = self.assembler.as_ref().is_some_and(Assembler::is_midway);
+        self.medium.sender_aborted().then(aborted).or_else(|| is_midway.then(Error::cut_short))
     }
 
     fn deliver(
@@ -74,6 +92,8 @@ impl<M: Medium> Reader<M> {
                 return Err(error.remedy("give both ends ?chunk, or neither"));
             }
         };
+        let header = if self.assembler.is_some() { chunk::HEADER } else { 0 };
+        self.last = (header + message.len() == len).then_some((tag, len));
         if !fds.is_empty() {
             message.set_fds(std::mem::take(fds));
         }
@@ -81,9 +101,18 @@ impl<M: Medium> Reader<M> {
     }
 }
 
+fn queue_replaced() -> Error {
+    Error::new(ErrorKind::PeerLost, "another program removed the queue, with any messages in it")
+        .remedy("it has been made again, so receive to go on; see RemoveIPC in logind.conf")
+}
+
 impl<M: Medium> Source for Reader<M> {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.medium.fd().filter(|_| self.connected)
+        self.medium.fd()
+    }
+
+    fn is_connected(&self) -> bool {
+        self.connected
     }
 
     fn nap(&self) -> Nap<'_> {
@@ -97,12 +126,12 @@ impl<M: Medium> Source for Reader<M> {
         if let (Some(_), Some(fd)) = (timed, self.medium.fd()) {
             poll_one(fd, PollFlags::IN, timed.min(Some(RECHECK)))?;
         }
+        self.last = None;
         self.next = match self.medium.get(timeout.is_none()) {
             Ok(Some((tag, read))) => Some(Next::Record(tag, read)),
-            Ok(None) => Some(Next::End(
-                self.assembler.as_ref().is_some_and(Assembler::is_midway).then(Error::cut_short),
-            )),
+            Ok(None) => Some(Next::End(self.ending())),
             Err(Errno::AGAIN | Errno::INTR) => None,
+            Err(QUEUE_REPLACED) => return Err(queue_replaced()),
             Err(errno) => Some(Next::End(Some(
                 self.medium.explain(errno).ok_or_else(|| Error::os("receive", errno))?,
             ))),
@@ -138,7 +167,24 @@ impl<M: Medium> Source for Reader<M> {
         turn
     }
 
-    fn close(&mut self) {
-        self.medium.close(false);
+    fn close(&mut self) -> Result<()> {
+        let holds_record = matches!(self.next.take(), Some(Next::Record(..)));
+        // With a connection, the rest of a message is in the kernel or its sender has yet to fail.
+        let is_midway =
+            !self.connected && self.assembler.as_ref().is_some_and(Assembler::is_midway);
+        let closed = self.medium.close_input();
+        if holds_record || is_midway { Err(Error::untaken()) } else { closed }
+    }
+
+    fn put_back(&mut self) -> bool {
+        self.last.take().is_some_and(|(tag, len)| self.medium.put_back(tag, len))
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        self.medium.cut_flag()
+    }
+
+    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
+        self.medium.successor()
     }
 }

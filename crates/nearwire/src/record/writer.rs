@@ -7,8 +7,9 @@ use nearwire_wire::chunk::{self, Piece};
 use rustix::io::Errno;
 
 use super::Medium;
-use crate::deadline::{Deadline, LINGER, until_drained};
-use crate::end::{Batch, Limit, Outgoing, Tx, send_each};
+use crate::cut_flag::CutFlag;
+use crate::deadline::{Deadline, left_after, linger, until_drained};
+use crate::end::{Batch, Limit, Outgoing, Room, Tx, send_each};
 use crate::options::Options;
 use crate::stall::Stall;
 use crate::{Error, ErrorKind, Result, Wait};
@@ -56,6 +57,19 @@ impl<M: Medium> Writer<M> {
                 },
             }
         }
+    }
+
+    /// Sends the rest of a message that a timeout cut short.
+    fn finish_message(&mut self) -> Result<()> {
+        if self.pending.is_none() {
+            return Ok(());
+        }
+        self.medium.widen(Room::ForTail);
+        linger(|deadline| {
+            let flushed = self.flush(deadline);
+            let left = |(piece, _): &(Piece, _)| (piece.len - piece.offset) as usize;
+            left_after(flushed, self.pending.as_ref().map_or(0, left))
+        })
     }
 
     /// Sends `whole` from `piece` on. The descriptors go with the last piece.
@@ -157,12 +171,27 @@ impl<M: Medium> Outgoing for Writer<M> {
     }
 
     fn abort(&mut self) {
-        self.medium.close(true);
+        let is_whole = self.finish_message().is_ok();
+        self.medium.widen(Room::ForSign);
+        // Only a receiver of chunks is sure to be Nearwire's, and to know the record for what it is.
+        if let (false, true, Some(id)) = (self.medium.signal_abort(), is_whole, self.id) {
+            let record = Piece::abort_record(id.wrapping_add(1));
+            let put = |medium: &mut M, _| medium.put(0, &[IoSlice::new(&record)], &[], false);
+            let _ = linger(|deadline| left_after(self.persist(deadline, put), 1));
+        }
+        let _ = self.medium.close_output();
     }
 
     fn close(&mut self) -> Result<()> {
-        let flushed = self.flush(&mut Deadline::In(LINGER));
-        self.medium.close(true);
-        flushed
+        let finished = self.finish_message();
+        finished.and(self.medium.close_output())
+    }
+
+    fn use_reserve(&self) {
+        self.medium.widen(Room::ForSign);
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        self.medium.cut_flag()
     }
 }

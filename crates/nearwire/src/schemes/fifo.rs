@@ -4,7 +4,7 @@
 //! holds a read lock, senders take turns with `flock`, and the sticky bit says that a frame may
 //! have been left unfinished.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,23 +13,24 @@ use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::pipe::PIPE_BUF;
 
-use super::pipe::Pipe;
-use super::{Mechanism, SocketFile};
-use crate::deadline::{Deadline, await_peer, retry};
+use super::{Mechanism, SocketFile, after_handover};
+use crate::deadline::{Deadline, await_peer};
 use crate::end::{Batch, Limit, Outgoing, Rx, Source, Turn, Tx};
 use crate::error::Doing;
-use crate::gather::Gather;
+use crate::gather::{Gather, NAME_CHECK};
 use crate::message::Slots;
 use crate::options::Options;
-use crate::stream::{Conduit, Reader, Writer};
-use crate::sys::fd;
-use crate::sys::lease;
+use crate::stream::{ABORTED, Conduit, Pipe, Reader, Writer};
 use crate::sys::poller::poll_one;
+use crate::sys::private::Private;
+use crate::sys::{fd, lease, mode};
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Result};
 
 pub struct Fifo;
 
+/// Only the file's owner can set it. Other users' senders go without the protection.
+const UNFINISHED: Mode = Mode::SVTX;
 const AT_ONCE: OFlags = OFlags::NONBLOCK.union(OFlags::CLOEXEC);
 
 /// Opens a FIFO, or gives `None` if it is missing or, for writing, has no reader.
@@ -42,18 +43,6 @@ fn open(path: &Path, access: OFlags) -> Result<Option<OwnedFd>> {
     match fd::open(path, access | AT_ONCE, Mode::empty()) {
         Err(Errno::NOENT | Errno::NXIO) => Ok(None),
         opened => opened.map(Some).doing("open the FIFO"),
-    }
-}
-
-fn mode(fifo: impl AsFd) -> Mode {
-    fs::fstat(fifo).map_or(Mode::empty(), |found| Mode::from_raw_mode(found.st_mode))
-}
-
-/// Only the file's owner can do this. Other users' senders go without the protection.
-fn mark_unfinished(fifo: impl AsFd, unfinished: bool) {
-    let mode = mode(&fifo);
-    if mode.contains(Mode::SVTX) != unfinished {
-        let _ = fs::fchmod(fifo, mode ^ Mode::SVTX);
     }
 }
 
@@ -70,15 +59,15 @@ impl Mechanism for Fifo {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Pipe.sender(fd, options)
+        super::pipe::Pipe.sender(fd, options)
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Pipe.receiver(fd, options)
+        super::pipe::Pipe.receiver(fd, options)
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
-        let (path, options) = (Path::new(address.name()), &address.options);
+        let (path, options) = (address.path(), &address.options);
         let turn = if options.shared {
             FlockOperation::NonBlockingLockShared
         } else {
@@ -86,16 +75,13 @@ impl Mechanism for Fifo {
         };
         let mut refusal = None;
         let fifo = await_peer(&mut Deadline::In(options.connect_timeout), || {
-            let Some(fifo) = open(path, OFlags::WRONLY)? else { return Ok(None) };
+            let Some(fifo) = open(&path, OFlags::WRONLY)? else { return Ok(None) };
             refusal = if fs::flock(&fifo, turn) == Err(Errno::AGAIN) {
                 Some((
                     "another sender has this FIFO",
                     "wait for it to close, or give every sender ?shared",
                 ))
-            } else if !options.shared
-                && mode(&fifo).contains(Mode::SVTX)
-                && lease::is_held(&fifo, 0)?
-            {
+            } else if !options.shared && mode::has(&fifo, UNFINISHED) && lease::is_held(&fifo, 0)? {
                 // Closing again lets the receiver see the end of the frame that was cut.
                 Some((
                     "the receiver has not got to the end of a dead sender's messages",
@@ -111,36 +97,24 @@ impl Mechanism for Fifo {
             None => crate::connection::not_found(address),
         })?;
         Ok(Box::new(FifoWriter {
-            writer: Writer::new(Conduit::pipe(fifo), options),
+            writer: Writer::new(Conduit::Pipe(Pipe::named(fifo)), options),
             marked: options.shared,
+            shared: options.shared,
         }))
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        let (path, options) = (Path::new(address.name()), address.options);
-        let mut refusal = Error::of(ErrorKind::InUse);
-        let claimed = retry(&mut Deadline::In(lease::HANDOVER), || match claim(path, &options) {
-            Err(error) if error.kind() == ErrorKind::InUse => {
-                refusal = error;
-                Ok(None)
-            }
-            claimed => claimed.map(Some),
-        });
-        let (anchor, file) = claimed?.ok_or(refusal)?;
-        mark_unfinished(&anchor, false);
-        let reader = FifoReader::listen(&anchor, &options)?;
-        Ok(Gather::one(
-            Box::new(FifoReader { file, anchor, reader, state: State::Waiting, options }),
-            &options,
-        ))
+        let reader = after_handover(|| FifoReader::open(address))?;
+        Ok(Gather::at_path(Box::new(reader), &address.options))
     }
 }
 
 /// Becomes the FIFO's receiver, and gives the file too if it is this receiver's to remove.
-fn claim(path: &Path, options: &Options) -> Result<(OwnedFd, Option<SocketFile>)> {
+fn claim(address: &Address) -> Result<(OwnedFd, Option<SocketFile>)> {
+    let (path, options) = (&address.path(), &address.options);
     let mut created = match fs::mkfifoat(fs::CWD, path, Mode::RUSR | Mode::WUSR) {
         Err(Errno::EXIST) => None,
-        made => Some(made.doing("create the FIFO").and_then(|()| SocketFile::new(path))?),
+        made => Some(made.doing("create the FIFO").and_then(|()| SocketFile::new(address))?),
     };
     if created.is_some() {
         fs::chmod(path, options.permissions()).doing("set the FIFO's mode")?;
@@ -148,8 +122,7 @@ fn claim(path: &Path, options: &Options) -> Result<(OwnedFd, Option<SocketFile>)
     let anchor = open(path, OFlags::RDONLY)?.ok_or(Error::of(ErrorKind::InUse))?;
     // The last receiver may have left in mid-frame, and a sender keeps the rest in the pipe.
     let stranded = created.is_none()
-        && (ioctl_fionread(&anchor).is_ok_and(|bytes| bytes > 0)
-            || mode(&anchor).contains(Mode::SVTX))
+        && (ioctl_fionread(&anchor).is_ok_and(|bytes| bytes > 0) || mode::has(&anchor, UNFINISHED))
         && fs::flock(&anchor, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN);
     let _ = fs::flock(&anchor, FlockOperation::Unlock);
     // A read-only descriptor can take only a shared lock, so each takes one and looks for others.
@@ -174,13 +147,14 @@ struct FifoWriter {
     writer: Writer,
     /// Whether the sticky bit is set, or is not needed.
     marked: bool,
+    shared: bool,
 }
 
 impl FifoWriter {
     /// Call before a write that the kernel may split.
     fn mark(&mut self) {
         if !std::mem::replace(&mut self.marked, true) {
-            mark_unfinished(self.writer.conduit(), true);
+            mode::set(self.writer.conduit(), UNFINISHED, true);
         }
     }
 }
@@ -226,16 +200,17 @@ impl Outgoing for FifoWriter {
 
     fn abort(&mut self) {
         self.mark();
-        self.writer.abort();
+        let keeps_others_out = !self.shared && mode::has(self.writer.conduit(), UNFINISHED);
+        self.writer.abort_before(!keeps_others_out);
         let _ = fs::flock(self.writer.conduit(), FlockOperation::Unlock);
     }
 
     fn close(&mut self) -> Result<()> {
         let closed = self.writer.close();
-        if self.marked && self.writer.is_whole() {
-            mark_unfinished(self.writer.conduit(), false);
+        if self.marked && !self.shared && self.writer.is_whole() {
+            mode::set(self.writer.conduit(), UNFINISHED, false);
         }
-        // Closing is not enough if a forked child has a copy.
+        // Closing is not enough while a program that is just being started has a copy.
         let _ = fs::flock(self.writer.conduit(), FlockOperation::Unlock);
         closed
     }
@@ -252,24 +227,46 @@ enum State {
 
 /// Reads one group of senders after another.
 struct FifoReader {
+    /// `None` once the file was deleted. Then this reader ends with the senders that it has.
     file: Option<SocketFile>,
     /// Holds the lock, and keeps the pipe open while `reader` is replaced.
-    anchor: OwnedFd,
+    anchor: Private,
     reader: Reader,
     state: State,
     options: Options,
 }
 
 impl FifoReader {
-    fn listen(anchor: &OwnedFd, options: &Options) -> Result<Reader> {
+    fn open(address: &Address) -> Result<Self> {
+        let (anchor, created) = claim(address)?;
+        let (anchor, options) = (Private::from(anchor), address.options);
+        mode::set(&anchor, UNFINISHED | ABORTED, false);
+        let reader = Self::listen(&anchor, &options)?;
+        let file = Some(created.map_or_else(|| SocketFile::borrowed(address), Ok)?);
+        Ok(Self { file, anchor, reader, state: State::Waiting, options })
+    }
+
+    fn listen(anchor: &Private, options: &Options) -> Result<Reader> {
         let fifo = crate::sys::reopen(anchor, OFlags::RDONLY | AT_ONCE)?;
-        Ok(Reader::new(Conduit::pipe(fifo), options))
+        Ok(Reader::new(Conduit::Pipe(Pipe::named(fifo)), options))
+    }
+
+    fn renew(&mut self) -> Result<()> {
+        if self.state == State::Spent {
+            self.reader = Self::listen(&self.anchor, &self.options)?;
+            self.state = State::Waiting;
+        }
+        Ok(())
     }
 }
 
 impl Source for FifoReader {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.reader.fd().filter(|_| self.state == State::Reading)
+        self.reader.fd()
+    }
+
+    fn is_connected(&self) -> bool {
+        self.state == State::Reading
     }
 
     fn nap(&self) -> Nap<'_> {
@@ -277,45 +274,73 @@ impl Source for FifoReader {
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        if self.state == State::Spent {
-            self.reader = Self::listen(&self.anchor, &self.options)?;
-            self.state = State::Waiting;
-        }
+        self.renew()?;
         if self.state == State::Waiting {
-            if poll_one(&self.reader.conduit, PollFlags::IN, timeout)?.is_empty() {
+            let timeout = timeout.unwrap_or(NAME_CHECK);
+            if poll_one(&self.reader.conduit, PollFlags::IN, Some(timeout))?.is_empty() {
                 return Ok(false);
             }
             self.state = State::Reading;
             return self.reader.fill(Some(Duration::ZERO));
         }
+        // A blocking read of a pipe has no limit, and would keep further senders from a deleted name.
+        let timeout = timeout.or(self.options.shared.then_some(NAME_CHECK));
         // `poll` never reports the end of a sender that left before this descriptor was opened.
         let timed = timeout.is_some_and(|timeout| !timeout.is_zero());
         Ok((timed && self.reader.fill(Some(Duration::ZERO))?) || self.reader.fill(timeout)?)
     }
 
     fn is_ready(&self) -> bool {
-        self.state == State::Reading && self.reader.is_ready()
+        match self.state {
+            State::Reading => self.reader.is_ready(),
+            State::Waiting => false,
+            State::Spent => self.file.is_none(),
+        }
     }
 
     fn turn(&mut self, slots: &mut Slots) -> Result<Turn> {
+        if self.state == State::Spent {
+            return Ok(Turn::Closed);
+        }
         let error = match self.reader.turn(slots) {
             Ok(Turn::Closed) => Error::all_closed("sender"),
             Ok(Turn::Failed(error)) => error,
             // If the length was nonsense, skipping it would swallow the next sender's frames too.
             Err(error) if error.kind() == ErrorKind::TooLarge => {
-                mark_unfinished(&self.anchor, true);
+                mode::set(&self.anchor, UNFINISHED, true);
                 return Err(error);
             }
             turn => return turn,
         };
         self.state = State::Spent;
-        mark_unfinished(&self.anchor, false);
+        mode::set(&self.anchor, UNFINISHED | ABORTED, false);
         Err(error)
     }
 
-    fn close(&mut self) {
+    fn close(&mut self) -> Result<()> {
         // The file goes first, or the next receiver could lock one that is about to go.
         self.file = None;
         let _ = lease::share(&self.anchor, false);
+        self.renew()?;
+        self.reader.close()
+    }
+
+    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
+        let Some(file) = &self.file else { return Ok(None) };
+        if !file.is_missing()? {
+            return Ok(None);
+        }
+        let permissions = mode::of(&self.anchor) & (Mode::RWXU | Mode::RWXG | Mode::RWXO);
+        let mut address = file.address().clone();
+        (address.options.mode, address.options.keep) = (Some(permissions), !file.is_owned());
+        self.renew()?;
+        if self.state == State::Waiting {
+            // Only a read tells a sender that is silent from none at all.
+            self.reader.fill(Some(Duration::ZERO))?;
+            self.state = if self.reader.was_never_used() { State::Spent } else { State::Reading };
+        }
+        let successor = Self::open(&address)?;
+        self.file = None;
+        Ok(Some(Box::new(successor)))
     }
 }

@@ -9,7 +9,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::Mechanism;
+use super::{Mechanism, after_handover};
 use crate::acceptor::Acceptor;
 use crate::deadline::{Deadline, await_peer};
 use crate::end::Rx;
@@ -77,9 +77,10 @@ impl Mechanism for Tcp {
     }
 
     fn listen(&self, address: &mut Address) -> Result<Acceptor> {
-        let listener = bind(address, TcpListener::bind, TcpListener::local_addr)?;
+        let listener =
+            after_handover(|| bind(address, TcpListener::bind, TcpListener::local_addr))?;
         listener.set_nonblocking(true).doing("keep a socket from blocking")?;
-        Acceptor::new(listener.into(), None)
+        Acceptor::new(listener.into(), None, address)
     }
 
     fn connect(&self, address: &Address) -> Result<OwnedFd> {
@@ -125,10 +126,8 @@ impl Mechanism for Udp {
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        self.receiver(
-            bind(address, UdpSocket::bind, UdpSocket::local_addr)?.into(),
-            &address.options,
-        )
+        let socket = after_handover(|| bind(address, UdpSocket::bind, UdpSocket::local_addr))?;
+        self.receiver(socket.into(), &address.options)
     }
 
     fn connect(&self, address: &Address) -> Result<OwnedFd> {

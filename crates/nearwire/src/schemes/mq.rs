@@ -5,10 +5,11 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::fs::{self, OFlags};
+use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
-use super::Mechanism;
+use super::{Mechanism, after_handover, second_chunk_receiver};
+use crate::cut_flag::CutFlag;
 use crate::deadline::{Deadline, await_peer};
 use crate::end::{Limit, Rx, Tx};
 use crate::error::Doing;
@@ -16,6 +17,7 @@ use crate::gather::Gather;
 use crate::options::Options;
 use crate::record::{Medium, Reader, Writer};
 use crate::stall::RECHECK;
+use crate::sys::private::Private;
 use crate::sys::socket::Received;
 use crate::sys::{Tick, mq};
 use crate::{Address, Error, ErrorKind, Result};
@@ -105,38 +107,69 @@ impl Mechanism for Mq {
             })?,
         };
         let queue = queue.ok_or_else(|| crate::connection::not_found(address))?;
-        Writer::boxed(Queue { named: Some(Tick::STALE), ..Queue::new(queue)? }, options)
+        Writer::boxed(Queue::named(queue, name, options)?, options)
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
         let (name, options) = (name(address)?, &address.options);
-        let (queue, created) = open_or_create(&name, OFlags::RDONLY, options)?;
-        let queue = Queue {
-            named: Some(Tick::STALE),
-            to_remove: (created && !options.keep).then_some(name),
-            ..Queue::new(queue)?
-        };
+        let queue = after_handover(|| Queue::for_receiver(&name, options))?;
         Ok(Gather::one(Box::new(Reader::new(queue, options)), options))
     }
 }
 
 struct Queue {
-    fd: OwnedFd,
+    fd: Private,
     message_size: usize,
     buffer: Vec<u8>,
-    /// For a queue opened by name: when the queue was last seen to have it.
-    named: Option<Tick>,
-    to_remove: Option<CString>,
+    named: Option<Named>,
+}
+
+struct Named {
+    name: CString,
+    /// When the queue was last seen to have its name.
+    seen: Tick,
+    /// Whether this end is the receiver that made the queue.
+    is_maker: bool,
+    options: Options,
 }
 
 impl Queue {
     fn new(fd: OwnedFd) -> Result<Self> {
         let message_size = mq::attributes(&fd).doing("examine the queue")?.message_size;
-        Ok(Self { fd, message_size, buffer: Vec::new(), named: None, to_remove: None })
+        Ok(Self { fd: fd.into(), message_size, buffer: Vec::new(), named: None })
+    }
+
+    fn named(fd: OwnedFd, name: CString, options: &Options) -> Result<Self> {
+        let named = Named { name, seen: Tick::STALE, is_maker: false, options: *options };
+        Ok(Self { named: Some(named), ..Self::new(fd)? })
+    }
+
+    fn for_receiver(name: &CStr, options: &Options) -> Result<Self> {
+        let (fd, is_maker) = open_or_create(name, OFlags::RDONLY, options)?;
+        let named = Named { name: name.into(), seen: Tick::STALE, is_maker, options: *options };
+        let queue = Self { named: Some(named), ..Self::new(fd)? };
+        let lock = || fs::flock(&queue.fd, FlockOperation::NonBlockingLockExclusive);
+        if options.chunk && lock() == Err(Errno::AGAIN) {
+            return Err(second_chunk_receiver());
+        }
+        Ok(queue)
+    }
+
+    /// Goes on with a new queue after another program removed this one, which has been emptied.
+    fn replace(&mut self) -> Result<(), Errno> {
+        let owner = self.named.as_ref().filter(|named| named.is_maker || named.options.keep);
+        let owner = owner.ok_or(Errno::IDRM)?;
+        *self = Self::for_receiver(&owner.name, &owner.options)
+            .map_err(|error| error.raw_os_error().map_or(Errno::BUSY, Errno::from_raw_os_error))?;
+        Ok(())
+    }
+
+    fn is_empty(&self) -> Result<bool> {
+        Ok(mq::attributes(&self.fd).doing("examine the queue")?.queued == 0)
     }
 
     fn wait(&self, block: bool) -> Option<Duration> {
-        if block { self.named.map(|_| RECHECK) } else { Some(Duration::ZERO) }
+        if block { self.named.as_ref().map(|_| RECHECK) } else { Some(Duration::ZERO) }
     }
 
     /// A removed queue still takes messages, which no new receiver could reach.
@@ -162,11 +195,11 @@ impl Medium for Queue {
         _: &[BorrowedFd<'_>],
         block: bool,
     ) -> Result<(), Errno> {
-        if self.named.is_some_and(|seen| seen != Tick::now()) {
+        if self.named.as_ref().is_some_and(|named| named.seen != Tick::now()) {
             if self.is_removed() {
                 return Err(Errno::IDRM);
             }
-            self.named = Some(Tick::now());
+            self.named.iter_mut().for_each(|named| named.seen = Tick::now());
         }
         let wait = self.wait(block);
         if let [whole] = parts {
@@ -181,7 +214,9 @@ impl Medium for Queue {
         self.buffer.resize(self.message_size, 0);
         let wait = self.wait(block);
         let (len, priority) = match mq::receive(&self.fd, &mut self.buffer, wait) {
-            Err(Errno::AGAIN) if self.named.is_some() && self.is_removed() => Err(Errno::IDRM),
+            Err(Errno::AGAIN) if self.named.is_some() && self.is_removed() => {
+                self.replace().and(Err(Errno::AGAIN))
+            }
             received => received,
         }?;
         Ok(Some((priority.try_into().unwrap_or(u8::MAX), Received::bare(len))))
@@ -193,7 +228,7 @@ impl Medium for Queue {
 
     fn is_drained(&self) -> Result<bool> {
         let removed = self.named.is_some() && self.is_removed();
-        let empty = mq::attributes(&self.fd).doing("examine the queue")?.queued == 0;
+        let empty = self.is_empty()?;
         if removed && !empty { Err(Error::left_unread()) } else { Ok(empty) }
     }
 
@@ -201,10 +236,30 @@ impl Medium for Queue {
         (errno == Errno::IDRM).then(Error::queue_removed)
     }
 
-    fn close(&mut self, _: bool) {
+    fn close_output(&mut self) -> Result<()> {
+        self.is_drained().map(drop)
+    }
+
+    fn close_input(&mut self) -> Result<()> {
         // If it was removed meanwhile, the name is another queue's now.
-        if let Some(name) = self.to_remove.take().filter(|_| !self.is_removed()) {
-            mq::unlink(&name);
+        if let Some(named) = self.named.as_ref().filter(|_| !self.is_removed()) {
+            let _ = fs::flock(&self.fd, FlockOperation::Unlock);
+            if !named.is_maker || named.options.keep || !self.is_empty()? {
+                return Ok(());
+            }
+            mq::unlink(&named.name);
         }
+        // A sender may have slipped a message in, and closed, just before the name went.
+        if self.is_empty()? { Ok(()) } else { Err(Error::untaken()) }
+    }
+
+    fn put_back(&mut self, tag: u8, len: usize) -> bool {
+        let Some(named) = self.named.as_ref().filter(|_| !self.is_removed()) else { return false };
+        let Ok(Some(queue)) = open(&named.name, OFlags::WRONLY) else { return false };
+        mq::send(&queue, &self.buffer[..len], tag, Some(Duration::ZERO)).is_ok()
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        Some(CutFlag::on(&self.fd))
     }
 }

@@ -10,7 +10,7 @@ use crate::end::{Rx, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
 use crate::options::Options;
-use crate::stream::{Conduit, Reader, Writer};
+use crate::stream::{self, Conduit, Reader, Writer};
 use crate::sys::fd;
 
 pub struct Pipe;
@@ -23,10 +23,13 @@ impl Mechanism for Pipe {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Ok(Box::new(Writer::new(Conduit::pipe(fd), options)))
+        Ok(Box::new(Writer::new(Conduit::Pipe(stream::Pipe::unnamed(fd)), options)))
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Ok(Gather::one(Box::new(Reader::new(Conduit::pipe(fd), options)), options))
+        Ok(Gather::one(
+            Box::new(Reader::new(Conduit::Pipe(stream::Pipe::unnamed(fd)), options)),
+            options,
+        ))
     }
 }

@@ -1,13 +1,16 @@
 //! The names of plain Unix sockets: paths, and abstract names that start with `@`.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{SocketAddrUnix, SocketType};
 
+use super::after_handover;
 use crate::deadline::{Deadline, await_peer, retry};
 use crate::error::Doing;
 use crate::sys::fd;
@@ -15,35 +18,69 @@ use crate::sys::fork::Origin;
 use crate::sys::socket;
 use crate::{Address, Error, ErrorKind, Result};
 
+const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b' ');
+
 /// A socket or FIFO in the file system. Dropping it removes that file, and no other that has taken
 /// its path.
 #[derive(Debug)]
 pub struct SocketFile {
     path: PathBuf,
     inode: (u64, u64),
-    origin: Origin,
+    /// The process that removes it, if any does.
+    owner: Option<Origin>,
+    /// Its name is the absolute path, which still holds after a change of directory.
+    address: Address,
 }
 
 impl SocketFile {
-    /// Takes charge of the file that was just made at `path`.
-    pub fn new(path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path).doing("find the path")?;
-        Ok(Self {
-            inode: inode(&path).doing("examine the new file")?,
-            path,
-            origin: Origin::here(),
-        })
+    /// Takes charge of the file that was just made at the address's path.
+    pub fn new(address: &Address) -> Result<Self> {
+        let mut file = Self::borrowed(address)?;
+        file.owner = Some(Origin::here());
+        Ok(file)
+    }
+
+    /// Watches a file that is left in place.
+    pub fn borrowed(address: &Address) -> Result<Self> {
+        let path = std::path::absolute(address.path()).doing("find the path")?;
+        let name = percent_encode(path.as_os_str().as_bytes(), NOT_IN_NAMES);
+        let inode = inode(&path).doing("examine the new file")?;
+        Ok(Self { inode, address: address.renamed(name)?, path, owner: None })
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The address with which to make the file again.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Whether the file was deleted. It fails if another has taken its place.
+    pub fn is_missing(&self) -> Result<bool> {
+        match inode(&self.path) {
+            Ok(found) if found != self.inode => {
+                Err(Error::new(ErrorKind::InUse, "this name's file was replaced by another")
+                    .remedy("new senders reach that one; remove it, or choose another path"))
+            }
+            found => Ok(found == Err(Errno::NOENT)),
+        }
     }
 
     /// Leaves the file in place.
     pub fn keep(mut self) {
-        self.path.clear();
+        self.owner = None;
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.origin.is_here() && inode(&self.path) == Ok(self.inode) {
+        if self.owner.is_some_and(Origin::is_here) && inode(&self.path) == Ok(self.inode) {
             let _ = fs::unlink(&self.path);
         }
     }
@@ -53,40 +90,38 @@ fn inode(path: &Path) -> Result<(u64, u64), Errno> {
     fs::lstat(path).map(|found| (found.st_dev, found.st_ino))
 }
 
+/// `None` for an abstract name.
+pub fn path(address: &Address) -> Option<PathBuf> {
+    (!address.name().starts_with('@')).then(|| address.path())
+}
+
 fn with_address(
-    name: &str,
+    address: &Address,
     call: impl FnOnce(&SocketAddrUnix) -> Result<(), Errno>,
 ) -> Result<(), Errno> {
-    match name.strip_prefix('@') {
-        Some(name) => call(&SocketAddrUnix::new_abstract_name(name.as_bytes())?),
-        None => socket::at_path(Path::new(name), call),
+    match path(address) {
+        Some(path) => socket::at_path(&path, call),
+        None => call(&SocketAddrUnix::new_abstract_name(&address.name().as_bytes()[1..])?),
     }
 }
 
 /// Gives `socket` the address's name, in place of a socket file that nobody uses.
 pub fn bind(socket: &OwnedFd, address: &Address) -> Result<Option<SocketFile>> {
-    let name = address.name();
-    if name.starts_with('@') && address.options.mode.is_some() {
-        let error = Error::new(ErrorKind::Unsupported, "an abstract name has no permissions");
-        return Err(error.remedy("use a path, or drop ?mode"));
-    }
-    let bind = || with_address(name, |address| rustix::net::bind(socket, address));
+    let bind = || with_address(address, |address| rustix::net::bind(socket, address));
+    let Some(path) = path(address) else {
+        return after_handover(|| bind().doing("bind the name")).map(|()| None);
+    };
     // The file takes its mode from the socket, so it is never open to others too early.
     fs::fchmod(socket, Mode::RUSR | Mode::WUSR).doing("set a socket's mode")?;
     let bound = bind();
-    if name.starts_with('@') {
-        return bound.map(|()| None).doing("bind the name");
-    }
-    let path = std::path::absolute(name).doing("find the path")?;
+    let path = std::path::absolute(path).doing("find the path")?;
     if bound == Err(Errno::ADDRINUSE) {
-        with_directory_locked(&path, || {
-            remove_stale(&path)?;
-            bind().doing("bind the path")
-        })?;
+        let replace = || remove_stale(&path).and_then(|()| bind().doing("bind the path"));
+        after_handover(|| with_directory_locked(&path, replace))?;
     } else {
         bound.doing("bind the path")?;
     }
-    let file = SocketFile::new(&path)?;
+    let file = SocketFile::new(address)?;
     fs::chmod(&path, address.options.permissions()).doing("set the socket's mode")?;
     Ok(Some(file))
 }
@@ -126,7 +161,7 @@ fn remove_stale(path: &Path) -> Result<()> {
 pub fn connect(kind: SocketType, address: &Address) -> Result<OwnedFd> {
     let socket = socket::new(kind)?;
     let connected = await_peer(&mut Deadline::In(address.options.connect_timeout), || {
-        match with_address(address.name(), |address| rustix::net::connect(&socket, address)) {
+        match with_address(address, |address| rustix::net::connect(&socket, address)) {
             Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
             connected => connected.map(Some).doing("connect"),
         }

@@ -2,25 +2,32 @@
 
 use std::io::IoSlice;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use libc::{c_int, c_long};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, pread, write};
+use rustix::net::{SocketAddrUnix, SocketType};
 
-use super::Mechanism;
+use super::{Mechanism, after_handover, second_chunk_receiver};
+use crate::cut_flag::CutFlag;
 use crate::deadline::{Deadline, await_peer};
 use crate::end::{Limit, Rx, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
 use crate::options::Options;
-use crate::record::{Medium, Reader, Writer};
+use crate::record::{Medium, QUEUE_REPLACED, Reader, Writer};
 use crate::sys::fd;
-use crate::sys::socket::Received;
+use crate::sys::private::Private;
+use crate::sys::socket::{self, Received};
 use crate::sys::sysv::{self, TYPE};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// The type that stands for tag 0, because a type must be positive.
 const UNTAGGED: c_long = 256;
+
+/// A timed wait looks again within this time, and counts as waiting all along.
+const WAITING: Duration = Duration::from_millis(100);
 
 pub struct Sysv;
 
@@ -60,6 +67,39 @@ fn find_or_create(key: i32, options: &Options) -> Result<(c_int, bool)> {
     }
 }
 
+/// A queue has no descriptor to lock, so its receiver of chunks holds an abstract socket's name.
+fn lock(key: i32) -> Result<Private> {
+    let space = rustix::fs::stat("/proc/self/ns/ipc").map_or(0, |found| found.st_ino);
+    let name = format!("nearwire-sysv-{space}-{key}");
+    let lock = Private::from(socket::new(SocketType::STREAM)?);
+    let name = SocketAddrUnix::new_abstract_name(name.as_bytes());
+    match name.and_then(|name| rustix::net::bind(&lock, &name)) {
+        Err(Errno::ADDRINUSE) => Err(second_chunk_receiver()),
+        bound => bound.map(|()| lock).doing("lock the queue"),
+    }
+}
+
+/// Removes a queue unless it holds a message.
+fn remove_if_empty(id: c_int) {
+    let Some(before) = sysv::status(id).ok().filter(|status| status.queued == 0) else { return };
+    // With no room, no message can slip in between the last look and the removal.
+    let _ = sysv::change(id, |status| status.capacity = 0);
+    if sysv::status(id).is_ok_and(|status| status.queued == 0) {
+        sysv::remove(id);
+    } else {
+        let _ = sysv::change(id, |status| status.capacity = before.capacity);
+    }
+}
+
+/// Gives a queue its room back, if a receiver was killed in [`remove_if_empty`].
+fn unblock(id: c_int) {
+    if let (Ok(sysv::Status { capacity: 0, .. }), Ok((_, usual))) =
+        (sysv::status(id), sysv::limits())
+    {
+        let _ = sysv::change(id, |status| status.capacity = usual);
+    }
+}
+
 /// An unnamed queue's id travels in a memfd, as other schemes' ends are descriptors too.
 fn id_in(file: &OwnedFd) -> Result<c_int> {
     let mut id = [0; size_of::<c_int>()];
@@ -80,14 +120,11 @@ impl Mechanism for Sysv {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Writer::boxed(Queue::new(id_in(&fd)?, false, options)?, options)
+        Writer::boxed(Queue::new(id_in(&fd)?, options)?, options)
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Ok(Gather::one(
-            Box::new(Reader::new(Queue::new(id_in(&fd)?, true, options)?, options)),
-            options,
-        ))
+        Ok(Gather::one(Box::new(Reader::new(Queue::new(id_in(&fd)?, options)?, options)), options))
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
@@ -97,34 +134,61 @@ impl Mechanism for Sysv {
             false => await_peer(&mut Deadline::In(options.connect_timeout), || find(key))?,
         };
         Writer::boxed(
-            Queue::new(id.ok_or_else(|| crate::connection::not_found(address))?, false, options)?,
+            Queue::new(id.ok_or_else(|| crate::connection::not_found(address))?, options)?,
             options,
         )
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        let options = &address.options;
-        let (id, created) = find_or_create(key(address)?, options)?;
-        let queue = Queue::new(id, created && !options.keep, options)?;
+        let (key, options) = (key(address)?, &address.options);
+        let lock = options.chunk.then(|| after_handover(|| lock(key))).transpose()?;
+        let (id, is_maker) = find_or_create(key, options)?;
+        unblock(id);
+        let named = Named { key, is_maker, _lock: lock, found_empty: None, options: *options };
+        let queue = Queue { named: Some(named), ..Queue::new(id, options)? };
         Ok(Gather::one(Box::new(Reader::new(queue, options)), options))
     }
 }
 
 struct Queue {
     id: c_int,
-    removes: bool,
+    /// For a receiver that opened it by its key.
+    named: Option<Named>,
     longest: usize,
     /// What a receiver selects, and what a sender gives to messages without a tag.
     chosen_type: Option<c_long>,
     buffer: Vec<u8>,
 }
 
+struct Named {
+    key: i32,
+    is_maker: bool,
+    _lock: Option<Private>,
+    /// When the last look found no message, if it found none.
+    found_empty: Option<Instant>,
+    options: Options,
+}
+
 impl Queue {
-    fn new(id: c_int, removes: bool, options: &Options) -> Result<Self> {
+    fn new(id: c_int, options: &Options) -> Result<Self> {
         // A sender need not be allowed to look. A message that the queue cannot hold would wait for ever.
-        let capacity = sysv::status(id).map_or(usize::MAX, |(_, capacity)| capacity);
-        let longest = sysv::longest().doing("read the limits")?.min(capacity).min(64 << 20);
-        Ok(Self { id, removes, longest, chosen_type: options.chosen_type, buffer: Vec::new() })
+        let capacity =
+            sysv::status(id).ok().map(|status| status.capacity).filter(|&bytes| bytes > 0);
+        let (longest, _) = sysv::limits().doing("read the limits")?;
+        let longest = longest.min(capacity.unwrap_or(usize::MAX)).min(64 << 20);
+        Ok(Self { id, named: None, longest, chosen_type: options.chosen_type, buffer: Vec::new() })
+    }
+
+    /// Goes on with a new queue after another program removed this one, which `errno` told of. Gives
+    /// what the receive that found that out reports.
+    fn replace(&mut self, errno: Errno) -> Errno {
+        let owner = self.named.as_mut().filter(|named| named.is_maker || named.options.keep);
+        let Some(owner) = owner else { return errno };
+        let Ok(replaced) = find_or_create(owner.key, &owner.options) else { return errno };
+        (self.id, owner.is_maker) = replaced;
+        // The kernel says EIDRM to a call that was waiting, and so had found the queue empty.
+        let was_waiting = owner.found_empty.is_some_and(|at| at.elapsed() < WAITING);
+        if errno == Errno::IDRM || was_waiting { Errno::AGAIN } else { QUEUE_REPLACED }
     }
 }
 
@@ -159,7 +223,15 @@ impl Medium for Queue {
             // One byte more shows a message that was cut.
             self.buffer = vec![0; TYPE + self.longest + 1];
         }
-        let len = sysv::receive(self.id, &mut self.buffer, self.chosen_type.unwrap_or(0), block)?;
+        let received =
+            match sysv::receive(self.id, &mut self.buffer, self.chosen_type.unwrap_or(0), block) {
+                Err(errno @ (Errno::IDRM | Errno::INVAL)) => Err(self.replace(errno)),
+                received => received,
+            };
+        if let Some(named) = &mut self.named {
+            named.found_empty = (received == Err(Errno::AGAIN)).then(Instant::now);
+        }
+        let len = received?;
         let kind = c_long::from_ne_bytes(self.buffer.as_chunks().0[0]);
         let tag = if kind == UNTAGGED { 0 } else { kind.try_into().unwrap_or(u8::MAX) };
         Ok(Some((tag, Received::bare(len))))
@@ -172,16 +244,37 @@ impl Medium for Queue {
     fn is_drained(&self) -> Result<bool> {
         let failed =
             |errno| self.explain(errno).unwrap_or_else(|| Error::os("examine the queue", errno));
-        sysv::status(self.id).map(|(queued, _)| queued == 0).map_err(failed)
+        sysv::status(self.id).map(|status| status.queued == 0).map_err(failed)
     }
 
     fn explain(&self, errno: Errno) -> Option<Error> {
         matches!(errno, Errno::IDRM | Errno::INVAL).then(Error::queue_removed)
     }
 
-    fn close(&mut self, _: bool) {
-        if std::mem::take(&mut self.removes) {
+    /// A receiver removes a named queue only when it is empty, so its absence proves no loss.
+    fn close_output(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn close_input(&mut self) -> Result<()> {
+        let Some(named) = self.named.take() else {
+            // Nobody else could reach it, or would remove it.
+            let _ = sysv::change(self.id, |status| status.capacity = 0);
+            let is_lost = sysv::status(self.id).is_ok_and(|status| status.queued > 0);
             sysv::remove(self.id);
+            return if is_lost { Err(Error::untaken()) } else { Ok(()) };
+        };
+        if named.is_maker && !named.options.keep {
+            remove_if_empty(self.id);
         }
+        Ok(())
+    }
+
+    fn put_back(&mut self, _: u8, len: usize) -> bool {
+        self.named.is_some() && sysv::send(self.id, &self.buffer[..TYPE + len], false).is_ok()
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        Some(CutFlag::Sysv(self.id))
     }
 }

@@ -1,49 +1,33 @@
 //! One direction of a pipe or a stream socket, behind the same few calls.
 
 use std::io::IoSlice;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::event::PollFlags;
-use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
-use rustix::net::Shutdown;
+use rustix::io::Errno;
 
-use crate::error::Doing;
-use crate::sys::poller::poll_one;
-use crate::sys::sigpipe;
+use super::Pipe;
+use crate::end::Room;
 use crate::sys::socket::Received;
 use crate::wired::Socket;
-use crate::{Error, Result};
+use crate::{Result, Scheme};
 
 #[derive(Debug)]
 pub enum Conduit {
-    /// A pipe has no flag for one call, so its mode is switched when the kind of call changes.
-    Pipe {
-        pipe: OwnedFd,
-        blocks: Option<bool>,
-    },
+    Pipe(Pipe),
     Socket(Socket),
 }
 
 impl Conduit {
-    pub fn pipe(pipe: OwnedFd) -> Self {
-        Self::Pipe { pipe, blocks: None }
-    }
-
-    fn prepare(&mut self, block: bool) -> Result<(), Errno> {
-        if let Self::Pipe { pipe, blocks } = self
-            && *blocks != Some(block)
-        {
-            ioctl_fionbio(pipe, !block)?;
-            *blocks = Some(block);
+    pub fn tcp(&self) -> Option<&Socket> {
+        match self {
+            Self::Socket(socket) if socket.scheme() == Scheme::Tcp => Some(socket),
+            _ => None,
         }
-        Ok(())
     }
 
     pub fn read(&mut self, buffer: &mut [u8], block: bool) -> Result<Received, Errno> {
-        self.prepare(block)?;
         match self {
-            Self::Pipe { pipe, .. } => rustix::io::read(pipe, buffer).map(Received::bare),
+            Self::Pipe(pipe) => pipe.read(buffer, block).map(Received::bare),
             Self::Socket(socket) => socket.read(buffer, block),
         }
     }
@@ -54,9 +38,8 @@ impl Conduit {
         fds: &[BorrowedFd<'_>],
         block: bool,
     ) -> Result<usize, Errno> {
-        self.prepare(block)?;
         match self {
-            Self::Pipe { pipe, .. } => sigpipe::write(pipe.as_fd(), parts),
+            Self::Pipe(pipe) => pipe.write(parts, block),
             Self::Socket(socket) => socket.write(parts, fds, block),
         }
     }
@@ -64,18 +47,40 @@ impl Conduit {
     /// Whether the peer has read all that was written.
     pub fn is_drained(&self) -> Result<bool> {
         match self {
+            Self::Pipe(pipe) => pipe.is_drained(),
             Self::Socket(socket) => socket.is_drained(),
-            Self::Pipe { pipe, .. } => {
-                let gone = !poll_one(pipe, PollFlags::empty(), Some(Duration::ZERO))?.is_empty();
-                let unread = ioctl_fionread(pipe).doing("count unread bytes")? > 0;
-                if gone && unread { Err(Error::left_unread()) } else { Ok(!unread) }
-            }
         }
     }
 
-    pub fn shut(&self, direction: Shutdown) {
-        if let Self::Socket(socket) = self {
-            socket.shut(direction);
+    /// Lets the kernel take more than it did so far.
+    pub fn widen(&self, room: Room) {
+        match self {
+            Self::Pipe(pipe) => pipe.widen(room),
+            Self::Socket(socket) => socket.widen(room),
+        }
+    }
+
+    /// Shows a failure in a way that needs no room, and says whether it could.
+    pub fn flag_abort(&self) -> bool {
+        match self {
+            Self::Pipe(pipe) => pipe.flag_abort(),
+            Self::Socket(socket) => socket.rename_as_aborted(),
+        }
+    }
+
+    /// Fails if some of the output is known to be lost.
+    pub fn close_output(&self) -> Result<()> {
+        match self {
+            Self::Pipe(pipe) => pipe.close_output(),
+            Self::Socket(socket) => socket.close_output(),
+        }
+    }
+
+    /// True if the kernel holds bytes whose sender cannot learn of their loss.
+    pub fn close_input(&self) -> bool {
+        match self {
+            Self::Pipe(pipe) => pipe.close_input(),
+            Self::Socket(socket) => socket.close_input() && socket.has_input(),
         }
     }
 }
@@ -83,7 +88,7 @@ impl Conduit {
 impl AsFd for Conduit {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
-            Self::Pipe { pipe, .. } => pipe.as_fd(),
+            Self::Pipe(pipe) => pipe.as_fd(),
             Self::Socket(socket) => socket.as_fd(),
         }
     }

@@ -4,19 +4,19 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nearwire_wire::frame::{self, Decoder};
+use nearwire_wire::frame::{self, Decoder, Framing};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::Shutdown;
 
 use super::Conduit;
-use crate::end::{Limit, Source, Turn};
-use crate::message::Slots;
+use crate::end::{Limit, Source, Turn, aborted};
+use crate::message::{Message, Slots};
 use crate::options::Options;
 use crate::sys::poller::poll_one;
-use crate::sys::socket::MOST_FDS;
+use crate::sys::socket::{MOST_FDS, Received};
 use crate::waiting::Nap;
-use crate::{Error, ErrorKind, Result, Scheme};
+use crate::wired::{SILENCE_CHECK, means_silence, silent_machine};
+use crate::{Error, ErrorKind, Result};
 
 /// Any longer, and a pipe frees and allocates pages in place of reusing two.
 const HEAD_START: Duration = Duration::from_micros(2);
@@ -26,6 +26,7 @@ pub struct Reader {
     pub conduit: Conduit,
     decoder: Decoder,
     limit: usize,
+    has_frames: bool,
     /// The bytes read so far.
     offset: u64,
     /// The messages taken since the last read.
@@ -47,6 +48,7 @@ impl Reader {
             conduit,
             decoder,
             limit,
+            has_frames: options.framing == Framing::Frames,
             offset: 0,
             taken: 0,
             fds: VecDeque::new(),
@@ -55,14 +57,59 @@ impl Reader {
         }
     }
 
+    /// Whether the stream ended before its first byte.
+    pub fn was_never_used(&self) -> bool {
+        self.end.is_some() && self.offset == 0
+    }
+
     fn ending(&self) -> Result<()> {
-        match &self.conduit {
+        let has_aborted = match (&self.conduit, self.conduit.tcp()) {
             // Only on a network can a reset take bytes that were on their way here.
-            Conduit::Socket(socket) if socket.scheme() == Scheme::Tcp && socket.was_reset() => {
-                Err(Error::new(ErrorKind::PeerLost, "the sender reset the connection"))
+            (_, Some(socket)) if socket.was_reset() => {
+                return Err(Error::new(ErrorKind::PeerLost, "the sender reset the connection"));
             }
-            _ => Ok(()),
+            (_, Some(socket)) => !self.has_frames && socket.had_urgent_byte(self.offset),
+            (Conduit::Socket(socket), _) => socket.peer_aborted(),
+            (Conduit::Pipe(pipe), _) => pipe.peer_aborted(),
+        };
+        if has_aborted { Err(aborted()) } else { Ok(()) }
+    }
+
+    fn is_abort_sign(&self, fds: &[OwnedFd]) -> bool {
+        matches!(&self.conduit, Conduit::Socket(socket) if socket.note_abort_sign(fds))
+    }
+
+    /// Keep-alive probes pause while this side has bytes under way, so a receiver must look itself.
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.conduit.tcp().filter(|socket| socket.is_two_way()).map(|_| SILENCE_CHECK)
+    }
+
+    /// Gives the message the descriptors of the frame that was just taken.
+    #[inline]
+    fn deliver(&mut self, mut message: Message) -> Turn {
+        self.taken += 1;
+        let frame_end = self.offset - self.decoder.buffered() as u64;
+        let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
+        if count > 0 {
+            message.set_fds(self.fds.drain(..count).map(|(_, fd)| fd).collect());
         }
+        Turn::Message(message)
+    }
+
+    /// Whether a message that was read ahead is lost with this reader.
+    fn holds_message(&mut self) -> bool {
+        // On a network, the rest of a frame may still be with a sender that has closed.
+        let is_midway = |reader: &Self| reader.decoder.buffered() > 0 && !reader.is_ready();
+        if self.conduit.tcp().is_some() && is_midway(self) {
+            let _ = self.fill(Some(Duration::ZERO));
+            if is_midway(self) {
+                return true;
+            }
+        }
+        while self.decoder.take_abort() {}
+        // A last line needs no LF, and so is whole if its sender closes now.
+        let may_be_line = !self.has_frames && self.end.is_none() && self.decoder.buffered() > 0;
+        may_be_line || !matches!(self.decoder.peek(), Ok(None))
     }
 }
 
@@ -71,13 +118,18 @@ impl Source for Reader {
         Some(self.conduit.as_fd())
     }
 
+    fn is_connected(&self) -> bool {
+        true
+    }
+
     fn nap(&self) -> Nap<'_> {
-        Nap::on([self.conduit.as_fd()])
+        Nap::on([self.conduit.as_fd()]).within(self.longest_sleep())
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        if timeout.is_some_and(|timeout| !timeout.is_zero()) {
-            poll_one(&self.conduit, PollFlags::IN, timeout)?;
+        if let Some(timeout) = timeout.filter(|timeout| !timeout.is_zero()) {
+            let timeout = self.longest_sleep().map_or(timeout, |longest| longest.min(timeout));
+            poll_one(&self.conduit, PollFlags::IN, Some(timeout))?;
         }
         // A reader at a streaming writer's heels keeps falling asleep, and the writer pays for each
         // wake-up. Letting it get ahead takes less time than one of those.
@@ -91,7 +143,10 @@ impl Source for Reader {
         let space = self.decoder.space().map_err(|_| Error::of(ErrorKind::Exhausted))?;
         match self.conduit.read(space, timeout.is_none()) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-            Ok(read) if read.len > 0 => {
+            Ok(mut read) if read.len > 0 => {
+                if !self.has_frames && self.is_abort_sign(&read.fds) {
+                    read = Received::bare(read.len - 1);
+                }
                 self.decoder.filled(read.len);
                 self.offset += read.len as u64;
                 // Two frames can have theirs here at once.
@@ -102,6 +157,7 @@ impl Source for Reader {
             Ok(_) | Err(Errno::CONNRESET) => {
                 self.end = Some(self.ending().inspect(|()| self.decoder.finish()));
             }
+            Err(errno) if means_silence(errno) => self.end = Some(Err(silent_machine())),
             Err(errno) => {
                 self.end = Some(Err(Error::new(
                     ErrorKind::PeerLost,
@@ -120,7 +176,10 @@ impl Source for Reader {
         if std::mem::take(&mut self.lost_fds) {
             return Err(Error::lost_fds());
         }
-        let mut message = match (self.decoder.peek(), &self.end) {
+        if let Some((tag, buffer, start)) = self.decoder.take_large() {
+            return Ok(self.deliver(slots.adopt_from(tag, buffer, start)));
+        }
+        let message = match (self.decoder.peek(), &self.end) {
             (Ok(Some((tag, bytes))), _) => slots.copy(tag, bytes)?,
             (Ok(None), None) => return Ok(Turn::Nothing),
             (Ok(None), Some(Err(error))) => return Ok(Turn::Failed(error.clone())),
@@ -130,7 +189,10 @@ impl Source for Reader {
             (Err(frame::Error::TooLarge { announced }), _) => {
                 let error = |remedy| Limit { bytes: self.limit, remedy }.error(announced);
                 // A pipe cannot drop one of its senders.
-                if let Conduit::Pipe { .. } = self.conduit {
+                if let Conduit::Pipe(_) = self.conduit {
+                    if self.decoder.take_abort() {
+                        return Err(aborted());
+                    }
                     self.decoder.skip();
                     return Err(error(
                         "it was skipped; raise ?max_message here, or check the sender's ?framing",
@@ -142,16 +204,18 @@ impl Source for Reader {
             }
         };
         let _ = self.decoder.next_frame();
-        self.taken += 1;
-        let frame_end = self.offset - self.decoder.buffered() as u64;
-        let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
-        if count > 0 {
-            message.set_fds(self.fds.drain(..count).map(|(_, fd)| fd).collect());
-        }
-        Ok(Turn::Message(message))
+        Ok(self.deliver(message))
     }
 
-    fn close(&mut self) {
-        self.conduit.shut(Shutdown::Read);
+    fn close(&mut self) -> Result<()> {
+        let is_lost = self.holds_message() | self.conduit.close_input();
+        let finished = self.conduit.tcp().map_or(Ok(()), |socket| {
+            if is_lost && !socket.is_two_way() {
+                // A sender that is still there then learns of it too.
+                socket.reset_on_close();
+            }
+            socket.finish_input()
+        });
+        if is_lost { Err(Error::untaken()) } else { finished }
     }
 }

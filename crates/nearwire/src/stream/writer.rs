@@ -5,14 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nearwire_wire::frame::{Framing, Header};
 use rustix::io::Errno;
-use rustix::net::Shutdown;
 use rustix::pipe::PIPE_BUF;
 
 use super::Conduit;
-use crate::deadline::{Deadline, LINGER, until_drained};
-use crate::end::{Batch, Limit, Outgoing};
+use crate::deadline::{Deadline, left_after, linger, until_drained};
+use crate::end::{Batch, Limit, Outgoing, Room};
 use crate::options::Options;
 use crate::stall::Stall;
+use crate::wired::{means_silence, silent_machine};
 use crate::{Error, ErrorKind, Result, Wait};
 
 /// Up to this length, joining a frame's parts here is cheaper than a vectored write.
@@ -58,6 +58,67 @@ impl Writer {
     /// Whether the stream stands between two frames.
     pub fn is_whole(&self) -> bool {
         self.pending.is_empty() && self.out.broken.is_none()
+    }
+
+    /// Writes the rest of a frame that a timeout cut short.
+    fn finish_frame(&mut self) -> Result<()> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.out.conduit.widen(Room::ForTail);
+        linger(|deadline| left_after(self.flush(deadline), self.pending.len() - self.flushed))
+    }
+
+    /// Aborts. With `others_follow`, another sender's frames may come right behind this one's.
+    pub fn abort_before(&mut self, others_follow: bool) {
+        let _ = self.finish_frame();
+        self.leave_cut(others_follow);
+    }
+
+    fn leave_cut(&mut self, others_follow: bool) {
+        self.out.conduit.widen(Room::ForSign);
+        let is_told = if self.framing != Framing::Frames {
+            self.signal_outside()
+        } else if !self.is_whole() {
+            // The stream stands inside a frame, unless a batch was stopped just between two.
+            self.out.conduit.flag_abort();
+            true
+        } else if others_follow {
+            self.write_last(Header::ABORT, true)
+        } else {
+            let is_flagged = self.out.conduit.flag_abort();
+            self.write_last(Header::new(1, 0), !is_flagged) || is_flagged
+        };
+        if let (false, Some(socket)) = (is_told, self.out.conduit.tcp()) {
+            // This loses what has not left yet, which is better than looking complete.
+            socket.reset();
+        }
+        (self.pending, self.out.broken) = (Vec::new(), Some(Error::cut_short()));
+        let _ = self.out.conduit.close_output();
+    }
+
+    /// Shows a failure without adding to the stream, and says whether it could.
+    fn signal_outside(&self) -> bool {
+        self.out.conduit.flag_abort()
+            || matches!(&self.out.conduit, Conduit::Socket(socket) if socket.send_abort_sign())
+    }
+
+    /// Writes a header that no payload will follow, and says whether any of it went.
+    fn write_last(&mut self, header: Header, may_wait: bool) -> bool {
+        let mut written = 0;
+        let mut attempt = |deadline: &mut Deadline| {
+            let rest = &mut [IoSlice::new(&header.as_bytes()[written..])];
+            left_after(self.out.write(rest, &[], &mut written, deadline), 1)
+        };
+        let _ = if may_wait { linger(attempt) } else { attempt(&mut Deadline::Now).map(drop) };
+        written > 0
+    }
+
+    /// One large message must not cost an idle sender its memory for good.
+    fn free_large_buffer(&mut self) {
+        if self.pending.capacity() > 2 * BATCH {
+            self.pending = Vec::new();
+        }
     }
 
     fn frame<'a>(&self, header: &'a Header, payload: &'a [u8]) -> [&'a [u8]; 2] {
@@ -126,9 +187,7 @@ impl Outgoing for Writer {
             self.pending.extend_from_slice(&parts[1][written.saturating_sub(parts[0].len())..]);
             return Ok(());
         }
-        if self.pending.capacity() > 2 * BATCH {
-            self.pending = Vec::new();
-        }
+        self.free_large_buffer();
         result
     }
 
@@ -160,6 +219,7 @@ impl Outgoing for Writer {
             }
             self.flushed = 0;
             self.pending.clear();
+            self.free_large_buffer();
             self.out.broken = result.clone().err();
             return result;
         }
@@ -177,19 +237,15 @@ impl Outgoing for Writer {
     }
 
     fn abort(&mut self) {
-        if self.is_whole() && self.framing == Framing::Frames && !self.shared {
-            let header = Header::new(1, 0);
-            let start = &mut [IoSlice::new(header.as_bytes())];
-            let _ = self.out.write(start, &[], &mut 0, &mut Deadline::Now);
-        }
-        (self.pending, self.out.broken) = (Vec::new(), Some(Error::cut_short()));
-        self.out.conduit.shut(Shutdown::Write);
+        self.abort_before(self.shared);
     }
 
     fn close(&mut self) -> Result<()> {
-        let flushed = self.flush(&mut Deadline::In(LINGER));
-        self.out.conduit.shut(Shutdown::Write);
-        flushed
+        if let Err(error) = self.finish_frame() {
+            self.leave_cut(self.shared);
+            return Err(error);
+        }
+        self.out.conduit.close_output()
     }
 }
 
@@ -215,6 +271,7 @@ impl Output {
                     continue;
                 }
                 Err(Errno::PIPE | Errno::CONNRESET) => Error::receiver_gone(),
+                Err(errno) if means_silence(errno) => silent_machine(),
                 Err(errno) => match stall.wait(errno, Some(self.conduit.as_fd())) {
                     Ok(()) => continue,
                     Err(error) => error,

@@ -18,7 +18,7 @@ impl Origin {
     pub fn here() -> Self {
         // Not a `Once`, which a fork could leave locked. A second handler only counts twice.
         if !WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
+            // SAFETY: the handler only uses atomics and async-signal-safe calls.
             let added = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
             WATCHING.fetch_or(added, Ordering::Release);
         }
@@ -36,8 +36,13 @@ impl Origin {
     }
 }
 
-extern "C" fn in_child() {
+/// # Safety
+///
+/// Only `fork` may call it, in the child.
+unsafe extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    // SAFETY: the caller's promise.
+    unsafe { super::private::replace_all() };
 }
 
 /// A value of which each process has its own. A forked child starts afresh, because its copy may

@@ -1,9 +1,10 @@
 //! Hands descriptors to a new program, and takes them up there.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::fstat;
@@ -16,7 +17,22 @@ use crate::{Error, ErrorKind, Result};
 /// a grandchild without its descriptors.
 pub const VARIABLE: &str = "NEARWIRE_PARENT";
 
+/// The value of [`VARIABLE`], if its descriptors were there when the program was loaded.
+static INHERITED: OnceLock<String> = OnceLock::new();
 static TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Anyone can write the variable, so it may name a descriptor that the program opens for itself.
+/// Before `main` there is no such descriptor, which is why the loader runs this.
+#[used]
+// SAFETY: the section holds pointers to C functions, and this one needs nothing set up but libc.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = note_inherited;
+
+extern "C" fn note_inherited() {
+    if let Some(value) = std::env::var(VARIABLE).ok().filter(|value| parse(value).is_some()) {
+        let _ = INHERITED.set(value);
+    }
+}
 
 /// Gives the value of [`VARIABLE`] for a new program, and the descriptors that it must inherit.
 pub fn bequeath(address: &str, fds: Vec<OwnedFd>) -> Result<(String, Vec<OwnedFd>)> {
@@ -53,21 +69,20 @@ pub fn take() -> Result<(String, Vec<OwnedFd>)> {
         Error::new(ErrorKind::NotFound, "this process has no channel from its parent")
             .remedy("start it with nearwire::spawn, through no program that closes descriptors")
     };
-    let value = std::env::var(VARIABLE).map_err(|_| missing())?;
-    let (list, address) = value.split_once(' ').ok_or_else(missing)?;
+    // A linker leaves out the parts of a static library that nothing refers to.
+    std::hint::black_box(&AT_LOAD);
+    let value = INHERITED.get().ok_or_else(missing)?;
     if TAKEN.swap(true, Ordering::AcqRel) {
         return Err(Error::new(ErrorKind::InUse, "the channel to the parent was already taken")
             .remedy("call parent once, and keep its ends"));
     }
-    let numbers: Option<Vec<RawFd>> = list.split(',').map(inherited).collect();
-    let distinct =
-        |numbers: &Vec<RawFd>| (1..numbers.len()).all(|i| !numbers[..i].contains(&numbers[i]));
-    let Some(numbers) = numbers.filter(distinct) else {
+    // Code in another language may have closed them since, or another copy of this library taken them.
+    let Some((numbers, address)) = parse(value) else {
         TAKEN.store(false, Ordering::Release);
         return Err(missing());
     };
-    // SAFETY: each is open, is the very object that the parent left for this call, and is taken
-    // only this once.
+    // SAFETY: each has been open since before any Rust code could own it, was left for this call,
+    // and is taken only this once.
     let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
     let fds: Vec<_> = numbers.into_iter().map(own).collect();
     for fd in &fds {
@@ -76,10 +91,28 @@ pub fn take() -> Result<(String, Vec<OwnedFd>)> {
     Ok((address.into(), fds))
 }
 
+/// The descriptors and the address in a value of [`VARIABLE`], if each descriptor is as it says.
+fn parse(value: &str) -> Option<(Vec<RawFd>, &str)> {
+    let (list, address) = value.split_once(' ')?;
+    let numbers: Vec<_> = list.split(',').map(inherited).collect::<Option<_>>()?;
+    let is_valid = match numbers[..] {
+        [_] => true,
+        [first, second] => first != second,
+        _ => false,
+    };
+    is_valid.then_some((numbers, address))
+}
+
 fn inherited(entry: &str) -> Option<RawFd> {
     let (number, inode) = entry.split_once(':')?;
     let number = number.parse().ok().filter(|&number: &RawFd| number > 2)?;
-    // SAFETY: the number is used for one fstat, which at worst fails.
-    let found = fstat(unsafe { BorrowedFd::borrow_raw(number) }).ok()?;
-    (found.st_ino.to_string() == inode).then_some(number)
+    // SAFETY: zeroes are a valid `stat`, the calls write no more than one, and both only fail for a
+    // number that is not open.
+    let (flags, found) = unsafe {
+        let mut found: libc::stat = std::mem::zeroed();
+        let is_open = libc::fstat(number, &raw mut found) == 0;
+        (libc::fcntl(number, libc::F_GETFD), is_open.then_some(found)?)
+    };
+    // A descriptor that closes on exec cannot have come through one.
+    (flags == 0 && found.st_ino.to_string() == inode).then_some(number)
 }

@@ -6,13 +6,16 @@ pub mod fork;
 pub mod inherit;
 pub mod lease;
 pub mod mapping;
+pub mod mode;
 pub mod mq;
 pub mod poller;
+pub mod private;
 pub mod process;
 pub mod signals;
 pub mod sigpipe;
 pub mod socket;
 pub mod sysv;
+pub mod tcp;
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};

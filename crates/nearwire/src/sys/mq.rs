@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::time::{Duration, SystemTime};
 
@@ -36,11 +36,11 @@ pub fn unlink(name: &CStr) {
     unsafe { libc::mq_unlink(name.as_ptr()) };
 }
 
-pub fn attributes(queue: &OwnedFd) -> Result<Attributes, Errno> {
+pub fn attributes(queue: impl AsFd) -> Result<Attributes, Errno> {
     // SAFETY: zeroes are a valid `mq_attr`, and the call writes one.
     let found = unsafe {
         let mut found: libc::mq_attr = std::mem::zeroed();
-        check(libc::mq_getattr(queue.as_raw_fd(), &raw mut found) as isize).map(|_| found)
+        check(libc::mq_getattr(queue.as_fd().as_raw_fd(), &raw mut found) as isize).map(|_| found)
     }?;
     Ok(Attributes { message_size: found.mq_msgsize as _, queued: found.mq_curmsgs as _ })
 }
@@ -50,13 +50,13 @@ fn moment(wait: Duration) -> libc::timespec {
     let at = if wait.is_zero() {
         wait
     } else {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + wait
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_add(wait)
     };
     libc::timespec { tv_sec: at.as_secs() as _, tv_nsec: at.subsec_nanos() as _ }
 }
 
 pub fn send(
-    queue: &OwnedFd,
+    queue: impl AsFd,
     bytes: &[u8],
     priority: u8,
     wait: Option<Duration>,
@@ -65,14 +65,14 @@ pub fn send(
     let (start, until) = (bytes.as_ptr().cast(), until.as_ref().map_or(ptr::null(), ptr::from_ref));
     // SAFETY: the call reads the bytes, and the time if there is one.
     check(unsafe {
-        libc::mq_timedsend(queue.as_raw_fd(), start, bytes.len(), priority.into(), until)
+        libc::mq_timedsend(queue.as_fd().as_raw_fd(), start, bytes.len(), priority.into(), until)
     } as isize)
     .map(drop)
 }
 
 /// Gives the message's length and priority.
 pub fn receive(
-    queue: &OwnedFd,
+    queue: impl AsFd,
     buffer: &mut [u8],
     wait: Option<Duration>,
 ) -> Result<(usize, u32), Errno> {
@@ -81,7 +81,13 @@ pub fn receive(
         (buffer.as_mut_ptr().cast(), until.as_ref().map_or(ptr::null(), ptr::from_ref));
     // SAFETY: the call writes within the buffer, and one priority.
     let len = unsafe {
-        libc::mq_timedreceive(queue.as_raw_fd(), start, buffer.len(), &raw mut priority, until)
+        libc::mq_timedreceive(
+            queue.as_fd().as_raw_fd(),
+            start,
+            buffer.len(),
+            &raw mut priority,
+            until,
+        )
     };
     Ok((check(len)?, priority))
 }

@@ -21,6 +21,11 @@ use crate::error::Doing;
 /// The most descriptors that the kernel passes at once (`SCM_MAX_FD`).
 pub const MOST_FDS: usize = 253;
 
+/// `NGROUPS_MAX`.
+const MOST_GROUPS: usize = 65_536;
+/// Linux 4.13. The number is the same on every architecture that Rust has `std` for but SPARC.
+const SO_PEERGROUPS: libc::c_int = 59;
+
 /// Room for the most descriptors, and for a timestamp, which is no larger than credentials twice.
 type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCredentials(2))];
 
@@ -90,6 +95,74 @@ pub struct Received {
     pub lost_fds: bool,
     /// Whether a timestamp came along.
     pub stamped: bool,
+    /// Who sent it, if the socket asks for that.
+    pub sender: Option<Identity>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    pub user: u32,
+    pub group: u32,
+}
+
+impl Identity {
+    /// Reads a `struct ucred`: a process, a user and a group.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let [_, user, group] = *bytes.as_chunks().0.first_chunk()?;
+        Some(Self { user: u32::from_ne_bytes(user), group: u32::from_ne_bytes(group) })
+    }
+}
+
+/// Reads an option into `bytes`, and gives its length.
+pub fn get_option(
+    socket: impl AsFd,
+    level: libc::c_int,
+    name: libc::c_int,
+    bytes: &mut [u8],
+) -> Result<usize, Errno> {
+    // With other options the kernel may follow a pointer in the bytes, or count in larger units.
+    let known = [
+        (libc::SOL_SOCKET, libc::SO_PEERCRED),
+        (libc::SOL_SOCKET, SO_PEERGROUPS),
+        (libc::IPPROTO_TCP, libc::TCP_INFO),
+    ];
+    if !known.contains(&(level, name)) {
+        return Err(Errno::NOPROTOOPT);
+    }
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), bytes.len() as libc::socklen_t);
+    // SAFETY: for these options the kernel writes at most `len` bytes.
+    match unsafe { libc::getsockopt(socket, level, name, bytes.as_mut_ptr().cast(), &mut len) } {
+        0 => Ok(bytes.len().min(len as usize)),
+        _ => Err(super::last_errno()),
+    }
+}
+
+pub fn set_option(
+    socket: impl AsFd,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> Result<(), Errno> {
+    let (socket, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the call reads one int.
+    match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) } {
+        0 => Ok(()),
+        _ => Err(super::last_errno()),
+    }
+}
+
+/// Who made or listens on the other end of a connection.
+pub fn peer_identity(socket: impl AsFd) -> Result<Identity, Errno> {
+    let mut bytes = [0; size_of::<libc::ucred>()];
+    let len = get_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut bytes)?;
+    Identity::parse(&bytes[..len]).ok_or(Errno::INVAL)
+}
+
+/// The peer's supplementary groups, or none if the kernel will not say.
+pub fn peer_groups(socket: impl AsFd) -> Vec<u32> {
+    let mut bytes = vec![0; MOST_GROUPS * size_of::<u32>()];
+    let len = get_option(socket, libc::SOL_SOCKET, SO_PEERGROUPS, &mut bytes).unwrap_or(0);
+    bytes[..len].as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
 }
 
 impl Received {
@@ -101,12 +174,7 @@ impl Received {
 /// Makes a timestamp come with every record. It is the cheapest mark that tells an empty record
 /// from the end of the connection.
 pub fn stamp_records(socket: impl AsFd) -> Result<(), Errno> {
-    let (socket, on): (_, libc::c_int) = (socket.as_fd().as_raw_fd(), 1);
-    // SAFETY: the call reads one int.
-    let set = unsafe {
-        libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMP, (&raw const on).cast(), 4)
-    };
-    if set == 0 { Ok(()) } else { Err(super::last_errno()) }
+    set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMP, 1)
 }
 
 // rustix hides the control messages that it does not know, and a timestamp is one.
@@ -130,19 +198,21 @@ pub fn receive(
         received.lost_fds = header.msg_flags & libc::MSG_CTRUNC != 0;
         let mut control = libc::CMSG_FIRSTHDR(&header);
         while !control.is_null() {
-            if (*control).cmsg_type == libc::SCM_RIGHTS {
-                let count = ((*control).cmsg_len as usize - libc::CMSG_LEN(0) as usize)
-                    / size_of::<RawFd>();
-                let fds =
-                    std::slice::from_raw_parts(libc::CMSG_DATA(control).cast::<RawFd>(), count);
-                for &number in fds {
-                    match fd::raise(OwnedFd::from_raw_fd(number)) {
-                        Ok(passed) => received.fds.push(passed),
-                        Err(_) => received.lost_fds = true,
+            let len = (*control).cmsg_len as usize - libc::CMSG_LEN(0) as usize;
+            let data = std::slice::from_raw_parts(libc::CMSG_DATA(control), len);
+            match ((*control).cmsg_level, (*control).cmsg_type) {
+                (libc::SOL_SOCKET, libc::SCM_RIGHTS) => {
+                    for &number in data.as_chunks().0 {
+                        match fd::raise(OwnedFd::from_raw_fd(RawFd::from_ne_bytes(number))) {
+                            Ok(passed) => received.fds.push(passed),
+                            Err(_) => received.lost_fds = true,
+                        }
                     }
                 }
-            } else {
-                received.stamped = true;
+                (libc::SOL_SOCKET, libc::SCM_CREDENTIALS) => {
+                    received.sender = Identity::parse(data)
+                }
+                _ => received.stamped = true,
             }
             control = libc::CMSG_NXTHDR(&header, control);
         }

@@ -23,36 +23,64 @@ pub fn remove(id: c_int) {
     unsafe { libc::msgctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
 }
 
-/// The messages in a queue, and the bytes that it can hold.
-pub fn status(id: c_int) -> Result<(usize, usize), Errno> {
-    // SAFETY: zeroes are a valid `msqid_ds`, and the call writes one.
-    unsafe {
-        let mut found: libc::msqid_ds = std::mem::zeroed();
-        check(libc::msgctl(id, libc::IPC_STAT, &raw mut found) as isize)?;
-        Ok((found.msg_qnum as _, found.msg_qbytes as _))
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub queued: usize,
+    /// The bytes that the queue can hold.
+    pub capacity: usize,
+    pub mode: u32,
+}
+
+impl From<&libc::msqid_ds> for Status {
+    fn from(found: &libc::msqid_ds) -> Self {
+        let mode = found.msg_perm.mode as _;
+        Self { queued: found.msg_qnum as _, capacity: found.msg_qbytes as _, mode }
     }
 }
 
-/// `kernel.msgmax`.
-pub fn longest() -> Result<usize, Errno> {
+fn examine(id: c_int) -> Result<libc::msqid_ds, Errno> {
+    // SAFETY: zeroes are a valid `msqid_ds`, and the call writes one.
+    unsafe {
+        let mut found: libc::msqid_ds = std::mem::zeroed();
+        check(libc::msgctl(id, libc::IPC_STAT, &raw mut found) as isize).map(|_| found)
+    }
+}
+
+pub fn status(id: c_int) -> Result<Status, Errno> {
+    examine(id).map(|found| Status::from(&found))
+}
+
+/// Changes a queue's capacity or mode, which only its owner may.
+pub fn change(id: c_int, edit: impl FnOnce(&mut Status)) -> Result<(), Errno> {
+    let mut found = examine(id)?;
+    let mut status = Status::from(&found);
+    edit(&mut status);
+    (found.msg_qbytes, found.msg_perm.mode) = (status.capacity as _, status.mode as _);
+    // SAFETY: the call reads one `msqid_ds`.
+    check(unsafe { libc::msgctl(id, libc::IPC_SET, &raw mut found) } as isize).map(drop)
+}
+
+/// `kernel.msgmax` and `kernel.msgmnb`: the longest message, and the capacity of a new queue.
+pub fn limits() -> Result<(usize, usize), Errno> {
     // SAFETY: zeroes are a valid `msginfo`, which is what this command writes.
     unsafe {
         let mut found: libc::msginfo = std::mem::zeroed();
         check(libc::msgctl(0, libc::IPC_INFO, (&raw mut found).cast()) as isize)?;
-        Ok(found.msgmax as _)
+        Ok((found.msgmax as _, found.msgmnb as _))
     }
 }
 
 pub fn send(id: c_int, buffer: &[u8], block: bool) -> Result<(), Errno> {
-    let (len, flags) = (buffer[TYPE..].len(), if block { 0 } else { libc::IPC_NOWAIT });
+    let len = buffer.len().checked_sub(TYPE).ok_or(Errno::INVAL)?;
+    let flags = if block { 0 } else { libc::IPC_NOWAIT };
     // SAFETY: the kernel reads the type and `len` bytes, at any alignment.
     check(unsafe { libc::msgsnd(id, buffer.as_ptr().cast(), len, flags) } as isize).map(drop)
 }
 
 /// Takes a message of type `wanted`, or of any for 0. One that is too long is cut to fit.
 pub fn receive(id: c_int, buffer: &mut [u8], wanted: c_long, block: bool) -> Result<usize, Errno> {
-    let (len, flags) =
-        (buffer[TYPE..].len(), libc::MSG_NOERROR | if block { 0 } else { libc::IPC_NOWAIT });
+    let len = buffer.len().checked_sub(TYPE).ok_or(Errno::INVAL)?;
+    let flags = libc::MSG_NOERROR | if block { 0 } else { libc::IPC_NOWAIT };
     // SAFETY: the kernel writes the type and up to `len` bytes, at any alignment.
     check(unsafe { libc::msgrcv(id, buffer.as_mut_ptr().cast(), len, wanted, flags) })
 }

@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use futures_core::Stream;
 
+use super::closer::Leaving;
 use super::{Async, Listener, Receiver, Sender, Server, Sleeper, Subscriber, opening};
 use crate::waiting::Sealed;
 use crate::{ErrorKind, Message, Request, Result};
@@ -45,7 +46,19 @@ fn unless_closed<T>(taken: Result<T>) -> Option<Result<T>> {
     Some(taken).filter(|taken| !matches!(taken, Err(error) if error.kind() == ErrorKind::Closed))
 }
 
+impl Receiver {
+    /// Like [`crate::Receiver::close`].
+    pub async fn close(self) -> Result<()> {
+        self.end.leave(Leaving::Close).await
+    }
+}
+
 impl Listener {
+    /// Like [`crate::Listener::close`].
+    pub async fn close(self) -> Result<()> {
+        self.end.leave(Leaving::Close).await
+    }
+
     /// Like [`crate::Listener::accept`].
     pub async fn accept(&mut self) -> Result<(Sender, Receiver)> {
         poll_fn(|cx| self.poll_accept(cx)).await

@@ -47,8 +47,6 @@ pub type Server = Async<crate::Server>;
 pub struct Async<E: End> {
     sleeper: Sleeper,
     end: Closer<E>,
-    /// What a `Sink` has taken and not yet sent.
-    unsent: Option<Vec<u8>>,
 }
 
 impl<E: End> Async<E> {
@@ -62,7 +60,7 @@ impl<E: End> Async<E> {
     }
 
     fn with(sleeper: Sleeper, end: E) -> Self {
-        Self { sleeper, end: Closer::new(end), unsent: None }
+        Self { sleeper, end: Closer::new(end) }
     }
 
     /// The end itself.
@@ -75,7 +73,8 @@ impl<E: End> Async<E> {
         &mut self.end
     }
 
-    /// Makes the end a blocking one again. A `Sink` must have been flushed.
+    /// Makes the end a blocking one again. It first sends what a `Sink` has taken and not flushed,
+    /// and blocks until there is room for that.
     pub fn into_inner(self) -> E {
         self.end.into_inner()
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_sink::Sink;
 
+use super::closer::Leaving;
 use super::{Publisher, Sender, opening};
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, Loan, Result};
@@ -90,6 +91,16 @@ macro_rules! sends {
                 self.submit(|end| end.submit_loan(&mut loan, Deadline::Now)).await
             }
 
+            #[doc = concat!("Like [`crate::", stringify!($end), "::close`].")]
+            pub async fn close(self) -> Result<()> {
+                self.end.leave(Leaving::Close).await
+            }
+
+            #[doc = concat!("Like [`crate::", stringify!($end), "::abort`].")]
+            pub async fn abort(self) {
+                let _ = self.end.leave(Leaving::Abort).await;
+            }
+
             async fn submit(
                 &mut self,
                 mut attempt: impl FnMut(&mut crate::$end) -> Result<()>,
@@ -105,16 +116,16 @@ macro_rules! sends {
 
             /// Sends all that was taken.
             fn poll_settle(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-                if let Some(unsent) = self.unsent.take() {
+                if let Some(unsent) = self.end.unsent.take() {
                     let sent = self.poll(cx, |end| end.try_send(&unsent));
-                    self.unsent = sent.is_pending().then_some(unsent);
+                    self.end.unsent = sent.is_pending().then_some(unsent);
                     ready!(sent)?;
                 }
                 self.poll_rest(cx)
             }
         }
 
-        /// Closing it only flushes. Peers see the close when it is dropped.
+        /// The `Sink`'s close only flushes. Peers see the end after `close` or a drop.
         impl<Bytes: AsRef<[u8]>> Sink<Bytes> for $end {
             type Error = Error;
 
@@ -127,11 +138,13 @@ macro_rules! sends {
 
             fn start_send(self: Pin<&mut Self>, message: Bytes) -> Result<()> {
                 let this = self.get_mut();
-                if this.unsent.is_some() {
+                if this.end.unsent.is_some() {
                     return Err(Error::of(ErrorKind::Full));
                 }
                 match this.end.try_send(message.as_ref()) {
-                    Err(error) if error.is_wait() => this.unsent = Some(message.as_ref().to_vec()),
+                    Err(error) if error.is_wait() => {
+                        this.end.unsent = Some(message.as_ref().to_vec())
+                    }
                     sent => sent?,
                 }
                 Ok(())

@@ -134,6 +134,7 @@ fn a_stream_of_bytes_is_copied_over_every_reliable_scheme() {
                 let mut writer = nearwire::io::Writer::new(tx).unwrap();
                 writeln!(writer, "first line").unwrap();
                 std::io::copy(&mut &bytes[..], &mut writer).unwrap();
+                writer.finish().unwrap();
             });
             assert_eq!(reader.by_ref().lines().next().unwrap().unwrap(), "first line");
             std::io::copy(&mut reader, &mut copy).unwrap();

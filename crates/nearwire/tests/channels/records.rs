@@ -110,7 +110,7 @@ fn a_sender_that_waits_on_a_full_queue_learns_that_it_was_removed() {
             let mut tx = Sender::open(name.with(wait)).unwrap();
             while tx.try_send(&[0; 1000]).is_ok() {}
             let sender = std::thread::spawn(move || tx.send(&[0; 1000]));
-            drop(rx);
+            drop((rx, name));
             assert_eq!(kind(sender.join().unwrap()), Closed, "{scheme}");
         }
     }

@@ -54,7 +54,6 @@ fn an_abstract_name_has_one_owner() {
     let address = format!("unix://@nearwire-test-mode={}", std::process::id());
     let mut rx = Receiver::open(&address).unwrap();
     assert_eq!(kind(Receiver::open(&address)), InUse);
-    assert_eq!(kind(Receiver::open(format!("{address}?mode=600"))), Unsupported);
     Sender::open(&address).unwrap().send(b"abstract").unwrap();
     assert_eq!(next(&mut rx), b"abstract");
 }

@@ -1,21 +1,28 @@
 //! A socket that carries messages, shared by the two directions of its connection.
 
+mod abort;
+mod close;
+mod room;
+mod silence;
+
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use nearwire_wire::frame::Framing;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
+use rustix::net::{RecvFlags, SendFlags, sockopt};
 
-use crate::deadline::{Deadline, LINGER, retry};
+pub use self::silence::{SILENCE_CHECK, means_silence, silent_machine};
+
 use crate::end::{Rx, Source, Tx};
 use crate::error::Doing;
 use crate::gather::Gather;
 use crate::options::Options;
 use crate::record::{self, Packets};
 use crate::stream::{self, Conduit};
+use crate::sys::private::Private;
 use crate::sys::socket::{self, Received};
 use crate::{Error, Result, Scheme};
 
@@ -25,22 +32,31 @@ pub struct Socket(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    fd: OwnedFd,
+    fd: Private,
     scheme: Scheme,
     /// Whether the peer went with bytes unread. The kernel says so once, to whichever call is first.
     reset: AtomicBool,
-    half_shut: AtomicBool,
+    /// Whether some of the output is known to be lost.
+    lost_output: AtomicBool,
+    /// Whether the peer's machine has stopped answering, and in which second that was last checked.
+    silent: AtomicBool,
+    checked: AtomicU32,
+    peer_aborted: AtomicBool,
+    /// Whether this side has both a sender and a receiver, and whether one of them has closed.
+    two_way: AtomicBool,
+    half_closed: AtomicBool,
+    /// Whether the receiver closed with bytes unread.
+    left_input: AtomicBool,
 }
 
 impl Socket {
     pub fn new(fd: OwnedFd, options: &Options) -> Result<Self> {
         match options.scheme {
-            // A peer whose machine has vanished is noticed after 25 s.
-            Scheme::Tcp => sockopt::set_tcp_nodelay(&fd, true)
-                .and_then(|()| sockopt::set_socket_keepalive(&fd, true))
-                .and_then(|()| sockopt::set_tcp_keepidle(&fd, Duration::from_secs(10)))
-                .and_then(|()| sockopt::set_tcp_keepintvl(&fd, Duration::from_secs(5)))
-                .and_then(|()| sockopt::set_tcp_keepcnt(&fd, 3)),
+            Scheme::Tcp => sockopt::set_tcp_nodelay(&fd, true).and_then(|()| silence::watch(&fd)),
+            // A read would otherwise discard the urgent byte that is the sign of an abort.
+            Scheme::Unix if options.framing != Framing::Frames => {
+                sockopt::set_socket_oobinline(&fd, true)
+            }
             Scheme::Seqpacket => socket::stamp_records(&fd),
             // The kernel caps this at net.core.rmem_max. What does not fit is lost.
             Scheme::Udp => sockopt::set_socket_recv_buffer_size(&fd, 4 << 20),
@@ -48,10 +64,16 @@ impl Socket {
         }
         .doing("set a socket's options")?;
         Ok(Self(Arc::new(Shared {
-            fd,
+            fd: fd.into(),
             scheme: options.scheme,
-            reset: AtomicBool::new(false),
-            half_shut: AtomicBool::new(false),
+            reset: AtomicBool::default(),
+            lost_output: AtomicBool::default(),
+            silent: AtomicBool::default(),
+            checked: AtomicU32::default(),
+            peer_aborted: AtomicBool::default(),
+            two_way: AtomicBool::default(),
+            half_closed: AtomicBool::default(),
+            left_input: AtomicBool::default(),
         })))
     }
 
@@ -63,7 +85,12 @@ impl Socket {
         matches!(self.0.scheme, Scheme::Unix | Scheme::Tcp)
     }
 
+    pub fn is_two_way(&self) -> bool {
+        self.0.two_way.load(Ordering::Relaxed)
+    }
+
     pub fn sender(self, options: &Options) -> Result<Tx> {
+        self.keep_reserve();
         Ok(match self.is_stream() {
             true => Box::new(stream::Writer::new(Conduit::Socket(self), options)),
             false => record::Writer::boxed(Packets::new(self, options)?, options)?,
@@ -82,12 +109,24 @@ impl Socket {
     }
 
     pub fn ends(self, options: &Options) -> Result<(Tx, Rx)> {
+        self.0.two_way.store(true, Ordering::Relaxed);
         Ok((self.clone().sender(options)?, self.receiver(options)?))
     }
 
+    #[inline]
     pub fn note<T>(&self, result: Result<T, Errno>) -> Result<T, Errno> {
-        if let Err(Errno::CONNRESET) = result {
-            self.0.reset.store(true, Ordering::Relaxed);
+        let is_tcp = self.0.scheme == Scheme::Tcp;
+        match result {
+            Err(Errno::CONNRESET) => {
+                self.0.reset.store(true, Ordering::Relaxed);
+                self.0.lost_output.store(true, Ordering::Relaxed);
+            }
+            // This is how TCP reports a reset that came after the peer's FIN.
+            Err(Errno::PIPE) if is_tcp => self.0.lost_output.store(true, Ordering::Relaxed),
+            Err(errno) if is_tcp && means_silence(errno) => {
+                self.0.silent.store(true, Ordering::Relaxed);
+            }
+            _ => {}
         }
         result
     }
@@ -102,6 +141,9 @@ impl Socket {
         fds: &[BorrowedFd<'_>],
         block: bool,
     ) -> Result<usize, Errno> {
+        if self.0.scheme == Scheme::Tcp {
+            self.check_silence()?;
+        }
         let flags =
             if block { SendFlags::NOSIGNAL } else { SendFlags::NOSIGNAL | SendFlags::DONTWAIT };
         self.note(match (parts, fds) {
@@ -114,12 +156,18 @@ impl Socket {
     pub fn read(&self, buffer: &mut [u8], block: bool) -> Result<Received, Errno> {
         let mut flags = if block { RecvFlags::empty() } else { RecvFlags::DONTWAIT };
         flags.set(RecvFlags::TRUNC, !self.is_stream());
-        self.note(match self.0.scheme {
+        let read = self.note(match self.0.scheme {
             Scheme::Tcp | Scheme::Udp => {
                 rustix::net::recv(self, buffer, flags).map(|(_, len)| Received::bare(len))
             }
             _ => socket::receive(self, IoSliceMut::new(buffer), flags),
-        })
+        });
+        if self.0.scheme == Scheme::Tcp && !read.as_ref().is_ok_and(|read| read.len > 0) {
+            // The peer's FIN stands, whatever has become of its machine since.
+            let has_ended = read.is_ok() && !self.0.silent.load(Ordering::Relaxed);
+            return if has_ended { read } else { self.check_silence().and(read) };
+        }
+        read
     }
 
     /// Whether the peer has taken all that was written. On a network, its kernel counts.
@@ -137,28 +185,14 @@ impl Socket {
             _ => false,
         };
         let unread = socket::has_unread(self).doing("count unread bytes")?;
-        if failed || error() || self.was_reset() || (gone && unread) {
+        let failed = failed | error();
+        if self.0.silent.load(Ordering::Relaxed) {
+            return Err(silent_machine());
+        }
+        if failed || self.0.lost_output.load(Ordering::Relaxed) || (gone && unread) {
             return Err(Error::left_unread());
         }
         Ok(!unread)
-    }
-
-    /// Ends one direction, even if a forked child has a copy of the socket.
-    pub fn shut(&self, direction: Shutdown) {
-        // TCP that has stopped reading answers more bytes with a reset.
-        if self.0.scheme != Scheme::Tcp || direction == Shutdown::Write {
-            let _ = rustix::net::shutdown(self, direction);
-        }
-        // So does closing it with bytes unread, and a reset discards what is still to be sent.
-        if self.0.scheme == Scheme::Tcp && self.0.half_shut.swap(true, Ordering::Relaxed) {
-            let _ = retry(&mut Deadline::In(LINGER), || {
-                let mut unread = [0; 1 << 16];
-                let _ =
-                    (0..64).find(|_| !self.read(&mut unread, false).is_ok_and(|read| read.len > 0));
-                let closed = rustix::net::getpeername(self).is_err();
-                Ok((closed || socket::has_unread(self) != Ok(true)).then_some(()))
-            });
-        }
     }
 }
 
