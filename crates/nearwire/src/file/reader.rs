@@ -9,6 +9,7 @@ use super::jobs::{Job, State};
 use super::ledger::Ledger;
 use super::receipt::Receipt;
 use super::store::Store;
+use crate::cut_flag::CutFlag;
 use crate::deadline::{Deadline, retry};
 use crate::end::{Incoming, Limit};
 use crate::message::Slots;
@@ -243,6 +244,10 @@ impl Incoming for Reader {
     fn close(&mut self) -> Result<()> {
         self.ledger.close();
         Ok(())
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        Some(CutFlag::on(self.ledger.store.file()))
     }
 
     fn depart(&mut self) -> Result<()> {

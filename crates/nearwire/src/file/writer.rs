@@ -11,6 +11,7 @@ use nearwire_wire::queue::{
 };
 
 use super::store::{PIECE, Store, damaged};
+use crate::cut_flag::CutFlag;
 use crate::deadline::{Backoff, Deadline};
 use crate::end::{Limit, Outgoing};
 use crate::options::Options;
@@ -282,6 +283,10 @@ impl Outgoing for Writer {
         }
         self.store.check_now()?;
         is_done(&self.store, &mut self.pending).map(drop)
+    }
+
+    fn cut_flag(&self) -> Option<CutFlag> {
+        Some(CutFlag::on(self.store.file()))
     }
 
     fn arrive(&mut self) -> Result<()> {
