@@ -1,8 +1,8 @@
 // Nearwire's C API. cbindgen writes this file from ../src, so change it there.
 //
 // A call that can fail gives an nw_status, and nw_error_message then says why. A null pointer is
-// NW_INVALID_ARGUMENT, except for no bytes and for the calls that close or free. After a failure,
-// the handles that a call would have given are null.
+// NW_INVALID_ARGUMENT, except for no bytes and for the calls that close, abort or free. After a
+// failure, the handles that a call would have given are null.
 //
 // One thread at a time may use a handle. Messages, loans and requests may outlive their end, and
 // be freed in any order, on any thread.
@@ -44,7 +44,7 @@ typedef enum {
   NW_PERMISSION_DENIED = 6,
   // The other side closed cleanly.
   NW_CLOSED = 7,
-  // The other side died. A receiver gets this after the last message that was sent.
+  // The other side died or aborted. A receiver gets this after the last message that was sent.
   NW_PEER_LOST = 8,
   // The server answered with an error. nw_error_reason has its words.
   NW_REJECTED = 9,
@@ -70,6 +70,8 @@ typedef enum {
   NW_IO = 19,
   // A bug in Nearwire. Close the handle.
   NW_INTERNAL = 20,
+  // The subscriber fell behind. nw_error_missed has the count, and the next receive goes on.
+  NW_LAGGED = 21,
 } nw_status;
 
 // Calls a server.
@@ -181,8 +183,12 @@ nw_status nw_sender_drain(nw_sender *sender, int64_t timeout_ns);
 // The longest message that a sender can send. 0 for a null handle.
 size_t nw_sender_max_message(const nw_sender *sender);
 
-// Closes cleanly. What was sent still arrives.
-void nw_sender_close(nw_sender *sender);
+// Closes cleanly, without waiting for the receiver to take the messages. It fails if one is known
+// to be lost and no earlier call said so. Either way the handle is freed.
+nw_status nw_sender_close(nw_sender *sender);
+
+// Frees a sender that has failed. The receiver gets all that was sent, and then NW_PEER_LOST.
+void nw_sender_abort(nw_sender *sender);
 
 // Becomes the owner of a name, which any number of senders may open.
 nw_status nw_receiver_open(const char *address, nw_receiver **out);
@@ -198,7 +204,8 @@ nw_status nw_receiver_descriptor(nw_receiver *receiver, int *out);
 // The receiver's address. For port 0, it has the real port. Null for a null handle.
 const char *nw_receiver_address(const nw_receiver *receiver);
 
-void nw_receiver_close(nw_receiver *receiver);
+// It fails if that loses messages whose sender cannot be told. Either way the handle is freed.
+nw_status nw_receiver_close(nw_receiver *receiver);
 
 // Becomes the owner of a name that others connect to, on shm, unix, seqpacket or tcp.
 nw_status nw_listen(const char *address, nw_listener **out);
@@ -215,8 +222,8 @@ nw_status nw_listener_descriptor(nw_listener *listener, int *out);
 // As nw_receiver_address.
 const char *nw_listener_address(const nw_listener *listener);
 
-// Frees the name. Accepted ends live on.
-void nw_listener_close(nw_listener *listener);
+// Frees the name. Accepted ends live on. It fails as nw_receiver_close does.
+nw_status nw_listener_close(nw_listener *listener);
 
 // Connects both ways to a name on which someone listens, or will within 5 seconds.
 nw_status nw_connect(const char *address, nw_sender **sender, nw_receiver **receiver);
@@ -236,7 +243,18 @@ uint64_t nw_message_missed(const nw_message *message);
 // Takes the descriptors that came with a message. `fds` must have room for NW_MAX_FDS.
 nw_status nw_message_take_fds(nw_message *message, int *fds, size_t *count);
 
-// A message from file:// leaves its queue now.
+// Says that a job from file:// is done, so that it leaves its queue now. The message must still be
+// freed. Only the first ack or nack counts, and on other schemes neither does anything.
+nw_status nw_message_ack(const nw_message *message);
+
+// Says that a job from file:// has failed, so that it stays and is delivered again.
+nw_status nw_message_nack(const nw_message *message);
+
+// How often a job from file:// has been delivered, counting this time. It is 1 on other schemes,
+// and 0 for a null handle.
+uint32_t nw_message_deliveries(const nw_message *message);
+
+// A job from file:// is done now, unless it has had nw_message_nack.
 void nw_message_free(nw_message *message);
 
 // The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
@@ -341,6 +359,9 @@ const char *nw_error_message(void);
 // After NW_REJECTED, the server's own words, and otherwise "". It lasts as nw_error_message does.
 const char *nw_error_reason(void);
 
+// After NW_LAGGED, how many messages were lost, and otherwise 0.
+uint64_t nw_error_missed(void);
+
 // The errno of this thread's last failure: that of the system call, or else the nearest.
 int nw_error_errno(void);
 
@@ -364,8 +385,9 @@ nw_status nw_writer_flush(nw_writer *writer, int64_t timeout_ns);
 // Sends what is buffered, and ends the stream. After a timeout it can be repeated.
 nw_status nw_writer_end(nw_writer *writer, int64_t timeout_ns);
 
-// Unless nw_writer_end has succeeded, the reader finds the stream cut, as if by a kill.
-void nw_writer_close(nw_writer *writer);
+// After nw_writer_end has succeeded, it is as nw_sender_close. Before, it cuts the stream: the
+// reader gets what was flushed, and then NW_PEER_LOST.
+nw_status nw_writer_close(nw_writer *writer);
 
 // Takes a receiver, as nw_writer_open takes a sender.
 nw_status nw_reader_open(nw_receiver *receiver, int relative, nw_reader **out);
@@ -405,13 +427,17 @@ nw_status nw_publisher_wait_for_subscribers(nw_publisher *publisher,
                                             size_t count,
                                             int64_t timeout_ns);
 
-// Closes cleanly. What was sent still arrives.
-void nw_publisher_close(nw_publisher *publisher);
+// As nw_sender_close.
+nw_status nw_publisher_close(nw_publisher *publisher);
+
+// As nw_sender_abort.
+void nw_publisher_abort(nw_publisher *publisher);
 
 // Joins a topic, and gets all that is published after this returns.
 nw_status nw_subscriber_open(const char *address, nw_subscriber **out);
 
-// As nw_receiver_recv.
+// As nw_receiver_recv. NW_LAGGED comes once before the message that follows a gap, unless either
+// end chose ?depth or ?overflow=drop.
 nw_status nw_subscriber_recv(nw_subscriber *subscriber, int64_t timeout_ns, nw_message **out);
 
 // How many messages were lost before the last receive, from all publishers. 0 for a null handle.

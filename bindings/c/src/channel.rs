@@ -11,7 +11,7 @@ use crate::arguments::{
     bytes, descriptor, give, given, items, open, place, tell, text, timeout, to_c,
 };
 use crate::message::{deliver, nw_loan, nw_message, spend};
-use crate::status::{Failure, Outcome, free, guard, nw_status};
+use crate::status::{Failure, Outcome, abort, close, guard, nw_status};
 
 /// The sending end of a channel.
 pub struct nw_sender(pub nearwire::Sender);
@@ -147,10 +147,17 @@ extern "C" fn nw_sender_max_message(sender: Option<&nw_sender>) -> usize {
     sender.map_or(0, |sender| sender.0.max_message())
 }
 
-/// Closes cleanly. What was sent still arrives.
+/// Closes cleanly, without waiting for the receiver to take the messages. It fails if one is known
+/// to be lost and no earlier call said so. Either way the handle is freed.
 #[unsafe(no_mangle)]
-extern "C" fn nw_sender_close(sender: Option<Box<nw_sender>>) {
-    free(sender);
+extern "C" fn nw_sender_close(sender: Option<Box<nw_sender>>) -> nw_status {
+    close(sender, |sender| sender.0.close())
+}
+
+/// Frees a sender that has failed. The receiver gets all that was sent, and then NW_PEER_LOST.
+#[unsafe(no_mangle)]
+extern "C" fn nw_sender_abort(sender: Option<Box<nw_sender>>) {
+    abort(sender, |sender| sender.0.abort());
 }
 
 /// Becomes the owner of a name, which any number of senders may open.
@@ -190,9 +197,10 @@ extern "C" fn nw_receiver_address(receiver: Option<&nw_receiver>) -> *const c_ch
     receiver.map_or(null(), |receiver| receiver.1.as_ptr())
 }
 
+/// It fails if that loses messages whose sender cannot be told. Either way the handle is freed.
 #[unsafe(no_mangle)]
-extern "C" fn nw_receiver_close(receiver: Option<Box<nw_receiver>>) {
-    free(receiver);
+extern "C" fn nw_receiver_close(receiver: Option<Box<nw_receiver>>) -> nw_status {
+    close(receiver, |receiver| receiver.0.close())
 }
 
 /// Becomes the owner of a name that others connect to, on shm, unix, seqpacket or tcp.
@@ -236,10 +244,10 @@ extern "C" fn nw_listener_address(listener: Option<&nw_listener>) -> *const c_ch
     listener.map_or(null(), |listener| listener.1.as_ptr())
 }
 
-/// Frees the name. Accepted ends live on.
+/// Frees the name. Accepted ends live on. It fails as nw_receiver_close does.
 #[unsafe(no_mangle)]
-extern "C" fn nw_listener_close(listener: Option<Box<nw_listener>>) {
-    free(listener);
+extern "C" fn nw_listener_close(listener: Option<Box<nw_listener>>) -> nw_status {
+    close(listener, |listener| listener.0.close())
 }
 
 /// Connects both ways to a name on which someone listens, or will within 5 seconds.

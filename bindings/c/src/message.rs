@@ -89,7 +89,27 @@ unsafe extern "C" fn nw_message_take_fds(
     })
 }
 
-/// A message from file:// leaves its queue now.
+/// Says that a job from file:// is done, so that it leaves its queue now. The message must still be
+/// freed. Only the first ack or nack counts, and on other schemes neither does anything.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_ack(message: Option<&nw_message>) -> nw_status {
+    guard(|| Ok(given(message, "message")?.0.get().ack()?))
+}
+
+/// Says that a job from file:// has failed, so that it stays and is delivered again.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_nack(message: Option<&nw_message>) -> nw_status {
+    guard(|| Ok(given(message, "message")?.0.get().nack()?))
+}
+
+/// How often a job from file:// has been delivered, counting this time. It is 1 on other schemes,
+/// and 0 for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_deliveries(message: Option<&nw_message>) -> u32 {
+    message.map_or(0, |message| message.0.get().deliveries())
+}
+
+/// A job from file:// is done now, unless it has had nw_message_nack.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nw_message_free(message: *mut nw_message) {
     // SAFETY: the caller gives up a pointer that `deliver` made.

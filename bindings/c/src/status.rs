@@ -25,7 +25,7 @@ pub enum nw_status {
     NW_PERMISSION_DENIED = 6,
     /// The other side closed cleanly.
     NW_CLOSED = 7,
-    /// The other side died. A receiver gets this after the last message that was sent.
+    /// The other side died or aborted. A receiver gets this after the last message that was sent.
     NW_PEER_LOST = 8,
     /// The server answered with an error. nw_error_reason has its words.
     NW_REJECTED = 9,
@@ -51,6 +51,8 @@ pub enum nw_status {
     NW_IO = 19,
     /// A bug in Nearwire. Close the handle.
     NW_INTERNAL = 20,
+    /// The subscriber fell behind. nw_error_missed has the count, and the next receive goes on.
+    NW_LAGGED = 21,
 }
 
 pub enum Failure {
@@ -89,6 +91,7 @@ impl Failure {
                 ErrorKind::PermissionDenied => NW_PERMISSION_DENIED,
                 ErrorKind::Closed => NW_CLOSED,
                 ErrorKind::PeerLost => NW_PEER_LOST,
+                ErrorKind::Lagged => NW_LAGGED,
                 ErrorKind::Rejected => NW_REJECTED,
                 ErrorKind::Unanswered => NW_UNANSWERED,
                 ErrorKind::Full => NW_FULL,
@@ -141,6 +144,19 @@ pub fn free<T>(handle: Option<T>) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(handle)));
 }
 
+/// Closes a handle, unless it is null.
+pub fn close<T>(
+    handle: Option<Box<T>>,
+    close: impl FnOnce(T) -> nearwire::Result<()>,
+) -> nw_status {
+    guard(|| Ok(handle.map_or(Ok(()), |handle| close(*handle))?))
+}
+
+/// Aborts a handle, unless it is null. The thread's last failure stays.
+pub fn abort<T>(handle: Option<Box<T>>, abort: impl FnOnce(T)) {
+    let _ = catch_unwind(AssertUnwindSafe(|| handle.map(|handle| abort(*handle))));
+}
+
 fn with_last<T>(look: impl FnOnce(&mut Last) -> T) -> Option<T> {
     LAST.try_with(|last| last.borrow_mut().as_mut().map(look)).ok().flatten()
 }
@@ -171,6 +187,16 @@ extern "C" fn nw_error_reason() -> *const c_char {
         Failure::Library(error) => error.reason().unwrap_or_default().into(),
         _ => String::new(),
     })
+}
+
+/// After NW_LAGGED, how many messages were lost, and otherwise 0.
+#[unsafe(no_mangle)]
+extern "C" fn nw_error_missed() -> u64 {
+    let missed = with_last(|last| match &last.0 {
+        Failure::Library(error) => error.missed(),
+        _ => None,
+    });
+    missed.flatten().unwrap_or(0)
 }
 
 /// The errno of this thread's last failure: that of the system call, or else the nearest.

@@ -77,13 +77,18 @@ extern "C" fn nw_writer_end(mut writer: Option<&mut nw_writer>, timeout_ns: i64)
     })
 }
 
-/// Unless nw_writer_end has succeeded, the reader finds the stream cut, as if by a kill.
+/// After nw_writer_end has succeeded, it is as nw_sender_close. Before, it cuts the stream: the
+/// reader gets what was flushed, and then NW_PEER_LOST.
 #[unsafe(no_mangle)]
-extern "C" fn nw_writer_close(writer: Option<Box<nw_writer>>) {
+extern "C" fn nw_writer_close(writer: Option<Box<nw_writer>>) -> nw_status {
     guard(|| {
-        writer.into_iter().filter(|own| !own.has_ended).for_each(|own| own.writer.abort());
+        match writer {
+            Some(own) if own.has_ended => own.writer.finish()?,
+            Some(own) => own.writer.abort(),
+            None => {}
+        }
         Ok(())
-    });
+    })
 }
 
 /// Takes a receiver, as nw_writer_open takes a sender.

@@ -8,7 +8,7 @@ use nearwire::embed::{Sink, Source};
 use crate::arguments::{bytes, descriptor, give, given, open, tell, timeout};
 use crate::channel::put_loan;
 use crate::message::{deliver, nw_loan, nw_message};
-use crate::status::{free, guard, nw_status};
+use crate::status::{abort, close, free, guard, nw_status};
 
 /// Sends each message to every subscriber of a topic.
 pub struct nw_publisher(nearwire::Publisher);
@@ -97,10 +97,16 @@ extern "C" fn nw_publisher_wait_for_subscribers(
     })
 }
 
-/// Closes cleanly. What was sent still arrives.
+/// As nw_sender_close.
 #[unsafe(no_mangle)]
-extern "C" fn nw_publisher_close(publisher: Option<Box<nw_publisher>>) {
-    free(publisher);
+extern "C" fn nw_publisher_close(publisher: Option<Box<nw_publisher>>) -> nw_status {
+    close(publisher, |publisher| publisher.0.close())
+}
+
+/// As nw_sender_abort.
+#[unsafe(no_mangle)]
+extern "C" fn nw_publisher_abort(publisher: Option<Box<nw_publisher>>) {
+    abort(publisher, |publisher| publisher.0.abort());
 }
 
 /// Joins a topic, and gets all that is published after this returns.
@@ -113,7 +119,8 @@ unsafe extern "C" fn nw_subscriber_open(
     unsafe { open(address, out, |address| nearwire::Subscriber::open(address).map(nw_subscriber)) }
 }
 
-/// As nw_receiver_recv.
+/// As nw_receiver_recv. NW_LAGGED comes once before the message that follows a gap, unless either
+/// end chose ?depth or ?overflow=drop.
 #[unsafe(no_mangle)]
 extern "C" fn nw_subscriber_recv(
     subscriber: Option<&mut nw_subscriber>,

@@ -54,6 +54,8 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_listener_accept(NULL, 0, &tx, &rx));
     REFUSED(nw_listener_descriptor(NULL, &fd));
     REFUSED(nw_message_take_fds(NULL, fds, &size));
+    REFUSED(nw_message_ack(NULL));
+    REFUSED(nw_message_nack(NULL));
     REFUSED(nw_loan_truncate(NULL, 0));
     REFUSED(nw_publisher_send(NULL, "a", 1, 0, 0));
     REFUSED(nw_publisher_loan(NULL, 1, &loan));
@@ -90,18 +92,20 @@ static void a_null_handle_is_an_error(void) {
 
     CHECK(!nw_message_data(NULL) && !nw_message_size(NULL) && !nw_message_tag(NULL));
     CHECK(!nw_message_missed(NULL) && !nw_subscriber_missed(NULL) && !nw_sender_max_message(NULL));
-    CHECK(!nw_loan_data(NULL) && !nw_loan_size(NULL));
+    CHECK(!nw_message_deliveries(NULL) && !nw_loan_data(NULL) && !nw_loan_size(NULL));
     CHECK(!nw_request_data(NULL) && !nw_request_size(NULL));
     CHECK(!nw_receiver_address(NULL) && !nw_listener_address(NULL));
 
-    nw_sender_close(NULL);
-    nw_receiver_close(NULL);
-    nw_listener_close(NULL);
-    nw_publisher_close(NULL);
+    OK(nw_sender_close(NULL));
+    OK(nw_receiver_close(NULL));
+    OK(nw_listener_close(NULL));
+    OK(nw_publisher_close(NULL));
+    nw_sender_abort(NULL);
+    nw_publisher_abort(NULL);
     nw_subscriber_close(NULL);
     nw_server_close(NULL);
     nw_client_close(NULL);
-    nw_writer_close(NULL);
+    OK(nw_writer_close(NULL));
     nw_reader_close(NULL);
     nw_message_free(NULL);
     nw_request_free(NULL);
@@ -188,11 +192,49 @@ static void a_loan_that_finds_no_room_stays_with_the_caller(void) {
     nw_message_free(message);
 }
 
+static void an_abort_comes_after_the_last_message_and_keeps_the_last_error(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+
+    OK(nw_channel("unix", &tx, &rx));
+    OK(nw_sender_send(tx, "a", 1, 0, NW_FOREVER));
+    REFUSED(nw_sender_send(tx, NULL, 1, 0, 0));
+    nw_sender_abort(tx);
+    CHECK(says("`data` is null") && nw_error_missed() == 0);
+    OK(nw_receiver_recv(rx, NW_FOREVER, &message));
+    nw_message_free(message);
+    CHECK(nw_receiver_recv(rx, NW_FOREVER, &message) == NW_PEER_LOST);
+    OK(nw_receiver_close(rx));
+}
+
+static void a_job_stays_until_it_is_done(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* job = NULL;
+
+    OK(nw_channel("file?capacity=4KiB", &tx, &rx));
+    OK(nw_sender_send(tx, "a", 1, 0, 0));
+    OK(nw_receiver_recv(rx, 0, &job));
+    OK(nw_message_nack(job));
+    nw_message_free(job);
+    CHECK(nw_sender_drain(tx, 0) == NW_TIMED_OUT);
+    OK(nw_receiver_recv(rx, NW_FOREVER, &job));
+    CHECK(nw_message_deliveries(job) == 2);
+    OK(nw_message_ack(job));
+    OK(nw_sender_drain(tx, 0));
+    nw_message_free(job);
+    OK(nw_sender_close(tx));
+    OK(nw_receiver_close(rx));
+}
+
 int main(void) {
     CHECK(!*nw_error_message() && nw_error_errno() == 0 && strchr(nw_version(), '.') != NULL);
     a_null_handle_is_an_error();
     a_bad_argument_is_an_error_and_costs_no_message();
     a_failure_has_a_code_a_message_and_an_errno();
     a_loan_that_finds_no_room_stays_with_the_caller();
+    an_abort_comes_after_the_last_message_and_keeps_the_last_error();
+    a_job_stays_until_it_is_done();
     return 0;
 }

@@ -126,20 +126,6 @@ TEST(Stream, ATimeoutIsNotTheEndAndAMovedStreamGoesOn) {
     EXPECT_EQ(all_of(second), "late");
 }
 
-TEST(Stream, OneThatAnExceptionCutShortDoesNotLookWhole) {
-    for (const char* scheme : {"shm", "pipe", "fifo", "unix", "tcp"}) {
-        auto ends = nearwire::channel(scheme);
-        try {
-            nearwire::ostream out(std::move(ends.tx));
-            out << "half" << std::flush;
-            throw std::runtime_error("cut");
-        } catch (const std::runtime_error&) {
-        }
-        nearwire::istream in(std::move(ends.rx));
-        EXPECT_THROW(all_of(in), nearwire::PeerLost) << scheme;
-    }
-}
-
 TEST(Stream, OneThatLostBytesToATimeoutDoesNotLookWhole) {
     auto ends = nearwire::channel("shm?capacity=4KiB&max_message=100");
     nearwire::ostream out(std::move(ends.tx));

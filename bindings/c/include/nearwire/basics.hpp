@@ -51,9 +51,21 @@ class Closed : public Error {
     using Error::Error;
 };
 
-// The other side died.
+// The other side died or aborted.
 class PeerLost : public Error {
     using Error::Error;
+};
+
+// The subscriber fell behind and lost messages. The next receive goes on.
+class Lagged : public Error {
+public:
+    Lagged(int number, const std::string& text, std::uint64_t missed)
+        : Error(NW_LAGGED, number, text), missed_(missed) {}
+
+    std::uint64_t missed() const noexcept { return missed_; }
+
+private:
+    std::uint64_t missed_;
 };
 
 // The timeout passed: NW_TIMED_OUT, or with no time to wait for room, NW_FULL.
@@ -128,6 +140,8 @@ namespace detail {
         throw Closed(status, number, nw_error_message());
     case NW_PEER_LOST:
         throw PeerLost(status, number, nw_error_message());
+    case NW_LAGGED:
+        throw Lagged(number, nw_error_message(), nw_error_missed());
     case NW_FULL:
     case NW_TIMED_OUT:
         throw TimedOut(status, number, nw_error_message());
@@ -166,23 +180,34 @@ inline const char* c_str(const std::string& text) {
 }
 
 // Owns a C handle. Once it is closed or moved from, every call on it throws.
-template <class Raw, void (*Free)(Raw*)>
+template <class Raw, auto Free>
 class Handle {
+    static constexpr bool can_fail = !std::is_void_v<std::invoke_result_t<decltype(Free), Raw*>>;
+
 public:
     Handle() noexcept = default;
     explicit Handle(Raw* raw) noexcept : raw_(raw) {}
     Handle(Handle&& other) noexcept : raw_(other.release()) {}
     Handle(const Handle&) = delete;
     Handle& operator=(const Handle&) = delete;
-    ~Handle() { close(); }
+
+    ~Handle() {
+        if (raw_ != nullptr) {
+            Free(raw_);
+        }
+    }
 
     Handle& operator=(Handle&& other) noexcept {
         Free(std::exchange(raw_, other.release()));
         return *this;
     }
 
-    void close() noexcept {
-        if (raw_ != nullptr) {
+    // A sender, a publisher, a receiver or a listener throws if messages are lost, which its
+    // destructor cannot do. It is closed all the same.
+    void close() noexcept(!can_fail) {
+        if constexpr (can_fail) {
+            check(Free(release()));
+        } else if (raw_ != nullptr) {
             Free(release());
         }
     }

@@ -11,6 +11,12 @@
 namespace nearwire {
 namespace detail {
 
+template <auto Abort>
+struct AbortOnFailure {
+    static bool is_at_stake(const void*) noexcept { return true; }
+    static constexpr auto fail = Abort;
+};
+
 // The calls that a sender and a publisher share.
 template <class Self, auto Send, auto Lend, auto SendLoan, auto Flush>
 class Sink : public Lender<Self> {
@@ -58,19 +64,19 @@ private:
 // The calls that a receiver, a subscriber and a server share.
 template <class Self, class Item, auto Recv, auto Descriptor>
 class Source {
+    using RawItem = decltype(std::declval<Item&>().get());
+
 public:
     // Waits for the next one, and throws TimedOut if none comes in time.
     Item recv(Timeout timeout = forever) {
-        Item item;
-        check(Recv(raw(), timeout.nanoseconds(), item.slot()));
-        return item;
+        return Item(result<RawItem>(Recv, raw(), timeout.nanoseconds()));
     }
 
     // Empty if none comes in time.
     [[nodiscard]] std::optional<Item> try_recv(Timeout timeout = at_once) {
-        Item item;
-        const bool came = in_time(Recv(raw(), timeout.nanoseconds(), item.slot()));
-        return came ? std::optional(std::move(item)) : std::nullopt;
+        RawItem item = nullptr;
+        const bool came = in_time(Recv(raw(), timeout.nanoseconds(), &item));
+        return came ? std::optional<Item>(std::in_place, item) : std::nullopt;
     }
 
     // For an event loop. It is readable until try_recv is empty, and again when that may have
@@ -102,12 +108,14 @@ using SenderToken = Token<Sender, nw_sender_token, nw_sender_token_free, nw_send
 using ReceiverToken =
     Token<Receiver, nw_receiver_token, nw_receiver_token_free, nw_receiver_token_open>;
 
-// The sending end of a channel. Destroying it closes cleanly, and what it sent still arrives.
-class Sender : public detail::Handle<nw_sender, nw_sender_close>,
+// The sending end of a channel. Destroying it closes cleanly, or if an exception does that, aborts.
+// Either way what it sent still arrives.
+class Sender : public detail::FailingHandle<nw_sender, nw_sender_close,
+                                            detail::AbortOnFailure<nw_sender_abort>>,
                public detail::Sink<Sender, nw_sender_send, nw_sender_loan, nw_sender_send_loan,
                                    nw_sender_flush> {
 public:
-    using Handle::Handle;
+    using FailingHandle::FailingHandle;
 
     // Opens a name that a receiver owns, or will own within 5 seconds (?connect_timeout).
     explicit Sender(const std::string& address) {
@@ -125,6 +133,9 @@ public:
         detail::check(nw_sender_drain(get(), timeout.nanoseconds()));
     }
 
+    // Leaves as a sender that failed. The receiver gets all that was sent, and then PeerLost.
+    void abort() noexcept { nw_sender_abort(release()); }
+
     std::size_t max_message() const noexcept { return nw_sender_max_message(get()); }
 
     SenderToken into_token() && {
@@ -132,8 +143,8 @@ public:
     }
 };
 
-// The receiving end of a channel. After a sender's last message it throws PeerLost if that died,
-// and Closed when no sender is left.
+// The receiving end of a channel. After a sender's last message it throws PeerLost if that died or
+// aborted, and Closed when no sender is left.
 class Receiver
     : public detail::Handle<nw_receiver, nw_receiver_close>,
       public detail::Source<Receiver, Message, nw_receiver_recv, nw_receiver_descriptor> {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "basics.hpp"
+#include "failure.hpp"
 
 namespace nearwire {
 
@@ -123,6 +123,18 @@ inline void free_message(nw_message* message) noexcept {
     }
 }
 
+struct NackOnFailure {
+    // A message that can be freed inline is no job, and so pays nothing for this.
+    static bool is_at_stake(const nw_message* message) noexcept {
+        return message != nullptr && head(message).lent == nullptr;
+    }
+
+    static void fail(nw_message* message) noexcept {
+        nw_message_nack(message);
+        nw_message_free(message);
+    }
+};
+
 // Gives a class that has data() and size() the rest of what reads them.
 template <class Self>
 class Readable {
@@ -162,11 +174,13 @@ public:
 
 }  // namespace detail
 
-// A received message. A large one from shm:// is the shared memory itself.
-class Message : public detail::Handle<nw_message, detail::free_message>,
-                public detail::Readable<Message> {
+// A received message. A large one from shm:// is the shared memory itself. A job from file:// is
+// done when its message is destroyed, but stays if an exception does that.
+class Message
+    : public detail::FailingHandle<nw_message, detail::free_message, detail::NackOnFailure>,
+      public detail::Readable<Message> {
 public:
-    using Handle::Handle;
+    using FailingHandle::FailingHandle;
 
     const std::uint8_t* data() const noexcept {
         return static_cast<const std::uint8_t*>(detail::head(get()).data);
@@ -177,6 +191,14 @@ public:
 
     // How many of the same publisher's messages the subscriber lost just before this one.
     std::uint64_t missed() const noexcept { return nw_message_missed(get()); }
+
+    // A job from file:// is done now, or has failed and is delivered again. Only the first of these
+    // counts, and on other schemes neither does anything.
+    void ack() const { detail::check(nw_message_ack(get())); }
+    void nack() const { detail::check(nw_message_nack(get())); }
+
+    // How often a job from file:// has been delivered, counting this time.
+    std::uint32_t deliveries() const noexcept { return nw_message_deliveries(get()); }
 
     // Takes the descriptors that came with the message, for the caller to close.
     std::vector<int> take_fds() {

@@ -6,16 +6,20 @@
 
 namespace nearwire {
 
-// Sends each message to every subscriber of a topic, on shm:// or nats://.
-class Publisher : public detail::Handle<nw_publisher, nw_publisher_close>,
+// Sends each message to every subscriber of a topic, on shm:// or nats://. It ends as a Sender
+// does.
+class Publisher : public detail::FailingHandle<nw_publisher, nw_publisher_close,
+                                               detail::AbortOnFailure<nw_publisher_abort>>,
                   public detail::Sink<Publisher, nw_publisher_send, nw_publisher_loan,
                                       nw_publisher_send_loan, nw_publisher_flush> {
 public:
-    using Handle::Handle;
+    using FailingHandle::FailingHandle;
 
     explicit Publisher(const std::string& address) {
         detail::check(nw_publisher_open(detail::c_str(address), slot()));
     }
+
+    void abort() noexcept { nw_publisher_abort(release()); }
 
     std::size_t subscribers() {
         return detail::result<std::size_t>(nw_publisher_subscribers, get());
@@ -26,7 +30,8 @@ public:
     }
 };
 
-// Receives from every publisher of a topic, present and future.
+// Receives from every publisher of a topic, present and future. It throws Lagged once for each gap,
+// unless either end chose ?depth or ?overflow=drop.
 class Subscriber
     : public detail::Handle<nw_subscriber, nw_subscriber_close>,
       public detail::Source<Subscriber, Message, nw_subscriber_recv, nw_subscriber_descriptor> {

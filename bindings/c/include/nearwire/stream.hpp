@@ -31,7 +31,7 @@ public:
     // Does what close does, but cannot report an error. If that fails, or an exception is ending
     // the scope, it does what abort does.
     ~streambuf() override {
-        if (writer_ && !failure_ && std::uncaught_exceptions() <= exceptions_) {
+        if (writer_ && !failure_ && !has_failed_ && !unwinding_.has_failed()) {
             nw_writer_end(writer_.get(), write_timeout_.nanoseconds());
         }
     }
@@ -43,12 +43,21 @@ public:
     // Lets a flush of `stream` throw the Error, in place of a failure with no cause.
     void serve(const std::ios_base& stream) noexcept { stream_ = &stream; }
 
-    // Sends what is buffered, and ends the output. After a timeout it can be repeated. If a write
-    // has failed, bytes are missing, so it aborts and throws that failure.
+    // Says whether its stream is in a failed state, in which that discards all that it is given.
+    void set_failed(bool has_failed) noexcept { has_failed_ = has_failed; }
+
+    // Sends what is buffered, and ends the output. After a timeout it can be repeated. If the
+    // stream has failed, bytes may be missing, so it aborts and throws.
     void close() {
         if (failure_) {
             abort();
             std::rethrow_exception(std::exchange(failure_, nullptr));
+        }
+        if (writer_ && has_failed_) {
+            abort();
+            throw Error(NW_IO, EIO,
+                        "nearwire: the stream had failed, so it was cut; if nothing is missing, "
+                        "call clear() before close()");
         }
         if (writer_) {
             detail::check(nw_writer_end(writer_.get(), write_timeout_.nanoseconds()));
@@ -56,8 +65,8 @@ public:
         }
     }
 
-    // Cuts the output, which the reader finds as it would a kill.
-    void abort() noexcept { writer_.close(); }
+    // Cuts the output. The reader gets what was flushed, and then PeerLost.
+    void abort() noexcept { writer_ = {}; }
 
     // Stops reading, which the other side finds as a close.
     void close_input() noexcept {
@@ -80,6 +89,7 @@ protected:
             failure_ = std::current_exception();
             throw;
         }
+        has_failed_ = false;
         return count;
     }
 
@@ -93,6 +103,7 @@ protected:
 
     int sync() override {
         const nw_status status = flush();
+        has_failed_ = status != NW_OK;
         // With unitbuf this runs in a destructor, after a write that has flushed or thrown.
         if (stream_ != nullptr && !is_unbuffered()) {
             detail::check(status);
@@ -127,7 +138,9 @@ private:
     Timeout read_timeout_, write_timeout_;
     const std::ios_base* stream_ = nullptr;
     std::exception_ptr failure_;
-    int exceptions_ = std::uncaught_exceptions();
+    // Whether its stream has failed, and has not been seen to work since.
+    bool has_failed_ = false;
+    detail::Unwinding unwinding_ = detail::Unwinding::now();
 };
 
 // A standard stream that owns its streambuf. A dead peer or a timeout is an Error, and so cannot
@@ -139,6 +152,8 @@ public:
 
     basic_stream(basic_stream&& other) noexcept : basic_stream(other, std::move(other.buffer_)) {}
 
+    ~basic_stream() override { pass_state_on(); }
+
     void set_timeout(Timeout timeout) noexcept {
         if (buffer_) {
             buffer_->set_read_timeout(timeout);
@@ -146,14 +161,30 @@ public:
         }
     }
 
-    // Sends what is buffered, and ends the output.
+    // Sends what is buffered, and ends the output. A stream that has failed aborts, and throws.
     void close() {
+        pass_state_on();
         if (buffer_) {
             buffer_->close();
         }
     }
 
+    // Cuts the output. The reader gets what was flushed, and then PeerLost.
+    void abort() noexcept {
+        if (buffer_) {
+            buffer_->abort();
+        }
+    }
+
 private:
+    void pass_state_on() noexcept {
+        // Reading sets failbit in the ordinary course of things.
+        constexpr bool reads = std::is_base_of_v<std::istream, Standard>;
+        if (buffer_) {
+            buffer_->set_failed(reads ? this->bad() : this->fail());
+        }
+    }
+
     // What is left of `other` has no streambuf, and fails quietly.
     basic_stream(basic_stream& other, std::unique_ptr<streambuf> buffer) noexcept
         : Standard(static_cast<Standard&&>(other)), buffer_(std::move(buffer)) {

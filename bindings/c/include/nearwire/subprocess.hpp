@@ -119,7 +119,7 @@ private:
         std::unique_ptr<streambuf> own;
         std::istream in{nullptr};
         std::ostream out{nullptr};
-        int exceptions = std::uncaught_exceptions();
+        detail::Unwinding unwinding = detail::Unwinding::now();
 
         State() = default;
         State(const State&) = delete;
@@ -154,6 +154,7 @@ private:
 
         void close() const {
             if (own) {
+                own->set_failed(out.fail());
                 own->close();
             } else if (out.rdbuf() != nullptr && out.rdbuf()->pubsync() != 0) {
                 throw Error(NW_IO, EIO, "nearwire: a subprocess's stream could not be flushed");
@@ -166,8 +167,8 @@ private:
             try {
                 if (own) {
                     own->set_write_timeout(timeout);
-                    own->close();
-                } else if (!has_exited()) {
+                }
+                if (own || !has_exited()) {
                     close();
                 }
             } catch (const TimedOut&) {
@@ -183,7 +184,7 @@ private:
         // Either side may be waiting for the other to read, so the two steps take turns.
         void wind_down(const Clock& clock) {
             // An input that an exception has cut short must not look whole.
-            if (own && std::uncaught_exceptions() > exceptions) {
+            if (own && unwinding.has_failed()) {
                 own->abort();
             }
             std::array<char, 4096> discarded{};
