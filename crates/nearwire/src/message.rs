@@ -93,7 +93,8 @@ impl Message {
     }
 
     pub(crate) fn set_missed(&mut self, missed: u64) {
-        self.flags |= missed << MISSED;
+        let rest = self.flags & ((1 << MISSED) - 1);
+        self.flags = rest | missed.min(u64::MAX >> MISSED) << MISSED;
     }
 
     /// Says that a job from a `file` queue is done, so that it leaves the queue now and not when the

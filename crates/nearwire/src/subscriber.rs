@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use crate::deadline::Deadline;
 use crate::error::unless_timed_out;
-use crate::shm::topic::{Subscription, subscribe};
+use crate::shm::topic::Subscription;
 use crate::sys::fork::Origin;
 use crate::waiting::{Fetch, Nap, Watched, waitable};
 use crate::{Address, Message, Result, remote};
 
 /// Receives from every [`Publisher`](crate::Publisher) of a topic, present and future.
 ///
-/// When it falls behind, it keeps the newest `?depth` messages of each publisher, and
-/// [`Message::missed`] tells how many it lost. With `?overflow=block` it loses nothing, and holds
-/// the publishers back.
+/// When it falls behind, it keeps the newest messages, and a receive fails once with
+/// [`Lagged`](crate::ErrorKind::Lagged). With `?depth` or `?overflow=drop` there is no error, and
+/// only [`Message::missed`] tells how many it lost. With `?overflow=block` it loses nothing, and
+/// holds the publishers back.
 ///
 /// After a publisher's last message comes [`PeerLost`](crate::ErrorKind::PeerLost) if it died.
 /// [`Closed`](crate::ErrorKind::Closed) comes when no publisher is left and at least one closed
@@ -38,20 +39,20 @@ impl Fetch for Flavour {
 
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Message> {
         match self {
-            Self::Shm(own) => own.inbox.recv(deadline),
+            Self::Shm(own) => own.recv(deadline),
             Self::Nats(listening) => listening.recv(deadline),
         }
     }
 
     fn arm(&mut self) -> Option<Nap<'_>> {
         match self {
-            Self::Shm(own) => own.inbox.arm(),
+            Self::Shm(own) => own.arm(),
             Self::Nats(listening) => listening.arm(),
         }
     }
 
     fn glance(&mut self) -> bool {
-        if let Self::Shm(own) = self { own.inbox.glance() } else { false }
+        if let Self::Shm(own) = self { own.glance() } else { false }
     }
 
     fn crowding(&self) -> Option<bool> {
@@ -67,7 +68,7 @@ impl Subscriber {
         let address = Address::topic(address.as_ref())?;
         let subscription = match address.is_remote() {
             true => remote::Listening::open(&address).map(Flavour::Nats),
-            false => subscribe(&address).map(Flavour::Shm),
+            false => Subscription::open(&address).map(Flavour::Shm),
         };
         let subscription = subscription.map_err(|error| error.at(&address.text, "open"))?;
         Ok(Self { watched: Watched::new(subscription), origin: Origin::here(), address })
@@ -122,7 +123,7 @@ impl Subscriber {
         if self.watched.ahead.is_none()
             && self.origin.is_here()
             && let Flavour::Shm(own) = &mut self.watched.end
-            && let Some(message) = own.inbox.recv_short(!matches!(deadline, Deadline::Now))
+            && let Some(message) = own.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);
         }

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nearwire_wire::units::format_size;
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::io::Errno;
 
 use super::layout::{CAPACITIES, LARGEST_MESSAGE, RING};
 use super::region::Region;
@@ -17,8 +18,8 @@ use crate::{Error, ErrorKind, Memory, Result};
 pub const REGION_NAME: &str = "nearwire-region";
 
 /// Makes and maps `len` zeroed bytes. Every page is reserved now, so that a lack of memory is an
-/// error here and not a SIGBUS later.
-pub fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
+/// error here and not a SIGBUS later. The file is not sealed yet.
+fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
     let failed = |errno| Error::os(format!("reserve {} of shared memory", format_size(len)), errno);
     let file = if memory == Memory::Posix {
         // What shm_open does, but with no name that a kill could leave behind.
@@ -30,16 +31,39 @@ pub fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mappin
     };
     let mapping = Mapping::new(Some(file.as_fd()), len, true)?;
     crate::sys::reserve(&file, len).map_err(failed)?;
-    if memory != Memory::Posix {
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-            .doing("seal a memfd")?;
-    }
     Ok((file, mapping))
+}
+
+/// Fixes a memfd's size for good, and adds the seals in `more`.
+fn seal(file: &OwnedFd, memory: Memory, more: SealFlags) -> Result<()> {
+    if memory == Memory::Posix {
+        return Ok(());
+    }
+    let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | more;
+    fs::fcntl_add_seals(file, seals).doing("seal a memfd")
+}
+
+/// Makes a segment of a pool, with a file through which peers can only read it. Otherwise one
+/// subscriber could change what the others see.
+pub fn create_segment(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
+    let (file, mapping) = create("nearwire-pool", memory, len)?;
+    let read_only = match fd::open(crate::sys::path_of(&file), OFlags::RDONLY, Mode::empty()) {
+        // Without /proc a seal has to do, which also keeps this side from freeing idle pages.
+        Err(Errno::NOENT | Errno::ACCESS) => {
+            return seal(&file, memory, SealFlags::FUTURE_WRITE).map(|()| (file, mapping));
+        }
+        opened => opened.doing("open shared memory for reading")?,
+    };
+    seal(&file, memory, SealFlags::empty())?;
+    // Or a peer could open it again for writing.
+    fs::fchmod(&file, Mode::RUSR).doing("protect shared memory")?;
+    Ok((read_only, mapping))
 }
 
 /// Makes a region, with the file through which another process can map it.
 pub fn create_region(options: &Options) -> Result<(OwnedFd, Region)> {
     let (file, mapping) = create(REGION_NAME, options.memory, RING + options.capacity)?;
+    seal(&file, options.memory, SealFlags::empty())?;
     Ok((file, Region::new(mapping)))
 }
 

@@ -4,16 +4,19 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
+
 use super::backing::REGION_NAME;
+use super::directory;
 use super::exhibit::Label;
 use super::layout::{self, DROPS, Header, MESSAGES, PEERS, RECEIVER, RING, SENDER, kind, shape};
-use super::name::{Name, SERVICE, TOPIC};
+use super::name::{Name, SERVICE, TOPIC, kind_of};
 use super::topic::roster::{self, Role};
 use crate::Result;
-use crate::error::Doing;
+use crate::sys::fd;
 
 /// What the owner of a name is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,13 +59,9 @@ pub struct Status {
 /// processes.
 pub fn names() -> Result<Vec<Status>> {
     let root = Name::resolve("")?;
-    let directory = root.directory();
     let mut owners = Vec::new();
-    for entry in std::fs::read_dir(directory).doing(format_args!("read {directory:?}"))?.flatten() {
-        let file = entry.file_name();
-        let Some((stem, suffix)) = file.to_str().and_then(|file| file.rsplit_once('.')) else {
-            continue;
-        };
+    for file in directory::list(&root.directory.path)? {
+        let Some((stem, suffix)) = file.rsplit_once('.') else { continue };
         let (mut name, text) = (root.beside(stem.into()), stem.replace(',', "/"));
         if suffix == TOPIC {
             owners.extend(roster::members(&name).unwrap_or_default().into_iter().map(
@@ -74,11 +73,9 @@ pub fn names() -> Result<Vec<Status>> {
                     )
                 },
             ));
-        } else if suffix == SERVICE {
-            name.socket = SERVICE;
-            owners.push((text, Kind::Server, name));
-        } else if suffix == name.socket {
-            owners.push((text, Kind::Channel, name));
+        } else if let Some(socket) = kind_of(suffix) {
+            name.socket = socket;
+            owners.push((text, if socket == SERVICE { Kind::Server } else { Kind::Channel }, name));
         }
     }
     let mut all = Vec::new();
@@ -98,10 +95,20 @@ pub fn names() -> Result<Vec<Status>> {
             });
         }
     }
+    all.sort_by(|a, b| (&a.name, a.kind, a.pid, a.id).cmp(&(&b.name, b.kind, b.pid, b.id)));
+    // In a sticky directory a name can have several sockets. The owner's is the newest.
+    all.dedup_by(|later, earlier| {
+        let is_same = later.kind <= Kind::Server
+            && earlier.kind <= Kind::Server
+            && later.name == earlier.name;
+        if is_same && later.id > earlier.id {
+            std::mem::swap(later, earlier);
+        }
+        is_same
+    });
     if !all.is_empty() {
         count(&mut all);
     }
-    all.sort_by(|a, b| (&a.name, a.kind, a.pid, a.id).cmp(&(&b.name, b.kind, b.pid, b.id)));
     Ok(all)
 }
 
@@ -131,7 +138,7 @@ fn count(all: &mut [Status]) {
             };
             let drops =
                 sum(rings().map(|sight| sight.overflow).chain(board.map(|board| board.drops)));
-            (peers, known(sum(rings().map(|sight| sight.backlog))), known(drops))
+            (peers, known(sum(own().map(|sight| sight.backlog))), known(drops))
         };
     }
 }
@@ -179,11 +186,12 @@ fn open_region(path: &Path) -> Option<(File, std::fs::Metadata)> {
     };
     // The number may be another file's by now, and opening a pipe or a device has effects.
     let handle = is_region(path)
-        .then(|| File::options().read(true).custom_flags(libc::O_PATH).open(path))?
+        .then(|| fd::open(path, OFlags::PATH, Mode::empty()).map(File::from))?
         .ok()?;
     let (path, found) = (crate::sys::path_of(&handle), handle.metadata().ok()?);
-    (is_region(&path) && found.is_file())
-        .then(|| File::open(path).ok().map(|file| (file, found)))?
+    (is_region(&path) && found.is_file()).then(|| {
+        fd::open(path, OFlags::RDONLY, Mode::empty()).ok().map(|file| (file.into(), found))
+    })?
 }
 
 fn look(file: &File, len: u64, owners: &HashSet<u64>) -> Option<Sight> {
@@ -200,6 +208,7 @@ fn look(file: &File, len: u64, owners: &HashSet<u64>) -> Option<Sight> {
             let behind = written.saturating_sub(taken);
             (behind.min(label.depth), behind.saturating_sub(label.depth))
         }
+        shape::BOARD => (word(layout::BACKLOG), 0),
         _ => (queued(file, len.checked_sub(RING as u64)?, taken..written), 0),
     };
     let [peers, messages, drops] = [PEERS, MESSAGES, DROPS].map(word);

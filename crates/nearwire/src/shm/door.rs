@@ -1,25 +1,26 @@
 //! The owner's side of a name: takes connections in and reads their offers.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::net::Shutdown;
 
 use super::control::Control;
 use super::exhibit::Label;
 use super::handshake::{Arrival, Offer};
 use super::layout::SENDER;
+use super::listener::Listener;
 use super::name::Claim;
 use super::ring::Reader;
 use crate::error::Doing;
 use crate::options::Options;
-use crate::sys::poller::{Poller, is_readable};
-use crate::sys::{fd, socket};
-use crate::{Error, ErrorKind, Result};
+use crate::sys::fd;
+use crate::sys::poller::Poller;
+use crate::{ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct Door {
-    listener: OwnedFd,
+    /// Whether the name was put back since [`take_restored`](Self::take_restored).
+    was_restored: bool,
     /// Connections whose offers have not been read yet.
     callers: Vec<Control>,
     /// Publishers that were knocked on and have not called yet, by key. An idle one calls only
@@ -31,14 +32,13 @@ pub struct Door {
     needed_fds: usize,
     closing: bool,
     options: Options,
-    pub claim: Claim,
+    pub listener: Listener,
 }
 
 impl Door {
     pub fn open(claim: Claim, two_way: bool, options: &Options) -> Result<Self> {
         let poller = Poller::new()?;
-        let listener = claim.listen()?;
-        poller.add(&listener, 0)?;
+        let listener = Listener::open(claim, &poller, 0)?;
         // A socket, a pidfd and a ring's file. Two ways add a socket and a file.
         let needed_fds = if two_way { 5 } else { 3 };
         Ok(Self {
@@ -49,7 +49,7 @@ impl Door {
             needed_fds,
             closing: false,
             options: *options,
-            claim,
+            was_restored: false,
         })
     }
 
@@ -63,7 +63,11 @@ impl Door {
         Ok(())
     }
 
-    fn stop_expecting(&mut self, key: u64) -> Option<Control> {
+    pub fn take_restored(&mut self) -> bool {
+        std::mem::take(&mut self.was_restored)
+    }
+
+    pub fn stop_expecting(&mut self, key: u64) -> Option<Control> {
         let index = self.expected.iter().position(|expected| expected.0 == key)?;
         let (_, publisher) = self.expected.swap_remove(index);
         publisher.pidfd().inspect(|pidfd| self.poller.remove(pidfd));
@@ -72,18 +76,25 @@ impl Door {
 
     /// Admits one peer, if any is ready. After `Exhausted` the peer is still waiting.
     pub fn admit(&mut self) -> Result<Option<Arrival>> {
-        // Asked first, so that a call made just before the end is not missed.
-        let ended =
-            self.expected.iter().find(|(_, publisher)| publisher.process_ended().unwrap_or(false));
-        let ended = ended.map(|&(key, _)| key);
-        if let Some(arrival) = self.next_arrival()? {
-            Label::on(&arrival.incoming.region).map(|label| self.stop_expecting(label.publisher));
-            return Ok(Some(arrival));
+        if !self.closing {
+            self.was_restored |= self.listener.keep_name(&self.poller)?;
         }
-        match ended.and_then(|key| self.stop_expecting(key)) {
-            Some(publisher) => Err(Error::died(&publisher.describe("publisher"))),
-            None => Ok(None),
+        let arrival = self.next_arrival()?;
+        if let Some(label) =
+            arrival.as_ref().and_then(|arrival| Label::on(&arrival.incoming.region))
+        {
+            self.stop_expecting(label.publisher);
         }
+        Ok(arrival)
+    }
+
+    /// The keys of the expected publishers whose processes have ended.
+    pub fn ended_expected(&self) -> Vec<u64> {
+        let ended = self
+            .expected
+            .iter()
+            .filter(|(_, publisher)| publisher.process_ended().unwrap_or(false));
+        ended.map(|&(key, _)| key).collect()
     }
 
     fn next_arrival(&mut self) -> Result<Option<Arrival>> {
@@ -124,14 +135,14 @@ impl Door {
     }
 
     fn accept(&mut self) -> Result<bool> {
-        if !is_readable(&self.listener)? {
+        if !self.listener.has_callers()? {
             return Ok(false);
         }
         // A caller that cannot be seen through stays in the kernel's queue. That also leaves one
         // descriptor free, which senders already here need for each new segment.
-        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.listener, fd::LOWEST));
+        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.poller, fd::LOWEST));
         drop(spare.collect::<Result<Vec<_>, _>>().doing("admit another peer")?);
-        let Some(socket) = socket::accept(&self.listener)? else { return Ok(false) };
+        let Some(socket) = self.listener.accept()? else { return Ok(false) };
         let control = Control::new(socket);
         control.watch(&self.poller, 0)?;
         self.callers.push(control);
@@ -143,7 +154,7 @@ impl Door {
     pub fn close(&mut self) -> Result<()> {
         let mut closed = Ok(());
         self.closing = true;
-        let _ = rustix::net::shutdown(&self.listener, Shutdown::Both);
+        self.listener.shut_down();
         loop {
             match self.admit() {
                 Ok(Some(arrival)) => {
@@ -153,7 +164,13 @@ impl Door {
                 }
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incompatible) => {}
-                Ok(None) | Err(_) => break,
+                Ok(None) => break,
+                // A peer that cannot be looked at may have sent anything.
+                Err(error) => {
+                    closed = closed
+                        .and(Err(error.remedy("a peer that was waiting may have lost messages")));
+                    break;
+                }
             }
         }
         self.callers.iter().for_each(Control::hang_up);

@@ -19,6 +19,12 @@ impl Extents {
         self.free.first().is_some_and(|range| range.len() == self.len)
     }
 
+    /// The free ranges from `offset` on.
+    pub fn free_from(&self, offset: usize) -> impl Iterator<Item = Range<usize>> {
+        let ranges = self.free.iter().map(move |range| range.start.max(offset)..range.end);
+        ranges.filter(|range| !range.is_empty())
+    }
+
     pub fn take(&mut self, size: usize) -> Option<Range<usize>> {
         let index = self.free.iter().position(|range| range.len() >= size)?;
         let start = self.free[index].start;

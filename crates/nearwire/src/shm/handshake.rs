@@ -23,20 +23,20 @@ pub struct Arrival {
     pub outgoing: Option<Link>,
 }
 
-/// Offers an outgoing link, and if `two_way` an incoming one. `None` if the peer is gone. With a
-/// `label`, onlookers can find the outgoing one.
+/// Offers an outgoing link, and if `two_way` an incoming one. `None` if the peer is gone. With
+/// `label`, which labels the outgoing region, onlookers can find it.
 ///
 /// Each direction has a socket of its own, so that a sender and a receiver on different threads
 /// never take each other's bells.
 pub fn offer(
     control: &mut Control,
     two_way: bool,
-    label: Option<Label>,
+    label: Option<&dyn Fn(&Region)>,
     options: &Options,
     deadline: &mut Deadline,
 ) -> Result<Option<Offered>> {
     let (file, region) = backing::create_region(options)?;
-    label.inspect(|label| label.write(&region));
+    label.inspect(|label| label(&region));
     let (mut back, mut incoming) = (Vec::new(), None);
     if two_way {
         let (file, region) = backing::create_region(options)?;

@@ -1,24 +1,28 @@
 //! The receiver's view of a sender's pool, and the messages that it holds there.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::control::Control;
+use super::copies::HeldRanges;
 use super::layout::{RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
 use super::region::{Access, Region, Shared};
 use crate::message::{Message, Slots};
 use crate::options::Options;
-use crate::sys::fork::Origin;
+use crate::sys::fork::{Origin, PerProcess};
 use crate::sys::mapping::Mapping;
 use crate::{Error, Result};
 
 #[derive(Debug, Default)]
 struct Tally {
     returned: u64,
-    messages: usize,
+    held: HeldRanges,
     bytes: usize,
 }
 
@@ -54,6 +58,8 @@ pub struct Holdings {
     most_bytes: usize,
     /// How many tickets were taken, ever.
     taken: usize,
+    /// The process whose forks look after the held messages, from the first of them on.
+    enrolled: Option<Origin>,
 }
 
 impl Holdings {
@@ -61,7 +67,13 @@ impl Holdings {
     /// that keeps its messages never starves the sender, and dropping one never has to wake it.
     pub fn new(region: Region, most_bytes: usize) -> Self {
         let returns = Returns { region, tally: Mutex::default(), farewell: OnceLock::new() };
-        Self { segments: BTreeMap::new(), returns: Arc::new(returns), most_bytes, taken: 0 }
+        Self {
+            segments: BTreeMap::new(),
+            returns: Arc::new(returns),
+            most_bytes,
+            taken: 0,
+            enrolled: None,
+        }
     }
 
     /// Adds a segment, or drops one.
@@ -103,11 +115,31 @@ impl Holdings {
             .ok_or_else(|| Error::corrupt("description of a large message"))
     }
 
-    /// The message that a record describes, before it is held.
-    pub fn view(&self, place @ [_, offset, len, _]: [usize; 4]) -> Result<&[u8]> {
-        // SAFETY: the range is mapped while `self` is borrowed. Either its ticket is still out, or
-        // the caller copies it and then checks that it was not written meanwhile.
-        Ok(unsafe { std::slice::from_raw_parts(self.segment_of(place)?.at(offset, len), len) })
+    /// Copies a message that has no ticket, so that the sender may be writing over it. The caller
+    /// must check afterwards that it was not.
+    pub fn copy_unclaimed(
+        &self,
+        tag: u8,
+        [segment, offset, len, _]: [usize; 4],
+        slots: &mut Slots,
+    ) -> Result<Message> {
+        let padded = len.next_multiple_of(8);
+        let start = self.segment_of([segment, offset, padded, 0])?.at(offset, padded).cast::<u64>();
+        if !start.is_aligned() {
+            return Err(Error::corrupt("description of a message"));
+        }
+        // SAFETY: the words are mapped and aligned. Atomic loads may race with the sender's writes,
+        // and relaxed ones of this size are allowed on read-only memory.
+        let words = unsafe { std::slice::from_raw_parts(start.cast::<AtomicU64>(), padded / 8) };
+        slots.write(tag, len, |bytes| {
+            let (whole, rest) = bytes.as_chunks_mut();
+            for (to, from) in whole.iter_mut().zip(words) {
+                *to = from.load(Relaxed).to_ne_bytes();
+            }
+            if let Some(last) = words.get(len / 8) {
+                rest.copy_from_slice(&last.load(Relaxed).to_ne_bytes()[..len % 8]);
+            }
+        })
     }
 
     /// Makes a message of what a record describes. After `Exhausted` nothing has changed.
@@ -119,34 +151,56 @@ impl Holdings {
         options: &Options,
         slots: &mut Slots,
     ) -> Result<Message> {
-        let (mapping, mut tally, mut copy) = (self.segment_of(place)?, self.returns.tally(), None);
-        let full = tally.messages >= TICKETS / 2 || tally.bytes >= self.most_bytes;
+        if !self.enrolled.is_some_and(Origin::is_here) {
+            self.enrolled = Some(enrol(&self.returns));
+        }
+        let segment = self.segment_of(place)?;
+        let start =
+            NonNull::new(segment.at(offset, len)).ok_or_else(|| Error::corrupt("segment"))?;
+        let bytes = NonNull::slice_from_raw_parts(start, len);
+        let (mut tally, mut copy) = (self.returns.tally(), None);
+        let full = tally.held.len() >= TICKETS / 2 || tally.bytes >= self.most_bytes;
         if len <= options.max_message && (options.copy || full) {
             drop(tally);
-            copy = Some(slots.copy(tag, self.view(place)?)?);
+            // SAFETY: the range is mapped, and the sender leaves it alone while its ticket is out.
+            copy = Some(slots.copy(tag, unsafe { bytes.as_ref() })?);
             tally = self.returns.tally();
         }
-        (tally.messages, tally.bytes) = (tally.messages + 1, tally.bytes.wrapping_add(len));
+        tally.bytes = tally.bytes.wrapping_add(len);
+        let key = tally.held.insert(Arc::clone(segment), offset..offset + len);
         drop(tally);
         // Once it is copied, holding it is only the way to return its ticket.
-        let (mapping, returns) = (Arc::clone(mapping), Arc::clone(&self.returns));
-        let held =
-            Held { mapping, returns, offset, len, ticket: ticket as u32, origin: Origin::here() };
+        let returns = Arc::clone(&self.returns);
+        let held = Held { bytes, key, returns, ticket: ticket as u32, origin: Origin::here() };
         self.taken = self.taken.wrapping_add(1);
         Ok(copy.unwrap_or_else(|| slots.hold(tag, held)))
+    }
+}
+
+impl Drop for Holdings {
+    fn drop(&mut self) {
+        if self.enrolled.is_some_and(Origin::is_here) {
+            // SAFETY: only `self` reads the segments other than through a held message.
+            unsafe { self.returns.tally().held.finish() };
+        }
     }
 }
 
 /// A message in the sender's pool. Dropping it returns its ticket.
 #[derive(Debug)]
 pub struct Held {
-    mapping: Arc<Mapping>,
+    bytes: NonNull<[u8]>,
+    /// Its entry in the tally, which keeps the bytes mapped.
+    key: usize,
     returns: Arc<Returns>,
-    offset: usize,
-    len: usize,
     ticket: u32,
     origin: Origin,
 }
+
+// SAFETY: the bytes are only read, and belong to no thread.
+unsafe impl Send for Held {}
+// SAFETY: as above.
+unsafe impl Sync for Held {}
 
 impl Deref for Held {
     type Target = [u8];
@@ -155,7 +209,7 @@ impl Deref for Held {
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is mapped for as long as `self` lives, and the sender does not reuse
         // it before the ticket is back. Trusting the sender in that is what `?copy` turns off.
-        unsafe { std::slice::from_raw_parts(self.mapping.at(self.offset, self.len), self.len) }
+        unsafe { self.bytes.as_ref() }
     }
 }
 
@@ -164,12 +218,83 @@ impl Drop for Held {
         // A forked child's copy must not free what the parent still reads.
         if self.origin.is_here() {
             let (region, mut tally) = (&self.returns.region, self.returns.tally());
+            // SAFETY: this was the only reader of the range.
+            unsafe { tally.held.remove(self.key) };
             let at = RETURNS + tally.returned as usize % TICKETS * 8;
             region.view().store(at, self.ticket.into(), Relaxed);
             tally.returned += 1;
             region.view().store(RETURN_COUNT, tally.returned, Release);
-            tally.messages -= 1;
-            tally.bytes = tally.bytes.wrapping_sub(self.len);
+            tally.bytes = tally.bytes.wrapping_sub(self.bytes.len());
         }
+    }
+}
+
+/// Every connection of this process from which a message may be held.
+static ENROLLED: PerProcess<Mutex<Vec<Weak<Returns>>>> = PerProcess::new();
+
+/// The locks that keep the held messages as they are while this thread forks. The guards come
+/// first, so that they are dropped before what they borrow.
+struct Forking {
+    tallies: Vec<MutexGuard<'static, Tally>>,
+    _connections: Vec<Arc<Returns>>,
+    _enrolled: MutexGuard<'static, Vec<Weak<Returns>>>,
+}
+
+thread_local! {
+// A pointer has no destructor, so this is there even for a thread that forks as it ends.
+static FORKING: Cell<Option<NonNull<Forking>>> = const { Cell::new(None) };
+}
+
+/// Makes each later fork give the child its own copy of the connection's held messages.
+#[cold]
+fn enrol(returns: &Arc<Returns>) -> Origin {
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    // First, so that in a child its handler has run before the one below.
+    let origin = Origin::here();
+    // Not a `Once`, which a fork could leave locked. A second set of handlers finds nothing to do.
+    if !HAS_HANDLERS.load(Relaxed) {
+        // SAFETY: the handlers do not unwind, and the C library lets them allocate.
+        let added =
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        HAS_HANDLERS.fetch_or(added == 0, Relaxed);
+    }
+    let mut enrolled = ENROLLED.get().lock().unwrap_or_else(PoisonError::into_inner);
+    if enrolled.len() == enrolled.capacity() {
+        enrolled.retain(|returns| returns.strong_count() > 0);
+    }
+    enrolled.push(Arc::downgrade(returns));
+    origin
+}
+
+extern "C" fn before_fork() {
+    if FORKING.get().is_some() {
+        return;
+    }
+    let enrolled = ENROLLED.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let connections: Vec<_> = enrolled.iter().filter_map(Weak::upgrade).collect();
+    let mut tallies = Vec::new();
+    for returns in &connections {
+        // SAFETY: `Forking` keeps the `Arc` until it has dropped the guard.
+        let mut tally = unsafe { &*Arc::as_ptr(returns) }.tally();
+        tally.held.copy_all();
+        tallies.push(tally);
+    }
+    let forking = Forking { tallies, _connections: connections, _enrolled: enrolled };
+    FORKING.set(Some(NonNull::from(Box::leak(Box::new(forking)))));
+}
+
+fn take_forking() -> Option<Box<Forking>> {
+    // SAFETY: the pointer comes from a box in `before_fork`, and is taken once.
+    FORKING.take().map(|forking| unsafe { Box::from_raw(forking.as_ptr()) })
+}
+
+extern "C" fn in_parent() {
+    drop(take_forking());
+}
+
+extern "C" fn in_child() {
+    for tally in take_forking().iter_mut().flat_map(|forking| &mut forking.tallies) {
+        // SAFETY: a child can receive only on an end that was a token, and that holds no message.
+        unsafe { tally.held.adopt_copies() };
     }
 }

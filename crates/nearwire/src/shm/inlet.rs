@@ -21,6 +21,9 @@ pub trait Track: Sized {
     /// The bytes of one writer's large messages that may be held before further ones are copied.
     const MOST_HELD: usize;
 
+    /// Whether a wait ends when a writer comes or goes, so that their messages can be put in order.
+    const ORDERS_WRITERS: bool = false;
+
     fn new(region: Region, options: &Options) -> Self;
 
     fn has_record(&self) -> bool;
@@ -101,6 +104,10 @@ impl<T: Track> Inlet<T> {
         share_cpu(&self.link.region, RECEIVER, SENDER)
     }
 
+    pub fn has_departed(&self) -> bool {
+        self.link.control.is_gone() || self.link.control.died_unseen()
+    }
+
     pub fn holds_messages(&self) -> bool {
         !self.holdings.is_empty()
     }
@@ -127,10 +134,10 @@ impl<T: Track> Inlet<T> {
         }
     }
 
-    /// Handles an event on the socket, or if `of_process`, on the pidfd.
-    pub fn hear(&mut self, of_process: bool, options: &Options, watcher: Watcher<'_>) {
+    /// Handles one packet, or if `thorough`, enough to know whether the sender has gone.
+    pub fn hear(&mut self, thorough: bool, options: &Options, watcher: Watcher<'_>) {
         let heed = |packet: &Packet| T::heed(packet, &mut self.holdings, options);
-        match self.link.control.hear_with(of_process, watcher, heed) {
+        match self.link.control.hear_with(thorough, watcher, heed) {
             // A sender publishes one parcel's record before it sends the next parcel.
             Ok(false) if !self.ring.has_record() => self.stir(Error::corrupt("order of packets")),
             Ok(_) => self.stirred |= self.link.control.is_gone(),
@@ -155,7 +162,12 @@ impl<T: Track> Inlet<T> {
             Ok(Turn::Message(message)) if message.len() > options.max_message => {
                 Err(Limit::skipped(options, message.len()))
             }
-            Err(error) if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::TooLarge) => {
+            Err(error)
+                if !matches!(
+                    error.kind(),
+                    ErrorKind::Exhausted | ErrorKind::TooLarge | ErrorKind::Lagged
+                ) =>
+            {
                 Ok(Turn::Failed(error))
             }
             turn => turn,
@@ -168,7 +180,7 @@ impl<T: Track> Inlet<T> {
         if starved || self.link.control.died_unseen() {
             self.hear(true, options, watcher);
         }
-        self.stirred = self.link.control.is_gone() || self.link.control.died_unseen();
+        self.stirred = self.has_departed();
         if let Some(fault) = self.fault.take() {
             return Err(fault);
         }

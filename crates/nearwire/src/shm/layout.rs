@@ -12,6 +12,7 @@
 //!    384   receiver    flag, closed mark, CPU
 //!    512   receiver    how many tickets it has returned, ever
 //!    640   its maker   a label, which only onlookers read
+//!    768   sender      a publisher's greeting
 //!  4,096   receiver    the last 1,024 tickets that it returned
 //! 12,288   sender      the ring: `capacity` bytes of records
 //! ```
@@ -47,7 +48,7 @@
 
 use std::ops::RangeInclusive;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 pub const LINE: usize = 64;
 pub const CAPACITIES: RangeInclusive<usize> = 4 << 10..=1 << 30;
@@ -74,6 +75,8 @@ pub const MESSAGES: usize = 264;
 pub const DROPS: usize = 272;
 /// On a board: how many peers there are.
 pub const PEERS: usize = 280;
+/// On a subscriber's board: how many messages of publishers that have gone wait for it.
+pub const BACKLOG: usize = 288;
 /// Five words: [`LABELLED`], a [`shape`], the key of the name's owner, and for a wheel, the key of
 /// its publisher and its depth.
 pub const LABEL: usize = 640;
@@ -124,6 +127,19 @@ pub mod shape {
     pub const RING: u64 = 1;
     pub const WHEEL: u64 = 2;
     pub const BOARD: u64 = 3;
+}
+
+/// What a publisher tells a subscriber. Times are nanoseconds of the monotonic clock.
+pub mod greeting {
+    /// The subscriber's terms, or the publisher's if the subscriber chose none.
+    pub const TERMS: usize = 768;
+    /// When the publisher opened, and when it made this wheel.
+    pub const OPENED: usize = 776;
+    pub const CONNECTED: usize = 784;
+    /// How many of its messages came before the first that this subscriber gets.
+    pub const SKIPPED: usize = 792;
+    /// When it last sent, to within a timer tick. The only one of these that changes.
+    pub const ACTIVE: usize = 800;
 }
 
 /// What a line of a wheel holds.

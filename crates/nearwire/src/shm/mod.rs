@@ -4,6 +4,8 @@ mod backing;
 mod bell;
 pub mod census;
 mod control;
+mod copies;
+mod directory;
 mod door;
 mod exhibit;
 mod extents;
@@ -13,6 +15,7 @@ mod inbox;
 mod inlet;
 pub mod layout;
 mod link;
+mod listener;
 #[cfg(test)]
 mod model;
 mod name;
@@ -91,8 +94,8 @@ fn dial(
     if !control.is_alive()? {
         return Ok(None);
     }
-    let label = Some(Label::of(shape::RING, name));
-    let offered = handshake::offer(&mut control, two_way, label, options, deadline)?;
+    let label = |region: &_| Label::of(shape::RING, name).write(region);
+    let offered = handshake::offer(&mut control, two_way, Some(&label), options, deadline)?;
     Ok(offered.map(|offered| offered.with(control)))
 }
 

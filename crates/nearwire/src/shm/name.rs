@@ -6,18 +6,23 @@
 //!
 //! A server has `NAME.srv` in place of `NAME.sock`. A topic is the directory `NAME.topic`, in which
 //! each participant owns a name of its own.
+//!
+//! In a sticky directory, nobody can replace the socket that another user's killed process left.
+//! The new owner's is then `NAME.c-UID` or `NAME.s-UID`, and the newest socket is the one that counts.
 
-use std::fs::DirBuilder;
-use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
+use rustix::fs::{
+    self, AtFlags, CWD, FileType, FlockOperation, Mode, OFlags, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 use rustix::net::SocketType;
-use rustix::process::{FlockType, Pid, fcntl_getlk, getpid};
+use rustix::process::{FlockType, Pid, fcntl_getlk, geteuid, getpid};
+
+use super::directory::{self, Directory, in_the_way};
 
 use crate::error::Doing;
 use crate::sys::fd;
@@ -32,8 +37,12 @@ const LONGEST: usize = 80;
 /// when any of its descriptors for the file closed.
 static OWNED: PerProcess<Mutex<Vec<Identity>>> = PerProcess::new();
 
-/// The directory's device and inode, and the file name.
-type Identity = (u64, u64, String);
+/// A lock file's device and inode.
+type Identity = (u64, u64);
+
+fn identity(found: Result<fs::Stat, Errno>) -> Option<Identity> {
+    found.ok().map(|found| (found.st_dev, found.st_ino))
+}
 
 fn owned() -> MutexGuard<'static, Vec<Identity>> {
     OWNED.get().lock().unwrap_or_else(PoisonError::into_inner)
@@ -43,13 +52,14 @@ fn owned() -> MutexGuard<'static, Vec<Identity>> {
 pub const CHANNEL: &str = "sock";
 pub const SERVICE: &str = "srv";
 pub const TOPIC: &str = "topic";
+/// The suffix of a socket that is being set up.
+const FRESH: &str = "new";
 
 #[derive(Clone, Debug)]
 pub struct Name {
-    directory: PathBuf,
-    identity: Identity,
-    /// Whoever may write to the directory may use its names, and nobody else.
-    pub mode: Mode,
+    pub directory: Directory,
+    /// Its files' path from the directory, less their suffix.
+    file: String,
     /// The suffix of the socket.
     pub socket: &'static str,
 }
@@ -74,61 +84,64 @@ impl Name {
                 format!("a name is up to {LONGEST} bytes of letters, digits and . _ - / : @ +");
             return Err(Error::new(ErrorKind::InvalidAddress, cause));
         }
-        let user = rustix::process::geteuid().as_raw();
-        let chosen = std::env::var_os("NEARWIRE_DIR").filter(|path| !path.is_empty());
-        let directory = match &chosen {
-            Some(path) => std::path::absolute(path).doing("find NEARWIRE_DIR")?,
-            None => format!("/dev/shm/nearwire-{user}").into(),
-        };
-        let remedy = "set NEARWIRE_DIR to a directory that you own";
-        match DirBuilder::new().recursive(chosen.is_some()).mode(0o700).create(&directory) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && chosen.is_none() => {}
-            made => {
-                made.doing(format_args!("create {directory:?}")).map_err(|e| e.remedy(remedy))?
-            }
-        }
-        let found = if chosen.is_some() { fs::stat(&directory) } else { fs::lstat(&directory) };
-        let found = found.doing(format_args!("examine {directory:?}"))?;
-        let private = FileType::from_raw_mode(found.st_mode).is_dir()
-            && found.st_uid == user
-            && found.st_mode & 0o077 == 0;
-        if chosen.is_none() && !private {
-            let cause = format!("{directory:?} is not a directory of yours with mode 0700");
-            return Err(Error::new(ErrorKind::PermissionDenied, cause).remedy(remedy));
-        }
-        let writers = found.st_mode & 0o022;
-        let mode = Mode::from_raw_mode(0o600 | writers | writers << 1);
         // No name holds a comma, so two names never share a file.
-        let identity = (found.st_dev, found.st_ino, name.replace('/', ","));
-        Ok(Self { directory, identity, mode, socket: CHANNEL })
+        Ok(Self { directory: Directory::find()?, file: name.replace('/', ","), socket: CHANNEL })
     }
 
     /// The name whose files, less their suffix, are at `file` in the same directory.
     pub fn beside(&self, file: String) -> Self {
-        Self { identity: (self.identity.0, self.identity.1, file), ..self.clone() }
+        Self { directory: self.directory.clone(), file, socket: self.socket }
     }
 
     pub fn file(&self) -> &str {
-        &self.identity.2
+        &self.file
     }
 
-    pub fn directory(&self) -> &std::path::Path {
-        &self.directory
+    /// The last part of [`file`](Self::file), which for a topic's member is its name in the topic.
+    pub fn base_name(&self) -> &str {
+        self.file.rsplit_once('/').map_or(&self.file, |(_, base)| base)
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        identity(fs::lstat(self.path("lock")))
     }
 
     pub fn path(&self, suffix: &str) -> PathBuf {
-        self.directory.join(format!("{}.{suffix}", self.identity.2))
+        self.directory.path.join(format!("{}.{suffix}", self.file))
     }
 
-    /// A number that stands for the present owner's socket, if there is one.
+    /// Whether its files lie where only their maker can replace them. A topic's directory never does.
+    fn is_sticky(&self) -> bool {
+        self.directory.is_sticky() && !self.file.contains('/')
+    }
+
+    /// The path of this user's own socket of a kind, for a sticky directory.
+    fn own_path(&self, suffix: &str) -> PathBuf {
+        self.path(&format!("{}{:x}", user_prefix(suffix), geteuid().as_raw()))
+    }
+
+    /// The socket of the present owner, or of the last.
+    fn socket_path(&self) -> PathBuf {
+        let usual = self.path(self.socket);
+        if !self.is_sticky() || fs::lstat(self.path("lock")).is_err() {
+            return usual;
+        }
+        let start = format!("{}.{}", self.file, user_prefix(self.socket));
+        let is_other =
+            |file: &String| file.strip_prefix(&start).is_some_and(|user| !user.contains('.'));
+        let files = directory::list(&self.directory.path).unwrap_or_default();
+        let others = files.into_iter().filter(is_other).map(|file| self.directory.path.join(file));
+        others.chain([usual.clone()]).max_by_key(|path| time_of(path)).unwrap_or(usual)
+    }
+
+    /// A number that stands for the present owner, if there is one: when it first listened, in
+    /// nanoseconds.
     pub fn key(&self) -> Option<u64> {
-        let found = fs::lstat(self.path(self.socket)).ok()?;
-        // A file system may give the next socket the same inode.
-        Some(found.st_ino ^ found.st_dev.rotate_left(48) ^ (found.st_mtime_nsec as u64) << 20)
+        time_of(&self.socket_path())
     }
 
     pub fn connect(&self) -> Result<Dial> {
-        let (socket, path) = (socket::new(SocketType::SEQPACKET)?, self.path(self.socket));
+        let (socket, path) = (socket::new(SocketType::SEQPACKET)?, self.socket_path());
         match socket::at_path(&path, |address| rustix::net::connect(&socket, address)) {
             Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(Dial::Nobody),
             Err(Errno::AGAIN | Errno::INTR) => Ok(Dial::Busy),
@@ -142,7 +155,7 @@ impl Name {
     pub fn owner(&self) -> Result<Option<Option<Pid>>> {
         // Held to the end: closing the file below would drop a lock that this process has on it.
         let owned = owned();
-        if owned.contains(&self.identity) {
+        if self.identity().is_some_and(|lock| owned.contains(&lock)) {
             return Ok(Some(Some(getpid())));
         }
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -156,7 +169,7 @@ impl Name {
     /// Becomes the owner.
     pub fn claim(self) -> Result<Claim> {
         let mut owned = owned();
-        if owned.contains(&self.identity) {
+        if self.identity().is_some_and(|lock| owned.contains(&lock)) {
             return Err(Error::new(ErrorKind::InUse, "this process already owns the name"));
         }
         let path = self.path("lock");
@@ -164,10 +177,7 @@ impl Name {
             let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             // Not O_CREAT alone: in a sticky directory that fails on another user's file.
             let lock = match fd::open(&path, flags, Mode::empty()) {
-                Err(Errno::NOENT) => {
-                    fd::open(&path, flags | OFlags::CREATE | OFlags::EXCL, self.mode)
-                        .and_then(|lock| fs::fchmod(&lock, self.mode).map(|()| lock))
-                }
+                Err(Errno::NOENT) => self.directory.create_file(&path, flags),
                 opened => opened,
             };
             let lock = match lock {
@@ -180,15 +190,36 @@ impl Name {
             }
             // An owner that left between the open and the lock took this file's name with it.
             let held = fs::fstat(&lock).doing(format_args!("examine {path:?}"))?;
-            if fs::stat(&path).is_ok_and(|named| named.st_ino == held.st_ino) {
+            if self.identity() == Some((held.st_dev, held.st_ino)) {
                 if held.st_size != 0 {
                     return Err(in_the_way(&path));
                 }
-                owned.push(self.identity.clone());
+                owned.push((held.st_dev, held.st_ino));
                 return Ok(Claim { name: self, lock: Some(lock), origin: Origin::here() });
             }
         }
     }
+}
+
+/// What the suffix of one user's own socket starts with.
+fn user_prefix(suffix: &str) -> &'static str {
+    match suffix {
+        CHANNEL => "c-",
+        SERVICE => "s-",
+        _ => "n-",
+    }
+}
+
+/// The suffix that a socket file's own stands for, if it is a channel's or a server's.
+pub fn kind_of(suffix: &str) -> Option<&'static str> {
+    [CHANNEL, SERVICE]
+        .into_iter()
+        .find(|&kind| suffix == kind || suffix.starts_with(user_prefix(kind)))
+}
+
+fn time_of(path: &Path) -> Option<u64> {
+    let found = fs::lstat(path).ok()?;
+    Some((found.st_mtime as u64).wrapping_mul(1_000_000_000).wrapping_add(found.st_mtime_nsec as _))
 }
 
 fn holder(lock: &OwnedFd) -> Option<Option<Pid>> {
@@ -204,12 +235,7 @@ fn in_use(lock: &OwnedFd) -> Error {
     }
 }
 
-pub fn in_the_way(path: &std::path::Path) -> Error {
-    Error::new(ErrorKind::InUse, format!("{path:?} is in the way, and is not Nearwire's"))
-        .remedy("move it, or choose another name")
-}
-
-fn is_socket(path: &std::path::Path) -> Option<bool> {
+fn is_socket(path: &Path) -> Option<bool> {
     fs::lstat(path).ok().map(|found| FileType::from_raw_mode(found.st_mode).is_socket())
 }
 
@@ -222,10 +248,13 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Listens under the name, in place of whatever a killed owner left.
-    pub fn listen(&self) -> Result<OwnedFd> {
+    /// Listens under the name, in place of whatever a killed owner left. The socket file gets the
+    /// time `born`, counted from 1970.
+    pub fn listen(&self, born: Duration) -> Result<OwnedFd> {
+        let name = &self.name;
         // The socket gets its name last, so no sender finds it half set up.
-        let (fresh, path) = (self.name.path("new"), self.name.path(self.name.socket));
+        let fresh = if name.is_sticky() { name.own_path(FRESH) } else { name.path(FRESH) };
+        let mut path = name.path(name.socket);
         if let Some(foreign) =
             [&fresh, &path].into_iter().find(|path| is_socket(path) == Some(false))
         {
@@ -233,20 +262,75 @@ impl Claim {
         }
         let listener = socket::new(SocketType::SEQPACKET)?;
         self.remove_sockets();
-        socket::at_path(&fresh, |address| rustix::net::bind(&listener, address))
-            .and_then(|()| fs::chmod(&fresh, self.name.mode))
+        if name.is_sticky() && is_socket(&path).is_some() {
+            path = name.own_path(name.socket);
+        }
+        let time = Timespec { tv_sec: born.as_secs() as _, tv_nsec: born.subsec_nanos() as _ };
+        let times = Timestamps { last_access: time, last_modification: time };
+        // The file takes its mode from the socket, less the umask.
+        fs::fchmod(&listener, name.directory.file_mode())
+            .and_then(|()| socket::at_path(&fresh, |address| rustix::net::bind(&listener, address)))
+            .and_then(|()| fs::utimensat(CWD, &fresh, &times, AtFlags::SYMLINK_NOFOLLOW))
+            .and_then(|()| name.directory.share_socket(&fresh))
             .and_then(|()| rustix::net::listen(&listener, i32::MAX))
             .and_then(|()| fs::rename(&fresh, &path))
             .doing(format_args!("listen at {path:?}"))?;
         Ok(listener)
     }
 
-    fn remove_sockets(&self) {
-        for path in ["new", CHANNEL, SERVICE].map(|suffix| self.name.path(suffix)) {
-            if is_socket(&path) == Some(true) {
-                let _ = fs::unlink(path);
+    pub fn remove_sockets(&self) {
+        for suffix in [FRESH, CHANNEL, SERVICE] {
+            let own = self.name.is_sticky().then(|| self.name.own_path(suffix));
+            for path in own.into_iter().chain([self.name.path(suffix)]) {
+                if is_socket(&path) == Some(true) {
+                    let _ = fs::unlink(path);
+                }
             }
         }
+    }
+
+    /// Whether the lock file still has its name. If not, the files there now are a later owner's.
+    fn has_lock_file(&self) -> bool {
+        let held = self.lock.as_ref().and_then(|lock| identity(fs::fstat(lock)));
+        held.is_some() && held == self.name.identity()
+    }
+
+    /// Whether peers can still find the name.
+    pub fn is_whole(&self) -> bool {
+        let name = &self.name;
+        let has_socket = || {
+            let is_ours = |path: &Path| {
+                let is_mine =
+                    |found: fs::Stat| geteuid().is_root() || found.st_uid == geteuid().as_raw();
+                fs::lstat(path).is_ok_and(|found| !name.is_sticky() || is_mine(found))
+            };
+            is_ours(&name.path(name.socket)) || is_ours(&name.own_path(name.socket))
+        };
+        self.has_lock_file() && has_socket()
+    }
+
+    /// Claims the name again, if its lock file was removed, perhaps with the directories above it.
+    pub fn renew(&mut self) -> Result<()> {
+        if self.has_lock_file() {
+            return Ok(());
+        }
+        self.release();
+        let name = Name { directory: self.name.directory.restored()?, ..self.name.clone() };
+        if let Some((topic, _)) = name.file.split_once('/') {
+            name.directory.create_subdirectory(&name.directory.path.join(topic))?;
+        }
+        *self = name.claim()?;
+        Ok(())
+    }
+
+    fn release(&mut self) {
+        let mut owned = owned();
+        if self.has_lock_file() {
+            self.remove_sockets();
+            let _ = fs::unlink(self.name.path("lock"));
+        }
+        let held = self.lock.take().and_then(|lock| identity(fs::fstat(lock)));
+        owned.retain(|&other| Some(other) != held);
     }
 }
 
@@ -257,16 +341,6 @@ impl Drop for Claim {
             std::mem::forget(self.lock.take());
             return;
         }
-        let mut owned = owned();
-        // If the directory was swept, the files there now are a later owner's.
-        let inode = |found: Result<fs::Stat, Errno>| found.ok().map(|found| found.st_ino);
-        if self.lock.as_ref().and_then(|lock| inode(fs::fstat(lock)))
-            == inode(fs::stat(self.name.path("lock")))
-        {
-            self.remove_sockets();
-            let _ = fs::unlink(self.name.path("lock"));
-        }
-        self.lock = None;
-        owned.retain(|identity| *identity != self.name.identity);
+        self.release();
     }
 }

@@ -286,6 +286,7 @@ impl Outlet {
         share_cpu(&self.link.region, SENDER, RECEIVER);
         self.tickets.reclaim().map_err(|error| self.fail(error))?;
         self.pool.trim(now);
+        self.pool.free_idle_pages(now);
         self.report_dropped(0);
         self.checked = now;
         Ok(())

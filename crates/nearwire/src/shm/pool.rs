@@ -19,8 +19,10 @@ use crate::{Error, ErrorKind, Memory, Result};
 
 /// Each new segment doubles the pool, between these sizes, unless one message needs more.
 const GROWTH: Range<usize> = 256 << 10..16 << 20;
-/// An empty segment is given back after this many seconds without use.
+/// Free memory is given back after this many seconds without use.
 const IDLE_SECONDS: u64 = 2;
+/// A free range in a segment that is in use is given back only if it is this long.
+const SHORTEST_HOLE: usize = 64 << 10;
 
 #[derive(Debug)]
 struct Segment {
@@ -53,6 +55,10 @@ impl Chunk {
 
     pub fn serial(&self) -> u32 {
         self.segment.serial
+    }
+
+    pub fn segment_len(&self) -> usize {
+        self.segment.mapping.len()
     }
 
     pub fn offset(&self) -> usize {
@@ -100,10 +106,46 @@ impl Drop for Chunk {
     }
 }
 
+/// How much of a segment has been needed lately. Chunks are taken from its start, so what lies
+/// beyond the furthest recent one is idle.
+#[derive(Debug)]
+struct Demand {
+    /// The end of the furthest recent chunk, and when it was taken.
+    peak: usize,
+    peaked: Tick,
+    /// The end of the furthest chunk since then.
+    since_peak: usize,
+    /// When any chunk was last taken.
+    used: Tick,
+    /// From here on, free ranges may have no pages behind them.
+    holes_from: usize,
+}
+
+impl Demand {
+    #[inline]
+    fn note(&mut self, end: usize, now: Tick) {
+        self.used = now;
+        if end >= self.peak {
+            (self.peak, self.peaked, self.since_peak) = (end, now, 0);
+        } else {
+            self.since_peak = self.since_peak.max(end);
+        }
+    }
+
+    /// Forgets a peak that is old. True if there was one.
+    fn lower_peak(&mut self, now: Tick) -> bool {
+        let is_old = now.seconds_since(self.peaked) > IDLE_SECONDS;
+        if is_old {
+            (self.peak, self.peaked, self.since_peak) = (self.since_peak, now, 0);
+        }
+        is_old
+    }
+}
+
 #[derive(Debug)]
 enum Entry {
     /// `file` is kept while a peer may still need it. A segment is `known` once a peer has it.
-    Live { segment: Arc<Segment>, file: Option<OwnedFd>, known: bool, used: Tick },
+    Live { segment: Arc<Segment>, file: Option<OwnedFd>, known: bool, demand: Demand },
     /// Gone here, but peers have yet to be told, so the id is not free.
     Dropped { serial: u32 },
 }
@@ -136,10 +178,15 @@ impl Pool {
     /// Like [`allocate`](Self::allocate), if the pool need not grow.
     pub fn reuse(&mut self, len: usize, now: Tick) -> Option<Chunk> {
         self.segments.iter_mut().find_map(|(_, entry)| {
-            let Entry::Live { segment, used, .. } = entry else { return None };
+            let Entry::Live { segment, demand, .. } = entry else { return None };
             let range = segment.extents().take(len.max(1).next_multiple_of(LINE))?;
-            *used = now;
-            Some(Chunk { segment: Arc::clone(segment), range, origin: Origin::here() })
+            let chunk = Chunk { segment: Arc::clone(segment), range, origin: Origin::here() };
+            if chunk.range.end > demand.holes_from {
+                segment.mapping.populate(demand.holes_from..chunk.range.end).ok()?;
+                demand.holes_from = chunk.range.end;
+            }
+            demand.note(chunk.range.end, now);
+            Some(chunk)
         })
     }
 
@@ -156,7 +203,7 @@ impl Pool {
             let cause = format!("the pool is at its limit of {limit} or {SEGMENTS} segments");
             return Err(Error::new(ErrorKind::Exhausted, cause).remedy("send or drop some loans"));
         }
-        let create = |len| backing::create("nearwire-pool", self.memory, len);
+        let create = |len| backing::create_segment(self.memory, len);
         let (file, mapping) = match create(len) {
             Err(_) if needed < len => create(needed),
             created => created,
@@ -164,8 +211,10 @@ impl Pool {
         let extents = Mutex::new(Extents::new(mapping.len()));
         self.serials = self.serials.wrapping_add(1);
         let (id, serial) = (self.segments.vacant_key(), self.serials);
+        let holes_from = mapping.len();
+        let demand = Demand { peak: 0, peaked: now, since_peak: 0, used: now, holes_from };
         let segment = Arc::new(Segment { id, serial, mapping, extents });
-        self.segments.insert(Entry::Live { segment, file: Some(file), known: false, used: now });
+        self.segments.insert(Entry::Live { segment, file: Some(file), known: false, demand });
         Ok(())
     }
 
@@ -208,13 +257,31 @@ impl Pool {
         self.drop_empty(|used| now.seconds_since(used) > IDLE_SECONDS);
     }
 
+    /// Gives back the pages that have been free for a while, also in segments that are in use.
+    pub fn free_idle_pages(&mut self, now: Tick) {
+        for (_, entry) in &mut self.segments {
+            let Entry::Live { segment, demand, .. } = entry else { continue };
+            // A kernel that cannot reserve the pages again must keep them.
+            if !demand.lower_peak(now) || segment.mapping.populate(0..0).is_err() {
+                continue;
+            }
+            let extents = segment.extents();
+            for hole in extents.free_from(demand.peak).filter(|free| free.len() >= SHORTEST_HOLE) {
+                demand.holes_from = demand.holes_from.min(hole.start);
+                // SAFETY: the range is free, so no chunk lies in it.
+                unsafe { segment.mapping.free_shared(hole) };
+            }
+        }
+    }
+
     fn drop_empty(&mut self, due: impl Fn(Tick) -> bool) {
         self.segments.retain(|_, entry| match entry {
-            Entry::Live { segment, known, used, .. }
-                if due(*used) && segment.extents().is_unused() =>
+            Entry::Live { segment, known, demand, .. }
+                if due(demand.used) && segment.extents().is_unused() =>
             {
                 // A stopped peer's mapping would otherwise keep the pages.
-                segment.mapping.discard();
+                // SAFETY: the segment has no chunk.
+                unsafe { segment.mapping.free_shared(0..segment.mapping.len()) };
                 let known = *known;
                 *entry = Entry::Dropped { serial: segment.serial };
                 known

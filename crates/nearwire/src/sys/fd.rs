@@ -10,6 +10,7 @@ use std::path::Path;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 
 use crate::Result;
 use crate::error::Doing;
@@ -51,6 +52,12 @@ pub fn open(path: impl AsRef<Path>, flags: OFlags, mode: Mode) -> Result<OwnedFd
 pub fn event(count: u32) -> Result<OwnedFd> {
     create(|| eventfd(count, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
         .doing("create an eventfd")
+}
+
+/// A timer on the monotonic clock that does not block, and is not set.
+pub fn timer() -> Result<OwnedFd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    create(|| timerfd_create(TimerfdClockId::Monotonic, flags)).doing("create a timer")
 }
 
 /// Takes up the numbers of closed standard streams, so that a new descriptor does not get one even

@@ -1,11 +1,17 @@
-//! An owned, shared memory mapping.
+//! An owned memory mapping.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use nearwire_wire::units::format_size;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous,
+    mprotect, mremap_fixed, munmap,
+};
+use rustix::param::page_size;
 
 use crate::{Error, Result};
 
@@ -35,6 +41,17 @@ impl Mapping {
         Ok(Self { base: base.cast(), len })
     }
 
+    /// Zeroed memory of this process alone. A page costs nothing until it is written.
+    pub fn private(len: usize) -> Result<Self, Errno> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: with a null hint the kernel picks addresses that nothing else uses.
+        let base = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) }?;
+        // SAFETY: the advice changes no byte. Without it, one byte could cost 2 MiB.
+        let _ = unsafe { madvise(base, len, Advice::LinuxNoHugepage) };
+        Ok(Self { base: base.cast(), len })
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -47,10 +64,72 @@ impl Mapping {
         self.base.wrapping_add(offset)
     }
 
-    /// Frees the pages in every process that maps them. Nothing may point into the mapping.
-    pub fn discard(&self) {
-        // SAFETY: the range is this mapping's own, and stays mapped; it only reads as zeroes.
-        let _ = unsafe { madvise(self.base.cast(), self.len, Advice::LinuxRemove) };
+    /// Frees the whole pages inside `range` of a shared mapping, in every process that maps them.
+    ///
+    /// # Safety
+    ///
+    /// They turn to zeroes, so no reference may point into the range.
+    pub unsafe fn free_shared(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.advise_inside(range, Advice::LinuxRemove) }
+    }
+
+    /// Like [`free_shared`](Self::free_shared), for a private mapping.
+    ///
+    /// # Safety
+    ///
+    /// The same.
+    pub unsafe fn free_private(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.advise_inside(range, Advice::LinuxDontNeed) }
+    }
+
+    unsafe fn advise_inside(&self, range: Range<usize>, advice: Advice) {
+        let start = range.start.next_multiple_of(page_size());
+        let end = range.end - range.end % page_size();
+        if start < end {
+            // SAFETY: the pages are this mapping's own, and the caller has no use for their bytes.
+            let _ = unsafe { madvise(self.at(start, end - start).cast(), end - start, advice) };
+        }
+    }
+
+    /// Gives `range` real pages now, so that a lack of memory is an error and not a SIGBUS later.
+    /// Before Linux 5.14 it always fails, even for an empty range.
+    pub fn populate(&self, range: Range<usize>) -> Result<(), Errno> {
+        let start = range.start - range.start % page_size();
+        let (first, len) = (self.at(start, range.end - start), range.end - start);
+        // SAFETY: the pages are this mapping's own, and the advice changes no byte.
+        retry_on_intr(|| unsafe { madvise(first.cast(), len, Advice::LinuxPopulateWrite) })
+    }
+
+    /// Puts the pages of `other` in the place of this mapping's, read-only and in one step. It gives
+    /// `other` back if the kernel refuses.
+    ///
+    /// # Safety
+    ///
+    /// Wherever a reference points into this mapping, `other` must have the same bytes.
+    pub unsafe fn replace(&self, other: Self) -> Result<(), Self> {
+        assert_eq!(self.len, other.len);
+        let (from, to) = (other.base.cast(), self.base.cast());
+        // SAFETY: both ranges are whole mappings of ours, and `other` is not used again.
+        unsafe {
+            if mremap_fixed(from, self.len, self.len, MremapFlags::MAYMOVE, to).is_err() {
+                return Err(other);
+            }
+            std::mem::forget(other);
+            let _ = mprotect(to, self.len, MprotectFlags::READ);
+        }
+        Ok(())
+    }
+
+    /// Makes every access fault.
+    ///
+    /// # Safety
+    ///
+    /// A fault must be the right outcome for whatever still points into the mapping.
+    pub unsafe fn forbid(&self) {
+        // SAFETY: the range is this mapping's own.
+        let _ = unsafe { mprotect(self.base.cast(), self.len, MprotectFlags::empty()) };
     }
 }
 

@@ -70,6 +70,12 @@ impl AtomicTick {
     }
 }
 
+/// The monotonic clock in nanoseconds, which all processes share.
+pub fn monotonic() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 /// A number that no other call gives, in this process or another.
 pub fn random() -> u64 {
     // A forked child has its parent's keys.

@@ -209,7 +209,7 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
                     kept.push_back(message);
                     (kept.len() > 20).then(|| checked(&kept.pop_front().unwrap()));
                 }
-                Err(error) => assert_eq!(error.kind(), PeerLost, "{error}"),
+                Err(error) => assert!(matches!(error.kind(), PeerLost | Lagged), "{error}"),
             }
         }
     });
@@ -236,7 +236,9 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
         let killer = massacre(&mut random, |random| {
             let (terms, retain) =
                 (random.choice(TERMS).unwrap(), random.choice([0, 0, 5]).unwrap());
-            let address = name.with(&format!("{}&{terms}&retain={retain}", options(random)));
+            let (wait, memory) =
+                (random.choice(WAITS).unwrap(), random.choice(["", "", "memory=posix"]).unwrap());
+            let address = name.with(&format!("{wait}&{memory}&{terms}&retain={retain}"));
             victim.command(&format!("{} {address}", random.u64(2..)))
         });
         let running = messages(1).take_while(|_| !killer.is_finished());

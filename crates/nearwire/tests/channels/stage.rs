@@ -338,3 +338,16 @@ pub fn assert_ended(rx: &mut Receiver) {
         assert!(rx.try_recv().unwrap().is_none(), "{rx:?}");
     }
 }
+
+/// Whether this process can become other users. Without that a test says so, and fails in CI.
+pub fn can_act_as_others() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    assert!(is_root || std::env::var_os("CI").is_none(), "this test needs root");
+    if !is_root {
+        // Not `eprintln`, which the harness would hide for a test that passes.
+        let test = std::thread::current();
+        writeln!(std::io::stderr(), "not run, since it needs root: {}", test.name().unwrap())
+            .unwrap();
+    }
+    is_root
+}

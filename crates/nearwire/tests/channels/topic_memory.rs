@@ -63,6 +63,7 @@ fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
     let stopped = role(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
         await_cue();
+        assert_eq!(subscriber.recv().unwrap_err().missed(), Some(272));
         let kept = all(&mut subscriber);
         say(format!("{:?} {:?}", kept[0], kept[kept.len() - 1]));
     });

@@ -97,7 +97,12 @@ fn of_100_000_unpaced_messages_each_is_received_or_counted() {
     let subscriber = role(|address| {
         let (mut subscriber, mut expected, mut received) =
             (Subscriber::open(address).unwrap(), 0, 0);
-        while let Ok(message) = subscriber.recv() {
+        loop {
+            let message = match subscriber.recv() {
+                Ok(message) => message,
+                Err(error) if error.kind() == Lagged => continue,
+                Err(_) => break,
+            };
             expected += message.missed();
             assert!(*message == numbered(expected, len(expected)));
             (expected, received) = (expected + 1, received + 1);

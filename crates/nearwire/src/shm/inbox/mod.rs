@@ -1,6 +1,7 @@
 //! A receiver: serves its senders in turn, admits new ones, and sleeps when all are quiet.
 
 mod taking;
+mod topic;
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -55,6 +56,10 @@ pub struct Inbox<T = Records> {
     doubted: Vec<usize>,
     door: Option<Door>,
     departures: Departures,
+    /// Whether a sender may have come or gone. Only a subscriber heeds and clears it.
+    pub has_news: bool,
+    /// Whether a sender is known that has no inlet, so that `Closed` would be wrong.
+    pub awaits_others: bool,
     /// Why a sender could not be admitted. It is reported once there is nothing else to do.
     starved: Option<Error>,
     /// For a server or a client: the ways back to new senders, by key, until they are collected.
@@ -80,13 +85,16 @@ impl<T: Track> Inbox<T> {
             doubted: Vec::new(),
             door: None,
             departures: Departures::new(options),
+            has_news: false,
+            awaits_others: false,
             starved: None,
             returns: None,
         }
     }
 
     pub fn with_door(door: Door, options: &Options) -> Result<Self> {
-        let mut inbox = Self::new(Poller::new()?, Board::new(&door.claim.name, options)?, options);
+        let mut inbox =
+            Self::new(Poller::new()?, Board::new(&door.listener.claim.name, options)?, options);
         inbox.poller.add(&door, DOOR)?;
         inbox.door = Some(door);
         Ok(inbox)
@@ -145,10 +153,9 @@ impl<T: Track> Inbox<T> {
     fn is_closed(&self) -> bool {
         self.inlets.is_empty()
             && self.returns.is_none()
-            && self
-                .door
-                .as_ref()
-                .is_none_or(|door| self.departures.are_complete() && !door.has_callers())
+            && self.door.as_ref().is_none_or(|door| {
+                self.departures.are_complete() && !door.has_callers() && !self.awaits_others
+            })
     }
 
     /// Waits for an inlet that has something to do, and gives its key.
@@ -196,6 +203,9 @@ impl<T: Track> Inbox<T> {
             } else if let Some(key) = self.spin(deadline)? {
                 return Ok(key);
             }
+            if self.ends_for_news() {
+                return Ok(DOOR);
+            }
             let left = deadline.left();
             if left != Some(Duration::ZERO) && self.patience.sleeps() {
                 self.sleep(left)?;
@@ -212,10 +222,18 @@ impl<T: Track> Inbox<T> {
             if let Some(error) = self.starved.take() {
                 return Err(error);
             }
+            if self.ends_for_news() {
+                return Ok(DOOR);
+            }
             if left == Some(Duration::ZERO) {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
         }
+    }
+
+    #[inline(always)]
+    fn ends_for_news(&self) -> bool {
+        T::ORDERS_WRITERS && self.has_news
     }
 
     #[inline(always)]
@@ -295,6 +313,11 @@ impl<T: Track> Inbox<T> {
 
     /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and new senders.
     fn sweep(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.sweep_with(timeout, false)
+    }
+
+    /// If `thorough`, it reads each socket that has anything to its end.
+    fn sweep_with(&mut self, timeout: Option<Duration>, thorough: bool) -> Result<()> {
         self.poller.wait(self.doubt.cap(timeout))?;
         for index in 0..self.doubted.len() {
             if self.inlets.get(self.doubted[index]).is_some_and(Inlet::is_ready) {
@@ -310,10 +333,13 @@ impl<T: Track> Inbox<T> {
             let key = event / 2;
             knocked |= event == DOOR;
             if let Some(inlet) = self.inlets.get_mut(key) {
-                inlet.hear(event % 2 == 1, &self.options, Some((&self.poller, key)));
+                let is_process = event % 2 == 1;
+                inlet.hear(thorough || is_process, &self.options, Some((&self.poller, key)));
+                self.has_news |= inlet.has_departed();
                 self.unpark(key);
             }
         }
+        self.has_news |= knocked;
         if knocked { self.admit() } else { Ok(()) }
     }
 
@@ -344,6 +370,7 @@ impl<T: Track> Inbox<T> {
         link.control.watch(&self.poller, self.inlets.vacant_key()).map_err(Error::dropped_peer)?;
         let key = self.inlets.insert(Inlet::new(link, &self.options));
         self.active.push(key);
+        self.has_news = true;
         self.board.set(PEERS, self.inlets.len());
         Ok(key)
     }
@@ -353,6 +380,7 @@ impl<T: Track> Inbox<T> {
         let inlet = self.inlets.remove(key);
         inlet.link.control.unwatch(&self.poller);
         T::abandon(inlet);
+        self.has_news = true;
         self.active.retain(|&other| other != key);
         self.next = self.next.saturating_sub(1);
         self.board.set(PEERS, self.inlets.len());
@@ -397,7 +425,9 @@ impl<T: Track> Inbox<T> {
         }
         if self.departures.are_complete() {
             self.admit()?;
-            let awaited = self.door.as_ref().is_some_and(Door::has_callers);
+            let awaited = self.awaits_others
+                || self.ends_for_news()
+                || self.door.as_ref().is_some_and(Door::has_callers);
             if self.inlets.is_empty() && !awaited && self.starved.is_none() {
                 self.departures.reset();
                 return Err(Error::all_closed(T::PEER));

@@ -1,11 +1,10 @@
-//! The receives of each kind of inbox.
+//! The receives of a channel's, a server's or a client's inbox.
 
 use super::Inbox;
 use crate::deadline::Deadline;
 use crate::end::Turn;
 use crate::message::Message;
-use crate::shm::layout::{DROPS, Header, MESSAGES};
-use crate::shm::topic::Tap;
+use crate::shm::layout::{Header, MESSAGES};
 use crate::{Error, ErrorKind, Result};
 
 impl Inbox {
@@ -96,42 +95,5 @@ impl Inbox {
 
     pub fn arrive(&mut self) -> Result<()> {
         self.inlets.iter_mut().try_for_each(|(key, inlet)| inlet.arrive(Some((&self.poller, key))))
-    }
-}
-
-impl Inbox<Tap> {
-    /// The hot path: a message from a sole publisher, after a brief spin if `waits`.
-    #[inline(always)]
-    pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
-        let key = self.sole_sender()?;
-        let (inlet, patience) = (self.inlets.get_mut(key)?, waits.then_some(&mut self.patience));
-        if inlet.expects_large() {
-            return self
-                .board
-                .counting(waits, || inlet.take_large(&self.options, patience, &mut self.slots));
-        }
-        let (vacancy, limit) = (self.slots.vacancy()?, self.options.max_message);
-        self.board.counting(
-            waits,
-            #[inline(always)]
-            || inlet.take_short(limit, patience, vacancy),
-        )
-    }
-
-    pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        loop {
-            let key = self.ready(deadline)?;
-            let turn = self.step(key);
-            let missed = self.inlets.get_mut(key).map_or(0, |inlet| inlet.tally_missed());
-            self.board.add(DROPS, missed);
-            if let Some(message) = self.outcome(turn?)? {
-                return Ok(message);
-            }
-        }
-    }
-
-    /// How many messages were lost, from all publishers together.
-    pub fn missed(&self) -> u64 {
-        self.board.get(DROPS)
     }
 }

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::roster::Terms;
+use super::spool::Notice;
+use super::terms::Terms;
 use super::wheel::{Words, Writer};
 use crate::shm::bell::Bell;
 use crate::shm::control::Packet;
 use crate::shm::layout::{
-    CLOSED, CROWDED, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
+    CLOSED, CROWDED, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, greeting, packet,
 };
 use crate::shm::link::Link;
 use crate::shm::name::Name;
@@ -43,6 +44,13 @@ pub enum Body {
 impl Item {
     pub fn is_large(&self) -> bool {
         self.len > LONGEST_SMALL
+    }
+
+    pub fn lend(&self, read: impl FnOnce(&[u8])) {
+        match &self.body {
+            Body::Inline(words) => read(&words.map(u64::to_ne_bytes).as_flattened()[..self.len]),
+            Body::Pooled(chunk) => read(&chunk.bytes()[..self.len]),
+        }
     }
 }
 
@@ -83,12 +91,14 @@ pub struct Feed {
     unheard: usize,
     /// The shared words make no sense.
     broken: bool,
+    /// Until the subscriber is known to have taken the connection.
+    notice: Option<Notice>,
     pub link: Link,
     pub name: Name,
 }
 
 impl Feed {
-    pub fn new(link: Link, name: Name, terms: Terms) -> Self {
+    pub fn new(link: Link, name: Name, terms: Terms, notice: Notice) -> Self {
         Self {
             wheel: Writer::new(link.region.clone()),
             bell: link.bell(SENDER, RECEIVER),
@@ -102,6 +112,7 @@ impl Feed {
             dropped: Vec::new(),
             unheard: 0,
             broken: false,
+            notice: Some(notice),
             link,
             name,
         }
@@ -110,7 +121,7 @@ impl Feed {
     /// Whether the publisher has to wait for this subscriber.
     #[inline(always)]
     pub fn blocks(&self) -> bool {
-        self.terms.block && !self.left && !self.broken
+        self.terms.blocks() && !self.left && !self.broken
     }
 
     /// The position that a blocking subscriber must reach before a message of `len` bytes fits.
@@ -153,9 +164,16 @@ impl Feed {
         let bytes = Packet::numbered(packet::SEGMENT, chunk.serial());
         match self.link.control.try_send(&bytes, pool.share_file(chunk.segment()).as_slice()) {
             // A subscriber that has gone is in nobody's way.
-            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => self.segments.insert(chunk.serial()),
-            Err(_) => false,
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(_) => return false,
         }
+        self.notice.take_if(|notice| !notice.add(chunk.segment_len()));
+        self.segments.insert(chunk.serial())
+    }
+
+    /// Says that the publisher is about to send, at `time` on the monotonic clock.
+    pub fn set_active(&self, time: u64) {
+        self.link.region.view().store(greeting::ACTIVE, time, Relaxed);
     }
 
     /// The CPU that the subscriber last waited on, or 0, and its process.
@@ -250,7 +268,7 @@ impl Feed {
             if out
                 && !self.left
                 && !self.wheel.is_past(offer.position)
-                && (self.terms.block || !too_old)
+                && (self.terms.blocks() || !too_old)
             {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::feed::{Item, MOST_LARGE};
-use super::roster::Terms;
+use super::terms::Terms;
 
 /// It never holds more than a new subscriber's wheel and tickets can take.
 #[derive(Default)]

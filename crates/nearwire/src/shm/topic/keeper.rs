@@ -1,4 +1,4 @@
-//! The thread that lets late joiners in while a publisher with `retain` is idle.
+//! The thread that lets late joiners in, and keeps the name in place, while a publisher with `retain` is idle.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -30,7 +30,7 @@ impl Keeper {
     pub fn start(fanout: Fanout) -> Result<Self> {
         let fanout = Arc::new(Mutex::new(fanout));
         let start = || {
-            let door = lock(&fanout).door().try_clone_to_owned().doing("copy a descriptor")?;
+            let door = lock(&fanout).events().try_clone_to_owned().doing("copy a descriptor")?;
             let stop = Arc::new(fd::event(0)?);
             let (shared, stopped) = (Arc::clone(&fanout), Arc::clone(&stop));
             let thread = std::thread::Builder::new().name("nearwire-retain".into());

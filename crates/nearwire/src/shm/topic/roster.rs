@@ -4,15 +4,14 @@
 //! `pub.ID`, or `sub.ID.DEPTH.BYTES.OVERFLOW`. A participant listens first and reads the directory
 //! second, so of any two, at least one finds the other.
 
-use std::io;
 use std::path::PathBuf;
 
-use rustix::fs::{self, FileType, Mode};
-use rustix::io::Errno;
+use rustix::fs;
 
+use super::spool::SPOOL;
+use super::terms::{Overflow, Terms};
 use crate::deadline::{Deadline, retry};
-use crate::error::Doing;
-use crate::options::{DEEPEST, Options};
+use crate::shm::directory;
 use crate::shm::name::{Claim, Name, TOPIC};
 use crate::sys::fork::Origin;
 use crate::{Error, ErrorKind, Result};
@@ -20,39 +19,25 @@ use crate::{Error, ErrorKind, Result};
 /// How long a join is tried again, while other participants make or remove the directory.
 const JOIN_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// What a subscriber asks of its publishers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
-    /// The messages that may wait for it.
-    pub depth: usize,
-    /// The bytes of large messages that may wait for it.
-    pub bytes: usize,
-    pub block: bool,
-}
-
-impl Terms {
-    /// The ceiling of `bytes`.
-    pub const MOST_BYTES: usize = 1 << 30;
-
-    pub fn of(options: &Options) -> Self {
-        let (depth, bytes) =
-            options.depth.map_or((1024, 128 << 20), |depth| (depth, Self::MOST_BYTES));
-        Self { depth, bytes, block: options.block == Some(true) }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Publisher,
-    Subscriber(Terms),
+    /// With the terms that it chose, if it did.
+    Subscriber(Option<Terms>),
 }
 
 impl Role {
     fn file(self, id: u64) -> String {
         match self {
             Self::Publisher => format!("pub.{id:016x}"),
-            Self::Subscriber(Terms { depth, bytes, block }) => {
-                format!("sub.{id:016x}.{depth}.{bytes}.{}", if block { "block" } else { "drop" })
+            Self::Subscriber(chosen) => {
+                let Terms { depth, bytes, overflow } = chosen.unwrap_or(Terms::DEFAULT);
+                let overflow = match overflow {
+                    Overflow::Report => "default",
+                    Overflow::Drop => "drop",
+                    Overflow::Block => "block",
+                };
+                format!("sub.{id:016x}.{depth}.{bytes}.{overflow}")
             }
         }
     }
@@ -60,11 +45,12 @@ impl Role {
     fn parse(file: &str) -> Option<Self> {
         match file.split('.').collect::<Vec<_>>()[..] {
             ["pub", _] => Some(Self::Publisher),
-            ["sub", _, depth, bytes, overflow] => Some(Self::Subscriber(Terms {
-                depth: depth.parse().ok().filter(|depth| (1..=DEEPEST).contains(depth))?,
-                bytes: bytes.parse::<usize>().ok()?.min(Terms::MOST_BYTES),
-                block: overflow == "block",
-            })),
+            ["sub", _, _, _, "default"] => Some(Self::Subscriber(None)),
+            ["sub", _, depth, bytes, overflow] => {
+                let overflow = if overflow == "block" { Overflow::Block } else { Overflow::Drop };
+                let terms = Terms::clamped(depth.parse().ok()?, bytes.parse().ok()?, overflow);
+                Some(Self::Subscriber(Some(terms)))
+            }
             _ => None,
         }
     }
@@ -90,7 +76,12 @@ impl Roster {
             let name = member(&self.topic, &role.file(crate::sys::random()));
             // The last to leave may remove the directory, another user may not have opened it up
             // yet, and a participant may take a lock file that is not locked yet for stale.
-            match self.create().and_then(|()| name.claim()) {
+            match self
+                .topic
+                .directory
+                .create_subdirectory(&self.directory)
+                .and_then(|()| name.claim())
+            {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::InUse | ErrorKind::PermissionDenied)
                         || error.raw_os_error() == Some(libc::ENOENT) =>
@@ -104,27 +95,6 @@ impl Roster {
         claim?.ok_or(failure)
     }
 
-    fn create(&self) -> Result<()> {
-        let (path, files) = (&self.directory, self.topic.mode.bits());
-        let mode = Mode::from_raw_mode(files | (files & 0o444) >> 2);
-        match fs::mkdir(path, mode) {
-            Err(Errno::EXIST) => {}
-            made => {
-                // The umask must not keep out whoever the directory above lets in.
-                let opened = made.and_then(|()| fs::stat(path)).and_then(|found| {
-                    fs::chmod(path, mode | (Mode::from_raw_mode(found.st_mode) & Mode::SGID))
-                });
-                return opened.doing(format_args!("create {path:?}"));
-            }
-        }
-        let found = fs::lstat(path).doing(format_args!("examine {path:?}"))?;
-        if FileType::from_raw_mode(found.st_mode).is_dir() {
-            Ok(())
-        } else {
-            Err(crate::shm::name::in_the_way(path))
-        }
-    }
-
     pub fn members(&self) -> Result<Vec<(Name, Role)>> {
         members(&self.topic)
     }
@@ -132,7 +102,11 @@ impl Roster {
     /// Whether a member lives. What a dead one left is removed.
     pub fn is_live(member: &Name) -> Result<bool> {
         match member.owner() {
-            Ok(None) => drop(member.clone().claim()),
+            Ok(None) => {
+                if let Ok(_claim) = member.clone().claim() {
+                    let _ = std::fs::remove_dir_all(member.path(SPOOL));
+                }
+            }
             // Another user's file, which it has not opened up yet.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
             owner => return owner.map(|_| true),
@@ -143,12 +117,21 @@ impl Roster {
 
 impl Drop for Roster {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            // One that lives will tidy up when it leaves.
-            let members = self.members().unwrap_or_default();
-            if !members.iter().any(|(name, _)| Self::is_live(name).unwrap_or(true)) {
-                let _ = fs::rmdir(&self.directory);
+        if !self.origin.is_here() {
+            return;
+        }
+        // A spool is made after its subscriber's lock file, so one with none is of no use.
+        for file in directory::list(&self.directory).unwrap_or_default() {
+            if let Some((owner, SPOOL)) = file.rsplit_once('.')
+                && !member(&self.topic, owner).path("lock").exists()
+            {
+                let _ = std::fs::remove_dir_all(self.directory.join(&file));
             }
+        }
+        // One that lives will tidy up when it leaves.
+        let members = self.members().unwrap_or_default();
+        if !members.iter().any(|(name, _)| Self::is_live(name).unwrap_or(true)) {
+            let _ = fs::rmdir(&self.directory);
         }
     }
 }
@@ -159,15 +142,9 @@ fn member(topic: &Name, file: &str) -> Name {
 
 /// Every participant of a topic, living or not.
 pub fn members(topic: &Name) -> Result<Vec<(Name, Role)>> {
-    let path = topic.path(TOPIC);
-    let entries = match std::fs::read_dir(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect::<io::Result<Vec<_>>>),
-    };
-    let parse = |entry: &std::fs::DirEntry| {
-        let file = entry.file_name().into_string().ok()?;
+    let parse = |file: &String| {
         let file = file.strip_suffix(".lock")?;
         Some((member(topic, file), Role::parse(file)?))
     };
-    Ok(entries.doing(format_args!("read {path:?}"))?.iter().filter_map(parse).collect())
+    Ok(directory::list(&topic.path(TOPIC))?.iter().filter_map(parse).collect())
 }

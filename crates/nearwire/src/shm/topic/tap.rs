@@ -3,17 +3,18 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::roster::Terms;
+use super::terms::Terms;
 use super::wheel::{Reader, Words};
 use crate::end::{Limit, Turn};
 use crate::message::{Message, Slots, Vacancy};
 use crate::options::Options;
 use crate::shm::backing;
 use crate::shm::control::{Packet, Watcher};
+use crate::shm::exhibit::Label;
 use crate::shm::holdings::Holdings;
 use crate::shm::inlet::{Inlet, Track};
 use crate::shm::layout::{
-    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, packet,
+    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, greeting, packet,
 };
 use crate::shm::link::share_cpu;
 use crate::shm::region::{Access, Region, Shared};
@@ -26,6 +27,10 @@ pub struct Tap {
     wheel: Reader<Region>,
     /// The messages lost since the last that was delivered.
     gap: u64,
+    /// How many of those an error has reported.
+    told: u64,
+    /// The message that follows the gap, once `Lagged` has been given in its place.
+    after_gap: Option<Message>,
     /// Those lost before that.
     missed: u64,
     /// How many of both the subscriber's own count includes.
@@ -35,21 +40,78 @@ pub struct Tap {
     large: bool,
     /// A large message that is this side's, but could not be copied yet.
     claimed: Option<(u8, [usize; 4])>,
+    pub terms: Terms,
+    /// The key of the publisher's name.
+    pub publisher: u64,
+    /// From the publisher's [`greeting`].
+    pub connected: u64,
+    opened: u64,
+    skipped: u64,
+}
+
+impl Tap {
+    /// How many messages the wheel can hold.
+    pub fn capacity(&self) -> u64 {
+        self.wheel.slots()
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.wheel.written().saturating_sub(self.wheel.position())
+    }
+
+    /// Counts the messages from before the wheel as missed, if the publisher opened after `time`.
+    pub fn count_skipped(&mut self, time: u64) {
+        let skipped = std::mem::take(&mut self.skipped);
+        if self.opened > time {
+            self.gap += skipped;
+        }
+    }
+
+    /// Makes the next message show a gap that has been counted and reported elsewhere.
+    pub fn show_gap(&mut self, missed: u64) {
+        self.gap += missed;
+        self.told += missed;
+        self.tallied += missed;
+    }
+
+    /// The messages that `Lagged` has yet to report.
+    #[inline(always)]
+    fn untold(&self) -> u64 {
+        if self.gap != 0 && self.terms.reports_gaps() { self.gap - self.told } else { 0 }
+    }
 }
 
 impl Track for Tap {
     const PEER: &str = "publisher";
     const MOST_HELD: usize = 256 << 20;
+    const ORDERS_WRITERS: bool = true;
 
     fn new(region: Region, options: &Options) -> Self {
-        let terms = Terms::of(options);
-        let wheel = Reader::new(region, if terms.block { usize::MAX } else { terms.depth });
-        Self { wheel, gap: 0, missed: 0, tallied: 0, large: false, claimed: None }
+        let word = |at| region.view().load(at, Relaxed);
+        let terms = Terms::chosen(options).unwrap_or_else(|| Terms::decode(word(greeting::TERMS)));
+        Self {
+            gap: 0,
+            told: 0,
+            after_gap: None,
+            missed: 0,
+            tallied: 0,
+            large: false,
+            claimed: None,
+            terms,
+            publisher: Label::on(&region).map_or(0, |label| label.publisher),
+            connected: word(greeting::CONNECTED),
+            opened: word(greeting::OPENED),
+            skipped: word(greeting::SKIPPED).min(1 << 52),
+            wheel: Reader::new(region, if terms.blocks() { usize::MAX } else { terms.depth }),
+        }
     }
 
     #[inline(always)]
     fn has_record(&self) -> bool {
-        self.wheel.look().is_some() || self.claimed.is_some()
+        self.wheel.look().is_some()
+            || self.claimed.is_some()
+            || self.after_gap.is_some()
+            || self.untold() > 0
     }
 
     fn position(&self) -> u64 {
@@ -73,8 +135,8 @@ impl Track for Tap {
         if !inlet.ring.has_record() {
             return Ok(None);
         }
-        let mut message = None;
-        if inlet.ring.claimed.is_none() {
+        let mut message = inlet.ring.after_gap.take();
+        if message.is_none() && inlet.ring.claimed.is_none() {
             message = inlet.take_line(options, slots, watcher)?;
         }
         let tap = &mut inlet.ring;
@@ -82,13 +144,21 @@ impl Track for Tap {
             message = Some(inlet.holdings.message(tag, place, options, slots)?);
             tap.claimed = None;
         }
+        // The gap ends at a message, or for now, at the last thing that was published.
+        if tap.untold() > 0 && (message.is_some() || tap.wheel.look().is_none()) {
+            let error = Error::lagged(tap.untold());
+            (tap.told, tap.after_gap) = (tap.gap, message);
+            return Err(error);
+        }
         let Some(mut message) = message else { return Ok(Some(Turn::Nothing)) };
         if message.len() > options.max_message {
             tap.gap += 1;
+            tap.told += 1;
             return Err(Limit::skipped(options, message.len()));
         }
         message.set_missed(tap.gap);
-        tap.missed += std::mem::take(&mut tap.gap);
+        tap.missed += tap.gap;
+        (tap.gap, tap.told) = (0, 0);
         Ok(Some(Turn::Message(message)))
     }
 
@@ -108,7 +178,8 @@ impl Track for Tap {
     }
 
     /// The publisher goes on, and would write over what is still held if it saw a hang-up.
-    fn abandon(inlet: Inlet<Self>) {
+    fn abandon(mut inlet: Inlet<Self>) {
+        inlet.ring.after_gap = None;
         inlet.link.region.view().store(RECEIVER.closed, CLOSED, Release);
         inlet.link.control.stop_hearing();
         if !inlet.holdings.is_empty() {
@@ -217,8 +288,7 @@ impl Inlet<Tap> {
                 slots.copy_small(stamp.tag(), bytes(words).get(..stamp.len()).ok_or_else(corrupt)?),
             ),
             form::SMALL if len <= LONGEST_SMALL => {
-                let copy =
-                    self.holdings.view(place).map(|bytes| slots.copy_small(stamp.tag(), bytes));
+                let copy = self.holdings.copy_unclaimed(stamp.tag(), place, slots);
                 self.ring.wheel.is_intact().then_some(copy).transpose()?
             }
             form::LARGE if self.ring.wheel.claim(stamp) => {
@@ -231,6 +301,11 @@ impl Inlet<Tap> {
         self.ring.gap += u64::from(message.is_none() && self.ring.claimed.is_none());
         self.advance();
         Ok(message)
+    }
+
+    /// When the publisher last sent, on the monotonic clock.
+    pub fn last_active(&self) -> u64 {
+        self.link.region.view().load(greeting::ACTIVE, Relaxed)
     }
 
     /// How many messages were lost since the last call.

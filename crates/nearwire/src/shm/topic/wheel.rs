@@ -173,7 +173,11 @@ impl<S: Shared> Reader<S> {
         self.is_fresh() || self.written() < self.position + slots(&self.memory.view())
     }
 
-    fn written(&self) -> u64 {
+    pub fn slots(&self) -> u64 {
+        slots(&self.memory.view())
+    }
+
+    pub fn written(&self) -> u64 {
         self.memory.view().load(SENDER.position, Acquire)
     }
 

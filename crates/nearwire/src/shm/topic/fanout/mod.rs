@@ -3,16 +3,16 @@
 mod admission;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::Shutdown;
 use slab::Slab;
 
 use super::feed::{Body, Feed, Item, words};
 use super::history::History;
 use super::roster::{Role, Roster};
+use super::spool::Lane;
 use crate::deadline::Deadline;
 use crate::options::Options;
 use crate::shm::bell::Doubt;
@@ -20,12 +20,12 @@ use crate::shm::control::Control;
 use crate::shm::exhibit::Board;
 use crate::shm::layout::{FIRST_LINE, MESSAGES, RECEIVER, SENDER};
 use crate::shm::link::share_cpu;
-use crate::shm::name::Claim;
+use crate::shm::listener::Listener;
 use crate::shm::pool::{Chunk, Pool};
 use crate::shm::region::Region;
 use crate::spin::{BATCH_WAIT, LOOK_EVERY, Patience};
-use crate::sys::Tick;
 use crate::sys::poller::Poller;
+use crate::sys::{Tick, monotonic};
 use crate::waiting::Nap;
 use crate::{Address, Error, ErrorKind, Loan, Result};
 
@@ -42,15 +42,23 @@ const BULKY: usize = 1 << 20;
 enum Want {
     /// A feed's subscriber to reach a position.
     Position(usize, u64),
-    /// Room in a socket, of which there is no notice.
+    /// Room in a socket or a spool, of which there is no notice.
     Socket,
     Subscriber,
+}
+
+/// A subscriber that gets its messages through its spool, until there is room to connect to it.
+struct Spooled {
+    /// The subscriber's [file](crate::shm::name::Name::file).
+    file: String,
+    lane: Lane,
 }
 
 pub struct Fanout {
     feeds: Slab<Feed>,
     /// The keys of the feeds whose subscribers have not closed.
     live: Vec<usize>,
+    spooled: Vec<Spooled>,
     /// When the door was last answered.
     swept: Tick,
     board: Board,
@@ -69,9 +77,14 @@ pub struct Fanout {
     dialled: HashMap<String, Control>,
     options: Options,
     poller: Poller,
+    /// The [key](crate::shm::name::Name::key) of this publisher's name.
+    key: u64,
+    /// When it opened, on the monotonic clock.
+    opened: u64,
+    /// Whether the subscribers that were there first have been admitted.
+    is_open: bool,
     /// A subscriber connects to this only to knock.
-    door: OwnedFd,
-    claim: Claim,
+    listener: Listener,
     roster: Roster,
 }
 
@@ -79,13 +92,14 @@ impl Fanout {
     pub fn open(address: &Address) -> Result<Self> {
         let (roster, options) = (Roster::of(address.name())?, address.options);
         let claim = roster.join(Role::Publisher)?;
-        let (door, poller) = (claim.listen()?, Poller::new()?);
-        poller.add(&door, DOOR)?;
+        let poller = Poller::new()?;
+        let listener = Listener::open(claim, &poller, DOOR)?;
         let mut fanout = Self {
             feeds: Slab::new(),
             live: Vec::new(),
+            spooled: Vec::new(),
             swept: Tick::STALE,
-            board: Board::new(&claim.name, &options)?,
+            board: Board::new(&listener.claim.name, &options)?,
             history: History::default(),
             pool: Pool::new(&options),
             allocations: 0,
@@ -97,22 +111,30 @@ impl Fanout {
             dialled: HashMap::new(),
             options,
             poller,
-            door,
-            claim,
+            key: listener.claim.name.key().unwrap_or(0),
+            opened: monotonic(),
+            is_open: false,
+            listener,
             roster,
         };
         fanout.answer_door().inspect_err(|_| fanout.close(true))?;
+        fanout.is_open = true;
         Ok(fanout)
     }
 
-    pub fn door(&self) -> BorrowedFd<'_> {
-        self.door.as_fd()
+    /// Readable when a [`sweep`](Self::sweep) has something to do.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
     }
 
     /// The hot path: publishes a message that fits a line, if nothing stands in the way.
     #[inline(always)]
     pub fn push_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
-        if payload.len() > FIRST_LINE || self.swept != Tick::now() || self.obstacle(0).is_some() {
+        if payload.len() > FIRST_LINE
+            || self.swept != Tick::now()
+            || !self.spooled.is_empty()
+            || self.obstacle(0).is_some()
+        {
             return false;
         }
         let words = words(payload);
@@ -158,16 +180,21 @@ impl Fanout {
     }
 
     pub fn subscribers(&mut self) -> Result<usize> {
+        self.knocked |= !self.spooled.is_empty();
         self.sweep(Some(Duration::ZERO))?;
-        Ok(self.live.len())
+        Ok(self.count())
+    }
+
+    fn count(&self) -> usize {
+        self.live.len() + self.spooled.len()
     }
 
     pub fn wait_for(&mut self, count: usize, mut deadline: Deadline) -> Result<()> {
-        self.sweep(Some(Duration::ZERO))?;
-        while self.live.len() < count {
+        self.subscribers()?;
+        while self.count() < count {
             self.want = Want::Subscriber;
             if deadline.passed() {
-                let cause = format!("only {} of {count} subscribers came in time", self.live.len());
+                let cause = format!("only {} of {count} subscribers came in time", self.count());
                 return Err(Error::new(ErrorKind::TimedOut, cause));
             }
             self.sweep(deadline.left())?;
@@ -191,9 +218,12 @@ impl Fanout {
 
     pub fn close(&mut self, is_clean: bool) {
         // Whoever has knocked is owed the history and the news of the close.
-        let _ = rustix::net::shutdown(&self.door, Shutdown::Both);
+        self.listener.shut_down();
         self.knocked = true;
         let _ = self.answer_door();
+        if is_clean {
+            self.spooled.drain(..).for_each(|spooled| spooled.lane.close());
+        }
         for (_, feed) in &self.feeds {
             if is_clean { feed.link.close(SENDER) } else { feed.link.control.hang_up() }
         }
@@ -204,6 +234,9 @@ impl Fanout {
         self.live.iter().for_each(|&key| self.feeds[key].wheel.prefetch());
         for &key in &self.live {
             self.feeds[key].push(&item, &mut self.pool);
+        }
+        for Spooled { lane, .. } in &mut self.spooled {
+            item.lend(|bytes| lane.push(item.tag, bytes));
         }
         self.board.add(MESSAGES, 1);
         if self.options.retain > 0 {
@@ -249,10 +282,13 @@ impl Fanout {
                     continue;
                 }
                 self.want = Want::Position(key, room);
-            } else if chunk.is_none_or(|chunk| self.introduce(chunk)) {
+            } else if chunk.is_none_or(|chunk| self.introduce(chunk))
+                && self.spooled.iter_mut().all(|spooled| spooled.lane.has_room(len))
+            {
                 return Ok(());
             } else if !deadline.passed() {
                 self.sweep(Some(deadline.within(Nap::RETRY)))?;
+                self.subscribers()?;
                 continue;
             } else {
                 self.want = Want::Socket;
@@ -261,7 +297,7 @@ impl Fanout {
             if std::mem::replace(&mut swept, true) {
                 return Err(deadline.no_room());
             }
-            self.sweep(Some(Duration::ZERO))?;
+            self.subscribers()?;
         }
     }
 
@@ -346,7 +382,9 @@ impl Fanout {
             feed.reclaim();
             share_cpu(&feed.link.region, SENDER, RECEIVER);
         }
-        self.sweep(Some(Duration::ZERO))?;
+        self.subscribers()?;
+        let time = monotonic();
+        self.live.iter().for_each(|&key| self.feeds[key].set_active(time));
         match self.live[..] {
             [only] => self.feeds[only].set_crowded(false),
             _ => self.note_crowding(),
@@ -355,6 +393,7 @@ impl Fanout {
         if !self.live.iter().any(|&key| self.feeds[key].is_deaf()) {
             self.pool.trim(now);
         }
+        self.pool.free_idle_pages(now);
         while let Some((_, serial)) = self.pool.next_dropped() {
             self.feeds.iter_mut().for_each(|(_, feed)| feed.drop_segment(serial));
         }
@@ -380,23 +419,25 @@ impl Fanout {
     /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and knocks.
     pub fn sweep(&mut self, timeout: Option<Duration>) -> Result<()> {
         let mut timeout = if self.knocked { Some(Duration::ZERO) } else { timeout };
+        let mut is_at_door = false;
         // With more events than one wait takes, a knock could be among those left.
         loop {
             let whole = self.poller.wait(timeout)?;
             self.lower();
             while let Some(event) = self.poller.next_key() {
-                self.knocked |= event == DOOR;
+                is_at_door |= event == DOOR;
                 if let Some(feed) = self.feeds.get_mut(event / 2) {
                     feed.hear((&self.poller, event / 2));
                 }
             }
             self.prune();
-            if whole || self.knocked {
+            if whole || is_at_door {
                 break;
             }
             timeout = Some(Duration::ZERO);
         }
-        self.answer_door().inspect_err(|_| self.swept = Tick::STALE)
+        let heard = if is_at_door { self.hear_door() } else { Ok(()) };
+        heard.and_then(|()| self.answer_door()).inspect_err(|_| self.swept = Tick::STALE)
     }
 
     fn prune(&mut self) {

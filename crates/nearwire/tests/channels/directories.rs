@@ -1,0 +1,208 @@
+//! The directory of `shm` names: cleaners that empty it, and users who share it.
+#![allow(unsafe_code)]
+
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use nearwire::ErrorKind::*;
+use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber};
+use rustix::fs::{FlockOperation, flock};
+
+use crate::restarts::{Event, story};
+use crate::stage::*;
+use crate::topics::{self, publish};
+
+/// Runs a test in a process of its own, with a directory of its own.
+#[track_caller]
+fn in_own_directory(test: impl FnOnce(&Path)) {
+    let role = role(|directory| test(Path::new(directory)));
+    let root = tempfile::tempdir().unwrap();
+    let directory = root.path().join("names");
+    let mut command = role.command(directory.to_str().unwrap());
+    Actor::start(command.env("NEARWIRE_DIR", &directory)).succeeds();
+}
+
+fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let paths = directory.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn every_kind_of_name_comes_back_after_a_cleaner() {
+    in_own_directory(|directory| {
+        let cleanings = ["everything", "sock", "srv", "lock"];
+        let mut rx = Receiver::open("shm://jobs").unwrap();
+        let mut listener = nearwire::listen("shm://both").unwrap();
+        let mut server = Server::open("shm://echo").unwrap();
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        let mut idle = Publisher::open("shm://state?retain=1").unwrap();
+        idle.send(b"kept").unwrap();
+        let ids = || nearwire::names().unwrap().iter().map(|name| name.id).collect::<Vec<_>>();
+        let before = ids();
+        let is_closed = |error: nearwire::Error| error.kind() == Closed || panic!("{error}");
+        let mut owners: [&mut (dyn FnMut() + Send); 4] = [
+            &mut || while rx.recv_timeout(PATIENCE).is_err_and(is_closed) {},
+            &mut || drop(listener.accept_timeout(PATIENCE).unwrap()),
+            &mut || server.recv_timeout(PATIENCE).unwrap().reply(b"pong").unwrap(),
+            &mut || while subscriber.recv_timeout(PATIENCE).is_err_and(is_closed) {},
+        ];
+        std::thread::scope(|scope| {
+            let (done, finished) = std::sync::mpsc::channel();
+            for serve in &mut owners {
+                let done = done.clone();
+                scope.spawn(move || {
+                    for _ in cleanings {
+                        serve();
+                        done.send(()).unwrap();
+                    }
+                });
+            }
+            for cleaning in cleanings {
+                for file in files_under(directory) {
+                    if file.extension().is_some_and(|suffix| suffix == cleaning) {
+                        std::fs::remove_file(file).unwrap();
+                    }
+                }
+                if cleaning == "everything" {
+                    std::fs::rename(directory, directory.with_extension("gone")).unwrap();
+                }
+                until(|| (ids() == before).then_some(()));
+                Sender::open("shm://jobs").unwrap().send(b"job").unwrap();
+                nearwire::connect("shm://both").unwrap();
+                assert_eq!(&*Client::open("shm://echo").unwrap().call(b"ping").unwrap(), b"pong");
+                Publisher::open("shm://news").unwrap().send(b"news").unwrap();
+                assert_eq!(&*topics::next(&mut Subscriber::open("shm://state").unwrap()), b"kept");
+                (0..4).for_each(|_| finished.recv_timeout(PATIENCE).unwrap());
+            }
+        });
+    });
+}
+
+#[test]
+fn a_sender_that_was_queued_when_the_name_was_removed_is_still_served() {
+    in_own_directory(|directory| {
+        let mut rx = Receiver::open("shm://jobs").unwrap();
+        Sender::open("shm://jobs").unwrap().send(b"queued").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        // Long enough for the next call to look at the name before it looks at the queue.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(next(&mut rx), b"queued");
+        Sender::open("shm://jobs").unwrap();
+    });
+}
+
+#[test]
+fn an_owner_whose_removed_name_another_has_taken_is_told_once_and_gets_it_back() {
+    in_own_directory(|directory| {
+        let mut first = Receiver::open("shm://jobs").unwrap();
+        std::fs::rename(directory, directory.with_extension("gone")).unwrap();
+        let second = Receiver::open("shm://jobs").unwrap();
+        assert_eq!(failure(&mut first), InUse);
+        drop(second);
+        let late =
+            std::thread::spawn(|| Sender::open("shm://jobs?connect_timeout=60s")?.send(b"late"));
+        assert_eq!(next(&mut first), b"late");
+        late.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn what_was_published_while_a_subscribers_name_was_missing_is_counted() {
+    in_own_directory(|directory| {
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        let mut publisher = Publisher::open("shm://news").unwrap();
+        publish(&mut publisher, 0..5, 8);
+        let lag = until(|| {
+            publisher.subscribers().unwrap();
+            story(&mut subscriber).pop()
+        });
+        publish(&mut publisher, 5..6, 8);
+        assert_eq!((lag, story(&mut subscriber)), (Event::Lag(5), vec![Event::Got(5)]));
+    });
+}
+
+#[test]
+fn the_directory_is_locked_against_tmpfiles_while_a_name_lives() {
+    in_own_directory(|directory| {
+        let can_clean = || {
+            let directory = std::fs::File::open(directory).unwrap();
+            flock(directory, FlockOperation::NonBlockingLockExclusive).is_ok()
+        };
+        let rx = Receiver::open("shm://jobs").unwrap();
+        assert!(!can_clean());
+        drop(rx);
+        assert!(can_clean());
+        let _subscriber = Subscriber::open("shm://news").unwrap();
+        assert!(!can_clean());
+    });
+}
+
+const ALICE: u32 = 61_001;
+const BOB: u32 = 61_002;
+const STAFF: u32 = 61_010;
+
+/// Becomes a user with a group of its own, who is also in [`STAFF`]. Root stays as it is.
+fn become_user(user: &str) {
+    let user = user.parse().unwrap();
+    // SAFETY: the calls read one group number.
+    unsafe {
+        assert_eq!([libc::setgroups(1, &STAFF), libc::setgid(user), libc::setuid(user)], [0; 3]);
+        libc::umask(0o077);
+    }
+}
+
+#[test]
+fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_killed() {
+    let owner = role(|user| {
+        become_user(user);
+        let (mut rx, mut server) =
+            (Receiver::open("shm://jobs").unwrap(), Server::open("shm://echo").unwrap());
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        let mut state = Publisher::open("shm://state?retain=1").unwrap();
+        state.send(&[7; 20_000]).unwrap();
+        say("open");
+        assert_eq!(next(&mut rx), b"job");
+        server.recv_timeout(PATIENCE).unwrap().reply(b"pong").unwrap();
+        await_cue();
+        (0..30).for_each(|run| assert_eq!(number(&topics::next(&mut subscriber)), run));
+        say("served");
+        await_cue();
+    });
+    let guest = role(|user| {
+        become_user(user);
+        Sender::open("shm://jobs").unwrap().send(b"job").unwrap();
+        assert_eq!(&*Client::open("shm://echo").unwrap().call(b"ping").unwrap(), b"pong");
+        assert_eq!(*topics::next(&mut Subscriber::open("shm://state").unwrap()), [7; 20_000]);
+        // Enough of them for the later ones to use the subscriber's spool.
+        (0..30).for_each(|run| {
+            publish(&mut Publisher::open("shm://news").unwrap(), run..run + 1, 100)
+        });
+        assert_eq!(nearwire::names().unwrap().len(), 4);
+    });
+    if !can_act_as_others() {
+        return;
+    }
+    for (user, group, mode, [one, other]) in [
+        (0, STAFF, 0o770, [ALICE, BOB]),
+        (0, STAFF, 0o2775, [ALICE, BOB]),
+        (0, STAFF, 0o1770, [ALICE, BOB]),
+        (0, 0, 0o1777, [ALICE, BOB]),
+        (ALICE, ALICE, 0o700, [0, ALICE]),
+    ] {
+        let directory = tempfile::tempdir().unwrap();
+        chown(&directory, Some(user), Some(group)).unwrap();
+        std::fs::set_permissions(&directory, PermissionsExt::from_mode(mode)).unwrap();
+        let start = |role: &Role, user: u32| {
+            Actor::start(role.command(&user.to_string()).env("NEARWIRE_DIR", directory.path()))
+        };
+        for (owning, visiting) in [(one, other), (other, one), (one, other)] {
+            let mut owner = start(&owner, owning);
+            assert_eq!(owner.hear(), "open", "{mode:o}");
+            start(&guest, visiting).succeeds();
+            owner.cue();
+            assert_eq!(owner.hear(), "served", "{mode:o}");
+            owner.kill();
+        }
+    }
+}
