@@ -86,12 +86,13 @@ impl Port for Ring {
     #[inline(always)]
     fn send(&mut self, message: &[u8]) -> Result<()> {
         let lane = &mut self.outgoing;
+        assert!(message.len() + 8 <= lane.stride);
         while lane.count - lane.taken >= lane.slots {
             lane.taken = lane.published().load(Acquire);
             std::hint::spin_loop();
         }
         let ((number, payload), count) = (lane.advance(), lane.count);
-        // SAFETY: the reader has left this slot, and the message has the size that it was made for.
+        // SAFETY: the reader has left this slot, and the message fits it.
         unsafe { payload.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
         number.store(count, Release);
         Ok(())
@@ -100,11 +101,12 @@ impl Port for Ring {
     #[inline(always)]
     fn recv(&mut self, into: &mut [u8]) -> Result<()> {
         let lane = &mut self.incoming;
+        assert!(into.len() + 8 <= lane.stride);
         let ((number, payload), count) = (lane.advance(), lane.count);
         while number.load(Acquire) != count {
             std::hint::spin_loop();
         }
-        // SAFETY: the writer has left this slot, and `into` has the size that it was made for.
+        // SAFETY: the writer has left this slot, and `into` is no longer than it.
         unsafe { payload.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
         if count & (lane.slots.div_ceil(4) - 1) == 0 {
             lane.published().store(count, Release);

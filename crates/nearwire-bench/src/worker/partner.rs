@@ -75,7 +75,10 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Partner<T> {
     /// What `follow` owns is dropped in this process.
     pub fn fork(cpu: usize, follow: impl FnOnce() -> Result<T>) -> Result<Self> {
         let ((report, writer), leader) = (std::io::pipe()?, std::process::id());
-        // SAFETY: a worker that forks has one thread, so the child may do anything.
+        // The directory has a link for each thread, and two of its own.
+        let links = rustix::fs::stat("/proc/self/task")?.st_nlink;
+        anyhow::ensure!(links == 3, "a worker that has threads cannot fork");
+        // SAFETY: this process has one thread, so the child may do anything.
         match unsafe { libc::fork() } {
             0 => {
                 let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {

@@ -164,6 +164,13 @@ impl Control {
         })
     }
 
+    /// Whether the peer has ended or hung up in both directions, so that it does nothing more.
+    pub fn has_left_for_good(&self) -> bool {
+        let events = poll_one(&self.socket, PollFlags::empty(), Some(Duration::ZERO));
+        events.is_ok_and(|events| events.contains(PollFlags::HUP))
+            || self.process_ended().unwrap_or(false)
+    }
+
     pub fn pid(&self) -> Option<Pid> {
         self.pid
     }

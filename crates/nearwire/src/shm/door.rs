@@ -63,6 +63,11 @@ impl Door {
         Ok(())
     }
 
+    pub fn keep_name(&mut self) -> Result<()> {
+        self.was_restored |= self.listener.keep_name(&self.poller)?;
+        Ok(())
+    }
+
     pub fn take_restored(&mut self) -> bool {
         std::mem::take(&mut self.was_restored)
     }
@@ -77,7 +82,7 @@ impl Door {
     /// Admits one peer, if any is ready. After `Exhausted` the peer is still waiting.
     pub fn admit(&mut self) -> Result<Option<Arrival>> {
         if !self.closing {
-            self.was_restored |= self.listener.keep_name(&self.poller)?;
+            self.keep_name()?;
         }
         let arrival = self.next_arrival()?;
         if let Some(label) =
@@ -86,6 +91,10 @@ impl Door {
             self.stop_expecting(label.publisher);
         }
         Ok(arrival)
+    }
+
+    pub fn expected(&self) -> Vec<u64> {
+        self.expected.iter().map(|&(key, _)| key).collect()
     }
 
     /// The keys of the expected publishers whose processes have ended.

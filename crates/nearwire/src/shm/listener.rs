@@ -78,9 +78,16 @@ impl Listener {
         if self.sockets.len() > 1 && !is_readable(&self.sockets[0])? {
             poller.remove(self.sockets.remove(0));
         }
-        if self.claim.is_whole() {
-            return Ok(false);
-        }
+        if self.claim.is_whole() { Ok(false) } else { self.restore(poller) }
+    }
+
+    /// Like [`keep_name`](Self::keep_name), at any time. It is quicker, and sees only that the
+    /// name's files were deleted.
+    pub fn keep_name_now(&mut self, poller: &Poller) -> Result<bool> {
+        if self.failures == 0 && self.claim.is_deleted() { self.restore(poller) } else { Ok(false) }
+    }
+
+    fn restore(&mut self, poller: &Poller) -> Result<bool> {
         let restored = self.claim.renew().and_then(|()| self.listen(poller));
         self.failures = if restored.is_ok() { 0 } else { self.failures.saturating_add(1) };
         match restored {

@@ -295,6 +295,12 @@ impl Claim {
         held.is_some() && held == self.name.identity()
     }
 
+    pub fn is_deleted(&self) -> bool {
+        self.lock
+            .as_ref()
+            .is_some_and(|lock| fs::fstat(lock).is_ok_and(|found| found.st_nlink == 0))
+    }
+
     /// Whether peers can still find the name.
     pub fn is_whole(&self) -> bool {
         let name = &self.name;

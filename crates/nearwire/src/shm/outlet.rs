@@ -46,6 +46,8 @@ pub struct Outlet {
     patience: Patience,
     doubt: Doubt,
     failure: Option<Error>,
+    /// Whether the failure was found by [`arm`](Self::arm), and no call has given it since.
+    is_failure_untold: bool,
 }
 
 impl Outlet {
@@ -67,6 +69,7 @@ impl Outlet {
             patience: Patience::new(options.wait),
             doubt: Doubt::default(),
             failure: None,
+            is_failure_untold: false,
         }
     }
 
@@ -207,7 +210,11 @@ impl Outlet {
 
     /// Asks for a bell when the last call that ran out of time could go on.
     pub fn arm(&mut self) -> Option<Nap<'_>> {
-        self.sleep(Some(Duration::ZERO)).and_then(|()| self.fail_if_gone()).ok()?;
+        let has_told = self.has_failed() && !self.is_failure_untold;
+        if self.sleep(Some(Duration::ZERO)).and_then(|()| self.fail_if_gone()).is_err() {
+            self.is_failure_untold = self.has_failed() && !has_told;
+            return None;
+        }
         // Then it was the socket that had no room, and that gives no notice.
         if self.wanted <= self.ring.taken() {
             return Some(Nap::timed(Nap::RETRY));
@@ -230,7 +237,7 @@ impl Outlet {
 
     /// It fails if the receiver has gone with messages untaken, unless a call has said so.
     pub fn close(&mut self) -> Result<()> {
-        if self.has_failed() {
+        if self.has_failed() && !self.is_failure_untold {
             return Ok(());
         }
         // Asked before the hang-up below, after which the receiver would always look gone.
@@ -303,6 +310,7 @@ impl Outlet {
 
     fn fail_if_gone(&mut self) -> Result<()> {
         if let Some(failure) = &self.failure {
+            self.is_failure_untold = false;
             return Err(failure.clone());
         }
         let closed = self.link.has_closed(RECEIVER).map_err(|error| self.fail(error))?;

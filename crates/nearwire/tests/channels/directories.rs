@@ -123,6 +123,33 @@ fn what_was_published_while_a_subscribers_name_was_missing_is_counted() {
 }
 
 #[test]
+fn a_gap_after_a_cleaner_is_counted_also_if_its_publisher_has_closed() {
+    in_own_directory(|directory| {
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        let mut publisher = Publisher::open("shm://news").unwrap();
+        publish(&mut publisher, 0..5, 8);
+        until(|| {
+            assert_eq!(story(&mut subscriber), []);
+            (nearwire::names().unwrap().len() == 2).then_some(())
+        });
+        drop(publisher);
+        assert_eq!(story(&mut subscriber), [Event::Lag(5), Event::Ended(Closed)]);
+    });
+}
+
+#[test]
+fn a_subscriber_that_comes_just_after_a_cleaner_gets_the_next_message() {
+    in_own_directory(|directory| {
+        let mut publisher = Publisher::open("shm://news").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        publish(&mut publisher, 0..1, 8);
+        assert_eq!(story(&mut subscriber), [Event::Got(0)]);
+    });
+}
+
+#[test]
 fn the_directory_is_locked_against_tmpfiles_while_a_name_lives() {
     in_own_directory(|directory| {
         let can_clean = || {

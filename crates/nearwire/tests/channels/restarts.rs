@@ -188,6 +188,33 @@ fn a_blocking_subscriber_that_sleeps_through_many_runs_holds_them_back_and_loses
 }
 
 #[test]
+fn a_publisher_that_may_drop_never_drops_what_a_blocking_one_left_for_a_sleeper() {
+    let name = Name::shm();
+    let mut sleeper = Subscriber::open(&name).unwrap();
+    runs(&name.with("overflow=block"), 0..40, 100);
+    publish(&mut Publisher::open(name.with("depth=1")).unwrap(), 40..5000, 100);
+    Publisher::open(&name).unwrap().abort();
+    let last = vec![Got(4999), Ended(PeerLost), Ended(Closed)];
+    assert_eq!(story(&mut sleeper), [got(0..40), last].concat());
+}
+
+#[test]
+fn messages_kept_from_publishers_that_have_gone_cost_no_descriptors() {
+    alone(|| {
+        let name = Name::shm();
+        let (mut subscriber, mut kept) = (Subscriber::open(&name).unwrap(), Vec::new());
+        let before = open_fds();
+        for run in 0..50 {
+            runs(&name, run..run + 1, 20_000);
+            kept.push(next(&mut subscriber));
+            assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        }
+        assert_eq!(open_fds(), before);
+        assert!(kept.iter().zip(0..).all(|(message, run)| **message == numbered(run, 20_000)));
+    });
+}
+
+#[test]
 fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it() {
     const LEN: usize = 4 << 20;
     let camera = role(|first| {
@@ -207,7 +234,7 @@ fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it()
         // A publisher that had connected would have left at least 32.
         assert!(events.len() < 32 + 32 + 8, "{events:?}");
     });
-    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let start = |role: &Role, argument: &str| {
         let actor = Actor::start(role.command(argument).env("NEARWIRE_DIR", directory.path()));
         actor.hear();

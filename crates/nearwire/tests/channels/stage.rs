@@ -345,9 +345,8 @@ pub fn can_act_as_others() -> bool {
     assert!(is_root || std::env::var_os("CI").is_none(), "this test needs root");
     if !is_root {
         // Not `eprintln`, which the harness would hide for a test that passes.
-        let test = std::thread::current();
-        writeln!(std::io::stderr(), "not run, since it needs root: {}", test.name().unwrap())
-            .unwrap();
+        let note = format!("not run, since it needs root: {:?}\n", std::thread::current().name());
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     is_root
 }

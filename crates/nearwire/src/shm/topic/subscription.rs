@@ -37,6 +37,7 @@ pub struct Subscription {
     was_hidden: bool,
     /// Whether the publishers have yet to be told that the name is back.
     owes_knocks: bool,
+    name_checked: Tick,
     // Last, so that the topic is left after the inbox has given up its name.
     roster: Roster,
 }
@@ -69,6 +70,7 @@ impl Subscription {
             opened: monotonic(),
             was_hidden: false,
             owes_knocks: false,
+            name_checked: Tick::STALE,
             roster,
         })
     }
@@ -121,7 +123,9 @@ impl Subscription {
     fn next_leftover(&mut self) -> Result<Option<Result<Message>>> {
         self.is_plain = false;
         // Leftovers that may not be dropped hold back the next publishers, which bounds them.
-        if !self.leftovers.oldest().is_some_and(|oldest| oldest.terms.blocks()) {
+        if self.leftovers.oldest().is_some_and(|oldest| oldest.terms.blocks()) {
+            self.keep_name()?;
+        } else {
             self.inbox.look_around()?;
             let settled = if self.inbox.has_news { self.settle() } else { Ok(()) };
             let dropped = self.leftovers.trim(|time| self.inbox.backlog_since(time));
@@ -159,7 +163,6 @@ impl Subscription {
         let notices = self.spool.notices().unwrap_or_default();
         let mut batch = Vec::new();
         let gathered = self.gather(&mut batch);
-        self.reappear();
         if gathered.is_ok()
             && !self.inbox.is_starved()
             && let Some(door) = self.inbox.door()
@@ -189,8 +192,12 @@ impl Subscription {
     /// are read until the connections have nothing new, and then no predecessor can be missing.
     fn gather(&mut self, batch: &mut Vec<Leftover>) -> Result<()> {
         for _ in 0..MOST_ROUNDS {
-            self.read_spool(batch);
+            // Those who cannot be admitted came before those who spool.
+            if !self.inbox.is_starved() {
+                self.read_spool(batch);
+            }
             let has_admitted = self.inbox.catch_up()?;
+            self.reappear();
             let has_drained = self.inbox.drain_departed(batch)?;
             if !has_admitted && !has_drained {
                 break;
@@ -203,6 +210,9 @@ impl Subscription {
         let found = self.reader.read(&self.spool, batch);
         self.inbox.add_missed(found.missed);
         self.inbox.awaits_others = found.has_writer;
+        if found.missed > 0 {
+            self.forget_departed();
+        }
         if found.has_closed {
             self.inbox.note_clean_departure();
         }
@@ -212,6 +222,24 @@ impl Subscription {
             found.publishers.iter().for_each(|&key| drop(door.stop_expecting(key)));
             door.listener.check_in(SPOOL_RECHECK);
         }
+    }
+
+    /// Stops expecting the publishers that have gone. They may have said so in what the spool dropped.
+    fn forget_departed(&mut self) {
+        let (Ok(members), Some(door)) = (self.roster.members(), self.inbox.door()) else { return };
+        let present: Vec<_> = members.iter().filter_map(|(name, _)| name.key()).collect();
+        for key in door.expected().into_iter().filter(|key| !present.contains(key)) {
+            door.stop_expecting(key);
+        }
+    }
+
+    /// Looks after the name, once a tick, while no publisher is being admitted.
+    fn keep_name(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.name_checked, Tick::now()) != Tick::now() {
+            self.inbox.door().map_or(Ok(()), Door::keep_name)?;
+            self.reappear();
+        }
+        Ok(())
     }
 
     /// After the name was put back: tells the publishers that came meanwhile, and counts what they

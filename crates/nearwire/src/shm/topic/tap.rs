@@ -180,6 +180,10 @@ impl Track for Tap {
     /// The publisher goes on, and would write over what is still held if it saw a hang-up.
     fn abandon(mut inlet: Inlet<Self>) {
         inlet.ring.after_gap = None;
+        // Otherwise each publisher from which a message is kept would cost two descriptors.
+        if inlet.link.control.has_left_for_good() {
+            return;
+        }
         inlet.link.region.view().store(RECEIVER.closed, CLOSED, Release);
         inlet.link.control.stop_hearing();
         if !inlet.holdings.is_empty() {

@@ -221,9 +221,7 @@ impl Fanout {
         self.listener.shut_down();
         self.knocked = true;
         let _ = self.answer_door();
-        if is_clean {
-            self.spooled.drain(..).for_each(|spooled| spooled.lane.close());
-        }
+        self.spooled.drain(..).for_each(|spooled| spooled.lane.close(is_clean));
         for (_, feed) in &self.feeds {
             if is_clean { feed.link.close(SENDER) } else { feed.link.control.hang_up() }
         }
@@ -382,6 +380,8 @@ impl Fanout {
             feed.reclaim();
             share_cpu(&feed.link.region, SENDER, RECEIVER);
         }
+        // While the name is missing, a new subscriber cannot say that it is there.
+        self.knocked |= self.listener.keep_name_now(&self.poller)?;
         self.subscribers()?;
         let time = monotonic();
         self.live.iter().for_each(|&key| self.feeds[key].set_active(time));

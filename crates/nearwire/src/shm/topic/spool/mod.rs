@@ -9,8 +9,8 @@
 //! | File | Is |
 //! | --- | --- |
 //! | `pub.ID` | A notice. Its length is the size of the pool that waits, in [`UNIT`]s |
-//! | `LANE.lock` | The claim of a lane's one writer. The next publisher carries the lane on |
-//! | `LANE.PART.FIRST.log` | A part of a lane: records, of which the first message has number `FIRST` |
+//! | `TERMS.LANE.lock` | The claim of a lane's one writer. The next publisher with the same terms carries the lane on |
+//! | `TERMS.LANE.PART.FIRST.log` | A part of a lane: records, of which the first message has number `FIRST` |
 
 mod reader;
 mod writer;
@@ -21,7 +21,6 @@ use rustix::fs::{self, Mode, OFlags};
 
 pub use self::reader::Reader;
 pub use self::writer::Lane;
-use super::terms::Terms;
 use crate::shm::directory;
 use crate::shm::name::{Claim, Name};
 use crate::sys::fd;
@@ -41,9 +40,10 @@ mod kind {
     pub const CLOSED: u8 = 2;
     /// Its publisher has connected after all, and goes on there.
     pub const MOVED: u8 = 3;
+    pub const ABORTED: u8 = 4;
 }
 
-/// What comes before each record's payload: five native words.
+/// What comes before each record's payload: four native words.
 #[derive(Clone, Copy)]
 struct Header {
     len: u64,
@@ -51,7 +51,6 @@ struct Header {
     time: u64,
     /// Its publisher's [key](Name::key).
     publisher: u64,
-    terms: Terms,
     /// How many messages the same publisher had for this lane before.
     number: u64,
     kind: u8,
@@ -59,28 +58,36 @@ struct Header {
 }
 
 impl Header {
-    const LEN: usize = 40;
+    const LEN: usize = 32;
 
-    fn encode(&self) -> [[u8; 8]; 5] {
+    fn encode(&self) -> [[u8; 8]; 4] {
         let last = self.number << 16 | u64::from(self.tag) << 8 | u64::from(self.kind);
-        [self.len, self.time, self.publisher, self.terms.encode(), last].map(u64::to_ne_bytes)
+        [self.len, self.time, self.publisher, last].map(u64::to_ne_bytes)
     }
 
     /// Reads the next header, if its whole record lies in the `left` bytes that remain.
     fn read(from: &mut impl std::io::Read, left: u64) -> Option<Self> {
         let room = left.checked_sub(Self::LEN as u64)?;
-        let mut words = [[0; 8]; 5];
+        let mut words = [[0; 8]; 4];
         from.read_exact(words.as_flattened_mut()).ok()?;
-        let [len, time, publisher, terms, last] = words.map(u64::from_ne_bytes);
-        let (terms, kind, tag) = (Terms::decode(terms), last as u8, (last >> 8) as u8);
-        (len <= room).then_some(Self { len, time, publisher, terms, number: last >> 16, kind, tag })
+        let [len, time, publisher, last] = words.map(u64::from_ne_bytes);
+        let (number, tag, kind) = (last >> 16, (last >> 8) as u8, last as u8);
+        (len <= room).then_some(Self { len, time, publisher, number, kind, tag })
     }
+}
+
+/// Publishers with other terms have other lanes, so that none drops what another has promised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct LaneId {
+    /// As [`Terms::encode`](super::terms::Terms::encode) gives them.
+    terms: u64,
+    number: u64,
 }
 
 /// One file of a lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Part {
-    lane: u64,
+    lane: LaneId,
     index: u64,
     /// The number of its first message.
     first: u64,
@@ -131,8 +138,8 @@ impl Spool {
     }
 
     /// Becomes the only user of a lane. `None` if another is.
-    fn claim(&self, lane: u64) -> Result<Option<Claim>> {
-        let file = format!("{}.{SPOOL}/{lane}", self.subscriber.file());
+    fn claim(&self, lane: LaneId) -> Result<Option<Claim>> {
+        let file = format!("{}.{SPOOL}/{}.{}", self.subscriber.file(), lane.terms, lane.number);
         match self.subscriber.beside(file).claim() {
             Err(error) if error.kind() == ErrorKind::InUse => Ok(None),
             claim => claim.map(Some),
@@ -143,23 +150,33 @@ impl Spool {
     fn parts(&self) -> Result<Vec<Part>> {
         let parse = |file: &String| {
             let mut numbers = file.strip_suffix(".log")?.split('.').map(|word| word.parse().ok());
+            let terms = numbers.next()??;
             // So that no sum of them overflows.
             let mut number = || numbers.next().flatten().filter(|&number: &u64| number < 1 << 52);
-            Some(Part { lane: number()?, index: number()?, first: number()? })
+            Some(Part {
+                lane: LaneId { terms, number: number()? },
+                index: number()?,
+                first: number()?,
+            })
         };
         let mut parts: Vec<_> = directory::list(&self.path)?.iter().filter_map(parse).collect();
         parts.sort_unstable();
         Ok(parts)
     }
 
-    fn parts_of(&self, lane: u64) -> Result<Vec<Part>> {
+    fn parts_of(&self, lane: LaneId) -> Result<Vec<Part>> {
         let mut parts = self.parts()?;
         parts.retain(|part| part.lane == lane);
         Ok(parts)
     }
 
+    /// The bytes that its file system has left.
+    fn free_space(&self) -> u64 {
+        fs::statvfs(&self.path).map_or(0, |found| found.f_bavail.saturating_mul(found.f_frsize))
+    }
+
     fn path_of(&self, Part { lane, index, first }: Part) -> PathBuf {
-        self.path.join(format!("{lane}.{index}.{first}.log"))
+        self.path.join(format!("{}.{}.{index}.{first}.log", lane.terms, lane.number))
     }
 
     fn open(&self, part: Part, access: OFlags) -> Result<std::fs::File, rustix::io::Errno> {

@@ -6,7 +6,7 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Header, Part, Spool, kind};
+use super::{Header, LaneId, Part, Spool, kind};
 use crate::end::Limit;
 use crate::error::Doing;
 use crate::message::{Message, Slots, zeroed};
@@ -42,13 +42,14 @@ pub struct Findings {
 }
 
 pub struct Reader {
-    cursors: BTreeMap<u64, Cursor>,
+    cursors: BTreeMap<LaneId, Cursor>,
     slots: Slots,
     options: Options,
 }
 
 /// One reading of one lane.
 struct Reading<'a> {
+    terms: Terms,
     cursor: &'a mut Cursor,
     batch: &'a mut Vec<Leftover>,
     found: &'a mut Findings,
@@ -74,7 +75,8 @@ impl Reader {
         for Part { lane, .. } in lanes {
             let cursor = self.cursors.entry(lane).or_default();
             let (slots, options) = (&mut self.slots, &self.options);
-            let mut reading = Reading { cursor, batch, found: &mut found, slots, options };
+            let terms = Terms::decode(lane.terms);
+            let mut reading = Reading { terms, cursor, batch, found: &mut found, slots, options };
             let is_finished = reading.lane(spool, lane).unwrap_or_else(|error| {
                 // A lack of resources may pass, and the subscriber's other calls show it too.
                 if error.kind() != ErrorKind::Exhausted {
@@ -93,7 +95,7 @@ impl Reader {
 
 impl Reading<'_> {
     /// True if the lane had no writer, and is gone.
-    fn lane(&mut self, spool: &Spool, lane: u64) -> Result<bool> {
+    fn lane(&mut self, spool: &Spool, lane: LaneId) -> Result<bool> {
         let claim = spool.claim(lane)?;
         let parts = spool.parts_of(lane)?;
         for (index, &part) in parts.iter().enumerate() {
@@ -177,21 +179,16 @@ impl Reading<'_> {
 
     fn tell_gap(&mut self) {
         let missed = std::mem::take(&mut self.cursor.untold);
-        if missed > 0 && self.terms().reports_gaps() {
+        if missed > 0 && self.terms.reports_gaps() {
             self.add(Err(Error::lagged(missed)));
         }
     }
 
     /// Reports the last publisher's death, unless it said that it was leaving.
     fn end_run(&mut self) {
-        if self.cursor.last.is_some_and(|last| last.kind == kind::MESSAGE) {
+        if self.cursor.last.is_some_and(|last| matches!(last.kind, kind::MESSAGE | kind::ABORTED)) {
             self.add(Err(Error::died("the publisher")));
         }
-    }
-
-    fn terms(&self) -> Terms {
-        let last = self.cursor.last.map(|last| last.terms);
-        Terms::chosen(self.options).or(last).unwrap_or(Terms::DEFAULT)
     }
 
     fn add(&mut self, outcome: Result<Message>) {
@@ -199,6 +196,6 @@ impl Reading<'_> {
             .cursor
             .last
             .map_or_else(|| (crate::sys::monotonic(), 0), |last| (last.time, last.publisher));
-        self.batch.push(Leftover { time, publisher, terms: self.terms(), outcome });
+        self.batch.push(Leftover { time, publisher, terms: self.terms, outcome });
     }
 }

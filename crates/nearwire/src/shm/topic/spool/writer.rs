@@ -7,7 +7,7 @@ use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, writev};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Header, Part, Spool, kind};
+use super::{Header, LaneId, Part, Spool, kind};
 use crate::Result;
 use crate::error::Doing;
 use crate::shm::name::Claim;
@@ -32,19 +32,20 @@ pub struct Lane {
     sent: u64,
     /// Whether the subscriber may know of this publisher, and so must be told when it leaves.
     pub is_known: bool,
-    /// Writing past it would raise SIGXFSZ.
-    longest_file: u64,
+    /// The length that this part may reach.
+    longest: u64,
     _claim: Claim,
 }
 
 impl Lane {
     /// Carries on the first lane that nobody else is writing.
     pub fn open(spool: Spool, terms: Terms, publisher: u64) -> Result<Self> {
-        let mut claims = (0..).map(|lane| Ok(spool.claim(lane)?.map(|claim| (lane, claim))));
+        let lanes = (0..).map(|number| LaneId { terms: terms.encode(), number });
+        let mut claims = lanes.map(|lane| Ok(spool.claim(lane)?.map(|claim| (lane, claim))));
         let (lane, _claim) = claims.find_map(Result::transpose).expect("the lanes do not end")?;
         let last = spool.parts_of(lane)?.pop();
         let part = last.unwrap_or(Part { lane, ..Part::default() });
-        let longest_file = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let longest = longest_part(&spool);
         let (file, len, next, is_known) = (None, 0, part.first, false);
         let mut lane = Self {
             spool,
@@ -56,13 +57,13 @@ impl Lane {
             next,
             sent: 0,
             is_known,
-            longest_file,
+            longest,
             _claim,
         };
         if last.is_some() {
             lane.find_end()?;
         }
-        if lane.file.is_none() {
+        if lane.file.is_none() || lane.len + Header::LEN as u64 > longest {
             lane.start_part()?;
         }
         Ok(lane)
@@ -93,8 +94,8 @@ impl Lane {
         let waiting =
             self.next.saturating_sub(parts.first().map_or(self.next, |oldest| oldest.first));
         let bytes = parts.iter().map(size).fold(len as u64, u64::saturating_add);
-        let is_full =
-            waiting >= self.terms.depth as u64 || (waiting > 0 && bytes > self.terms.bytes as u64);
+        let is_full = waiting >= self.terms.depth as u64
+            || (waiting > 0 && bytes > self.spool.free_space().min(self.terms.bytes as u64));
         if !is_full && self.reserve(len) {
             return true;
         }
@@ -108,7 +109,7 @@ impl Lane {
     fn reserve(&self, len: usize) -> bool {
         // With the record that ends this publisher's run.
         let needed = (2 * Header::LEN + len) as u64;
-        self.len + needed <= self.longest_file
+        self.len + needed <= self.longest
             && self.file.as_ref().is_some_and(|file| {
                 let reserved = fs::fallocate(file, FallocateFlags::KEEP_SIZE, self.len, needed);
                 matches!(reserved, Ok(()) | Err(Errno::OPNOTSUPP))
@@ -119,7 +120,9 @@ impl Lane {
     pub fn push(&mut self, tag: u8, payload: &[u8]) {
         let has_enough =
             self.next - self.part.first >= self.terms.depth as u64 && self.len >= SHORTEST_PART;
-        let is_long = self.len > 0 && self.len + payload.len() as u64 > self.terms.bytes as u64 / 2;
+        // With the record that ends this publisher's run.
+        let end = self.len + (2 * Header::LEN + payload.len()) as u64;
+        let is_long = self.len > 0 && end > self.longest.min(self.terms.bytes as u64 / 2);
         if !self.terms.blocks() && (has_enough || is_long) {
             let _ = self.start_part();
         }
@@ -133,8 +136,9 @@ impl Lane {
         }
     }
 
-    pub fn close(self) {
-        self.end(kind::CLOSED);
+    pub fn close(mut self, is_clean: bool) {
+        self.is_known |= !is_clean;
+        self.end(if is_clean { kind::CLOSED } else { kind::ABORTED });
     }
 
     /// Leaves because the publisher has connected.
@@ -149,12 +153,10 @@ impl Lane {
     }
 
     fn append(&mut self, kind: u8, tag: u8, payload: &[u8]) -> bool {
-        let (len, Self { terms, publisher, sent, .. }) = (payload.len() as u64, &*self);
-        let (terms, publisher, number) = (*terms, *publisher, *sent);
-        let header = Header { len, time: monotonic(), publisher, terms, number, kind, tag };
-        let header = header.encode();
+        let (len, publisher, number) = (payload.len() as u64, self.publisher, self.sent);
+        let header = Header { len, time: monotonic(), publisher, number, kind, tag }.encode();
         let end = self.len + Header::LEN as u64 + len;
-        let Some(file) = self.file.take().filter(|_| end <= self.longest_file) else {
+        let Some(file) = self.file.take().filter(|_| end <= self.longest) else {
             return false;
         };
         let mut parts = &mut [header.as_flattened(), payload].map(IoSlice::new)[..];
@@ -162,7 +164,11 @@ impl Lane {
             match writev(&file, parts) {
                 Ok(count @ 1..) => IoSlice::advance_slices(&mut parts, count),
                 Err(Errno::INTR) => {}
-                Ok(0) | Err(_) => return false,
+                Ok(0) | Err(_) => {
+                    // Half a record would keep a full disk full.
+                    let _ = file.set_len(self.len);
+                    return false;
+                }
             }
         }
         (self.file, self.len) = (Some(file), end);
@@ -181,7 +187,13 @@ impl Lane {
         let (directory, path) = (&self.spool.subscriber.directory, self.spool.path_of(part));
         let file = directory.create_file(&path, OFlags::WRONLY | OFlags::APPEND);
         self.file = Some(file.doing(format_args!("create {path:?}"))?.into());
-        (self.part, self.len) = (part, 0);
+        (self.part, self.len, self.longest) = (part, 0, longest_part(&self.spool));
         Ok(())
     }
+}
+
+/// A part leaves most of the file system to others, and writing past `ulimit -f` would raise SIGXFSZ.
+fn longest_part(spool: &Spool) -> u64 {
+    let allowed = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+    (spool.free_space() / 4).max(SHORTEST_PART).min(allowed)
 }
