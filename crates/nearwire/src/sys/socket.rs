@@ -242,11 +242,18 @@ pub fn queued(socket: impl AsFd) -> Result<usize, Errno> {
 
 /// Whether a record socket's peer has stopped reading.
 ///
-/// An empty write would be a message. One from a null pointer fails either way, and the kernel
-/// looks at the shutdown before it looks at the bytes.
+/// An empty write would be a message. One from a page that cannot be read fails either way, and the
+/// kernel looks at the shutdown before it looks at the bytes. A null pointer would do as well, but
+/// valgrind reports that as an error in the user's program.
 pub fn refuses_writes(socket: impl AsFd) -> bool {
     let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    let Ok(page) = super::mapping::Mapping::new(None, 1, false) else { return false };
+    let byte = page.at(0, 1).cast();
+    // SAFETY: nothing else uses the page.
+    if unsafe { libc::mprotect(byte, 1, libc::PROT_NONE) } != 0 {
+        return false;
+    }
     // SAFETY: the kernel checks the pointer, and answers EFAULT.
-    let sent = unsafe { libc::send(socket.as_fd().as_raw_fd(), std::ptr::null(), 1, flags) };
+    let sent = unsafe { libc::send(socket.as_fd().as_raw_fd(), byte, 1, flags) };
     sent < 0 && super::last_errno() == Errno::PIPE
 }
