@@ -56,6 +56,7 @@ void in_child(Life life) {
     static_cast<void>(std::fflush(nullptr));
     const pid_t child = fork();
     if (child == 0) {
+        // NOLINTNEXTLINE(bugprone-exception-escape): an exception is to find no handler.
         [&]() noexcept { life(); }();
     }
     ASSERT_EQ(waitpid(child, nullptr, 0), child);

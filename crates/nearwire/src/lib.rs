@@ -99,6 +99,7 @@ pub use waiting::{WaitSet, Waitable};
 /// The manual's examples compile and run with the tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/channels.md")]
+#[doc = include_str!("../../../docs/file-queue.md")]
 #[doc = include_str!("../../../docs/rust.md")]
 #[doc = include_str!("../../../docs/services.md")]
 #[doc = include_str!("../../../docs/topics.md")]

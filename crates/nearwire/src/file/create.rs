@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use nearwire_wire::queue::{self, RING};
-use rustix::fs::{self, AtFlags, CWD, FileType, IFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, FsWord, IFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::store::damaged;
@@ -70,10 +70,7 @@ impl Draft {
         let draft =
             Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
         fs::fchmod(&draft.file, options.permissions()).doing("set the queue's mode")?;
-        // On btrfs a rewrite would need new space, and on a full disk raise SIGBUS. Other file
-        // systems refuse the flag.
-        let _ = fs::ioctl_getflags(&draft.file)
-            .and_then(|flags| fs::ioctl_setflags(&draft.file, flags | IFlags::NOCOW));
+        rewrite_in_place(&draft.file);
         let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
         let reserved = match sys::reserve(&draft.file, len) {
             Err(Errno::OPNOTSUPP) => (0..len as u64)
@@ -86,6 +83,15 @@ impl Draft {
             error.remedy("free some space, raise ulimit -f, or lower ?capacity")
         })?;
         Ok(draft)
+    }
+}
+
+/// On btrfs each rewrite would need new space, and on a full disk raise SIGBUS. The flag against
+/// that can be set only on an empty file. Without it the queue still works.
+fn rewrite_in_place(file: &File) {
+    if fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC as FsWord) {
+        let _ = fs::ioctl_getflags(file)
+            .and_then(|flags| fs::ioctl_setflags(file, flags | IFlags::NOCOW));
     }
 }
 
