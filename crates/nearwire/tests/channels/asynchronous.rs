@@ -306,3 +306,44 @@ fn a_call_that_waits_for_room_outlives_its_server() {
         }
     });
 }
+
+#[test]
+fn a_close_an_abort_and_a_panic_each_show_after_all_that_a_sink_took() {
+    for scheme in ["shm", "unix", "tcp"] {
+        for ending in ["close", "drop", "abort", "panic"] {
+            run(async {
+                let (mut tx, mut rx) = pair(scheme);
+                let mut count = 0;
+                while tx.feed([7; 1000]).now_or_never().is_some() {
+                    count += 1;
+                    tokio::task::yield_now().await;
+                }
+                let sender = tokio::spawn(async move {
+                    match ending {
+                        "close" => tx.close().await.unwrap(),
+                        "abort" => tx.abort().await,
+                        "panic" => std::panic::resume_unwind(Box::new(())),
+                        _ => {}
+                    }
+                });
+                for _ in 0..count {
+                    assert_eq!(*rx.recv().await.unwrap(), [7; 1000]);
+                }
+                let expected = if matches!(ending, "close" | "drop") { Closed } else { PeerLost };
+                assert_eq!(kind(rx.recv().await), expected, "{scheme} {ending}");
+                assert_eq!(sender.await.is_err(), ending == "panic");
+                rx.close().await.unwrap();
+            });
+        }
+    }
+}
+
+#[test]
+fn an_async_close_that_loses_a_message_fails() {
+    run(async {
+        let (mut tx, rx) = pair("tcp");
+        tx.send(b"untaken").await.unwrap();
+        tx.close().await.unwrap();
+        assert_eq!(kind(rx.close().await), Closed);
+    });
+}
