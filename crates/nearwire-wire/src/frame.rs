@@ -12,6 +12,9 @@ const BATCH_BUFFER: usize = 128 << 10;
 /// No buffer above this size is kept for a later frame.
 const KEPT_BUFFER: usize = 2 * BATCH_BUFFER;
 
+/// What `malloc` aligns to.
+const ALIGNMENT: usize = 16;
+
 /// How a byte stream is cut into messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -124,8 +127,8 @@ struct Extent {
     end: usize,
 }
 
-/// Cuts a byte stream into frames. Its memory follows the bytes that arrived, never a length that
-/// was only announced.
+/// Cuts a byte stream into frames. Its memory follows the bytes that arrived, in this frame
+/// or the last large one, and never a length that was only announced.
 #[derive(Debug)]
 pub struct Decoder {
     buffer: Vec<u8>,
@@ -162,23 +165,27 @@ impl Decoder {
     /// Room for the next bytes of the stream, never empty. Call [`filled`](Self::filled) after.
     pub fn space(&mut self) -> Result<&mut [u8], Error> {
         let was_full = self.end == self.buffer.len();
-        if self.start > 0 {
-            self.buffer.copy_within(self.start..self.end, 0);
-            self.end -= self.start;
-            self.start = 0;
-        }
-        let size = self.buffer.len();
-        if self.end == 0 && size > KEPT_BUFFER {
+        let frame = self.extent().ok().flatten();
+        // A large frame keeps this buffer, and its payload may be read as numbers where it lies.
+        let large = frame.filter(|frame| frame.end > KEPT_BUFFER);
+        let start = large.map_or(0, |frame| frame.payload.wrapping_neg() % ALIGNMENT);
+        let (size, end) = (self.buffer.len(), start + self.buffered());
+        if end == 0 && size > KEPT_BUFFER {
             self.buffer = Vec::new();
+            (self.start, self.end) = (0, 0);
             self.grow(FIRST_BUFFER)?;
-        } else if self.end == size || (was_full && size < BATCH_BUFFER) {
+        } else if end >= size || (was_full && size < BATCH_BUFFER) {
             let doubled = size.saturating_mul(2).max(FIRST_BUFFER);
             self.grow(match self.extent()? {
-                Some(frame) if frame.end > size.max(BATCH_BUFFER) => {
-                    doubled.max(self.last_large).min(frame.end)
+                Some(frame) if start + frame.end > end.max(BATCH_BUFFER) => {
+                    doubled.max(self.last_large).min(start + frame.end)
                 }
                 _ => doubled,
             })?;
+        }
+        if self.start != start {
+            self.buffer.copy_within(self.start..self.end, start);
+            (self.start, self.end) = (start, end);
         }
         Ok(&mut self.buffer[self.end..])
     }
@@ -264,7 +271,8 @@ impl Decoder {
         let mut next = Vec::new();
         next.try_reserve_exact(rest.len()).ok()?;
         next.extend_from_slice(&self.buffer[rest]);
-        (self.start, self.end, self.searched, self.last_large) = (0, next.len(), 0, frame.end);
+        (self.start, self.end, self.searched, self.last_large) =
+            (0, next.len(), 0, frame.end + ALIGNMENT);
         let mut buffer = std::mem::replace(&mut self.buffer, next);
         self.search();
         buffer.truncate(payload + frame.len);
@@ -341,6 +349,9 @@ mod tests {
             space[..count].copy_from_slice(&bytes[..count]);
             decoder.filled(count);
             bytes = &bytes[count..];
+            if let Some((tag, buffer, start)) = decoder.take_large() {
+                frames.push((tag, buffer[start..].to_vec()));
+            }
             while let Some((tag, payload)) = decoder.next_frame()? {
                 frames.push((tag, payload.to_vec()));
             }
@@ -398,6 +409,7 @@ mod tests {
                     break large;
                 }
             };
+            assert_eq!(start % ALIGNMENT, 0);
             assert!(buffer[start..] == payload && decoder.buffer.capacity() < FIRST_BUFFER);
             let rest =
                 decoder.next_frame().unwrap().map(|(tag, bytes)| vec![(tag, bytes.to_vec())]);
@@ -434,7 +446,7 @@ mod tests {
         #[test]
         fn frames_survive_any_split(
             shapes in prop::collection::vec(
-                (any::<u8>(), prop_oneof![0..300usize, 65_530..65_540usize, 0..200_000usize]), 0..8),
+                (any::<u8>(), prop_oneof![0..300usize, 65_530..65_540usize, 0..600_000usize]), 0..8),
             step in prop_oneof![1..20usize, 1..300_000usize],
         ) {
             let frames: Vec<(u8, Vec<u8>)> = shapes
@@ -445,7 +457,7 @@ mod tests {
                 .iter()
                 .flat_map(|(tag, body)| [Header::new(body.len(), *tag).as_bytes(), body].concat())
                 .collect();
-            let mut decoder = Decoder::new(Framing::Frames, 200_000);
+            let mut decoder = Decoder::new(Framing::Frames, 600_000);
             prop_assert_eq!(decode(&mut decoder, &bytes, step), Ok(frames));
             prop_assert_eq!(decoder.buffered(), 0);
         }

@@ -271,7 +271,10 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
                 });
                 (tx, rx)
             });
-        assert!(resident() < before + (20 << 20), "{idle:?}");
+        // SAFETY: the call takes no memory. It returns what was freed, which malloc may hold on to.
+        unsafe { libc::malloc_trim(0) };
+        let kept = resident().saturating_sub(before);
+        assert!(kept < 4 << 20, "{idle:?} keep {kept} bytes");
     });
 }
 
