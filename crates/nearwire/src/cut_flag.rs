@@ -12,12 +12,13 @@ use rustix::fs::{Mode, chmod, stat};
 
 use crate::sys::{self, sysv};
 
-/// A System V queue keeps nine bits, and ignores those for execution.
-const SYSV_BIT: u32 = 0o100;
+/// Others may execute, but not the owner or the group. It has no effect on any kind of queue, and
+/// nobody asks for such a mode.
+const FLAG: u32 = 0o001;
+const EXECUTE: u32 = 0o111;
 
 #[derive(Debug)]
 pub enum CutFlag {
-    /// The sticky bit of this file.
     File(PathBuf),
     Sysv(c_int),
 }
@@ -29,25 +30,21 @@ impl CutFlag {
     }
 
     pub fn is_set(&self) -> bool {
-        match self {
-            Self::File(path) => {
-                stat(path).is_ok_and(|found| found.st_mode & Mode::SVTX.bits() != 0)
-            }
-            // Other programs often ask for mode 777, in which the bit means nothing.
-            Self::Sysv(id) => sysv::status(*id).is_ok_and(|found| found.mode & 0o111 == SYSV_BIT),
-        }
+        let mode = match self {
+            Self::File(path) => stat(path).map(|found| found.st_mode),
+            Self::Sysv(id) => sysv::status(*id).map(|status| status.mode),
+        };
+        mode.is_ok_and(|mode| mode & EXECUTE == FLAG)
     }
 
     /// Says whether it could.
     pub fn set(&self, on: bool) -> bool {
-        let change = |mode: u32, bit: u32| if on { mode | bit } else { mode & !bit };
+        let change = |mode: u32| if on { mode | FLAG } else { mode & !FLAG };
         let changed = match self {
-            Self::File(path) => stat(path).and_then(|found| {
-                chmod(path, Mode::from_raw_mode(change(found.st_mode, Mode::SVTX.bits())))
-            }),
-            Self::Sysv(id) => {
-                sysv::change(*id, |status| status.mode = change(status.mode, SYSV_BIT))
+            Self::File(path) => {
+                stat(path).and_then(|found| chmod(path, Mode::from_raw_mode(change(found.st_mode))))
             }
+            Self::Sysv(id) => sysv::change(*id, |status| status.mode = change(status.mode)),
         };
         changed.is_ok() && self.is_set() == on
     }

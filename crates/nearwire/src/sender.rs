@@ -228,6 +228,15 @@ impl Sender {
         }
     }
 
+    /// Whether a close would have to wait for room. It leaves any error for the close to report.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_tail(&mut self) -> bool {
+        let (true, Flavour::Other(writer)) = (self.tenure.is_here(), &mut self.flavour) else {
+            return false;
+        };
+        writer.flush(&mut Deadline::Now).is_err_and(|error| error.is_wait())
+    }
+
     pub(crate) fn use_reserve(&self) {
         if let (true, Flavour::Other(writer)) = (self.tenure.is_here(), &self.flavour) {
             writer.use_reserve();

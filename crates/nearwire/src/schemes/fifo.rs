@@ -321,7 +321,6 @@ impl Source for FifoReader {
         // The file goes first, or the next receiver could lock one that is about to go.
         self.file = None;
         let _ = lease::share(&self.anchor, false);
-        self.renew()?;
         self.reader.close()
     }
 

@@ -245,7 +245,8 @@ impl Outgoing for Writer {
             self.leave_cut(self.shared);
             return Err(error);
         }
-        self.out.conduit.close_output()
+        let closed = self.out.conduit.close_output();
+        self.out.broken.clone().map_or(closed, Err)
     }
 }
 

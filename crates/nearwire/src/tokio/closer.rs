@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::stopped;
-use crate::deadline::{Deadline, left_after, linger};
+use crate::deadline::{left_after, linger};
 use crate::{Result, Scheme};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,8 +15,8 @@ pub enum Leaving {
 
 /// An end that can be made async.
 pub trait End: Send + Sized + 'static {
-    /// Whether dropping it may wait for its peer.
-    fn lingers(&mut self) -> bool {
+    /// Whether leaving may wait for its peer.
+    fn lingers(&mut self, _: Leaving) -> bool {
         false
     }
 
@@ -49,14 +49,18 @@ macro_rules! sends {
 impl End for crate::Sender {
     sends!();
 
-    fn lingers(&mut self) -> bool {
-        self.flush_by(Deadline::Now)
-            .map_or_else(|error| error.is_wait(), |()| self.address().scheme() == Scheme::Tcp)
+    fn lingers(&mut self, how: Leaving) -> bool {
+        match self.address().scheme() {
+            Scheme::Shm => false,
+            Scheme::Tcp => true,
+            // An abort may have to wait for room to say so.
+            _ => how == Leaving::Abort || self.has_tail(),
+        }
     }
 }
 
 impl End for crate::Receiver {
-    fn lingers(&mut self) -> bool {
+    fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Tcp && self.is_here()
     }
 
@@ -74,7 +78,7 @@ impl End for crate::Listener {
 impl End for crate::Publisher {
     sends!();
 
-    fn lingers(&mut self) -> bool {
+    fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Nats
     }
 }
@@ -82,7 +86,7 @@ impl End for crate::Publisher {
 impl End for crate::Subscriber {}
 
 impl End for crate::Server {
-    fn lingers(&mut self) -> bool {
+    fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Nats
     }
 }
@@ -103,10 +107,7 @@ struct Departure<E: End> {
 
 impl<E: End> Departure<E> {
     fn may_wait(&mut self) -> bool {
-        // An abort may have to wait for room to say so.
-        self.end.as_mut().is_some_and(E::lingers)
-            || self.unsent.is_some()
-            || self.how == Leaving::Abort
+        self.unsent.is_some() || self.end.as_mut().is_some_and(|end| end.lingers(self.how))
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -173,7 +174,6 @@ impl<E: End> Drop for Closer<E> {
         let how = if std::thread::panicking() { Leaving::Abort } else { Leaving::Close };
         let mut departure = self.depart(how);
         if let Ok(runtime) = ::tokio::runtime::Handle::try_current()
-            && departure.end.is_some()
             && departure.may_wait()
         {
             runtime.spawn_blocking(move || drop(departure));

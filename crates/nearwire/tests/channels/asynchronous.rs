@@ -345,5 +345,11 @@ fn an_async_close_that_loses_a_message_fails() {
         tx.send(b"untaken").await.unwrap();
         tx.close().await.unwrap();
         assert_eq!(kind(rx.close().await), Closed);
+
+        let (mut tx, mut rx) = pair("pipe");
+        tx.get_mut().try_send(&[0; 1 << 20]).unwrap();
+        assert!(rx.get_mut().try_recv().unwrap().is_none());
+        drop(rx);
+        assert_eq!(kind(tx.close().await), Closed);
     });
 }

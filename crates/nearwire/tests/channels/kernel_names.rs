@@ -259,6 +259,8 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     };
     alone(|| {
+        // SAFETY: the call takes no memory. Without it, malloc holds on to large blocks that were freed.
+        unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
         let message = vec![b'x'; 40 << 20];
         let before = resident();
         let idle =
@@ -271,8 +273,6 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
                 });
                 (tx, rx)
             });
-        // SAFETY: the call takes no memory. It returns what was freed, which malloc may hold on to.
-        unsafe { libc::malloc_trim(0) };
         let kept = resident().saturating_sub(before);
         assert!(kept < 4 << 20, "{idle:?} keep {kept} bytes");
     });
