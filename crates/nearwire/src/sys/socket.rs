@@ -240,20 +240,23 @@ pub fn queued(socket: impl AsFd) -> Result<usize, Errno> {
     Ok(queued? as usize)
 }
 
-/// Whether a record socket's peer has stopped reading.
+/// Fails as a write to a record socket would if its peer has stopped reading, and sends nothing.
 ///
 /// An empty write would be a message. One from a page that cannot be read fails either way, and the
 /// kernel looks at the shutdown before it looks at the bytes. A null pointer would do as well, but
 /// valgrind reports that as an error in the user's program.
-pub fn refuses_writes(socket: impl AsFd) -> bool {
+pub fn probe_write(socket: impl AsFd) -> Result<(), Errno> {
     let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-    let Ok(page) = super::mapping::Mapping::new(None, 1, false) else { return false };
+    let Ok(page) = super::mapping::Mapping::new(None, 1, false) else { return Ok(()) };
     let byte = page.at(0, 1).cast();
     // SAFETY: nothing else uses the page.
     if unsafe { libc::mprotect(byte, 1, libc::PROT_NONE) } != 0 {
-        return false;
+        return Ok(());
     }
     // SAFETY: the kernel checks the pointer, and answers EFAULT.
     let sent = unsafe { libc::send(socket.as_fd().as_raw_fd(), byte, 1, flags) };
-    sent < 0 && super::last_errno() == Errno::PIPE
+    match super::last_errno() {
+        errno @ (Errno::PIPE | Errno::CONNRESET) if sent < 0 => Err(errno),
+        _ => Ok(()),
+    }
 }

@@ -181,7 +181,7 @@ impl Socket {
             Scheme::Unix | Scheme::Tcp => {
                 self.write(&[IoSlice::new(&[])], &[], false) == Err(Errno::PIPE)
             }
-            Scheme::Seqpacket => socket::refuses_writes(self),
+            Scheme::Seqpacket => self.note(socket::probe_write(self)).is_err(),
             _ => false,
         };
         let unread = socket::has_unread(self).doing("count unread bytes")?;

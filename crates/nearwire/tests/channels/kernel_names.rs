@@ -41,8 +41,8 @@ fn an_abstract_name_admits_only_those_whom_its_mode_allows() {
         say("open");
         await_cue();
     });
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can act as another user");
+    if !can_act_as_others() {
+        return;
     }
     for scheme in SOCKETS {
         for (options, ids, is_admitted) in [
