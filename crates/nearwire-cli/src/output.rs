@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
+use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size, fcntl_setpipe_size};
 
 use crate::{OUTPUT, stop};
 
@@ -19,8 +19,12 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 /// How often to look at one that does, for a reader that makes slow progress.
 const LOOK_RARELY: Duration = Duration::from_millis(100);
 
+/// How many messages [`Output::offer`] hands over singly, and how long it waits for them in all.
+const PACED_MESSAGES: usize = 1024;
+const PACED_TIME: Duration = Duration::from_millis(250);
+
 /// The error of writing for a reader that has gone.
-pub fn reader_gone() -> anyhow::Error {
+fn reader_gone() -> anyhow::Error {
     io::Error::from(io::ErrorKind::BrokenPipe).into()
 }
 
@@ -38,6 +42,9 @@ pub struct Output {
     former_size: Option<usize>,
     /// Whether bytes were written that the pipe may still hold.
     may_be_unread: bool,
+    /// What is left of [`PACED_MESSAGES`] and [`PACED_TIME`].
+    paced_messages: usize,
+    paced_time: Duration,
 }
 
 /// Tells when a reader has taken nothing for [`PATIENCE`].
@@ -56,13 +63,16 @@ impl Output {
     pub fn new(is_raw: bool) -> Self {
         let stdout = io::stdout();
         let kind = rustix::fs::fstat(&stdout).map(|status| FileType::from_raw_mode(status.st_mode));
+        let is_pipe = kind == Ok(FileType::Fifo);
         Self {
             stdout,
             buffer: Vec::with_capacity(BUFFER),
             separator: if is_raw { b"" } else { b"\n" },
-            is_pipe: kind == Ok(FileType::Fifo),
+            is_pipe,
             former_size: None,
             may_be_unread: false,
+            paced_messages: if is_pipe { PACED_MESSAGES } else { 0 },
+            paced_time: PACED_TIME,
         }
     }
 
@@ -104,8 +114,33 @@ impl Output {
         }
         self.print(message)?;
         self.flush()?;
-        if !self.wait_until_read(stop::is_requested)? {
+        let mut stall = Stall::default();
+        if !self.wait_until_read(|unread| stop::is_requested() && stall.is_over(unread))? {
             bail!("the reader of standard output did not take the last message");
+        }
+        Ok(())
+    }
+
+    /// Prints a message whose sender must not be held up for long. The first ones are handed over
+    /// singly, because a reader that leaves early mostly does so among those.
+    #[inline]
+    pub fn offer(&mut self, message: &[u8]) -> Result<()> {
+        if self.paced_messages == 0 { self.print(message) } else { self.pace(message) }
+    }
+
+    fn pace(&mut self, message: &[u8]) -> Result<()> {
+        // The write must not block where a pipe of the usual size has room.
+        if message.len() >= PIPE_BUF {
+            self.restore_pipe();
+        }
+        self.print(message)?;
+        self.flush()?;
+        let (start, allowed) = (Instant::now(), self.paced_time);
+        let is_read = self.wait_until_read(|_| start.elapsed() >= allowed)?;
+        self.paced_time = allowed.saturating_sub(start.elapsed());
+        self.paced_messages = if is_read { self.paced_messages - 1 } else { 0 };
+        if self.paced_messages == 0 {
+            self.restore_pipe();
         }
         Ok(())
     }
@@ -114,12 +149,12 @@ impl Output {
     /// left to read the rest later, since it may be waiting for this process to end.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        self.wait_until_read(|| true).map(drop)
+        let mut stall = Stall::default();
+        self.wait_until_read(|unread| stall.is_over(unread)).map(drop)
     }
 
-    /// False if the reader stalled while `is_ending`.
-    fn wait_until_read(&mut self, is_ending: fn() -> bool) -> Result<bool> {
-        let mut stall = Stall::default();
+    /// False if `gives_up` says so first, which is told how many bytes are unread.
+    fn wait_until_read(&mut self, mut gives_up: impl FnMut(u64) -> bool) -> Result<bool> {
         while self.may_be_unread {
             // A pipe of one page has room only when it is empty, so this sleeps until just then.
             let events = self.poll(PollFlags::OUT, LOOK_RARELY);
@@ -127,10 +162,8 @@ impl Output {
             if unread == 0 {
                 self.may_be_unread = false;
             } else if events.contains(PollFlags::ERR) {
-                self.may_be_unread = false;
                 return Err(reader_gone());
-            } else if is_ending() && stall.is_over(unread) {
-                self.may_be_unread = false;
+            } else if gives_up(unread) {
                 return Ok(false);
             } else if events.contains(PollFlags::OUT) {
                 self.shrink_pipe();
@@ -145,6 +178,12 @@ impl Output {
         if self.is_pipe {
             self.former_size = self.former_size.or(fcntl_getpipe_size(&self.stdout).ok());
             let _ = fcntl_setpipe_size(&self.stdout, 1);
+        }
+    }
+
+    fn restore_pipe(&mut self) {
+        if let Some(size) = self.former_size.take() {
+            let _ = fcntl_setpipe_size(&self.stdout, size);
         }
     }
 
@@ -164,7 +203,6 @@ impl Output {
                 Err(errno) => return Err(io::Error::from(errno)).context(OUTPUT),
             }
             if stop::is_requested() && stall.is_over(self.unread()) {
-                self.may_be_unread = false;
                 bail!("{OUTPUT}: its reader takes nothing");
             }
         }
@@ -186,8 +224,6 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        if let Some(size) = self.former_size {
-            let _ = fcntl_setpipe_size(&self.stdout, size);
-        }
+        self.restore_pipe();
     }
 }

@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (address, scheme) = (rx.address().redacted(), rx.address().scheme());
     let mut out = Output::new(args.raw);
     let intake = Intake::new(args.timeout);
-    let mut session = Session { args, rx, intake, printed: 0, has_lost: false, last_damage: None };
+    let mut session = Session { args, rx, intake, printed: 0, has_lost: false };
     let printed = session.print_all(&mut out);
     // Printing the rest can take long, and senders must not be let in meanwhile.
     let closed = session.rx.close().map_err(anyhow::Error::from);
@@ -62,8 +62,6 @@ struct Session<'a> {
     intake: Intake,
     printed: u64,
     has_lost: bool,
-    /// What a file's last `Corrupt` error said, if no message has come since.
-    last_damage: Option<String>,
 }
 
 impl Session<'_> {
@@ -75,8 +73,8 @@ impl Session<'_> {
         while self.args.count != Some(self.printed) {
             let taken = self.intake.take(&mut self.rx, out)?;
             match taken.unwrap_or_else(|| self.intake.wait(&mut self.rx, out)) {
-                Event::Message(job) if is_queue => self.hand_over(&job, out)?,
-                Event::Message(message) => out.print(&message)?,
+                Event::Message(job) if is_queue => hand_over(&job, out)?,
+                Event::Message(message) => out.offer(&message)?,
                 Event::Error(error) if error.kind() == ErrorKind::Closed => {
                     if self.outlasts_close(error)? {
                         continue;
@@ -92,18 +90,6 @@ impl Session<'_> {
             self.printed += 1;
         }
         Ok(())
-    }
-
-    /// A queue keeps what is not taken, so the next job is taken only when this one has arrived.
-    fn hand_over(&mut self, job: &Message, out: &mut Output) -> Result<()> {
-        self.last_damage = None;
-        match out.hand_over(job) {
-            Ok(()) => Ok(job.ack()?),
-            Err(error) => {
-                job.nack()?;
-                Err(error)
-            }
-        }
     }
 
     /// Whether to wait for new senders.
@@ -129,11 +115,8 @@ impl Session<'_> {
         let expects_more =
             self.args.follow || self.rx.senders() > 0 || address.expected_senders().is_some();
         let goes_on = match error.kind() {
-            // A damaged record is reported once, and damage to the whole file at every call.
-            ErrorKind::Corrupt if address.scheme() == Scheme::File => {
-                let damage = Some(error.to_string());
-                std::mem::replace(&mut self.last_damage, damage.clone()) != damage
-            }
+            // The records after a damaged one still come.
+            ErrorKind::Corrupt if address.scheme() == Scheme::File => true,
             _ if address.scheme() == Scheme::File => false,
             ErrorKind::Exhausted => {
                 // Senders that are connected give descriptors back when they leave.
@@ -155,5 +138,16 @@ impl Session<'_> {
         complain(error);
         self.has_lost = true;
         Ok(())
+    }
+}
+
+/// A queue keeps what is not taken, so the next job is taken only when this one has arrived.
+fn hand_over(job: &Message, out: &mut Output) -> Result<()> {
+    match out.hand_over(job) {
+        Ok(()) => Ok(job.ack()?),
+        Err(error) => {
+            job.nack()?;
+            Err(error)
+        }
     }
 }

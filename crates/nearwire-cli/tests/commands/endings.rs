@@ -321,6 +321,24 @@ fn recv_fails_if_its_reader_leaves_messages_in_the_pipe() {
 }
 
 #[test]
+fn recv_into_head_never_succeeds_together_with_a_sender_of_more() {
+    for scheme in ["shm", "unix"] {
+        for (sent, is_all_read) in [(3, true), (200, false)] {
+            let machine = Machine::new();
+            let address = machine.address(scheme);
+            let recv = machine.shell(&format!("set -o pipefail; \"$0\" recv {address} | head -3"));
+            let reads = |pid: &Pid| proc_file(pid, "stat").contains("(head) S");
+            until("the reader", || children(recv.pid()).into_iter().find(reads));
+            let send =
+                machine.nearwire(&format!("send '{address}?connect_timeout=60s' $(seq {sent})"));
+            let (recv, send) = (recv.finish(), send.finish());
+            assert_eq!(recv.stdout, b"1\n2\n3\n");
+            assert_eq!(recv.status.success() && send.status.success(), is_all_read, "{scheme}");
+        }
+    }
+}
+
+#[test]
 fn recv_does_not_wait_for_ever_for_a_reader_that_waits_for_it() {
     let machine = Machine::new();
     let address = machine.address("shm");
