@@ -30,23 +30,29 @@ impl Intake {
         Self { timeout, shortage: Shortage::default(), short_since: None }
     }
 
-    /// Takes what has come. Unless that is a message it flushes the output, which can fail.
+    /// Takes what has come. With `None`, the output has been flushed. Only the output makes it fail.
     #[inline]
     pub fn take(
         &mut self,
         end: &mut impl Source<Item = Message>,
         out: &mut Output,
     ) -> Result<Option<Event>> {
-        if stop::is_requested() {
-            return Ok(Some(Event::Unwanted));
-        }
-        match end.take(Some(Duration::ZERO)) {
-            Ok(message) => Ok(Some(self.arrived(message))),
-            Err(error) => {
-                out.flush()?;
-                Ok((error.kind() != ErrorKind::TimedOut).then_some(Event::Error(error)))
+        // While the output waits for its reader, messages are still taken as they come. Otherwise
+        // those of senders that ran one after the other would be served in turn, and mixed.
+        while !stop::is_requested() {
+            let error = match end.take(Some(Duration::ZERO)) {
+                Ok(message) => return Ok(Some(self.arrived(message))),
+                Err(error) => error,
+            };
+            let has_more = out.advance()?;
+            if error.kind() != ErrorKind::TimedOut {
+                return Ok(Some(Event::Error(error)));
+            }
+            if !has_more {
+                return Ok(None);
             }
         }
+        Ok(Some(Event::Unwanted))
     }
 
     /// Waits, after [`take`](Self::take) has found nothing.

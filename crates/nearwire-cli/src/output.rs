@@ -1,5 +1,6 @@
 //! Standard output, for messages that must not get lost on their way to its reader.
 
+use std::collections::VecDeque;
 use std::io::{self, Stdout};
 use std::time::{Duration, Instant};
 
@@ -42,9 +43,16 @@ pub struct Output {
     former_size: Option<usize>,
     /// Whether bytes were written that the pipe may still hold.
     may_be_unread: bool,
+    pacing: Pacing,
+}
+
+/// The first messages for a pipe, which are written singly.
+struct Pacing {
+    /// The lengths of those at the start of the buffer.
+    lengths: VecDeque<usize>,
     /// What is left of [`PACED_MESSAGES`] and [`PACED_TIME`].
-    paced_messages: usize,
-    paced_time: Duration,
+    messages: usize,
+    time: Duration,
 }
 
 /// Tells when a reader has taken nothing for [`PATIENCE`].
@@ -71,8 +79,11 @@ impl Output {
             is_pipe,
             former_size: None,
             may_be_unread: false,
-            paced_messages: if is_pipe { PACED_MESSAGES } else { 0 },
-            paced_time: PACED_TIME,
+            pacing: Pacing {
+                lengths: VecDeque::new(),
+                messages: if is_pipe { PACED_MESSAGES } else { 0 },
+                time: PACED_TIME,
+            },
         }
     }
 
@@ -97,11 +108,22 @@ impl Output {
 
     /// After a failure, what was not written is dropped.
     pub fn flush(&mut self) -> Result<()> {
-        let mut buffer = std::mem::take(&mut self.buffer);
-        let written = self.write(&buffer);
-        buffer.clear();
-        self.buffer = buffer;
-        written
+        while self.advance()? {}
+        Ok(())
+    }
+
+    /// Like [`flush`](Self::flush), but waits only for a moment for the reader to take an
+    /// [offered](Self::offer) message. True if there is more to write.
+    pub fn advance(&mut self) -> Result<bool> {
+        let advanced = match self.pacing.lengths.front() {
+            Some(&len) => self.pace(len),
+            None => self.write_buffer(self.buffer.len()),
+        };
+        if advanced.is_err() {
+            self.buffer.clear();
+            self.pacing.lengths.clear();
+        }
+        advanced.map(|()| !self.buffer.is_empty())
     }
 
     /// Prints a message, and on a pipe waits until the reader has read all of it.
@@ -121,26 +143,33 @@ impl Output {
         Ok(())
     }
 
-    /// Prints a message whose sender must not be held up for long. The first ones are handed over
-    /// singly, because a reader that leaves early mostly does so among those.
+    /// Prints a message whose sender must not be held up. The first ones go into a pipe singly,
+    /// because a reader that leaves early mostly does so among those, and then that shows.
     #[inline]
     pub fn offer(&mut self, message: &[u8]) -> Result<()> {
-        if self.paced_messages == 0 { self.print(message) } else { self.pace(message) }
-    }
-
-    fn pace(&mut self, message: &[u8]) -> Result<()> {
-        // The write must not block where a pipe of the usual size has room.
+        // A longer one would block on a pipe of one page, where a pipe of the usual size has room.
         if message.len() >= PIPE_BUF {
-            self.restore_pipe();
+            self.pacing.messages = 0;
         }
         self.print(message)?;
-        self.flush()?;
-        let (start, allowed) = (Instant::now(), self.paced_time);
-        let is_read = self.wait_until_read(|_| start.elapsed() >= allowed)?;
-        self.paced_time = allowed.saturating_sub(start.elapsed());
-        self.paced_messages = if is_read { self.paced_messages - 1 } else { 0 };
-        if self.paced_messages == 0 {
-            self.restore_pipe();
+        if self.pacing.messages > 0 {
+            self.pacing.messages -= 1;
+            self.pacing.lengths.push_back(message.len() + self.separator.len());
+        }
+        Ok(())
+    }
+
+    /// Writes the next message, of `len` bytes, if the reader has taken the one before by now.
+    fn pace(&mut self, len: usize) -> Result<()> {
+        let start = Instant::now();
+        if self.look(LOOK_AGAIN)? == 0 {
+            self.pacing.lengths.pop_front();
+            self.write_buffer(len)?;
+        }
+        self.pacing.time = self.pacing.time.saturating_sub(start.elapsed());
+        if self.pacing.time.is_zero() {
+            self.pacing.messages = 0;
+            self.pacing.lengths.clear();
         }
         Ok(())
     }
@@ -155,22 +184,32 @@ impl Output {
 
     /// False if `gives_up` says so first, which is told how many bytes are unread.
     fn wait_until_read(&mut self, mut gives_up: impl FnMut(u64) -> bool) -> Result<bool> {
-        while self.may_be_unread {
-            // A pipe of one page has room only when it is empty, so this sleeps until just then.
-            let events = self.poll(PollFlags::OUT, LOOK_RARELY);
-            let unread = self.unread();
-            if unread == 0 {
-                self.may_be_unread = false;
-            } else if events.contains(PollFlags::ERR) {
-                return Err(reader_gone());
-            } else if gives_up(unread) {
-                return Ok(false);
-            } else if events.contains(PollFlags::OUT) {
-                self.shrink_pipe();
-                std::thread::sleep(LOOK_AGAIN);
+        loop {
+            match self.look(LOOK_RARELY)? {
+                0 => return Ok(true),
+                unread if gives_up(unread) => return Ok(false),
+                _ => {}
             }
         }
-        Ok(true)
+    }
+
+    /// Waits up to `timeout` for the pipe to empty, and says how many bytes it still holds.
+    fn look(&mut self, timeout: Duration) -> Result<u64> {
+        if !self.may_be_unread {
+            return Ok(0);
+        }
+        // A pipe of one page has room only when it is empty, so this sleeps until just then.
+        let events = self.poll(PollFlags::OUT, timeout);
+        let unread = self.unread();
+        if unread == 0 {
+            self.may_be_unread = false;
+        } else if events.contains(PollFlags::ERR) {
+            return Err(reader_gone());
+        } else if events.contains(PollFlags::OUT) {
+            self.shrink_pipe();
+            std::thread::sleep(LOOK_AGAIN);
+        }
+        Ok(unread)
     }
 
     /// Makes a pipe one page long. The kernel refuses while it holds more.
@@ -187,7 +226,19 @@ impl Output {
         }
     }
 
+    fn write_buffer(&mut self, len: usize) -> Result<()> {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let written = self.write(&buffer[..len]);
+        buffer.drain(..len);
+        self.buffer = buffer;
+        written
+    }
+
     fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        // Only while messages go singly is a small pipe of any use.
+        if self.pacing.messages == 0 && self.pacing.lengths.is_empty() {
+            self.restore_pipe();
+        }
         let mut stall = Stall::default();
         while !bytes.is_empty() {
             match rustix::io::write(&self.stdout, bytes) {

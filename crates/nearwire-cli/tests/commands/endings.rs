@@ -242,6 +242,20 @@ fn recv_waits_for_the_senders_that_it_expects_and_fails_if_one_did() {
 }
 
 #[test]
+fn a_reader_that_starts_late_holds_up_no_sender() {
+    let machine = Machine::new();
+    let address = machine.address("shm");
+    let recv = machine.nearwire(&format!("recv '{address}?senders=1'"));
+    // More than a pipe of one page holds, and less than one of the usual size.
+    let mut tx = patient(&address);
+    tx.send_batch(&[[b'x'; 9]; 3000]).unwrap();
+    tx.drain_timeout(PATIENCE).unwrap();
+    recv.until_printed(30_000);
+    tx.close().unwrap();
+    assert_eq!(printed(recv.finish()).len(), 30_000);
+}
+
+#[test]
 fn recv_fails_if_its_count_leaves_behind_what_a_closed_sender_sent() {
     for scheme in ["shm", "unix", "seqpacket"] {
         let machine = Machine::new();
