@@ -77,6 +77,16 @@ impl Daemon {
         Output { status, stdout, stderr }
     }
 
+    /// Waits until it has not run for 20 ms.
+    fn until_asleep(&self) {
+        until("it to sleep", || {
+            let before = proc_file(self.pid(), "schedstat");
+            std::thread::sleep(Duration::from_millis(20));
+            let is_asleep = proc_file(self.pid(), "stat").contains(") S ");
+            (is_asleep && proc_file(self.pid(), "schedstat") == before).then_some(())
+        });
+    }
+
     /// Waits until its output holds at least `len` bytes, and reads none.
     fn until_printed(&self, len: u64) {
         let pipe = self.0.stdout.as_ref().unwrap();
@@ -131,10 +141,12 @@ fn send_that_is_stopped_on_a_full_channel_looks_failed() {
         let mut rx = Receiver::open(machine.address(scheme)).unwrap();
         let send = machine.nearwire(&format!("send '{}' < <(yes $(seq 300))", rx.address()));
         rx.recv_timeout(PATIENCE).unwrap();
+        // A blocked send wakes now and then, but reads no more input.
         until("it to block", || {
-            let before = proc_file(send.pid(), "io");
+            let read = || proc_file(send.pid(), "io").lines().next().map(str::to_owned);
+            let before = read();
             std::thread::sleep(Duration::from_millis(50));
-            (proc_file(send.pid(), "io") == before).then_some(())
+            (read() == before).then_some(())
         });
         send.signal(Signal::TERM);
         assert_eq!(story(&mut rx).1, ErrorKind::PeerLost, "{scheme}");
@@ -411,6 +423,7 @@ fn recv_gets_past_a_damaged_record_and_ends_at_a_truncated_file() {
     assert_eq!(read_line(&mut recv.0), "four\n");
     let sender = Sender::open(format!("file://{}", path.display()));
     sender.unwrap().drain_timeout(PATIENCE).unwrap();
+    recv.until_asleep();
     std::fs::File::create(&path).unwrap();
     let output = recv.finish();
     assert_fails(&output, 1, "truncated");
