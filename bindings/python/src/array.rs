@@ -4,16 +4,11 @@ use nearwire::ErrorKind;
 use nearwire::array::Layout;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use crate::buffer::{SHORT, with_bytes};
 use crate::error::{OrRaise, complain};
+use crate::helpers;
 use crate::loan::Loan;
-
-pub fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
-    static HELPERS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    Ok(HELPERS.get_or_try_init(py, || py.import("nearwire._arrays").map(Bound::unbind))?.bind(py))
-}
 
 /// A [`Layout`] that borrows nothing.
 pub struct Form {
@@ -31,7 +26,7 @@ impl Form {
 
     pub fn view<'py>(&self, buffer: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let arguments = (buffer, self.offset, &self.dtype, self.item_size, &self.shape);
-        helpers(buffer.py())?.call_method1(pyo3::intern!(buffer.py(), "view"), arguments)
+        helpers::arrays(buffer.py())?.call_method1(pyo3::intern!(buffer.py(), "view"), arguments)
     }
 }
 
@@ -64,7 +59,8 @@ pub fn lend(
     lend: impl FnOnce(usize) -> PyResult<nearwire::Loan>,
 ) -> PyResult<Loan> {
     let py = shape.py();
-    let described = helpers(py)?.call_method1(pyo3::intern!(py, "describe"), (shape, dtype))?;
+    let described =
+        helpers::arrays(py)?.call_method1(pyo3::intern!(py, "describe"), (shape, dtype))?;
     lend_described(&described, lend).map(|(loan, form)| Loan::new(loan, Some(form)))
 }
 
@@ -75,7 +71,7 @@ pub fn copy(
 ) -> PyResult<Loan> {
     let py = array.py();
     let (array, is_flat, described): (Bound<'_, PyAny>, bool, Bound<'_, PyAny>) =
-        helpers(py)?.call_method1(pyo3::intern!(py, "examine"), (array,))?.extract()?;
+        helpers::arrays(py)?.call_method1(pyo3::intern!(py, "examine"), (array,))?.extract()?;
     let (mut loan, form) = lend_described(&described, lend)?;
     if !is_flat {
         let loan = Loan::new(loan, Some(form));

@@ -24,6 +24,10 @@ impl Drop for Borrowed<'_> {
 }
 
 /// Shows `read` the bytes of any buffer, in C order. One with gaps is copied first.
+///
+/// Python cannot lock a buffer's contents, so a program that races with its own send can change
+/// them, as it can under `socket.send`. That must only tear the message: whatever decides anything
+/// by the bytes works on a [`snapshot`].
 #[inline(always)]
 pub fn with_bytes<T>(
     object: &Bound<'_, PyAny>,
@@ -40,6 +44,7 @@ fn with_buffer<T>(
     object: &Bound<'_, PyAny>,
     read: impl FnOnce(&[u8]) -> PyResult<T>,
 ) -> PyResult<T> {
+    crate::threads::allow_exit();
     let mut view = MaybeUninit::<ffi::Py_buffer>::uninit();
     // SAFETY: the call fills `view` unless it fails, and `view` does not move afterwards.
     let view = unsafe {
@@ -66,8 +71,7 @@ fn with_buffer<T>(
             return read(std::slice::from_raw_parts(view.0.buf.cast(), len));
         }
     }
-    let mut copy = Vec::<u8>::new();
-    copy.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(()))?;
+    let mut copy = with_room(len)?;
     // SAFETY: `copy` has room for `len` bytes, and the call writes them all unless it fails.
     unsafe {
         if ffi::PyBuffer_ToContiguous(copy.as_mut_ptr().cast(), view.0, view.0.len, order) != 0 {
@@ -76,6 +80,19 @@ fn with_buffer<T>(
         copy.set_len(len);
     }
     read(&copy)
+}
+
+fn with_room(len: usize) -> PyResult<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(()))?;
+    Ok(bytes)
+}
+
+/// A copy of `bytes` that no other thread can change.
+pub fn snapshot(bytes: &[u8]) -> PyResult<Vec<u8>> {
+    let mut copy = with_room(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
 }
 
 /// Answers a request for a buffer with `bytes`.

@@ -3,16 +3,23 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
+use nearwire::Address;
 use nearwire::embed::Calls;
 use pyo3::prelude::*;
 
 use crate::array::{self, lends};
 use crate::buffer::with_bytes;
 use crate::end::end;
-use crate::handle::seconds;
+use crate::handle::{AT_ONCE, End, seconds};
 use crate::loan::{Loan, offer};
 use crate::message::Message;
 use crate::sinks::Alarm;
+
+impl End for nearwire::Client {
+    fn address(&self) -> &Address {
+        self.address()
+    }
+}
 
 end! {
     /// Calls a `Server`: directly, through a broker, or on NATS. Threads that share one take turns.
@@ -103,7 +110,7 @@ impl Client {
 
     /// A call for which `wait` returns at once, or `None`.
     fn try_wait_any(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        Ok(self.0.attempt(py, Calls::answered, |_, _| ())?.flatten())
+        Ok(self.0.attempt(py, AT_ONCE, |client, _| client.answered(), |_, _| ())?.flatten())
     }
 
     /// Ends a call and discards its reply. The server is not told.

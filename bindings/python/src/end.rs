@@ -1,27 +1,21 @@
 //! What the class of every end has.
 
-/// Declares the class `$end` around the library's type of that name. `$open` makes one of an
-/// address, and `$counts` gives what [`End::counts`](crate::handle::End::counts) does.
+/// Declares the class `$end` around the library's type of that name, which must be an
+/// [`End`](crate::handle::End). `$open` makes one of an address.
 macro_rules! end {
-    ($(#[$doc:meta])* $end:ident, $open:path $(, $counts:expr)?) => {
+    ($(#[$doc:meta])* $end:ident, $open:path) => {
         $(#[$doc])*
         #[pyclass(frozen, weakref, module = "nearwire")]
-        pub struct $end(pub $crate::handle::Handle<nearwire::$end>);
+        pub struct $end(pub $crate::handle::OwnedHandle<nearwire::$end>);
 
-        impl $crate::handle::End for nearwire::$end {
-            fn address(&self) -> &nearwire::Address {
-                nearwire::$end::address(self)
+        impl $end {
+            pub fn new(end: nearwire::$end, link: $crate::link::Link) -> Self {
+                Self($crate::handle::OwnedHandle::new(end, link))
             }
 
-            $(fn counts(&self) -> [u64; 2] {
-                let counts: fn(&Self) -> [u64; 2] = $counts;
-                counts(self)
-            })?
-        }
-
-        impl From<nearwire::$end> for $end {
-            fn from(end: nearwire::$end) -> Self {
-                Self($crate::handle::Handle::new(end))
+            fn named(end: nearwire::$end) -> Self {
+                let link = $crate::handle::End::link(&end);
+                Self::new(end, link)
             }
         }
 
@@ -29,7 +23,7 @@ macro_rules! end {
         impl $end {
             #[new]
             pub fn open(py: Python<'_>, address: &str) -> PyResult<Self> {
-                $crate::handle::blocking(py, || $open(address).map(Self::from))
+                $crate::signals::blocking(py, || $open(address)).map(Self::named)
             }
 
             #[classmethod]
@@ -38,7 +32,7 @@ macro_rules! end {
                 address: &str,
                 waited: f64,
             ) -> PyResult<Option<Self>> {
-                Ok($crate::open::attempt(class.py(), address, waited, $open)?.map(Self::from))
+                Ok($crate::open::attempt(class.py(), address, waited, $open)?.map(Self::named))
             }
 
             /// The address that this end was opened with. For port 0, it has the real port.
@@ -53,17 +47,14 @@ macro_rules! end {
                 self.0.is_closed()
             }
 
-            /// Closes this end. A call that is blocked in it raises `Closed`.
+            /// Closes this end, and raises if that loses a message. A call that is blocked in it
+            /// raises `Closed`.
             fn close(&self, py: Python<'_>) -> PyResult<()> {
-                self.0.close(py, true)
-            }
-
-            fn _close_now(&self, py: Python<'_>) -> PyResult<()> {
-                self.0.close(py, false)
+                self.0.close(py, $crate::handle::Ending::of($crate::outcome::Outcome::Done))
             }
 
             fn _take_over(&self, py: Python<'_>) -> PyResult<Self> {
-                self.0.detach(py).map(Self::from)
+                Ok(Self::new(self.0.detach(py)?, self.0.link.clone()))
             }
 
             fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -77,8 +68,11 @@ macro_rules! end {
                 error: &Bound<'_, PyAny>,
                 _traceback: &Bound<'_, PyAny>,
             ) -> PyResult<()> {
-                let is_ctrl_c = error.is_instance_of::<pyo3::exceptions::PyKeyboardInterrupt>();
-                self.0.close(error.py(), !is_ctrl_c)
+                let settled = match self.0.needs_settling {
+                    true => $crate::unsettled::leave_block(self.0.number, error),
+                    false => Ok(()),
+                };
+                self.0.close_block(error).and(settled)
             }
 
             fn __reduce__(&self) -> PyResult<()> {

@@ -5,8 +5,10 @@ use std::fmt::Display;
 use nearwire::{Error, ErrorKind};
 use pyo3::prelude::*;
 
+use crate::helpers;
+
 fn make<'py>(py: Python<'py>, kind: ErrorKind, text: String) -> PyResult<Bound<'py, PyAny>> {
-    let errors = py.import("nearwire._errors")?;
+    let errors = helpers::errors(py)?;
     errors.getattr(format!("{kind:?}")).or_else(|_| errors.getattr("Error"))?.call1((text,))
 }
 
@@ -14,6 +16,7 @@ pub fn raise(py: Python<'_>, error: Error) -> PyErr {
     let made = make(py, error.kind(), error.to_string()).and_then(|exception| {
         exception.setattr("errno", nearwire::embed::errno(&error))?;
         error.reason().map(|reason| exception.setattr("reason", reason)).transpose()?;
+        error.missed().map(|missed| exception.setattr("missed", missed)).transpose()?;
         Ok(exception)
     });
     made.map_or_else(|failure| failure, PyErr::from_value)
@@ -35,7 +38,8 @@ impl<T> OrRaise<T> for nearwire::Result<T> {
     }
 }
 
-/// Whether a call only ran out of time.
-pub fn is_wait(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Full | ErrorKind::TimedOut)
+/// Whether `error` is the `Closed` that ends an iteration.
+pub fn is_close(py: Python<'_>, error: &PyErr) -> bool {
+    let closed = helpers::errors(py).and_then(|errors| errors.getattr("Closed"));
+    closed.is_ok_and(|closed| error.is_instance(py, &closed))
 }

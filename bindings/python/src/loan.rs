@@ -11,8 +11,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::array::{self, Form};
+use crate::array::Form;
 use crate::buffer::export;
+use crate::{helpers, threads};
 
 struct Lent {
     loan: nearwire::Loan,
@@ -106,7 +107,7 @@ impl Loan {
         let view = self.view(py)?;
         match &self.form {
             Some(form) => form.view(&view),
-            None => array::helpers(py)?.call_method1("view_bytes", (view,)),
+            None => helpers::arrays(py)?.call_method1("view_bytes", (view,)),
         }
     }
 
@@ -126,6 +127,7 @@ impl Loan {
     }
 
     fn __setitem__(&self, index: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<()> {
+        threads::allow_exit();
         PyMemoryView::from(self.view(index.py())?.as_any())?.set_item(index, value)
     }
 

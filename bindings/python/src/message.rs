@@ -1,104 +1,92 @@
-//! What was received: read-only buffers that keep their memory alive.
+//! A received message, which from a file queue is a job that stays there until it is done.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
-use std::ptr::NonNull;
 
-use nearwire::embed;
 use parking_lot::Mutex;
-use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView, PySlice};
 
-use crate::array::{self, lends};
-use crate::buffer::{export, with_bytes};
 use crate::error::OrRaise;
-use crate::handle::blocking;
-use crate::loan::Loan;
-
-/// Makes a class act as the bytes of its field `received`.
-macro_rules! acts_as_bytes {
-    ($class:ident) => {
-        #[pymethods]
-        impl $class {
-            /// The read-only array that was sent with `send_array` or `loan_array`. It is no copy.
-            #[getter]
-            pub fn array<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-                array::view(this, &this.get().received)
-            }
-
-            fn __len__(&self) -> usize {
-                self.received.len()
-            }
-
-            fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-                copy(py, &self.received)
-            }
-
-            fn __getitem__<'py>(
-                this: &Bound<'py, Self>,
-                index: &Bound<'py, PyAny>,
-            ) -> PyResult<Bound<'py, PyAny>> {
-                let item = PyMemoryView::from(this)?.get_item(index)?;
-                if index.is_instance_of::<PySlice>() {
-                    item.call_method0("tobytes")
-                } else {
-                    Ok(item)
-                }
-            }
-
-            fn __contains__(&self, part: &Bound<'_, PyAny>) -> PyResult<bool> {
-                copy(part.py(), &self.received)?.contains(part)
-            }
-
-            fn __eq__(&self, other: &Bound<'_, PyAny>) -> bool {
-                with_bytes(other, |other| Ok(self.received[..] == *other)).unwrap_or(false)
-            }
-
-            fn __repr__(&self) -> String {
-                let len = self.received.len();
-                let start = self.received[..len.min(32)].escape_ascii();
-                let more = if len > 32 { "..." } else { "" };
-                format!("<nearwire.{} of {len} bytes: b'{start}'{more}>", stringify!($class))
-            }
-
-            unsafe fn __getbuffer__(
-                this: Bound<'_, Self>,
-                view: *mut ffi::Py_buffer,
-                flags: c_int,
-            ) -> PyResult<()> {
-                // SAFETY: the field is neither changed nor dropped before the object is.
-                unsafe {
-                    export(&this, NonNull::from(&this.get().received[..]), false, view, flags)
-                }
-            }
-        }
-    };
-}
-
-/// Unlike `PyBytes::new`, it does not panic for lack of memory.
-fn copy<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
-    // SAFETY: the call reads `bytes`, and gives a new `bytes` object or null.
-    unsafe {
-        let copy = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as _);
-        Ok(Bound::from_owned_ptr_or_err(py, copy)?.cast_into_unchecked())
-    }
-}
+use crate::exit;
+use crate::handle::{End, Handle};
+use crate::outcome::{Outcome, Release};
+use crate::rebinding;
+use crate::received::acts_as_bytes;
+use crate::unsettled::Unsettled;
 
 /// A received message: a read-only buffer. A large one from shm:// is the shared memory itself.
+///
+/// `with message:` calls `ack` at the end of the block, or `nack` if an exception leaves it.
 #[pyclass(frozen, module = "nearwire")]
 pub struct Message {
-    received: nearwire::Message,
+    received: ManuallyDrop<nearwire::Message>,
     fds: Option<Box<Mutex<Vec<OwnedFd>>>>,
+    unsettled: Unsettled,
 }
 
 impl From<nearwire::Message> for Message {
     #[inline]
     fn from(mut received: nearwire::Message) -> Self {
         let fds = Some(received.take_fds()).filter(|fds| !fds.is_empty());
-        Self { fds: fds.map(|fds| Box::new(fds.into())), received }
+        Self {
+            received: ManuallyDrop::new(received),
+            fds: fds.map(|fds| Box::new(fds.into())),
+            unsettled: Unsettled::default(),
+        }
+    }
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn taken<E: End>(received: nearwire::Message, source: &Handle<E>) -> Self {
+        let mut message = Self::from(received);
+        if source.needs_settling {
+            message.unsettled = Unsettled::new(source.number);
+        }
+        message
+    }
+
+    pub fn settle(&self, outcome: Outcome) -> nearwire::Result<()> {
+        self.unsettled.settle();
+        settle(&self.received, outcome)
+    }
+
+    /// Releases the GIL for a job, whose queue may have to write to its disk.
+    fn settle_detached(&self, py: Python<'_>, outcome: Outcome) -> nearwire::Result<()> {
+        if self.received.awaits_ack() { py.detach(|| self.settle(outcome)) } else { Ok(()) }
+    }
+}
+
+fn settle(job: &nearwire::Message, outcome: Outcome) -> nearwire::Result<()> {
+    match outcome {
+        Outcome::Done => job.ack(),
+        Outcome::Failed => job.nack(),
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let received = unsafe { ManuallyDrop::take(&mut self.received) };
+        if self.unsettled.settle() {
+            drop_job(received);
+        }
+    }
+}
+
+/// Settles a job by why it lost its last reference. One that cannot be settled stays in its queue.
+#[inline(never)]
+fn drop_job(job: nearwire::Message) {
+    let why = |py: Python<'_>| match rebinding::is_under_way(py) {
+        true => Release::Ended(Outcome::Done),
+        false => Release::now(py),
+    };
+    match Python::try_attach(why).unwrap_or(Release::Exit) {
+        Release::Ended(outcome) => drop(settle(&job, outcome)),
+        Release::Caught => drop(settle(&job, Outcome::Failed)),
+        Release::Exit => exit::defer_job(move |outcome| drop(settle(&job, outcome))),
     }
 }
 
@@ -118,6 +106,23 @@ impl Message {
         self.received.missed()
     }
 
+    /// How often a job from file:// has been delivered, counting this time. Elsewhere it is 1.
+    #[getter]
+    fn deliveries(&self) -> u32 {
+        self.received.deliveries()
+    }
+
+    /// Says that a job from file:// is done, so that it leaves its queue now. Its bytes stay
+    /// readable. Only the first `ack` or `nack` counts, and on other schemes neither does anything.
+    fn ack(&self, py: Python<'_>) -> PyResult<()> {
+        self.settle_detached(py, Outcome::Done).or_raise(py)
+    }
+
+    /// Says that a job from file:// has failed, so that it stays and is delivered again.
+    fn nack(&self, py: Python<'_>) -> PyResult<()> {
+        self.settle_detached(py, Outcome::Failed).or_raise(py)
+    }
+
     /// Takes the descriptors that came with the message, for the caller to close.
     fn take_fds(&self) -> Vec<RawFd> {
         self.fds
@@ -126,72 +131,28 @@ impl Message {
             .map(IntoRawFd::into_raw_fd)
             .collect()
     }
-}
 
-/// A call that waits for its answer: a read-only buffer.
-///
-/// The call fails with `Unanswered` if the request is dropped, or leaves its `with`, without one.
-#[pyclass(frozen, module = "nearwire")]
-pub struct Request {
-    received: ManuallyDrop<nearwire::Request>,
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let mut request = Some(unsafe { ManuallyDrop::take(&mut self.received) });
-        if let Some(remote) = request.as_ref().filter(|request| embed::may_wait(request)) {
-            embed::without_waiting(|| remote.dismiss());
-            Python::try_attach(|py| py.detach(|| request = None));
-        }
-    }
-}
-
-impl From<nearwire::Request> for Request {
-    fn from(received: nearwire::Request) -> Self {
-        Self { received: ManuallyDrop::new(received) }
-    }
-}
-
-acts_as_bytes!(Request);
-lends!(Request);
-
-impl Request {
-    fn lend(&self, py: Python<'_>, size: usize) -> PyResult<nearwire::Loan> {
-        py.detach(|| self.received.loan(size)).or_raise(py)
-    }
-}
-
-#[pymethods]
-impl Request {
-    /// Answers the call with any buffer.
-    fn reply(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<()> {
-        with_bytes(data, |bytes| blocking(py, || self.received.reply(bytes)))
-    }
-
-    /// Answers the call with a loan.
-    fn reply_loan(&self, py: Python<'_>, loan: &Loan) -> PyResult<()> {
-        loan.spend(|loan| {
-            blocking(py, || loan.take().map_or(Ok(()), |loan| self.received.reply_loan(loan)))
-        })
-    }
-
-    /// Answers the call with a copy of an array.
-    fn reply_array(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.reply_loan(py, &array::copy(array, |size| self.lend(py, size))?)
-    }
-
-    /// Fails the call with `Rejected` and the first 4 KiB of `reason`.
-    fn reject(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
-        blocking(py, || self.received.reject(reason))
+    /// Settles a job on the program's behalf. One that cannot be settled stays in its queue.
+    fn _settle(&self, py: Python<'_>, has_failed: bool) {
+        let _ = self.settle_detached(py, Outcome::failed_if(has_failed));
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) {
-        py.detach(|| embed::without_waiting(|| self.received.dismiss()));
+    #[pyo3(signature = (_kind, error, _traceback, /))]
+    fn __exit__(
+        &self,
+        _kind: &Bound<'_, PyAny>,
+        error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        if !self.received.awaits_ack() {
+            return Ok(());
+        }
+        let outcome = Outcome::of_job(error);
+        let settled = self.settle_detached(error.py(), outcome);
+        if outcome == Outcome::Done { settled.or_raise(error.py()) } else { Ok(()) }
     }
 }

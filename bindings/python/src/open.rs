@@ -1,7 +1,7 @@
 //! The ways to get ends other than by their classes.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nearwire::{Address, ErrorKind, embed};
@@ -12,14 +12,24 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
 use crate::error::{OrRaise, complain};
-use crate::handle::{blocking, seconds};
+use crate::handle::seconds;
+use crate::link::{Link, Side};
+use crate::signals::blocking;
 use crate::sinks::Sender;
 use crate::sources::{Listener, Receiver};
+use crate::threads;
 
 pub type Pair = (Sender, Receiver);
 
-pub fn pair((tx, rx): (nearwire::Sender, nearwire::Receiver)) -> Pair {
-    (tx.into(), rx.into())
+type LibraryPair = (nearwire::Sender, nearwire::Receiver);
+
+pub fn pair((tx, rx): LibraryPair, link: Link) -> Pair {
+    (Sender::new(tx, link.clone()), Receiver::new(rx, link))
+}
+
+fn connected(ends: LibraryPair) -> Pair {
+    let link = Link::named(ends.0.address(), Side::Visitor);
+    pair(ends, link)
 }
 
 /// One attempt to open an end, for `nearwire.aio`.
@@ -37,8 +47,12 @@ pub fn duplicate(fd: RawFd) -> PyResult<OwnedFd> {
     if fd < 0 {
         return Err(PyValueError::new_err("a descriptor cannot be negative"));
     }
-    // SAFETY: the number is used for one system call, which at worst fails.
-    Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?)
+    // SAFETY: the call takes any number, and at worst fails. It gives none of the standard three.
+    match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) } {
+        -1 => Err(std::io::Error::last_os_error().into()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
+    }
 }
 
 /// Becomes the owner of a name that others `connect` to.
@@ -50,19 +64,19 @@ pub fn listen(py: Python<'_>, address: &str) -> PyResult<Listener> {
 /// Connects both ways to a name on which someone listens, or will within 5 s.
 #[pyfunction]
 pub fn connect(py: Python<'_>, address: &str) -> PyResult<Pair> {
-    blocking(py, || nearwire::connect(address).map(pair))
+    blocking(py, || nearwire::connect(address)).map(connected)
 }
 
 #[pyfunction]
 pub fn _try_connect(py: Python<'_>, address: &str, waited: f64) -> PyResult<Option<Pair>> {
-    Ok(attempt(py, address, waited, nearwire::connect)?.map(pair))
+    Ok(attempt(py, address, waited, nearwire::connect)?.map(connected))
 }
 
 /// Makes both ends of a one-way channel without a name.
 #[pyfunction]
 #[pyo3(signature = (scheme="shm"))]
 pub fn channel(py: Python<'_>, scheme: &str) -> PyResult<Pair> {
-    blocking(py, || nearwire::channel(scheme).map(pair))
+    blocking(py, || nearwire::channel(scheme)).map(|ends| pair(ends, Link::pair()))
 }
 
 /// Starts a program with a two-way connection to it, and gives its `subprocess.Popen` and the
@@ -74,6 +88,7 @@ pub fn spawn<'py>(
     scheme: &str,
     options: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<(Bound<'py, PyAny>, Sender, Receiver)> {
+    threads::allow_exit();
     let py = args.py();
     let options = options.map_or_else(|| Ok(PyDict::new(py)), PyDictMethods::copy)?;
     let given = |name| Ok::<_, PyErr>(options.get_item(name)?.filter(|value| !value.is_none()));
@@ -88,13 +103,14 @@ pub fn spawn<'py>(
         py.import("subprocess")?.call_method("Popen", (args,), Some(&options))
     });
     let (child, tx, rx) = started.or_raise(py)??;
-    Ok((child, tx.into(), rx.into()))
+    let (tx, rx) = pair((tx, rx), Link::default());
+    Ok((child, tx, rx))
 }
 
 /// In a program started by `spawn`, gives the connection to its parent. It works once.
 #[pyfunction]
 pub fn parent(py: Python<'_>) -> PyResult<Pair> {
-    blocking(py, || nearwire::parent().map(pair))
+    blocking(py, nearwire::parent).map(|ends| pair(ends, Link::default()))
 }
 
 enum Travelling {
@@ -123,10 +139,10 @@ impl Token {
         let token = self.0.lock().take();
         match token.ok_or_else(|| complain(py, ErrorKind::Closed, "this token is closed"))? {
             Travelling::Sender(token) => {
-                Sender::from(blocking(py, || token.open())?).into_bound_py_any(py)
+                Sender::new(blocking(py, || token.open())?, Link::default()).into_bound_py_any(py)
             }
             Travelling::Receiver(token) => {
-                Receiver::from(blocking(py, || token.open())?).into_bound_py_any(py)
+                Receiver::new(blocking(py, || token.open())?, Link::default()).into_bound_py_any(py)
             }
         }
     }

@@ -3,17 +3,20 @@
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
-use nearwire::embed::{self, Sink};
+use nearwire::Address;
+use nearwire::embed::{self, Sink, is_wait, without_waiting};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::array::{self, lends};
-use crate::buffer::{SHORT, with_bytes};
+use crate::buffer::{SHORT, snapshot, with_bytes};
 use crate::end::end;
-use crate::error::{OrRaise, is_wait, raise};
-use crate::handle::{AT_ONCE, End, Handle, seconds};
+use crate::error::{OrRaise, raise};
+use crate::handle::{AT_ONCE, End, Ending, Handle, seconds};
+use crate::link::{Link, Side};
 use crate::loan::{Loan, offer};
 use crate::open::{Token, duplicate};
+use crate::outcome::Outcome;
 
 /// A descriptor for `nearwire.aio`, which turns readable when a call is worth repeating.
 #[pyclass(frozen, name = "_Alarm", module = "nearwire._native")]
@@ -44,9 +47,55 @@ trait Sends: End + Sink {
 
 impl Sends for nearwire::Publisher {}
 
+impl End for nearwire::Publisher {
+    const IS_SINK: bool = true;
+
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn close(self) -> nearwire::Result<()> {
+        self.close()
+    }
+
+    fn abort(self) {
+        self.abort();
+    }
+}
+
 impl Sends for nearwire::Sender {
     fn check_whole(&mut self, timeout: Option<Duration>) -> nearwire::Result<()> {
         if timeout.is_none() { self.flush_within(AT_ONCE) } else { Ok(()) }
+    }
+}
+
+impl End for nearwire::Sender {
+    const IS_SINK: bool = true;
+
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn link(&self) -> Link {
+        Link::named(self.address(), Side::Visitor)
+    }
+
+    fn counts(&self) -> [u64; 2] {
+        [self.max_message() as u64, 0]
+    }
+
+    fn close(self) -> nearwire::Result<()> {
+        self.close()
+    }
+
+    /// It must not go on waiting for the room that the stopped call did not get.
+    fn close_after_stop(self) -> nearwire::Result<()> {
+        without_waiting(|| drop(self));
+        Ok(())
+    }
+
+    fn abort(self) {
+        self.abort();
     }
 }
 
@@ -58,12 +107,15 @@ fn send<E: Sends>(
     timeout: Option<Duration>,
 ) -> PyResult<()> {
     if handle.is_memory() && bytes.len() <= SHORT {
+        handle.mark_used();
         match handle.quickly(|end| end.put(tag, bytes, AT_ONCE)) {
             Some(Ok(())) => return Ok(()),
             Some(Err(error)) if !is_wait(&error) => return Err(raise(py, error)),
             _ => {}
         }
     }
+    let copy = embed::reads_twice(&handle.address).then(|| snapshot(bytes)).transpose()?;
+    let bytes = copy.as_deref().unwrap_or(bytes);
     handle.wait(py, timeout, |end, timeout| {
         end.put(tag, bytes, timeout).and_then(|()| end.check_whole(timeout))
     })
@@ -87,7 +139,8 @@ macro_rules! sink {
                 with_bytes(data, |bytes| send(data.py(), &self.0, (tag, bytes), seconds(timeout)?))
             }
 
-            /// Sends a loan. After an exception it can be sent again.
+            /// Sends a loan. After an exception it can be sent again, unless a signal came when a
+            /// byte stream had taken a part: then it counts as sent, and the next call finishes it.
             #[pyo3(signature = (loan, *, tag=0, timeout=None))]
             fn send_loan(
                 &self,
@@ -132,6 +185,20 @@ macro_rules! sink {
                 self.0.wait(py, seconds(timeout)?, Sink::flush_within)
             }
 
+            /// Leaves as an end that failed: the other side gets all that was sent, and then
+            /// `PeerLost`. A later `close` does nothing.
+            fn abort(&self, py: Python<'_>) -> PyResult<()> {
+                self.0.close(py, Ending::of(Outcome::Failed))
+            }
+
+            /// Closes or aborts without a wait, for an event loop that has done the waiting.
+            fn _leave_now(&self, py: Python<'_>, has_failed: bool) -> PyResult<()> {
+                self.0.close(
+                    py,
+                    Ending { outcome: Outcome::failed_if(has_failed), patience: AT_ONCE },
+                )
+            }
+
             fn _set_alarm(&self, py: Python<'_>, alarm: &Alarm) -> PyResult<()> {
                 self.0.wait(py, None, |end, _| end.set_alarm(&mut alarm.alarm.lock()))
             }
@@ -141,7 +208,7 @@ macro_rules! sink {
 
 end! {
     /// The sending end of a channel. It waits up to 5 s for a `Receiver` to own the name.
-    Sender, nearwire::Sender::open, |tx| [tx.max_message() as u64, 0]
+    Sender, nearwire::Sender::open
 }
 sink!(Sender);
 
@@ -176,6 +243,7 @@ impl Sender {
     /// Turns this end into a token that can cross a fork.
     fn into_token(&self, py: Python<'_>) -> PyResult<Token> {
         let tx = self.0.detach(py)?;
+        self.0.link.split();
         py.detach(|| tx.into_token()).map(Token::sender).or_raise(py)
     }
 }

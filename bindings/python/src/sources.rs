@@ -3,14 +3,19 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use nearwire::embed::Source;
+use nearwire::{Address, Scheme};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::array;
 use crate::end::end;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, is_close};
 use crate::handle::{AT_ONCE, End, Handle, seconds};
-use crate::message::{Message, Request};
+use crate::link::{Link, Side};
+use crate::loops::{Loop, Looped};
+use crate::message::Message;
 use crate::open::{Pair, Token, pair};
+use crate::request::Request;
+use crate::{helpers, unsettled};
 
 #[inline(never)]
 fn take_slowly<E: End + Source>(
@@ -18,23 +23,23 @@ fn take_slowly<E: End + Source>(
     handle: &Handle<E>,
     timeout: Option<f64>,
 ) -> PyResult<E::Item> {
-    handle.wait_or_undo(py, seconds(timeout)?, E::take, E::put_back)
+    match handle.needs_settling {
+        true => unsettled::take(py, handle, seconds(timeout)?),
+        false => handle.wait_or_undo(py, seconds(timeout)?, E::take, E::put_back),
+    }
 }
 
 fn try_take<E: End + Source>(py: Python<'_>, handle: &Handle<E>) -> PyResult<Option<E::Item>> {
     match handle.quickly(E::take_ready).flatten() {
-        None => handle.attempt(py, |end| end.take(AT_ONCE), E::put_back),
+        None => handle.attempt(py, AT_ONCE, E::take, E::put_back),
         taken => Ok(taken),
     }
 }
 
-fn is_close(py: Python<'_>, error: &PyErr) -> bool {
-    let closed = py.import("nearwire._errors").and_then(|errors| errors.getattr("Closed"));
-    closed.is_ok_and(|closed| error.is_instance(py, &closed))
-}
-
+/// Gives a class its calls that take an `$item`, which `$wrap` makes of the library's and the
+/// handle. If its items need settling, `$looped` is its kind of [`Loop`].
 macro_rules! source {
-    ($end:ident, $take:ident, $try_take:ident, $item:ty, $wrap:expr) => {
+    ($end:ident, $take:ident, $try_take:ident, $item:ty, $wrap:expr $(, $looped:path)?) => {
         #[pymethods]
         impl $end {
             /// Waits for the next one. After `timeout` seconds it raises `TimedOut`.
@@ -43,14 +48,14 @@ macro_rules! source {
             fn $take(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<$item> {
                 // What shared memory already has needs no release of the GIL.
                 match self.0.quickly(Source::take_ready) {
-                    Some(Some(taken)) => Ok($wrap(taken)),
-                    _ => take_slowly(py, &self.0, timeout).map($wrap),
+                    Some(Some(taken)) => Ok($wrap(taken, &*self.0)),
+                    _ => take_slowly(py, &self.0, timeout).map(|taken| $wrap(taken, &*self.0)),
                 }
             }
 
             /// Takes the next one if it is there, and otherwise gives `None`.
             fn $try_take(&self, py: Python<'_>) -> PyResult<Option<$item>> {
-                Ok(try_take(py, &self.0)?.map($wrap))
+                Ok(try_take(py, &self.0)?.map(|taken| $wrap(taken, &*self.0)))
             }
 
             /// A descriptor for `select` or an event loop. It is readable until the `try_` call
@@ -59,11 +64,22 @@ macro_rules! source {
                 self.0.descriptor(py, |end| Source::descriptor(end).map(|fd| fd.as_raw_fd()))
             }
 
-            fn __iter__(this: Py<Self>) -> Py<Self> {
-                this
+            /// The number that its unsettled jobs or requests have, or 0 if it gives neither.
+            #[getter]
+            fn _source(&self) -> u64 {
+                if self.0.needs_settling { self.0.number } else { 0 }
             }
 
-            fn __next__(&self, py: Python<'_>) -> PyResult<Option<$item>> {
+            fn __iter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+                $(if this.get().0.needs_settling {
+                    let py = this.py();
+                    return Loop::new($looped(this.unbind())).into_bound_py_any(py);
+                })?
+                Ok(this.into_any())
+            }
+
+            #[inline(always)]
+            pub fn __next__(&self, py: Python<'_>) -> PyResult<Option<$item>> {
                 match self.$take(py, None) {
                     Err(error) if is_close(py, &error) => Ok(None),
                     taken => taken.map(Some),
@@ -86,18 +102,40 @@ macro_rules! receives_arrays {
                 timeout: Option<f64>,
             ) -> PyResult<Bound<'py, PyAny>> {
                 // A missing NumPy must not cost a message.
-                array::helpers(py)?;
+                helpers::arrays(py)?;
                 Message::array(&Bound::new(py, self.recv(py, timeout)?)?)
             }
         }
     };
 }
 
+impl End for nearwire::Receiver {
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn link(&self) -> Link {
+        Link::named(self.address(), Side::Owner)
+    }
+
+    fn needs_settling(&self) -> bool {
+        self.address().scheme() == Scheme::File
+    }
+
+    fn counts(&self) -> [u64; 2] {
+        [self.senders() as u64, 0]
+    }
+
+    fn close(self) -> nearwire::Result<()> {
+        self.close()
+    }
+}
+
 end! {
     /// The receiving end of a channel, and the owner of its name. Iteration ends at a clean close.
-    Receiver, nearwire::Receiver::open, |rx| [rx.senders() as u64, 0]
+    Receiver, nearwire::Receiver::open
 }
-source!(Receiver, recv, try_recv, Message, Message::from);
+source!(Receiver, recv, try_recv, Message, Message::taken, Looped::Jobs);
 receives_arrays!(Receiver);
 
 #[pymethods]
@@ -111,15 +149,26 @@ impl Receiver {
     /// Turns this end into a token that can cross a fork. It must not own a name.
     fn into_token(&self, py: Python<'_>) -> PyResult<Token> {
         let rx = self.0.detach(py)?;
+        self.0.link.split();
         py.detach(|| rx.into_token()).map(Token::receiver).or_raise(py)
+    }
+}
+
+impl End for nearwire::Subscriber {
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn counts(&self) -> [u64; 2] {
+        [self.publishers() as u64, self.missed()]
     }
 }
 
 end! {
     /// Receives from every `Publisher` of a topic. Iteration ends when the last has closed.
-    Subscriber, nearwire::Subscriber::open, |end| [end.publishers() as u64, end.missed()]
+    Subscriber, nearwire::Subscriber::open
 }
-source!(Subscriber, recv, try_recv, Message, Message::from);
+source!(Subscriber, recv, try_recv, Message, Message::taken);
 receives_arrays!(Subscriber);
 
 #[pymethods]
@@ -137,11 +186,25 @@ impl Subscriber {
     }
 }
 
+impl End for nearwire::Server {
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn needs_settling(&self) -> bool {
+        true
+    }
+
+    fn counts(&self) -> [u64; 2] {
+        [self.clients() as u64, 0]
+    }
+}
+
 end! {
     /// The owner of a name that `Client`s call, or with a broker's address, one of its workers.
-    Server, nearwire::Server::open, |server| [server.clients() as u64, 0]
+    Server, nearwire::Server::open
 }
-source!(Server, recv, try_recv, Request, Request::from);
+source!(Server, recv, try_recv, Request, Request::taken, Looped::Requests);
 
 #[pymethods]
 impl Server {
@@ -152,8 +215,26 @@ impl Server {
     }
 }
 
+impl End for nearwire::Listener {
+    fn address(&self) -> &Address {
+        self.address()
+    }
+
+    fn link(&self) -> Link {
+        Link::named(self.address(), Side::Owner)
+    }
+
+    fn close(self) -> nearwire::Result<()> {
+        self.close()
+    }
+}
+
+fn accepted(ends: (nearwire::Sender, nearwire::Receiver), by: &Handle<nearwire::Listener>) -> Pair {
+    pair(ends, by.link.clone())
+}
+
 end! {
     /// The owner of a name that others `connect` to.
     Listener, nearwire::listen
 }
-source!(Listener, accept, try_accept, Pair, pair);
+source!(Listener, accept, try_accept, Pair, accepted);

@@ -26,22 +26,48 @@ def scheme(request):
 
 
 @pytest.fixture
-def python():
-    """Starts a program, with nearwire imported. It is killed after the test."""
+def interpreter():
+    """Starts Python with these arguments. It is killed after the test."""
     children = []
 
-    def start(code, *args):
-        source = "import os, signal, sys, time, nearwire\n" + textwrap.dedent(code)
+    def start(*args):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        children.append(
-            subprocess.Popen([sys.executable, "-uc", source, *args], text=True, **pipes)
-        )
+        children.append(subprocess.Popen([sys.executable, "-u", *args], text=True, **pipes))
         return children[-1]
 
     yield start
     for child in children:
         with child:
             child.kill()
+
+
+@pytest.fixture
+def python(interpreter):
+    """Starts a program, with nearwire imported."""
+
+    def start(code, *args):
+        source = "import os, signal, sys, time, nearwire\n" + textwrap.dedent(code)
+        return interpreter("-c", source, *args)
+
+    return start
+
+
+@pytest.fixture
+def script(interpreter, tmp_path):
+    """Starts a program from a file, which the workers of multiprocessing can import."""
+    # These take longer to import than most programs take to run.
+    imports = {
+        "aio.": "import asyncio; from nearwire import aio",
+        "concurrent.": "import concurrent.futures",
+        "multiprocessing.": "import multiprocessing",
+    }
+
+    def start(source, *args):
+        needed = [line for name, line in imports.items() if name in source]
+        (tmp_path / "program.py").write_text("\n".join([*needed, source]))
+        return interpreter(tmp_path / "program.py", *args)
+
+    return start
 
 
 @pytest.fixture

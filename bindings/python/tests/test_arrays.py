@@ -3,6 +3,7 @@ import pickle
 import struct
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import nearwire
@@ -66,6 +67,67 @@ def test_an_array_that_is_more_than_its_bytes_is_refused(array):
     with pytest.raises(TypeError):
         tx.send_array(array)
     assert rx.try_recv() is None
+
+
+ODD = 2**53 + 1
+MASKED = np.ma.array([1, 2], mask=[True, False])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [ODD, 0.5],
+        [[0.5], (ODD,)],
+        [2**63 + 1, -1],
+        [ODD, 1j],
+        [np.int64(ODD), np.uint64(1)],
+        [np.array([2**63 - 1]), np.array([0.5])],
+        [1, "a"],
+        [0.5, "a"],
+        [b"a", "a"],
+        ["ends in a zero\0"],
+        [np.array(["9999-01-01"], "M8[D]"), np.array([0], "M8[ns]")],
+        [np.array([(ODD,)], [("a", "i8")]), np.array([(0.5,)], [("a", "f8")])],
+        [[MASKED], [MASKED]],
+        [1.0, np.ma.masked],
+        pd.DataFrame({"id": [ODD], "price": [0.5]}),
+        pd.DataFrame({"id": np.array([ODD], np.uint64), "change": [-1]}),
+        [pd.DataFrame({"id": [ODD], "price": [0.5]})],
+        pd.Series([1, None], dtype="Int64"),
+        pd.Series([ODD, None], dtype="Int64").astype("category"),
+        pd.array([1.5, None], dtype="Float64"),
+        pd.Index([1, None], dtype="Int64"),
+        [pd.Series([1, None], dtype="Int64")],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_would_not_convert_exactly_is_refused(value):
+    tx, rx = nearwire.channel()
+    with pytest.raises(TypeError, match=r"dtype|mask"):
+        tx.send_array(value)
+    assert rx.try_recv() is None
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (7, 7),
+        ([], []),
+        (range(2), [0, 1]),
+        ([True, 2, 2**60, 0.5, float("inf")], [1, 2, 2**60, 0.5, float("inf")]),
+        ([2**64 - 1, 2**63], [2**64 - 1, 2**63]),
+        (["a", "bc"], ["a", "bc"]),
+        ([np.array([1], "i1"), np.array([0.5], "f4"), [np.int64(3)]], [[1], [0.5], [3]]),
+        (pd.DataFrame({"a": [ODD], "b": np.array([1], "i1")}), [[ODD, 1]]),
+        (pd.DataFrame({"a": [3], "b": [0.5]}), [[3, 0.5]]),
+        (pd.Series([ODD], dtype="Int64"), [ODD]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_converts_exactly_is_sent(value, expected):
+    tx, rx = nearwire.channel()
+    tx.send_array(value)
+    assert rx.recv_array().tolist() == expected
 
 
 def by_hand(dtype, item_size, shape, items):

@@ -9,6 +9,7 @@ The address chooses the mechanism and carries the options. `nearwire.aio` has th
 
 from typing import TYPE_CHECKING
 
+from . import _endings
 from ._errors import (
     Closed,
     Corrupt,
@@ -21,6 +22,7 @@ from ._errors import (
     InvalidAddress,
     InvalidData,
     Io,
+    Lagged,
     NotFound,
     PeerLost,
     PermissionDenied,
@@ -50,6 +52,8 @@ from ._native import (
     spawn,
 )
 
+_endings.install()
+
 if TYPE_CHECKING:
     from . import aio as aio
 else:
@@ -74,6 +78,7 @@ __all__ = [
     "InvalidAddress",
     "InvalidData",
     "Io",
+    "Lagged",
     "Listener",
     "Loan",
     "Message",

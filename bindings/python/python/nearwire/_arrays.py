@@ -15,6 +15,8 @@ try:
 except ImportError as error:
     raise ImportError("Nearwire's arrays need NumPy: pip install numpy", name="numpy") from error
 
+from ._conversion import exact_array
+
 # Nothing else reaches NumPy's parser, so no peer can ask for Python objects.
 _PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]{1,9}(\[\w+\])?", re.ASCII)
 _RECORD = ("names", "offsets", "titles", "itemsize")
@@ -78,9 +80,7 @@ def _decode(value: Any) -> np.dtype[Any]:
 def examine(array: Any) -> tuple[np.ndarray[Any, Any], bool, tuple[str, int, Sequence[int]]]:
     """A plain array, whether its buffer can be copied as it lies, and what `describe` gives."""
     if type(array) is not np.ndarray:
-        if isinstance(array, np.ma.MaskedArray):
-            raise TypeError("a masked array would lose its mask: send its data and its mask apart")
-        array = np.asarray(array)
+        array = exact_array(array)
     dtype = array.dtype
     if dtype.char in "?bBhHiIlLqQefdFD" and array.flags.c_contiguous:
         return array, True, (_plain_text(dtype), dtype.itemsize, array.shape)

@@ -41,7 +41,14 @@ class Closed(Error, EOFError):
 
 
 class PeerLost(Error, ConnectionResetError):
-    """The other side died. A receiver gets this after the last message that was sent."""
+    """The other side died or aborted. A receiver gets this after the last message that was sent."""
+
+
+class Lagged(Error):
+    """The subscriber fell behind, and lost messages. The next receive goes on after the gap."""
+
+    missed: int = 0
+    """How many it lost."""
 
 
 class Rejected(Error):

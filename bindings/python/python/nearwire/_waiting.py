@@ -1,7 +1,10 @@
 """Waits in an asyncio event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
+
+from . import _holders, _native
 
 
 class Waiters:
@@ -39,3 +42,51 @@ class Waiters:
         for future in futures:
             if not future.done() and not future.get_loop().is_closed():
                 future.set_result(None)
+
+
+class Looks:
+    """One wait for a job or a request, which now and then settles earlier ones."""
+
+    def __init__(self, source: int) -> None:
+        self._source = source
+        self._pause = _native._FIRST_LOOK
+        self._due = asyncio.get_running_loop().time() + self._pause
+
+    async def readable(self, waiters: Waiters, fd: int) -> None:
+        loop = asyncio.get_running_loop()
+        timer = loop.call_at(self._due, waiters.wake)
+        try:
+            await waiters.readable(fd)
+        except asyncio.CancelledError:
+            # It must not count against the job that came before this wait.
+            _holders.settle_idle(self._source)
+            raise
+        finally:
+            timer.cancel()
+        if loop.time() >= self._due:
+            _holders.settle_idle(self._source)
+            self._pause = min(2 * self._pause, _native._LONGEST_LOOK)
+            self._due = loop.time() + self._pause
+
+
+class Searches:
+    """Goes on settling what tracebacks hold, even if the task that received it has failed."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def keep_going(self) -> None:
+        if time.monotonic() >= self._due:
+            self._plan()
+
+    def _plan(self) -> None:
+        self._due = time.monotonic() + 2 * _holders.SEARCH_PAUSE
+        asyncio.get_running_loop().call_later(_holders.SEARCH_PAUSE, self._search, self._due)
+
+    def _search(self, due: float) -> None:
+        _holders.settle_tracebacks()
+        # A late timer has a successor already.
+        if due == self._due:
+            self._due = 0.0
+            if _native._has_unsettled():
+                self._plan()

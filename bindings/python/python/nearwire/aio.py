@@ -16,14 +16,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import sys
 import time
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _native
-from ._errors import Closed, Error, NotFound, TimedOut
+from ._errors import Closed, Error, NotFound, PeerLost, TimedOut
 from ._native import Loan, Message, Request
-from ._waiting import Waiters
+from ._waiting import Looks, Searches, Waiters
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -61,6 +62,14 @@ async def _opened(attempt: Callable[[float], _T | None]) -> _T:
     return opened
 
 
+def _is_in_task() -> bool:
+    """False for a coroutine that the garbage collector closes, which can await nothing."""
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
 class _End(Generic[_E]):
     _kind: type[_E]
 
@@ -84,7 +93,7 @@ class _End(Generic[_E]):
         return self._address if self._end is None else self._end.address
 
     def close(self) -> None:
-        """Closes this end. Calls that wait in it raise `Closed`."""
+        """Closes this end, and raises if that loses a message. Calls in it raise `Closed`."""
         self._end_waits()
         if self._end is not None:
             self._end.close()
@@ -129,8 +138,10 @@ class _End(Generic[_E]):
         await self._ready()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self._end_waits()
+        if self._end is not None:
+            self._end.__exit__(kind, error, traceback)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -140,25 +151,59 @@ class _End(Generic[_E]):
 
 
 class _Source(_End[_E], Generic[_E, _T]):
+    def __init__(self, end: str | _E) -> None:
+        super().__init__(end)
+        self._searches = Searches()
+
     def _try_take(self) -> _T | None:
         raise NotImplementedError
 
     async def _take(self) -> _T:
         end: Any = await self._ready()
+        looks = None
         # Nothing is awaited between a take and the return, so a cancellation loses nothing.
         while (taken := self._try_take()) is None:
             self._calls = 0
-            await self._waiters.readable(end.fileno())
+            if _native._has_unsettled() and end._source:
+                looks = looks or Looks(end._source)
+                await looks.readable(self._waiters, end.fileno())
+            else:
+                await self._waiters.readable(end.fileno())
+        if end._source:
+            self._searches.keep_going()
         return taken
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[_T]:
+        end: Any = self._end
+        return _Loop(self) if end is None or end._source else self
 
     async def __anext__(self) -> _T:
         try:
             return await self._take()
         except Closed:
             raise StopAsyncIteration from None
+
+
+class _Loop(Generic[_T]):
+    """The iterator of an `async for` over jobs or requests. Its native part sees the loop end."""
+
+    def __init__(self, source: _Source[Any, _T]) -> None:
+        self._source = source
+        self._progress = _native._Loop()
+        self._has_started = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _T:
+        self._progress.release()
+        item = await self._source.__anext__()
+        if not self._has_started and (caller := sys._getframe().f_back) is not None:
+            self._progress.start_in(caller)
+            self._has_started = True
+        if isinstance(item, Message | Request):
+            self._progress.hold(item)
+        return item
 
 
 class _Messages(_Source[_Out, Message]):
@@ -241,11 +286,21 @@ class _Outgoing(_End[_E]):
 
 
 class _Sink(_Outgoing[_In]):
+    # Whether a call has told the program that the other side has gone.
+    _knows_of_loss = False
+
     def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
         self.end._set_alarm(alarm)
 
     async def _send(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
-        await self._run(timeout, self._persist, attempt)
+        await self._call(attempt, timeout)
+
+    async def _call(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
+        try:
+            await self._run(timeout, self._persist, attempt)
+        except (Closed, PeerLost):
+            self._knows_of_loss = True
+            raise
 
     async def send(self, data: _Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends any buffer, and waits for room."""
@@ -278,32 +333,60 @@ class _Sink(_Outgoing[_In]):
 
     async def flush(self, timeout: float | None = None) -> None:
         """As the blocking end's `flush`."""
-        await self._run(timeout, self._persist, lambda end: end.flush(0))
+        await self._call(lambda end: end.flush(0), timeout)
+
+    async def _flush(self) -> None:
+        await self._persist(lambda end: end.flush(0))
 
     async def _settle(self) -> None:
-        await self.flush()
+        await self._flush()
+
+    def abort(self) -> None:
+        """Leaves as an end that failed: the other side gets all that was sent, then `PeerLost`."""
+        self._end_waits()
+        if self._end is not None:
+            self._end.abort()
 
     async def aclose(self) -> None:
-        try:
-            if self._end is not None and not self._is_sending():
-                with contextlib.suppress(Error):
-                    await self._run(_LINGER, self._settle)
-        finally:
-            self._close_now()
+        await self._leave(_LINGER, has_failed=False)
 
-    async def __aexit__(self, *exception: object) -> None:
-        if isinstance(exception[1], asyncio.CancelledError | KeyboardInterrupt):
-            self._close_now()
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+            await self._leave(_native._INTERRUPTED_LINGER, has_failed=True)
+        elif isinstance(error, GeneratorExit) and not _is_in_task():
+            await super().__aexit__(kind, error, traceback)
         else:
-            await self.aclose()
+            await self._leave(_LINGER, _native._is_failure(error))
+
+    async def _leave(self, linger: float, has_failed: bool) -> None:
+        if self._is_sending():
+            # The send that this stops raises for what is lost.
+            with contextlib.suppress(Error):
+                self._leave_now(has_failed)
+            return
+        try:
+            if self._end is not None and not self._closed:
+                await self._run(linger, self._settle)
+        except TimedOut:
+            # The close itself says what is lost.
+            pass
+        except Error:
+            # The library reports a loss once, and has done so to this wait in place of the close.
+            if not has_failed and not self._knows_of_loss:
+                raise
+        except BaseException:
+            has_failed = True
+            raise
+        finally:
+            self._leave_now(has_failed)
 
     def _is_sending(self) -> bool:
         return self._turn.locked()
 
-    def _close_now(self) -> None:
+    def _leave_now(self, has_failed: bool) -> None:
         self._end_waits()
         if self._end is not None:
-            self._end._close_now()
+            self._end._leave_now(has_failed)
 
 
 class Sender(_Sink[_native.Sender]):
@@ -336,7 +419,7 @@ class Sender(_Sink[_native.Sender]):
         try:
             # The next call finds the same failure.
             with contextlib.suppress(Error):
-                await self.flush()
+                await self._flush()
         finally:
             self._finisher = None
 
@@ -345,11 +428,12 @@ class Sender(_Sink[_native.Sender]):
 
     async def drain(self, timeout: float | None = None) -> None:
         """Waits until the receiver has taken every message."""
-        await self._run(timeout, self._persist, lambda end: end.drain(0))
+        await self._call(lambda end: end.drain(0), timeout)
 
     async def _settle(self) -> None:
         # Closing a TCP connection waits for the peer's kernel to have every byte.
-        await (self.drain() if self.address.lower().startswith("tcp") else self.flush())
+        is_tcp = self.address.lower().startswith("tcp")
+        await (self._persist(lambda end: end.drain(0)) if is_tcp else self._flush())
 
 
 class Publisher(_Sink[_native.Publisher]):

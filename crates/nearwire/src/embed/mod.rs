@@ -12,11 +12,14 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use nearwire_wire::frame::Framing;
+
 pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
 pub use crate::interrupt::{interruptible, without_waiting};
 pub use crate::message::RawMessage;
+pub use crate::sys::fork::PerProcess;
 
 use crate::sys::inherit;
 use crate::waiting::{self, Nap};
@@ -96,6 +99,17 @@ pub fn spawn_with<T, E>(
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.
 pub fn may_wait(request: &Request) -> bool {
     request.is_remote()
+}
+
+/// Whether a call only ran out of time, and is worth repeating.
+pub fn is_wait(error: &Error) -> bool {
+    error.is_wait()
+}
+
+/// Whether a send to `address` checks a message's bytes and then reads them again. Such a send
+/// must get a copy of a buffer that another thread could change in between.
+pub fn reads_twice(address: &Address) -> bool {
+    address.options.framing == Framing::Lines
 }
 
 /// The `errno` of the system call that failed, or else the one that is nearest to the error's kind.

@@ -1,19 +1,24 @@
 //! An end that Python threads share. Its waits release the GIL, and end at a signal or a close.
 
-use std::any::TypeId;
+mod closing;
+
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use nearwire::embed::{interruptible, without_waiting};
+use nearwire::embed::{interruptible, is_wait};
 use nearwire::{Address, ErrorKind, Result, Scheme};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
+pub use self::closing::{Ending, INTERRUPTED_LINGER, OwnedHandle};
 use crate::error::{complain, raise};
+use crate::link::Link;
+use crate::signals::Signals;
+use crate::threads;
 
 /// How often a thread that waits for its turn looks for signals and for a close.
 const TURN: Duration = Duration::from_millis(50);
@@ -28,38 +33,39 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
     }
 }
 
-/// Runs Python's signal handlers from inside a wait, and keeps what one of them raises.
-#[derive(Default)]
-struct Signals(Option<PyErr>);
+/// One of the library's ends.
+pub trait End: Sized + Send + 'static {
+    /// Whether messages go into it, so that its peer must learn how its program ended.
+    const IS_SINK: bool = false;
 
-impl Signals {
-    fn have_raised(&mut self) -> bool {
-        if self.0.is_none() && is_main_thread() {
-            self.0 = Python::try_attach(|py| py.check_signals().err()).flatten();
-        }
-        self.0.is_some()
-    }
-}
-
-/// Only this thread runs signal handlers, so no other needs the GIL while it waits.
-fn is_main_thread() -> bool {
-    rustix::thread::gettid() == rustix::process::getpid()
-}
-
-/// Makes a call that needs no handle. What it gives is dropped if a signal handler raises.
-pub fn blocking<T: Send>(py: Python<'_>, call: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    let mut signals = Signals::default();
-    let result = py.detach(|| interruptible(|| signals.have_raised(), call));
-    signals.0.map_or_else(|| result.map_err(|error| raise(py, error)), Err)
-}
-
-pub trait End: Send + 'static {
     fn address(&self) -> &Address;
+
+    /// What an end that was opened by this address shares with this process's other ends.
+    fn link(&self) -> Link {
+        Link::default()
+    }
+
+    /// Whether what it gives are jobs or requests, which await an `ack` or an answer.
+    fn needs_settling(&self) -> bool {
+        false
+    }
 
     /// Numbers that can be read while another thread waits in the end.
     fn counts(&self) -> [u64; 2] {
         [0; 2]
     }
+
+    fn close(self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Like [`close`](Self::close), after the close has stopped a call, which raised for it.
+    fn close_after_stop(self) -> Result<()> {
+        self.close()
+    }
+
+    /// Leaves for a program that has failed, and has its own error to report.
+    fn abort(self) {}
 }
 
 enum Failure {
@@ -73,34 +79,61 @@ enum Failure {
 pub struct Handle<E: End> {
     /// Empty once it is closed. Nobody waits for it with the GIL.
     end: Mutex<Option<E>>,
-    is_closed: AtomicBool,
+    /// How it is to leave. Once this is set, no call begins and a blocked one returns.
+    ending: OnceLock<Ending>,
+    /// Whether the close has made a call fail.
+    has_stopped_call: AtomicBool,
+    /// Whether a signal handler closed it, and so left the rest to the call that it interrupted.
+    is_closed_by_handler: AtomicBool,
+    /// Whether its block has ended in a way that only the exit status can judge.
+    is_left_to_exit: AtomicBool,
+    /// The number of the thread that used it last, or 0 if an exception has ended that thread.
+    last_user: AtomicU64,
     /// Whether the main thread has `end`, and is running signal handlers.
     is_in_handler: AtomicBool,
     counts: [AtomicU64; 2],
     descriptor: OnceLock<RawFd>,
     process: u32,
+    /// No other end of this process has it, and it is never 0.
+    pub number: u64,
+    pub needs_settling: bool,
+    pub link: Link,
     pub address: Address,
 }
 
 impl<E: End> Handle<E> {
-    pub fn new(end: E) -> Self {
+    fn new(end: E, link: Link) -> Self {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         Self {
-            is_closed: false.into(),
+            ending: OnceLock::new(),
+            has_stopped_call: false.into(),
+            is_closed_by_handler: false.into(),
+            is_left_to_exit: false.into(),
+            last_user: threads::current().into(),
             is_in_handler: false.into(),
             counts: end.counts().map(AtomicU64::new),
             descriptor: OnceLock::new(),
             process: std::process::id(),
+            number: NEXT_NUMBER.fetch_add(1, Relaxed),
+            needs_settling: end.needs_settling(),
+            link,
             address: end.address().clone(),
             end: Mutex::new(Some(end)),
         }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closed.load(Relaxed)
+        self.ending.get().is_some()
     }
 
     pub fn is_memory(&self) -> bool {
         self.address.scheme() == Scheme::Shm
+    }
+
+    /// Notes that this thread is the one whose failure would leave the end's work unfinished.
+    #[inline(always)]
+    pub fn mark_used(&self) {
+        self.last_user.store(threads::current(), Relaxed);
     }
 
     pub fn counts(&self) -> [u64; 2] {
@@ -147,45 +180,19 @@ impl<E: End> Handle<E> {
         py.detach(|| self.run(timeout, call, undo)).map_err(|failure| self.raise(py, failure))
     }
 
-    /// Like [`wait_or_undo`](Self::wait_or_undo) with no time to wait. `None` if it would have to.
+    /// Like [`wait_or_undo`](Self::wait_or_undo), but `None` if the time runs out.
     pub fn attempt<T: Send>(
         &self,
         py: Python<'_>,
-        call: impl FnOnce(&mut E) -> Result<T> + Send,
+        timeout: Option<Duration>,
+        call: impl FnOnce(&mut E, Option<Duration>) -> Result<T> + Send,
         undo: impl FnOnce(&mut E, Result<T>) + Send,
     ) -> PyResult<Option<T>> {
-        match py.detach(|| self.run(AT_ONCE, |end, _| call(end), undo)) {
+        match py.detach(|| self.run(timeout, call, undo)) {
             Err(Failure::Busy) => Ok(None),
-            Err(Failure::Library(error)) if crate::error::is_wait(&error) => Ok(None),
+            Err(Failure::Library(error)) if is_wait(&error) => Ok(None),
             done => done.map(Some).map_err(|failure| self.raise(py, failure)),
         }
-    }
-
-    /// Ends a call that another thread is in, and returns once the end has gone. Unless it
-    /// `lingers`, it gives up what a peer has yet to take.
-    pub fn close(&self, py: Python<'_>, lingers: bool) -> PyResult<()> {
-        self.is_closed.store(true, Relaxed);
-        // The call that this signal handler interrupted drops the end.
-        if self.is_reentered() {
-            return Ok(());
-        }
-        let mut signals = Signals::default();
-        py.detach(|| {
-            if let Ok((mut end, _)) = self.lock(None, || signals.have_raised()) {
-                self.discard(&mut end, lingers, &mut signals);
-            }
-        });
-        signals.0.map_or(Ok(()), Err)
-    }
-
-    /// Takes the end out, which leaves the handle closed.
-    pub fn detach(&self, py: Python<'_>) -> PyResult<E> {
-        let taken = py.detach(|| {
-            let end = self.lock(AT_ONCE, || false)?.0.take().ok_or(Failure::Closed)?;
-            self.is_closed.store(true, Relaxed);
-            Ok(end)
-        });
-        taken.map_err(|failure| self.raise(py, failure))
     }
 
     fn run<T>(
@@ -194,6 +201,7 @@ impl<E: End> Handle<E> {
         call: impl FnOnce(&mut E, Option<Duration>) -> Result<T>,
         undo: impl FnOnce(&mut E, Result<T>),
     ) -> Result<T, Failure> {
+        self.mark_used();
         let mut signals = Signals::default();
         let locked = self.lock(timeout, || self.is_closed() || signals.have_raised());
         let (mut slot, timeout) =
@@ -210,32 +218,24 @@ impl<E: End> Handle<E> {
             (result, None) => result.map_err(Failure::Library),
         };
         if self.is_closed() {
-            // A sender would otherwise go on waiting for the room that its call did not get.
-            let lingers = result.is_ok() || TypeId::of::<E>() != TypeId::of::<nearwire::Sender>();
-            let mut signals = Signals::default();
-            self.discard(&mut slot, lingers, &mut signals);
-            return signals.0.map_or(result, |raised| Err(Failure::Raised(raised)));
+            self.has_stopped_call.fetch_or(result.is_err(), Relaxed);
+        }
+        if self.is_closed_by_handler.load(Relaxed) {
+            self.leave(&mut slot)?;
         }
         result
     }
 
-    fn discard(&self, end: &mut Option<E>, lingers: bool, signals: &mut Signals) {
-        match lingers {
-            true => interruptible(|| self.handle_signals(signals), || *end = None),
-            false => without_waiting(|| *end = None),
-        }
-    }
-
     /// True if a handler has raised. The end must be locked.
     fn handle_signals(&self, signals: &mut Signals) -> bool {
-        self.is_in_handler.store(is_main_thread(), Relaxed);
+        self.is_in_handler.store(threads::is_main(), Relaxed);
         let has_raised = signals.have_raised();
         self.is_in_handler.store(false, Relaxed);
         has_raised
     }
 
     fn is_reentered(&self) -> bool {
-        self.is_in_handler.load(Relaxed) && is_main_thread()
+        self.is_in_handler.load(Relaxed) && threads::is_main()
     }
 
     /// Waits for this thread's turn, and gives what is left of `timeout`.
@@ -278,19 +278,5 @@ impl<E: End> Handle<E> {
             Failure::Forked => (ErrorKind::Forked, "this end belongs to the parent process"),
         };
         complain(py, kind, format_args!("{}: {cause}", self.address.redacted().escape_debug()))
-    }
-}
-
-impl<E: End> Drop for Handle<E> {
-    fn drop(&mut self) {
-        // Only a fork leaves it locked, and then the end may be in the middle of a change.
-        let is_whole = !self.end.is_locked();
-        let mut end = self.end.get_mut().take();
-        if !is_whole {
-            std::mem::forget(end);
-        } else if end.is_some() {
-            // Closing may wait for the peer, which can be another thread of this process.
-            Python::try_attach(|py| py.detach(|| end = None));
-        }
     }
 }
