@@ -57,10 +57,13 @@ struct Entry<T> {
 }
 
 impl<T: Default + Send + Sync> PerProcess<T> {
+    /// For a `static`. The value is made when it is first used.
+    #[allow(clippy::new_without_default)]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    /// This process's value.
     pub fn get(&'static self) -> &'static T {
         loop {
             let seen = self.0.load(Ordering::Acquire);
