@@ -3,6 +3,7 @@
 //! Finding out why an object is being freed takes microseconds, which is longer than all the rest
 //! of a receive. So the instruction of that store is remembered, and a drop there needs no search.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,8 +14,9 @@ use pyo3::prelude::*;
 use crate::helpers;
 use crate::outcome::current_frame;
 
-/// The code and the offset of the store. The lock is never held across a call into Python.
-static STORE: Mutex<Option<(Py<PyAny>, i64)>> = Mutex::new(None);
+/// The code, and the offsets from just after the receive up to the store. The lock is never held
+/// across a call into Python.
+static STORE: Mutex<Option<(Py<PyAny>, RangeInclusive<i64>)>> = Mutex::new(None);
 /// Whether a job has gone elsewhere since the store was learnt.
 static IS_STALE: AtomicBool = AtomicBool::new(false);
 
@@ -35,7 +37,7 @@ pub fn learn(py: Python<'_>) -> PyResult<()> {
     let Some((code, offset)) = instruction(py) else { return Ok(()) };
     let targets = helpers::variables(py)?.call_method1(intern!(py, "targets"), (&code, offset))?;
     if let Some(store) = targets.getattr(intern!(py, "last_store"))?.extract()? {
-        let earlier = STORE.lock().replace((code.unbind(), store));
+        let earlier = STORE.lock().replace((code.unbind(), offset + 1..=store));
         drop(earlier);
     }
     Ok(())
@@ -45,7 +47,10 @@ pub fn learn(py: Python<'_>) -> PyResult<()> {
 pub fn is_under_way(py: Python<'_>) -> bool {
     let is_store = !PyErr::occurred(py)
         && instruction(py).is_some_and(|(code, offset)| {
-            STORE.lock().as_ref().is_some_and(|store| code.is(&store.0) && offset == store.1)
+            STORE
+                .lock()
+                .as_ref()
+                .is_some_and(|store| code.is(&store.0) && store.1.contains(&offset))
         });
     if !is_store {
         IS_STALE.store(true, Relaxed);
