@@ -279,7 +279,8 @@ nw_status nw_server_recv(nw_server *server, int64_t timeout_ns, nw_request **out
 // As nw_receiver_descriptor.
 nw_status nw_server_descriptor(nw_server *server, int *out);
 
-void nw_server_close(nw_server *server);
+// Frees the server. It fails if a broker or NATS did not take an answer.
+nw_status nw_server_close(nw_server *server);
 
 // The bytes of a request, until it is freed. Null for a null handle.
 const void *nw_request_data(const nw_request *request);

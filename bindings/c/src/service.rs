@@ -9,7 +9,7 @@ use nearwire::embed::{Calls, Source};
 
 use crate::arguments::{bytes, descriptor, give, given, open, string, tell, timeout};
 use crate::message::{deliver, nw_loan, nw_message, spend};
-use crate::status::{free, guard, nw_status};
+use crate::status::{close, free, guard, nw_status};
 
 /// No call has this number.
 pub const NW_NO_CALL: u64 = 0;
@@ -62,9 +62,10 @@ extern "C" fn nw_server_descriptor(
     tell(out, || descriptor(&mut given(server, "server")?.0))
 }
 
+/// Frees the server. It fails if a broker or NATS did not take an answer.
 #[unsafe(no_mangle)]
-extern "C" fn nw_server_close(server: Option<Box<nw_server>>) {
-    free(server);
+extern "C" fn nw_server_close(server: Option<Box<nw_server>>) -> nw_status {
+    close(server, |server| server.0.close())
 }
 
 /// The bytes of a request, until it is freed. Null for a null handle.

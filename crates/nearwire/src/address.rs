@@ -88,7 +88,7 @@ impl Address {
     }
 
     /// The name as a path, for the schemes that have one. It is percent-decoded, as in a URI.
-    pub(crate) fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         OsString::from_vec(percent_decode_str(&self.name).collect()).into()
     }
 

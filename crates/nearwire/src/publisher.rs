@@ -141,7 +141,7 @@ impl Publisher {
     }
 
     /// On `nats`, waits until a server has all that was sent. It fails with [`ErrorKind::PeerLost`]
-    /// if a connection was lost since the first of those. On `shm` there is nothing to do.
+    /// if a connection was lost with messages unconfirmed. On `shm` there is nothing to do.
     pub fn flush(&mut self) -> Result<()> {
         self.flush_by(Deadline::Never)
     }

@@ -3,6 +3,7 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use nearwire::embed::Access;
 use nearwire_net::{Door, Link, Notice, Stopper, Tls};
 use nearwire_proactor::{Done, Fd, Handler, Interest, Io, Op, OpId};
 
@@ -24,8 +25,18 @@ const BUSY: Duration = Duration::from_micros(200);
 const CROWDED: Duration = Duration::from_millis(2);
 
 pub enum Entrance {
-    Sockets { door: Door, protocol: Protocol, tls: Option<Tls>, file: Option<SocketFile> },
-    Memory { listener: Box<nearwire::Listener>, bell: Fd, op: Option<OpId> },
+    Sockets {
+        door: Door,
+        protocol: Protocol,
+        tls: Option<Tls>,
+        file: Option<SocketFile>,
+        access: Option<Access>,
+    },
+    Memory {
+        listener: Box<nearwire::Listener>,
+        bell: Fd,
+        op: Option<OpId>,
+    },
     Closed,
 }
 
@@ -193,10 +204,14 @@ impl Hall {
     }
 
     fn accept(&mut self, io: &Io, index: usize, done: Done) {
-        let Entrance::Sockets { door, protocol, tls, .. } = &mut self.entrances[index] else {
+        let Entrance::Sockets { door, protocol, tls, access, .. } = &mut self.entrances[index]
+        else {
             return self.accept_memory(io, index);
         };
         let Some(fd) = door.complete(io, done) else { return };
+        if access.is_some_and(|access| !access.admits_peer(&fd)) {
+            return;
+        }
         let id = self.hub.add(Way::Socket(Socket::new(Link::new(fd))), *protocol, tls.is_some());
         if let (Some(tls), Some(Way::Socket(socket))) =
             (tls, self.hub.peer(id).map(|peer| &mut peer.port))

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nearwire::{Address, Scheme};
@@ -73,7 +73,7 @@ pub fn unix(address: &Address) -> io::Result<(OwnedFd, Option<SocketFile>)> {
     let listen = || {
         let socket =
             net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let (path, mut file) = (Path::new(address.name()), None);
+        let (path, mut file) = (&address.path(), None);
         if let Some(name) = address.name().strip_prefix('@') {
             net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         } else {

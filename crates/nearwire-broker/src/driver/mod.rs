@@ -10,6 +10,7 @@ use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use nearwire::embed::Access;
 use nearwire::{Address, Scheme};
 use nearwire_net::{Door, Notice, Outbox, Stopper, Tls, context};
 use nearwire_proactor::{Bytes, Options, Proactor};
@@ -155,7 +156,7 @@ fn open(config: &Config) -> io::Result<(Vec<Entrance>, Vec<String>, Greeting)> {
         }
         let name = format!("{scheme}://{address}{}", if tls.is_some() { "?tls" } else { "" });
         let door = Door::new(listener, tag as u64, refusal)?;
-        io::Result::Ok((Entrance::Sockets { door, protocol, tls, file: None }, name))
+        io::Result::Ok((Entrance::Sockets { door, protocol, tls, file: None, access: None }, name))
     };
     for text in &config.frames {
         Config::check_frames(text)
@@ -168,7 +169,13 @@ fn open(config: &Config) -> io::Result<(Vec<Entrance>, Vec<String>, Greeting)> {
                 let (door, protocol) =
                     (Door::new(listener, all.len() as u64, FULL_FRAMES)?, Protocol::Frames);
                 (
-                    Entrance::Sockets { door, protocol, tls: None, file },
+                    Entrance::Sockets {
+                        door,
+                        protocol,
+                        tls: None,
+                        file,
+                        access: Access::of(&address),
+                    },
                     format!("unix://{}", address.name()),
                 )
             }

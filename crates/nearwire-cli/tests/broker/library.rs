@@ -136,3 +136,36 @@ fn ends_connect_again_when_the_broker_comes_back() {
     }
     second.stop();
 }
+
+#[test]
+fn a_brokers_unix_names_follow_the_librarys_rules_for_paths_and_users() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixStream};
+
+    let place = Place::new();
+    let name = memory(&place).replace("shm://", "");
+    let path = format!("unix://{}/a%20b", place.0.path().display());
+    let flags =
+        format!("--frames {path} --frames unix://@{name} --frames 'unix://@{name}-open?mode=666'");
+    let _broker = broker(&place, "", &flags);
+    Client::open(&path).unwrap();
+    assert!(place.0.path().join("a b").exists());
+
+    let is_root = rustix::process::geteuid().is_root();
+    assert!(is_root || std::env::var_os("CI").is_none(), "this test needs root");
+    if !is_root {
+        return std::io::stderr().write_all(b"not run, since it needs root: @name\n").unwrap();
+    }
+    let stranger_is_heard = |name: String| {
+        let stranger = std::thread::spawn(move || {
+            rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(61_004)).unwrap();
+            let address = SocketAddr::from_abstract_name(name).unwrap();
+            let mut socket = UnixStream::connect_addr(&address).unwrap();
+            // A frame with no role before it, which a broker that listens answers with an error.
+            let _ = socket.write_all(&frame(200, b""));
+            socket.read(&mut [0]).is_ok_and(|count| count == 1)
+        });
+        stranger.join().unwrap()
+    };
+    assert_eq!([format!("{name}-open"), name].map(stranger_is_heard), [true, false]);
+}

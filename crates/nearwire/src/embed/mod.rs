@@ -19,6 +19,7 @@ pub use self::sink::Sink;
 pub use self::source::Source;
 pub use crate::interrupt::{interruptible, without_waiting};
 pub use crate::message::RawMessage;
+pub use crate::schemes::Access;
 pub use crate::sys::fork::PerProcess;
 
 use crate::sys::inherit;

@@ -10,6 +10,7 @@ use crate::error::Doing;
 use crate::sys::socket::{self, Identity};
 use crate::{Address, Error, ErrorKind, Result};
 
+/// The users that an abstract name admits.
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
     mode: Mode,
@@ -27,7 +28,7 @@ impl Access {
         is_guarded.then(|| Self { mode, users, group: getegid().as_raw() })
     }
 
-    pub fn admits(&self, peer: Identity) -> bool {
+    pub(crate) fn admits(&self, peer: Identity) -> bool {
         self.is_own(peer) || (self.mode.contains(Mode::WGRP) && peer.group == self.group)
     }
 
@@ -36,6 +37,7 @@ impl Access {
         self.users.contains(&peer.user) || peer.user == geteuid().as_raw()
     }
 
+    /// Whether the process that made an accepted connection is let in.
     pub fn admits_peer(&self, connection: impl AsFd) -> bool {
         let is_member = || socket::peer_groups(&connection).contains(&self.group);
         socket::peer_identity(&connection).is_ok_and(|peer| self.admits(peer))
@@ -43,7 +45,7 @@ impl Access {
     }
 
     /// Refuses a connection to a name that a stranger took first.
-    pub fn check_owner(&self, connection: impl AsFd) -> Result<()> {
+    pub(crate) fn check_owner(&self, connection: impl AsFd) -> Result<()> {
         let owner = socket::peer_identity(connection).doing("find the name's owner")?;
         // System services have such names, and root could read the messages anyway.
         if self.is_own(owner) || owner.user == 0 || self.mode.contains(Mode::WGRP) {

@@ -1,5 +1,4 @@
 //! The directory of `shm` names: cleaners that empty it, and users who share it.
-#![allow(unsafe_code)]
 
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
@@ -169,20 +168,16 @@ const ALICE: u32 = 61_001;
 const BOB: u32 = 61_002;
 const STAFF: u32 = 61_010;
 
-/// Becomes a user with a group of its own, who is also in [`STAFF`]. Root stays as it is.
-fn become_user(user: &str) {
-    let user = user.parse().unwrap();
-    // SAFETY: the calls read one group number.
-    unsafe {
-        assert_eq!([libc::setgroups(1, &STAFF), libc::setgid(user), libc::setuid(user)], [0; 3]);
-        libc::umask(0o077);
-    }
+/// Becomes a user with a group of its own, who is also in [`STAFF`] and has a strict umask.
+fn become_staff(user: &str) {
+    become_user(&format!("{user} {user} {STAFF}"));
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
 }
 
 #[test]
 fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_killed() {
     let owner = role(|user| {
-        become_user(user);
+        become_staff(user);
         let (mut rx, mut server) =
             (Receiver::open("shm://jobs").unwrap(), Server::open("shm://echo").unwrap());
         let mut subscriber = Subscriber::open("shm://news").unwrap();
@@ -197,7 +192,7 @@ fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_kill
         await_cue();
     });
     let guest = role(|user| {
-        become_user(user);
+        become_staff(user);
         Sender::open("shm://jobs").unwrap().send(b"job").unwrap();
         assert_eq!(&*Client::open("shm://echo").unwrap().call(b"ping").unwrap(), b"pong");
         assert_eq!(*topics::next(&mut Subscriber::open("shm://state").unwrap()), [7; 20_000]);

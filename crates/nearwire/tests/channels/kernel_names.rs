@@ -8,7 +8,6 @@ use std::time::Duration;
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, WaitSet, channel};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
 
 use crate::stage::*;
 
@@ -17,16 +16,6 @@ const PATHS: [&str; 4] = ["unix", "seqpacket", "dgram", "fifo"];
 
 fn abstract_name(scheme: &str) -> String {
     format!("{scheme}://@nearwire-test-{}-{}", std::process::id(), fastrand::u64(..))
-}
-
-/// Makes this thread `USER GROUP [SUPPLEMENTARY]`. libc would signal the main thread to follow, whose
-/// signal stack is unmapped by an `exit` that comes before the handler has returned.
-fn become_user(ids: &str) {
-    let ids: Vec<u32> = ids.split(' ').map(|id| id.parse().unwrap()).collect();
-    let groups: Vec<_> = ids[1..].iter().copied().map(Gid::from_raw).collect();
-    set_thread_groups(&groups[1..]).unwrap();
-    set_thread_gid(groups[0]).unwrap();
-    set_thread_uid(Uid::from_raw(ids[0])).unwrap();
 }
 
 #[test]

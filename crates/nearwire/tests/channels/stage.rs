@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use nearwire::{Address, Capabilities, ErrorKind, Receiver, Scheme, Subscriber};
 use rustix::process::{Pid, Signal};
+use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -349,4 +350,14 @@ pub fn can_act_as_others() -> bool {
         std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     is_root
+}
+
+/// Makes this thread `USER GROUP [SUPPLEMENTARY]`. libc would signal the main thread to follow, whose
+/// signal stack is unmapped by an `exit` that comes before the handler has returned.
+pub fn become_user(ids: &str) {
+    let ids: Vec<u32> = ids.split(' ').map(|id| id.parse().unwrap()).collect();
+    let groups: Vec<_> = ids[1..].iter().copied().map(Gid::from_raw).collect();
+    set_thread_groups(&groups[1..]).unwrap();
+    set_thread_gid(groups[0]).unwrap();
+    set_thread_uid(Uid::from_raw(ids[0])).unwrap();
 }
