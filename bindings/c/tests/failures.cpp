@@ -116,6 +116,21 @@ TEST(Sender, AStaticOneIsCleanOnlyIfTheProgramExitsWithZero) {
     }
 }
 
+TEST(Sender, OneThatIsMadeDuringAFailingExitIsClean) {
+    static std::string name;
+    name = "shm://" + unique_name();
+    nearwire::Receiver rx(name);
+    in_child([] {
+        static_cast<void>(std::atexit([] {
+            nearwire::Sender made(name);
+            nearwire::Sender moved = std::move(made);
+            moved.send("goodbye");
+        }));
+        std::exit(3);
+    });
+    EXPECT_EQ(story(rx), "goodbye Closed");
+}
+
 TEST(Sender, AnExceptionThatNobodyCatchesIsPeerLost) {
     nearwire::Receiver rx("shm://" + unique_name());
     in_child([&] {
@@ -218,6 +233,35 @@ TEST(Request, AnExceptionFailsItsCall) {
     }
 }
 
+class Broken : public std::streambuf {
+    int_type underflow() override { throw Failure(); }
+};
+
+TEST(TwoWayStream, ASourceThatFailsCutsItButTheEndOfItsInputDoesNot) {
+    for (const bool source_fails : {true, false}) {
+        auto requests = nearwire::channel();
+        auto replies = nearwire::channel();
+        nearwire::ostream(std::move(requests.tx)) << "request\n";
+        {
+            nearwire::iostream io(nearwire::Ends{std::move(replies.tx), std::move(requests.rx)});
+            Broken source;
+            for (std::string word; io >> word;) {
+                io << "reply" << std::flush;
+                if (source_fails) {
+                    io << &source;
+                }
+            }
+        }
+        nearwire::istream in(std::move(replies.rx));
+        in.set_timeout(60s);
+        if (source_fails) {
+            EXPECT_THROW(all_of(in), nearwire::PeerLost);
+        } else {
+            EXPECT_EQ(all_of(in), "reply");
+        }
+    }
+}
+
 class FailedStream : public testing::TestWithParam<const char*> {
 protected:
     void expect_cut() {
@@ -243,9 +287,7 @@ TEST_P(FailedStream, AnExceptionCutsIt) {
 }
 
 TEST_P(FailedStream, ASourceThatFailsQuietlyCutsIt) {
-    class Broken : public std::streambuf {
-        int_type underflow() override { throw Failure(); }
-    } source;
+    Broken source;
     {
         nearwire::ostream out(std::move(ends.tx));
         out << "half" << std::flush << &source << "discarded";

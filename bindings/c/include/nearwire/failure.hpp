@@ -37,27 +37,29 @@ struct ExitWatch {
 inline const bool watches_exit = ExitWatch::start();
 #endif
 
-// The exceptions that were in flight when an object was made. They are no failure of its own, so a
-// destructor can still send a last word, or finish a job, with an object that it makes itself.
+// The exceptions that were in flight when an object was made, and whether a failing exit had begun.
+// They are no failure of its own, so a destructor or an exit handler can still send a last word, or
+// finish a job, with an object that it makes itself.
 class Unwinding {
 public:
     // None, without the cost of asking.
     Unwinding() noexcept = default;
 
-    static Unwinding now() noexcept { return {std::uncaught_exceptions(), this_thread()}; }
+    static Unwinding now() noexcept { return {std::uncaught_exceptions(), exits_with_error}; }
 
     // For the object that this one's is moved to. Exceptions that have been caught no longer count.
     Unwinding moved() const noexcept {
         return count_ == 0 ? *this
-                           : Unwinding(std::min(here(), std::uncaught_exceptions()), this_thread());
+                           : Unwinding(std::min(here(), std::uncaught_exceptions()), was_exiting_);
     }
 
     bool has_failed() const noexcept {
-        return std::uncaught_exceptions() > here() || exits_with_error;
+        return std::uncaught_exceptions() > here() || (exits_with_error && !was_exiting_);
     }
 
 private:
-    Unwinding(int count, const void* thread) noexcept : count_(count), thread_(thread) {}
+    Unwinding(int count, bool was_exiting) noexcept
+        : count_(count), was_exiting_(was_exiting), thread_(this_thread()) {}
 
     static const void* this_thread() noexcept {
         static thread_local const char mark = 0;
@@ -68,6 +70,7 @@ private:
     int here() const noexcept { return count_ != 0 && thread_ == this_thread() ? count_ : 0; }
 
     int count_ = 0;
+    bool was_exiting_ = false;
     const void* thread_ = nullptr;
 };
 

@@ -178,10 +178,12 @@ public:
 
 private:
     void pass_state_on() noexcept {
-        // Reading sets failbit in the ordinary course of things.
-        constexpr bool reads = std::is_base_of_v<std::istream, Standard>;
+        // Reading to the end sets failbit in the ordinary course of things, along with eofbit.
+        // Alone, failbit may come from a parse, but also from inserting a streambuf that threw,
+        // which need leave no other trace.
+        const bool has_read_all = std::is_base_of_v<std::istream, Standard> && this->eof();
         if (buffer_) {
-            buffer_->set_failed(reads ? this->bad() : this->fail());
+            buffer_->set_failed(has_read_all ? this->bad() : this->fail());
         }
     }
 
