@@ -166,7 +166,8 @@ impl Receiver {
     }
 
     /// Leaves, as dropping it does. It fails if that loses messages whose sender cannot be told,
-    /// because it has closed or takes them for delivered.
+    /// because it has closed or takes them for delivered. It also gives a `Corrupt` that only a
+    /// wait set has seen.
     pub fn close(mut self) -> Result<()> {
         self.close_in_place()
     }
@@ -175,7 +176,14 @@ impl Receiver {
         if !self.tenure.end() {
             return Ok(());
         }
-        let fetched_ahead = self.watched.ahead.take().and_then(|ahead| ahead.ok());
+        // The job must be done before a successor can open the queue. In a panic, dropping keeps it.
+        let in_hand = self.in_hand.take().filter(|_| !std::thread::panicking());
+        let acked = in_hand.map_or(Ok(()), |job| job.ack());
+        let (fetched_ahead, intact) = match self.watched.ahead.take().map(|ahead| *ahead) {
+            // Damage is passed over when it is found, so no later receiver would report it.
+            Some(Err(error)) if error.kind() == ErrorKind::Corrupt => (None, Err(error)),
+            ahead => (ahead.and_then(Result::ok), Ok(())),
+        };
         let mut is_lost = fetched_ahead.is_some_and(|message| !message.put_back());
         let closed = match &mut self.watched.end {
             Flavour::Shm(inbox) => inbox.close(),
@@ -185,7 +193,7 @@ impl Receiver {
             }
         };
         let closed = if is_lost { Err(Error::untaken()) } else { closed };
-        closed.map_err(|error| error.at(&self.address.text, "close"))
+        acked.and(intact).and(closed).map_err(|error| error.at(&self.address.text, "close"))
     }
 
     pub(crate) fn cut_flag(&self) -> Option<CutFlag> {
