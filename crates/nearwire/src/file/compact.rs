@@ -14,7 +14,7 @@
 //! At every step the file holds each job once. So a job moves only into a gap that is larger than
 //! it is, and never over itself.
 
-use nearwire_wire::queue::{DONE_FROM, Header, MOVED};
+use nearwire_wire::queue::Header;
 
 use super::jobs::Job;
 use super::store::Store;
@@ -25,10 +25,9 @@ const WORD: u64 = size_of::<Header>() as u64;
 
 /// Moves `jobs`, which are all the unfinished ones before `end`, as near to it as they can go.
 pub fn compact(store: &Store, mut jobs: &mut [Job], mut end: u64) -> Result<()> {
-    let Some(youngest) = jobs.last() else { return Ok(()) };
-    // A sender that drains knows its jobs by their positions, and must learn first that those change.
-    store.set_mark(DONE_FROM, youngest.id + WORD);
-    store.set_mark(MOVED, end);
+    if jobs.is_empty() {
+        return Ok(());
+    }
     let is_durable = store.is_durable()?;
     if is_durable {
         store.promise(end);

@@ -67,6 +67,12 @@ impl Jobs {
         self.list.front()
     }
 
+    /// The last unfinished job whose id is below `id`.
+    pub fn youngest_before(&self, id: u64) -> Option<&Job> {
+        let count = self.list.partition_point(|job| job.id < id);
+        self.list.range(..count).rfind(|job| job.state != State::Done)
+    }
+
     pub fn unfinished_bytes(&self) -> u64 {
         self.bytes
     }
@@ -110,10 +116,14 @@ impl Jobs {
         Some(job)
     }
 
-    /// Forgets the jobs for which `is_done` says so, and gives the rest.
-    pub fn sweep(&mut self, is_done: impl Fn(&Job) -> bool) -> &mut [Job] {
+    /// Forgets the jobs for which `is_done` says so, and those that are known to be done.
+    pub fn sweep(&mut self, is_done: impl Fn(&Job) -> bool) {
         self.list.retain(|job| job.state != State::Done && !is_done(job));
         self.bytes = self.list.iter().map(|job| job.header.footprint()).sum();
+    }
+
+    /// Straight after a [`sweep`](Self::sweep), these are all unfinished.
+    pub fn as_mut_slice(&mut self) -> &mut [Job] {
         self.list.make_contiguous()
     }
 }

@@ -11,6 +11,7 @@ use nearwire_wire::queue::{DELIVERED, Header, STALLED, WANTS_DATA, WANTS_ROOM, W
 
 use super::compact::compact;
 use super::jobs::{Job, Jobs, State};
+use super::moves::Moves;
 use super::store::Store;
 use crate::sys::lease::Lease;
 use crate::{Error, ErrorKind, Result};
@@ -35,6 +36,7 @@ struct Book {
     /// The right to change the file, which the receiver gives up when it closes.
     lease: Option<Lease>,
     jobs: Jobs,
+    moves: Moves,
     /// How many messages have had neither `ack` nor `nack`.
     held: usize,
     /// When each failed job is due, with its id.
@@ -55,6 +57,20 @@ impl Ledger {
         self.book.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The book, for a caller that has checked the file and goes on to touch it. Another thread can
+    /// hold the lock for as long as the disk takes, so after a wait the file is checked again.
+    #[inline]
+    fn checked_book(&self) -> Result<MutexGuard<'_, Book>> {
+        if let Ok(book) = self.book.try_lock()
+            && !self.store.has_failed()
+        {
+            return Ok(book);
+        }
+        let book = self.book();
+        self.store.check()?;
+        Ok(book)
+    }
+
     /// Starts as the queue's receiver. Gives the head, and the position before which an earlier
     /// receiver has delivered every job.
     pub fn open(&self, lease: Lease) -> Result<(u64, u64)> {
@@ -66,7 +82,8 @@ impl Ledger {
         self.store.set_mark(DELIVERED, delivered);
         self.store.word(STALLED).store(0, SeqCst);
         let jobs = Jobs::starting_at(head);
-        *self.book() = Book { lease: Some(lease), jobs, delivered, ..Book::default() };
+        let moves = Moves::inherit(&self.store, tail);
+        *self.book() = Book { lease: Some(lease), jobs, moves, delivered, ..Book::default() };
         Ok((head, delivered))
     }
 
@@ -85,7 +102,7 @@ impl Ledger {
     /// Notes the delivery of the next job in the ring.
     #[inline]
     pub fn deliver(&self, job: Job) -> Result<()> {
-        let mut book = self.book();
+        let mut book = self.checked_book()?;
         self.count(&mut book, &job)?;
         book.jobs.push(job);
         book.held += 1;
@@ -118,6 +135,7 @@ impl Ledger {
     pub fn skip(&self, start: u64, end: u64) -> Result<()> {
         let mut book = self.book();
         book.jobs.skip_to(end);
+        self.store.check()?;
         self.release(&mut book, start, end)
     }
 
@@ -139,7 +157,7 @@ impl Ledger {
         &self,
         read: impl FnOnce(&Job) -> Result<Option<T>>,
     ) -> Result<Option<(Job, Option<T>)>> {
-        let mut book = self.book();
+        let mut book = self.checked_book()?;
         let Some(mut job) = self.due_job(&mut book)? else { return Ok(None) };
         job.deliveries = job.deliveries.saturating_add(1);
         job.state = State::Held;
@@ -253,6 +271,9 @@ impl Ledger {
     fn release_behind_head(&self, book: &mut Book, start: u64, end: u64) -> Result<()> {
         self.store.set_header(start, Header::gap(start, end));
         self.is_irregular.store(true, SeqCst);
+        if book.moves.covers(start) {
+            book.moves.update(&self.store, &book.jobs);
+        }
         self.announce_gap(start)?;
         self.compact_if_worthwhile(book)
     }
@@ -300,7 +321,9 @@ impl Ledger {
         self.store.flag(WAS_FULL).store(0, Relaxed);
         let end = book.jobs.end();
         self.raise_delivered(book, end);
-        compact(&self.store, book.jobs.sweep(|job| self.was_finished_elsewhere(job)), end)?;
+        book.jobs.sweep(|job| self.was_finished_elsewhere(job));
+        book.moves.announce(&self.store, &book.jobs);
+        compact(&self.store, book.jobs.as_mut_slice(), end)?;
         book.stuck_bytes = book.jobs.gap_bytes();
         self.move_head(book.jobs.head())
     }
@@ -311,7 +334,7 @@ impl Ledger {
         if !self.was_full() {
             return Ok(());
         }
-        let mut book = self.book();
+        let mut book = self.checked_book()?;
         self.compact_if_worthwhile(&mut book)?;
         let is_hopeless = book.jobs.oldest().is_some_and(|job| job.deliveries >= HOPELESS);
         let stalled = book.jobs.head() + book.jobs.end();

@@ -9,6 +9,7 @@ mod create;
 mod jobs;
 mod ledger;
 mod locate;
+mod moves;
 mod reader;
 mod receipt;
 mod store;

@@ -173,11 +173,13 @@ impl Cursor {
     #[inline]
     fn copy(&mut self, store: &Store, position: u64, len: u32) -> Result<(Message, u32)> {
         let tag = read_tag(store, position);
-        let read = |bytes: &mut [u8]| store.read(position + RECORD_HEADER as u64, bytes);
-        let message = self.slots.write(tag, len as usize, read)?;
+        let payload = position + RECORD_HEADER as u64;
         let mut sum = Checksum::new(position, len, tag);
-        sum.update(&message);
-        Ok((message, sum.finish()))
+        let mut copied = Ok(());
+        let message = self.slots.write(tag, len as usize, |bytes| {
+            copied = store.read_in_pieces(payload, bytes, |piece| sum.update(piece));
+        })?;
+        copied.map(|()| (message, sum.finish()))
     }
 
     /// Leaves a record that is over this receiver's limit in the queue, unless its length is damaged.

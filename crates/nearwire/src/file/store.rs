@@ -122,6 +122,8 @@ impl Store {
             return Ok(());
         }
         self.set_mark(queue::DELIVERED, self.head()?);
+        // Version 1 does not say which jobs were sent with `?sync`, so any of them may have been.
+        self.promise(self.tail()?);
         // One write within one sector, so neither a kill nor a power loss leaves half of it.
         let preamble = queue::new_preamble(self.capacity);
         rustix::io::pwrite(&self.file, &preamble, 0).doing("upgrade the queue")?;
@@ -323,6 +325,27 @@ impl Store {
             unsafe { self.mapping.at(at, len).copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
             bytes = &mut bytes[len..];
         }
+    }
+
+    /// Fills `bytes` from the ring, and shows `take` each piece. A long copy can last many timer
+    /// ticks, so it checks the file as it goes.
+    #[inline]
+    pub fn read_in_pieces(
+        &self,
+        mut position: u64,
+        bytes: &mut [u8],
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let is_long = bytes.len() > PIECE;
+        for piece in bytes.chunks_mut(PIECE) {
+            if is_long {
+                self.check()?;
+            }
+            self.read(position, piece);
+            take(piece);
+            position += piece.len() as u64;
+        }
+        Ok(())
     }
 
     /// Shows `take` a copy of `len` bytes of the ring, in pieces, each with its offset among them.

@@ -70,6 +70,19 @@ fn a_version_1_queue_is_whole_after_a_kill_at_any_step_of_its_upgrade() {
 }
 
 #[test]
+fn a_version_1_job_is_moved_only_in_step_with_the_disk() {
+    let receiver = role(|address| {
+        let mut rx = Receiver::open(address).unwrap();
+        let [_held, _also_held, done] = [(); 3].map(|()| rx.recv().unwrap());
+        assert!(done.ack().unwrap_err().to_string().contains("write the queue to disk"));
+    });
+    let name = Name::new("file");
+    std::fs::write(name.place(), VERSION_1).unwrap();
+    drop(Receiver::open(&name).unwrap());
+    Actor::start(&mut receiver.wrapped(&refusing("msync", "EIO"), &name)).succeeds();
+}
+
+#[test]
 fn a_version_2_queue_opens_with_its_counts_and_without_its_finished_jobs() {
     let name = Name::new("file");
     std::fs::write(name.place(), VERSION_2).unwrap();
@@ -157,6 +170,16 @@ fn damage_to_any_part_of_any_records_is_reported_once_and_the_others_arrive() {
         assert_eq!(contents(&name), (intact.clone(), vec![Corrupt]), "{lost:?} at {offset}");
         assert_eq!(contents(&name), (intact, vec![]));
     }
+}
+
+#[test]
+fn a_close_reports_damage_that_only_a_wait_set_has_seen() {
+    let name = Name::new("file");
+    Sender::open(name.with("capacity=4KiB")).unwrap().send(b"damaged").unwrap();
+    overwrite(&name, b"damaged", 9, b"#");
+    let mut rx = Receiver::open(&name).unwrap();
+    nearwire::WaitSet::new().wait(&mut [&mut rx]).unwrap();
+    assert_eq!(kind(rx.close()), Corrupt);
 }
 
 #[test]

@@ -165,6 +165,62 @@ fn a_drain_does_not_wait_for_another_senders_older_job() {
     assert!(is_drained(&mut first));
 }
 
+/// Sends and finishes a job so large that the unfinished ones are moved into its room.
+fn move_jobs(tx: &mut Sender, rx: &mut Receiver) {
+    tx.try_send(&[0; 2000]).unwrap();
+    assert_eq!(next(rx).len(), 2000);
+}
+
+#[test]
+fn a_drain_does_not_wait_for_an_older_job_that_moved_along_with_its_own() {
+    for changes_receiver in [false, true] {
+        let (name, mut first, mut rx) = small_queue();
+        let mut second = Sender::open(&name).unwrap();
+        first.send(b"older").unwrap();
+        second.send_batch(&["a", "b", "c"]).unwrap();
+        let [mut older, a, b, c] = [(); 4].map(|()| job(&mut rx));
+        move_jobs(&mut first, &mut rx);
+        drop((c, a));
+        assert!(!is_drained(&mut second));
+        drop(b);
+        if changes_receiver {
+            older.nack().unwrap();
+            drop(rx);
+            rx = Receiver::open(&name).unwrap();
+            older = job(&mut rx);
+            move_jobs(&mut first, &mut rx);
+        }
+        assert!(is_drained(&mut second) && !is_drained(&mut first));
+        drop(older);
+        assert!(is_drained(&mut first));
+    }
+}
+
+#[test]
+fn a_drain_waits_for_a_moved_job_that_the_next_receiver_has_not_reached() {
+    let name = Name::new("file");
+    let mut first = Sender::open(name.with("capacity=16KiB")).unwrap();
+    let mut second = Sender::open(&name).unwrap();
+    first.send_batch(&[&b"held"[..], &[0; 4200], &[0; 200]]).unwrap();
+    second.send(b"last").unwrap();
+    first.send(&[0; 4500]).unwrap();
+    let mut rx = Receiver::open(&name).unwrap();
+    let [held, large, small, last, done] = [(); 5].map(|()| job(&mut rx));
+    drop((small, done));
+    [held, large, last].iter().for_each(|job| job.nack().unwrap());
+    drop(rx);
+
+    // Finishing the large job moves the held one again, but not as far as the last.
+    let mut rx = Receiver::open(&name).unwrap();
+    let held = job(&mut rx);
+    assert_eq!(next(&mut rx).len(), 4200);
+    assert!(!is_drained(&mut second));
+    drop(held);
+    assert!(!is_drained(&mut second));
+    assert_eq!(next(&mut rx), b"last");
+    assert!(is_drained(&mut second));
+}
+
 #[test]
 fn a_message_that_outlives_its_receiver_still_finishes_its_job() {
     let (name, mut tx, mut rx) = small_queue();
@@ -204,6 +260,21 @@ fn a_value_is_done_at_the_next_receive_unless_decoding_or_its_handler_fails() {
     });
     assert!(handler.join().is_err());
     assert_eq!(Receiver::open(&name).unwrap().recv().unwrap().deliveries(), 3);
+}
+
+#[test]
+#[cfg(feature = "serde")]
+fn a_close_finishes_the_last_value_or_says_why_not() {
+    let (name, mut tx, mut rx) = small_queue();
+    tx.send_value(&1).and_then(|()| tx.send_value(&2)).unwrap();
+    assert_eq!(rx.recv_value::<u8>().unwrap(), 1);
+    rx.close().unwrap();
+    let mut rx = Receiver::open(&name).unwrap();
+    assert_eq!(rx.recv_value::<u8>().unwrap(), 2);
+    std::fs::write(name.place(), b"").unwrap();
+    // Within a timer tick, an end does not look at its file again.
+    std::thread::sleep(Duration::from_millis(25));
+    assert_eq!(kind(rx.close()), Corrupt);
 }
 
 #[test]

@@ -135,6 +135,35 @@ fn a_job_whose_file_is_gone_can_be_finished_or_dropped_without_a_signal() {
 }
 
 #[test]
+fn a_receive_that_waited_for_another_threads_ack_notices_a_truncation() {
+    let worker = role(|path| {
+        let address = format!("file://{path}");
+        let mut tx = Sender::open(&address).unwrap();
+        tx.send(b"first").unwrap();
+        Sender::open(&address).unwrap().send(b"second").unwrap();
+        let mut rx = Receiver::open(format!("{address}?sync")).unwrap();
+        let first = rx.recv().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert_eq!(kind(first.ack()), Corrupt));
+            // From here on the ack waits for the disk, and keeps the receiver's other threads out.
+            tx.drain_timeout(PATIENCE).unwrap();
+            let (tell, told) = std::sync::mpsc::channel();
+            scope.spawn(move || {
+                tell.send(fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
+                assert_eq!(kind(rx.try_recv()), Corrupt);
+            });
+            let stat = told.recv().unwrap();
+            until(|| fs::read_to_string(&stat).unwrap().contains(") S ").then_some(()));
+            open(path).set_len(0).unwrap();
+        });
+    });
+    let queue = Queue::new();
+    drop(queue.sender());
+    let slow_disk = refusing("msync", "EIO:delay_enter=3s");
+    Actor::start(&mut worker.wrapped(&slow_disk, &queue.path())).succeeds();
+}
+
+#[test]
 fn the_jobs_in_a_deleted_file_still_reach_its_receiver() {
     let queue = Queue::new();
     let (mut tx, mut rx) = (queue.sender(), queue.receiver());
