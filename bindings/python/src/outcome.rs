@@ -37,13 +37,18 @@ impl Outcome {
         Self::failed_if(!is_done)
     }
 
-    /// Of the work on a job. A generator that yields jobs is closed both when its consumer has had
-    /// enough and when that has raised, so `GeneratorExit` alone says nothing.
+    /// Of the work on a job, which two exceptions that are no failures can yet cut short.
     pub fn of_job(error: &Bound<'_, PyAny>) -> Self {
-        match error.is_instance_of::<PyGeneratorExit>() {
-            true => Self::of_consumer(error.py(), Some(error)),
-            false => Self::of(error),
+        let py = error.py();
+        if error.is_instance_of::<PyGeneratorExit>() {
+            // A generator is closed both when its consumer has had enough and when that has raised.
+            return Self::of_consumer(py, Some(error));
         }
+        if error.is_instance_of::<PySystemExit>() && Self::of(error) == Self::Done {
+            let ask = || helpers::holders(py)?.call_method1("is_from_signal_handler", (error,));
+            return Self::failed_if(ask().and_then(|answer| answer.is_truthy()).unwrap_or(true));
+        }
+        Self::of(error)
     }
 
     /// Of a loop over jobs whose iterator is being dropped, with `error` on its way up.

@@ -262,6 +262,19 @@ kept, stdin = [], os.dup(0)
     assert child.returncode == 1 and errors.startswith("nearwire: shm://a")
 
 
+def test_a_line_that_changes_while_its_send_waits_stays_one_line(names, blocked):
+    address, line = f"unix://{names}/a?framing=lines", bytearray(b"a" * (1 << 22))
+    with nearwire.Receiver(address) as rx, nearwire.Sender(address) as tx:
+        sending = blocked(tx.send, line)
+        # Once the send has the end, it has looked at the line.
+        with pytest.raises(TimeoutError, match="another thread"):
+            while True:
+                tx.flush(0)
+        line[-2:] = b"\nb"
+        assert len(rx.recv(30)) == len(line)
+        sending.result(30)
+
+
 def test_what_a_process_leaves_untaken_of_its_own_is_no_failure(python):
     child = python("rx = nearwire.Receiver('shm://a'); nearwire.Sender('shm://a').send(b'one')")
     assert (child.communicate(), child.returncode) == (("", ""), 0)

@@ -106,6 +106,13 @@ def test_a_job_whose_handler_exits_with_0_is_done(run, queue, loop, place):
     assert rest(queue) == "3"
 
 
+@pytest.mark.parametrize("loop", ["for", "with", "async for"])
+def test_a_job_that_an_exit_on_a_signal_interrupts_stays(run, queue, loop):
+    on_sigterm = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n"
+    run(on_sigterm + PLACES["function"], LOOPS[loop], "signal.raise_signal(signal.SIGTERM)")
+    assert rest(queue) == "23"
+
+
 LEFT = {
     "for": "for job in rx:\n if job == b'2': break",
     "enumerate": "for index, job in enumerate(rx):\n if index: break",

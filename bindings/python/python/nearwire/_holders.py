@@ -11,6 +11,7 @@ Any reference that is not understood counts. The item then stays unsettled, whic
 import collections
 import dis
 import gc
+import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -153,6 +154,13 @@ def is_consumer_raising(closing: GeneratorExit | None) -> bool:
             entries = [each for each in gc.get_referrers(frame) if type(each) is TracebackType]
             return any(entry.tb_lasti == frame.f_lasti for entry in entries)
     return True
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether `error` has interrupted the code that it ends, as an exit on SIGTERM does."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
+    return any(frame.f_code in codes for frame in _frames_of(error))
 
 
 def _settle(items: Iterable[_Item], has_failed: bool) -> None:

@@ -15,14 +15,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _native
-from ._errors import Closed, Error, NotFound, PeerLost, TimedOut
+from ._async_end import _End, _opened, _Outgoing
+from ._errors import Closed, Error, PeerLost, TimedOut
 from ._native import Loan, Message, Request
 from ._waiting import Looks, Searches, Waiters
 
@@ -48,18 +48,8 @@ _E = TypeVar("_E", bound="_native._End")
 _In = TypeVar("_In", bound=_native.Sender | _native.Publisher)
 _Out = TypeVar("_Out", bound=_native.Receiver | _native.Subscriber)
 
-# In seconds: the pause between attempts to open, and how long a close may wait for the peer.
-_RETRY = 0.01
+# How long a close may wait for the peer, in seconds.
 _LINGER = 5.0
-# An end that is always ready lets other tasks run after this many calls.
-_BUDGET = 64
-
-
-async def _opened(attempt: Callable[[float], _T | None]) -> _T:
-    start = time.monotonic()
-    while (opened := attempt(time.monotonic() - start)) is None:
-        await asyncio.sleep(_RETRY)
-    return opened
 
 
 def _is_in_task() -> bool:
@@ -68,86 +58,6 @@ def _is_in_task() -> bool:
         return asyncio.current_task() is not None
     except RuntimeError:
         return False
-
-
-class _End(Generic[_E]):
-    _kind: type[_E]
-
-    def __init__(self, end: str | _E) -> None:
-        self._waiters = Waiters()
-        self._calls = 0
-        self._closed = False
-        self._address = end if isinstance(end, str) else end.address
-        self._end = self._kind._try_open(end, 0.0) if isinstance(end, str) else end._take_over()
-
-    @property
-    def end(self) -> _E:
-        """The blocking end, for its attributes and its calls that never wait. Do not close it."""
-        if self._end is None:
-            raise NotFound("this end is not open yet: await it first")
-        return self._end
-
-    @property
-    def address(self) -> str:
-        """The address that this end was opened with. For port 0, it has the real port."""
-        return self._address if self._end is None else self._end.address
-
-    def close(self) -> None:
-        """Closes this end, and raises if that loses a message. Calls in it raise `Closed`."""
-        self._end_waits()
-        if self._end is not None:
-            self._end.close()
-
-    def _end_waits(self) -> None:
-        self._closed = True
-        self._waiters.wake()
-
-    async def aclose(self) -> None:
-        """Like `close`, but what that could wait for is waited for in the event loop."""
-        self.close()
-
-    async def _run(
-        self, timeout: float | None, call: Callable[..., Awaitable[_T]], *args: Any
-    ) -> _T:
-        if timeout is None or timeout == math.inf:
-            return await call(*args)
-        if not timeout > 0:
-            # Giving way to other tasks would use up a time of none.
-            timeout = self._calls = 0
-        try:
-            async with asyncio.timeout(timeout):
-                return await call(*args)
-        except TimeoutError as error:
-            if isinstance(error, TimedOut):
-                raise
-            raise TimedOut(f"{self._end or type(self).__name__}: timed out") from None
-
-    async def _ready(self) -> _E:
-        self._calls += 1
-        if self._calls % _BUDGET == 0:
-            await asyncio.sleep(0)
-        return self._end or await _opened(self._attempt)
-
-    def _attempt(self, waited: float) -> _E | None:
-        if self._closed:
-            raise Closed("this end is closed")
-        self._end = self._end or self._kind._try_open(self._address, waited)
-        return self._end
-
-    async def __aenter__(self) -> Self:
-        await self._ready()
-        return self
-
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        self._end_waits()
-        if self._end is not None:
-            self._end.__exit__(kind, error, traceback)
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    def __repr__(self) -> str:
-        return f"<async {self._end or type(self).__name__}>"
 
 
 class _Source(_End[_E], Generic[_E, _T]):
@@ -259,30 +169,6 @@ class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
     async def accept(self, timeout: float | None = None) -> tuple[Sender, Receiver]:
         """Waits for the next connection."""
         return await self._run(timeout, self._take)
-
-
-class _Outgoing(_End[_E]):
-    """Tasks take turns, in the order in which they came."""
-
-    def __init__(self, end: str | _E) -> None:
-        super().__init__(end)
-        self._turn = asyncio.Lock()
-        self._alarm: _native._Alarm | None = None
-
-    def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
-        raise NotImplementedError
-
-    async def _persist(self, attempt: Callable[[_E], _T]) -> _T:
-        began = time.monotonic()
-        async with self._turn:
-            end = await self._ready()
-            while True:
-                try:
-                    return attempt(end)
-                except TimedOut:
-                    self._alarm = self._alarm or _native._Alarm()
-                self._set_alarm(self._alarm, began)
-                await self._waiters.readable(self._alarm.fileno())
 
 
 class _Sink(_Outgoing[_In]):

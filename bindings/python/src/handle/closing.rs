@@ -105,6 +105,13 @@ impl<E: End> Handle<E> {
         interruptible(|| should_stop() || is_late(), leave)
     }
 
+    /// For a close that failed with nobody to raise to.
+    pub(super) fn report_loss(&self, error: &nearwire::Error) {
+        if !self.link.has_both_ends() {
+            exit::report_loss(error);
+        }
+    }
+
     fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
@@ -121,10 +128,8 @@ impl<E: End> OpenEnd for Handle<E> {
         // A thread that had it at a fork did not come along, and may have been changing it.
         let turn = if self.is_inherited() { Duration::ZERO } else { EXIT_TURN };
         let Some(mut slot) = self.end.try_lock_for(turn) else { return };
-        if let Err(error) = self.let_go(&mut slot, || false)
-            && !self.link.has_both_ends()
-        {
-            exit::report_loss(&error);
+        if let Err(error) = self.let_go(&mut slot, || false) {
+            self.report_loss(&error);
         }
     }
 

@@ -221,7 +221,11 @@ impl<E: End> Handle<E> {
             self.has_stopped_call.fetch_or(result.is_err(), Relaxed);
         }
         if self.is_closed_by_handler.load(Relaxed) {
-            self.leave(&mut slot)?;
+            // The handler's `close` has returned, and a loop would take this error for its end.
+            match self.leave(&mut slot) {
+                Err(Failure::Library(error)) => self.report_loss(&error),
+                left => left?,
+            }
         }
         result
     }
