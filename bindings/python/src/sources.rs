@@ -198,6 +198,10 @@ impl End for nearwire::Server {
     fn counts(&self) -> [u64; 2] {
         [self.clients() as u64, 0]
     }
+
+    fn close(self) -> nearwire::Result<()> {
+        self.close()
+    }
 }
 
 end! {

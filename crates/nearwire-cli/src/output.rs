@@ -179,7 +179,9 @@ impl Output {
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
         let mut stall = Stall::default();
-        self.wait_until_read(|unread| stall.is_over(unread)).map(drop)
+        self.wait_until_read(|unread| stall.is_over(unread))?;
+        self.may_be_unread = false;
+        Ok(())
     }
 
     /// False if `gives_up` says so first, which is told how many bytes are unread.

@@ -73,7 +73,10 @@ impl Session<'_> {
         while self.args.count != Some(self.printed) {
             let taken = self.intake.take(&mut self.rx, out)?;
             match taken.unwrap_or_else(|| self.intake.wait(&mut self.rx, out)) {
-                Event::Message(job) if is_queue => hand_over(&job, out)?,
+                Event::Message(job) if is_queue => {
+                    let is_last = self.args.count == Some(self.printed + 1);
+                    hand_over(&job, out, is_last)?
+                }
                 Event::Message(message) => out.offer(&message)?,
                 Event::Error(error) if error.kind() == ErrorKind::Closed => {
                     if self.outlasts_close(error)? {
@@ -142,8 +145,11 @@ impl Session<'_> {
 }
 
 /// A queue keeps what is not taken, so the next job is taken only when this one has arrived.
-fn hand_over(job: &Message, out: &mut Output) -> Result<()> {
-    match out.hand_over(job) {
+/// The last is left in the pipe for a reader that may be waiting for this process to end.
+fn hand_over(job: &Message, out: &mut Output, is_last: bool) -> Result<()> {
+    let printed =
+        if is_last { out.print(job).and_then(|()| out.finish()) } else { out.hand_over(job) };
+    match printed {
         Ok(()) => Ok(job.ack()?),
         Err(error) => {
             job.nack()?;

@@ -1,6 +1,7 @@
 //! `nearwire send`.
 
 use anyhow::Result;
+use nearwire::embed::interruptible;
 use nearwire::{Address, Sender};
 
 use crate::input::{Input, Limit, Messages};
@@ -22,7 +23,7 @@ pub fn run(args: &Args) -> Result<()> {
     match deliver(&mut tx, &input) {
         Ok(()) => Ok(tx.close()?),
         Err(error) => {
-            tx.abort();
+            interruptible(stop::is_requested, || tx.abort());
             Err(error)
         }
     }

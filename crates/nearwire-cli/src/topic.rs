@@ -128,7 +128,7 @@ pub fn publish(args: &Pub) -> Result<()> {
     match deliver(&mut publisher, &input, args.wait_for) {
         Ok(()) => Ok(publisher.close()?),
         Err(error) => {
-            publisher.abort();
+            nearwire::embed::interruptible(stop::is_requested, || publisher.abort());
             Err(error)
         }
     }

@@ -375,6 +375,17 @@ fn recv_does_not_wait_for_ever_for_a_reader_that_waits_for_it() {
 }
 
 #[test]
+fn recv_leaves_the_last_job_of_its_count_in_the_pipe_of_a_reader_that_waits_for_it() {
+    let machine = Machine::new();
+    let address = machine.address("file");
+    Sender::open(&address).unwrap().send_batch(&["one", "two"]).unwrap();
+    let mut recv = machine.nearwire(&format!("recv {address} --count 1"));
+    until("its end", || recv.0.try_wait().unwrap());
+    assert_eq!(printed(recv.finish()), b"one\n");
+    assert_eq!(&*Receiver::open(&address).unwrap().try_recv().unwrap().unwrap(), b"two");
+}
+
+#[test]
 fn recv_that_is_stopped_prints_what_it_took_and_closes() {
     for signal in STOPS {
         let machine = Machine::new();

@@ -160,7 +160,9 @@ impl Medium for Packets {
     }
 
     fn close_input(&mut self) -> Result<()> {
-        let is_lost = self.socket.close_input() && matches!(self.get(false), Ok(Some(_)));
+        // Only a read shows an empty record. It comes second, since a sender would take it for a receive.
+        let is_lost = self.socket.close_input()
+            && (self.socket.has_input() || matches!(self.get(false), Ok(Some(_))));
         if is_lost { Err(Error::untaken()) } else { Ok(()) }
     }
 

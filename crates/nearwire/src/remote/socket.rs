@@ -15,6 +15,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use super::tls::Session;
 use crate::sys::fork::Origin;
 use crate::sys::poller::{poll, poll_one};
+use crate::sys::private::Private;
 use crate::sys::{fd, socket};
 use crate::{Error, ErrorKind};
 
@@ -23,7 +24,7 @@ const AHEAD: usize = 256 << 10;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 pub struct Socket {
-    fd: OwnedFd,
+    fd: Private,
     state: Mutex<State>,
     origin: Origin,
 }
@@ -53,7 +54,7 @@ pub fn lost(error: io::Error) -> Error {
 
 impl Socket {
     pub fn new(fd: OwnedFd) -> Self {
-        Self { fd, state: Mutex::default(), origin: Origin::here() }
+        Self { fd: fd.into(), state: Mutex::default(), origin: Origin::here() }
     }
 
     /// Starts to connect. A machine that vanishes, or takes nothing, ends the connection in 2 minutes.

@@ -172,6 +172,19 @@ impl Queue {
         if block { self.named.as_ref().map(|_| RECHECK) } else { Some(Duration::ZERO) }
     }
 
+    /// A queue without a name has none to remove, so its receiver takes its read permission away
+    /// when it leaves.
+    fn desert(&self) {
+        if let Ok(found) = fs::fstat(&self.fd) {
+            let _ = fs::fchmod(&self.fd, fs::Mode::from_raw_mode(found.st_mode) - fs::Mode::RUSR);
+        }
+    }
+
+    fn is_deserted(&self) -> bool {
+        fs::fstat(&self.fd)
+            .is_ok_and(|found| !fs::Mode::from_raw_mode(found.st_mode).contains(fs::Mode::RUSR))
+    }
+
     /// A removed queue still takes messages, which no new receiver could reach.
     fn is_removed(&self) -> bool {
         fs::fstat(&self.fd).is_ok_and(|found| found.st_nlink == 0)
@@ -227,7 +240,7 @@ impl Medium for Queue {
     }
 
     fn is_drained(&self) -> Result<bool> {
-        let removed = self.named.is_some() && self.is_removed();
+        let removed = if self.named.is_some() { self.is_removed() } else { self.is_deserted() };
         let empty = self.is_empty()?;
         if removed && !empty { Err(Error::left_unread()) } else { Ok(empty) }
     }
@@ -241,6 +254,9 @@ impl Medium for Queue {
     }
 
     fn close_input(&mut self) -> Result<()> {
+        if self.named.is_none() {
+            self.desert();
+        }
         // If it was removed meanwhile, the name is another queue's now.
         if let Some(named) = self.named.as_ref().filter(|_| !self.is_removed()) {
             let _ = fs::flock(&self.fd, FlockOperation::Unlock);

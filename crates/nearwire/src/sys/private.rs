@@ -85,6 +85,8 @@ pub(super) unsafe fn replace_all() {
     let is_private = |&number: &usize| STATES[number].load(SeqCst) == PRIVATE;
     let mut placeholder = None;
     for number in (0..USED.load(SeqCst)).filter(is_private).map(|number| number as RawFd) {
+        // The child may put a file of its own there, which its own forks must then keep.
+        STATES[number as usize].store(0, SeqCst);
         // SAFETY: these calls are async-signal-safe, and take no memory but a constant path. The
         // number belongs to a `Private`, whose end refuses every call in a child, and it is open
         // again before any other code runs.

@@ -55,10 +55,7 @@ impl Socket {
         if self.scheme() != Scheme::Tcp || !self.is_last_half() {
             return known;
         }
-        // TCP goes on taking bytes for a receiver that has closed, so their sender cannot know.
-        let came_late = self.is_two_way() && !self.0.left_input.load(Relaxed) && self.has_input();
-        known.and_then(|()| self.await_acknowledgement())?;
-        if came_late { Err(Error::untaken()) } else { Ok(()) }
+        known.and_then(|()| self.await_acknowledgement())
     }
 
     /// Ends the input. True if the senders cannot learn that what is unread is lost.
@@ -73,8 +70,9 @@ impl Socket {
             _ => {
                 let had_left = self.shows(PollFlags::RDHUP);
                 self.shut(Shutdown::Read);
-                let has_left = had_left || (!self.is_two_way() && self.shows(PollFlags::HUP));
-                return has_left && !self.peer_aborted();
+                // A two-way socket cannot show whether the peer is closing at this very moment.
+                let may_have_left = had_left || self.is_two_way() || self.shows(PollFlags::HUP);
+                return may_have_left && !self.peer_aborted();
             }
         }
         true
@@ -93,26 +91,30 @@ impl Socket {
         !self.is_two_way() || self.0.half_closed.swap(true, Relaxed)
     }
 
+    /// TCP goes on taking bytes for a receiver that has closed, and their sender cannot know. So this
+    /// also fails if any come, unless the receiver's own close has failed already.
     fn await_acknowledgement(&self) -> Result<()> {
+        let mut has_discarded = false;
         linger(|deadline| {
             let mut left = 0;
             retry(deadline, || {
-                self.discard_input();
+                has_discarded |= self.discard_input();
                 left = self.bytes_at_risk()?;
                 Ok((left == 0).then_some(()))
             })?;
             Ok(left)
-        })
+        })?;
+        let is_untold = self.is_two_way() && !self.0.left_input.load(Relaxed);
+        if has_discarded && is_untold { Err(Error::untaken()) } else { Ok(()) }
     }
 
-    /// Closing with bytes unread is a reset, which discards what is still to be sent.
-    fn discard_input(&self) {
+    /// Closing with bytes unread is a reset, which discards what is still to be sent. True if
+    /// there were any.
+    fn discard_input(&self) -> bool {
         let mut unread = [0; 1 << 14];
-        for _ in 0..DISCARDS {
-            if !self.read(&mut unread, false).is_ok_and(|read| read.len > 0) {
-                return;
-            }
-        }
+        let reads = (0..DISCARDS)
+            .take_while(|_| self.read(&mut unread, false).is_ok_and(|read| read.len > 0));
+        reads.count() > 0
     }
 
     /// The bytes that closing the socket now might lose.

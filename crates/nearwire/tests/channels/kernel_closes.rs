@@ -126,6 +126,45 @@ fn bytes_that_reach_tcp_after_its_receiver_closed_fail_the_close_of_its_sender()
 }
 
 #[test]
+fn bytes_that_tcp_throws_away_while_a_close_lingers_fail_that_close() {
+    let name = Name::new("tcp");
+    let mut listener = nearwire::listen(&name).unwrap();
+    let (mut their_tx, mut their_rx) = nearwire::connect(&name).unwrap();
+    let (mut tx, rx) = listener.accept().unwrap();
+    let count = (0..).take_while(|_| tx.try_send(&[1; 5000]).is_ok()).count();
+    rx.close().unwrap();
+    let closing = std::thread::spawn(move || tx.close());
+    // Mostly the close has begun by now. It must fail either way.
+    next(&mut their_rx);
+    std::thread::sleep(Duration::from_millis(50));
+    their_tx.send(b"late").and_then(|()| their_tx.drain()).unwrap();
+    (1..count).for_each(|_| drop(next(&mut their_rx)));
+    assert_eq!(kind(closing.join().unwrap()), Closed);
+}
+
+#[test]
+fn a_two_way_receiver_that_leaves_messages_fails_to_close_beside_a_live_sender() {
+    for scheme in CONNECTED {
+        let name = Name::new(scheme);
+        let mut listener = nearwire::listen(&name).unwrap();
+        let (mut their_tx, _their_rx) = nearwire::connect(&name).unwrap();
+        let (_tx, mut rx) = listener.accept().unwrap();
+        their_tx.send(b"untaken").unwrap();
+        WaitSet::new().wait(&mut [&mut rx.descriptor().unwrap()]).unwrap();
+        assert_eq!(kind(rx.close()), Closed, "{scheme}");
+    }
+}
+
+#[test]
+fn a_sender_to_an_unnamed_queue_whose_receiver_has_closed_does_not_succeed() {
+    for scheme in ["mq", "sysv"] {
+        let (mut tx, rx) = channel(scheme).unwrap();
+        rx.close().unwrap();
+        assert_eq!(kind(tx.send(b"late").and_then(|()| tx.close())), Closed, "{scheme}");
+    }
+}
+
+#[test]
 fn half_of_a_chunked_message_fails_the_close() {
     let name = Name::new("mq");
     let mut rx = Receiver::open(name.with("chunk")).unwrap();

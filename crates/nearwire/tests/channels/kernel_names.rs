@@ -140,6 +140,26 @@ fn a_forked_child_keeps_no_connection_of_its_parent() {
 }
 
 #[test]
+fn a_file_that_a_child_puts_in_the_place_of_an_inherited_end_reaches_its_own_children() {
+    alone(|| {
+        let number = std::os::fd::AsRawFd::as_raw_fd(&std::fs::File::open("/dev/null").unwrap());
+        let _ends = channel("pipe").unwrap();
+        let path = format!("/proc/self/fd/{number}");
+        let target = || std::fs::read_link(&path).unwrap().to_string_lossy().into_owned();
+        assert!(target().starts_with("pipe:"));
+        join(fork(|| {
+            let own = std::fs::File::open("/dev/null").unwrap();
+            // SAFETY: this child never uses or drops the end that has the number.
+            #[allow(unsafe_code)]
+            unsafe {
+                libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&own), number)
+            };
+            join(fork(|| assert_eq!(target(), "/dev/null")));
+        }));
+    });
+}
+
+#[test]
 fn a_deleted_path_comes_back_while_its_owner_waits_and_earlier_senders_go_on() {
     let waits: [fn(&mut Receiver) -> Vec<u8>; 3] = [
         |rx| rx.recv().unwrap().to_vec(),
