@@ -3,10 +3,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::control::Control;
@@ -78,13 +79,18 @@ impl Holdings {
 
     /// Adds a segment, or drops one.
     pub fn set_segment(&mut self, id: usize, mapping: Option<Mapping>) -> Result<()> {
-        match mapping {
-            Some(_) if self.segments.len() > 2 * SEGMENTS => {
-                return Err(Error::corrupt("number of segments"));
-            }
-            Some(mapping) => self.segments.insert(id, Arc::new(mapping)),
-            None => self.segments.remove(&id),
-        };
+        if mapping.is_some() && self.segments.len() > 2 * SEGMENTS {
+            return Err(Error::corrupt("number of segments"));
+        }
+        let held = &mut self.returns.tally().held;
+        if let Some(old) = self.segments.remove(&id) {
+            // SAFETY: it is out of the table, through which alone new messages are read.
+            unsafe { held.retire(&old) };
+        }
+        if let Some(mapping) = mapping.map(Arc::new) {
+            held.add_segment(Arc::clone(&mapping));
+            self.segments.insert(id, mapping);
+        }
         Ok(())
     }
 
@@ -120,25 +126,17 @@ impl Holdings {
     pub fn copy_unclaimed(
         &self,
         tag: u8,
-        [segment, offset, len, _]: [usize; 4],
+        place @ [_, offset, len, _]: [usize; 4],
         slots: &mut Slots,
     ) -> Result<Message> {
-        let padded = len.next_multiple_of(8);
-        let start = self.segment_of([segment, offset, padded, 0])?.at(offset, padded).cast::<u64>();
-        if !start.is_aligned() {
-            return Err(Error::corrupt("description of a message"));
-        }
-        // SAFETY: the words are mapped and aligned. Atomic loads may race with the sender's writes,
-        // and relaxed ones of this size are allowed on read-only memory.
-        let words = unsafe { std::slice::from_raw_parts(start.cast::<AtomicU64>(), padded / 8) };
-        slots.write(tag, len, |bytes| {
-            let (whole, rest) = bytes.as_chunks_mut();
-            for (to, from) in whole.iter_mut().zip(words) {
-                *to = from.load(Relaxed).to_ne_bytes();
-            }
-            if let Some(last) = words.get(len / 8) {
-                rest.copy_from_slice(&last.load(Relaxed).to_ne_bytes()[..len % 8]);
-            }
+        static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+            libc::memcpy;
+        let from = self.segment_of(place)?.at(offset, len);
+        // SAFETY: both ranges are mapped, and no reference to the source is made. The volatile read
+        // hides which function is called, so the compiler assumes nothing about the bytes. To the
+        // processor, a racing write only makes some of them newer.
+        slots.write(tag, len, |to| unsafe {
+            std::ptr::read_volatile(&MEMCPY)(to.as_mut_ptr().cast(), from.cast(), len);
         })
     }
 
@@ -167,7 +165,7 @@ impl Holdings {
             tally = self.returns.tally();
         }
         tally.bytes = tally.bytes.wrapping_add(len);
-        let key = tally.held.insert(Arc::clone(segment), offset..offset + len);
+        let key = tally.held.insert(segment, offset..offset + len);
         drop(tally);
         // Once it is copied, holding it is only the way to return its ticket.
         let returns = Arc::clone(&self.returns);
@@ -180,8 +178,9 @@ impl Holdings {
 impl Drop for Holdings {
     fn drop(&mut self) {
         if self.enrolled.is_some_and(Origin::is_here) {
+            let held = &mut self.returns.tally().held;
             // SAFETY: only `self` reads the segments other than through a held message.
-            unsafe { self.returns.tally().held.finish() };
+            self.segments.values().for_each(|segment| unsafe { held.retire(segment) });
         }
     }
 }
