@@ -5,9 +5,10 @@ use std::fmt::Display;
 use nearwire::{Error, ErrorKind};
 use pyo3::prelude::*;
 
-use crate::helpers;
+use crate::{catching, helpers};
 
 fn make<'py>(py: Python<'py>, kind: ErrorKind, text: String) -> PyResult<Bound<'py, PyAny>> {
+    catching::_count_error();
     let errors = helpers::errors(py)?;
     errors.getattr(format!("{kind:?}")).or_else(|_| errors.getattr("Error"))?.call1((text,))
 }

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nearwire::embed::PerProcess;
@@ -16,7 +18,7 @@ use pyo3::prelude::*;
 
 use crate::message::Message;
 use crate::outcome::Outcome;
-use crate::threads;
+use crate::{helpers, threads};
 
 /// How long an exit may be held up before a sender that waits for its status is closed. A thread
 /// or an `atexit` function may be waiting for that very close.
@@ -45,6 +47,8 @@ struct Remains {
     jobs: Vec<Box<dyn FnOnce(Outcome) + Send>>,
     /// Whether the program was interrupted, which its exit status may not show.
     is_interrupted: bool,
+    /// Whether a signal handler may have ended the program, with work on its jobs unfinished.
+    keeps_jobs: bool,
     /// Whether a close has failed with nobody to raise to.
     has_lost: bool,
 }
@@ -98,7 +102,8 @@ pub fn report_loss(error: &nearwire::Error) {
 fn finish(status: c_int) -> c_int {
     let outcome = Outcome::failed_if(status != 0 || remains().is_interrupted);
     let jobs = std::mem::take(&mut remains().jobs);
-    jobs.into_iter().for_each(|settle| settle(outcome));
+    let of_jobs = if remains().keeps_jobs { Outcome::Failed } else { outcome };
+    jobs.into_iter().for_each(|settle| settle(of_jobs));
 
     let mut ends = open_ends();
     ends.iter().for_each(|end| end.stop(outcome));
@@ -160,13 +165,26 @@ pub fn _set_interrupted() {
     remains().is_interrupted = true;
 }
 
+/// Makes the jobs that are left at the exit stay in their queues, whatever its status.
+#[pyfunction]
+pub fn _keep_jobs_at_exit() {
+    remains().keeps_jobs = true;
+}
+
 /// Leaves a job that the program still has to be settled by the exit status.
 #[pyfunction]
 pub fn _settle_at_exit(job: Py<Message>) {
-    defer_job(move |outcome| {
-        // A job that cannot be settled stays in its queue.
-        let _ = job.get().settle(outcome);
-    });
+    defer_job(move |outcome| job.get().settle_at_exit(outcome));
+}
+
+/// Has the program looked at once, before its first job, for what `nearwire._endings` needs.
+pub fn prepare_for_jobs(py: Python<'_>) -> PyResult<()> {
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if !IS_PREPARED.load(Relaxed) {
+        helpers::signals(py)?.getattr("program")?.call_method0("watch")?;
+        IS_PREPARED.store(true, Relaxed);
+    }
+    Ok(())
 }
 
 /// Reports the exception that is ending this thread.

@@ -18,5 +18,7 @@ macro_rules! helper {
 
 helper!(arrays, "nearwire._arrays");
 helper!(errors, "nearwire._errors");
+helper!(flow, "nearwire._flow");
 helper!(holders, "nearwire._holders");
+helper!(signals, "nearwire._signals");
 helper!(variables, "nearwire._variables");

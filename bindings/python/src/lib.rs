@@ -6,6 +6,7 @@
 
 mod array;
 mod buffer;
+mod catching;
 mod client;
 mod end;
 mod error;
@@ -33,9 +34,13 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::catching::_count_error;
+    #[pymodule_export]
     use crate::client::Client;
     #[pymodule_export]
-    use crate::exit::{_end_thread, _finish_and_exit, _set_interrupted, _settle_at_exit};
+    use crate::exit::{
+        _end_thread, _finish_and_exit, _keep_jobs_at_exit, _set_interrupted, _settle_at_exit,
+    };
     #[pymodule_export]
     use crate::loan::Loan;
     #[pymodule_export]

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::message::Message;
-use crate::outcome::{Outcome, current_frame, while_dropping};
+use crate::outcome::{Outcome, Step, current_frame, while_dropping};
 use crate::sources::{Receiver, Server};
 use crate::{helpers, threads, traceback};
 
@@ -22,9 +22,8 @@ pub enum Looped {
 struct Progress {
     /// What the loop's body is working on.
     in_hand: Option<Py<PyAny>>,
-    /// The code and the offset of the instruction that first asked for an item, which show the
-    /// loop's variable.
-    instruction: Option<(Py<PyAny>, i64)>,
+    /// The instruction that first asked for an item, which shows the loop's variable.
+    instruction: Option<Step>,
 }
 
 #[pyclass(frozen, name = "_Loop", module = "nearwire._native")]
@@ -51,7 +50,7 @@ impl Loop {
         let item = match &self.end {
             None => None,
             Some(Looped::Jobs(rx)) => {
-                rx.get().__next__(py)?.map(|job| Py::new(py, job).map(Py::into_any))
+                rx.get().next_of_loop(py)?.map(|job| Py::new(py, job).map(Py::into_any))
             }
             Some(Looped::Requests(server)) => {
                 server.get().__next__(py)?.map(|request| Py::new(py, request).map(Py::into_any))
@@ -97,7 +96,7 @@ impl Loop {
     fn end(&mut self, py: Python<'_>, error: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let Progress { in_hand, instruction } = std::mem::take(self.progress.get_mut());
         let Some(in_hand) = in_hand.map(|item| item.into_bound(py)) else { return Ok(()) };
-        let outcome = Outcome::of_loop(py, error);
+        let outcome = Outcome::of_loop(py, error, instruction.as_ref());
         // In a generator that is being closed, the loop's variable may have gone first. A plain
         // drop would then leave a finished job in doubt.
         let is_in_generator = traceback::freeing(py).generator;

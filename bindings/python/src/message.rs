@@ -7,10 +7,11 @@ use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use crate::catching::{self, Turn};
 use crate::error::OrRaise;
 use crate::exit;
 use crate::handle::{End, Handle};
-use crate::outcome::{Outcome, Release};
+use crate::outcome::{Outcome, Release, while_dropping};
 use crate::rebinding;
 use crate::received::acts_as_bytes;
 use crate::unsettled::Unsettled;
@@ -23,6 +24,8 @@ pub struct Message {
     received: ManuallyDrop<nearwire::Message>,
     fds: Option<Box<Mutex<Vec<OwnedFd>>>>,
     unsettled: Unsettled,
+    /// Only a job has one, and only from a loop whose function can catch its failure.
+    turn: Option<Turn>,
 }
 
 impl From<nearwire::Message> for Message {
@@ -33,6 +36,7 @@ impl From<nearwire::Message> for Message {
             received: ManuallyDrop::new(received),
             fds: fds.map(|fds| Box::new(fds.into())),
             unsettled: Unsettled::default(),
+            turn: None,
         }
     }
 }
@@ -45,6 +49,22 @@ impl Message {
             message.unsettled = Unsettled::new(source.number);
         }
         message
+    }
+
+    /// For a job that the program has called a receive for, and so not for one of a `for` loop.
+    #[inline(always)]
+    pub fn begin_turn(mut self, py: Python<'_>) -> PyResult<Self> {
+        if self.unsettled.source() != 0 {
+            let turn = exit::prepare_for_jobs(py).and_then(|()| catching::next_turn(py));
+            self.turn = turn.inspect_err(|_| drop(self.settle(Outcome::Failed)))?;
+        }
+        Ok(self)
+    }
+
+    /// Settles a job by the exit status. One that cannot be settled stays in its queue.
+    pub fn settle_at_exit(&self, outcome: Outcome) {
+        let is_in_doubt = self.turn.as_ref().is_some_and(Turn::is_open);
+        let _ = self.settle(if is_in_doubt { Outcome::Failed } else { outcome });
     }
 
     pub fn settle(&self, outcome: Outcome) -> nearwire::Result<()> {
@@ -71,21 +91,28 @@ impl Drop for Message {
         // SAFETY: the field is not used again.
         let received = unsafe { ManuallyDrop::take(&mut self.received) };
         if self.unsettled.settle() {
-            drop_job(received);
+            drop_job(received, self.turn.as_ref());
         }
     }
 }
 
 /// Settles a job by why it lost its last reference. One that cannot be settled stays in its queue.
 #[inline(never)]
-fn drop_job(job: nearwire::Message) {
-    let why = |py: Python<'_>| match rebinding::is_under_way(py) {
-        true => Release::Ended(Outcome::Done),
-        false => Release::now(py),
+fn drop_job(job: nearwire::Message, turn: Option<&Turn>) {
+    let open_turn = turn.filter(|turn| turn.is_open());
+    let why = |py: Python<'_>| {
+        if open_turn.is_some_and(|turn| while_dropping(py, |_| turn.is_in_doubt(py))) {
+            Release::Caught
+        } else if rebinding::is_under_way(py) {
+            Release::Ended(Outcome::Done)
+        } else {
+            Release::of_job(py)
+        }
     };
     match Python::try_attach(why).unwrap_or(Release::Exit) {
         Release::Ended(outcome) => drop(settle(&job, outcome)),
         Release::Caught => drop(settle(&job, Outcome::Failed)),
+        Release::Exit if open_turn.is_some() => drop(settle(&job, Outcome::Failed)),
         Release::Exit => exit::defer_job(move |outcome| drop(settle(&job, outcome))),
     }
 }
@@ -134,6 +161,7 @@ impl Message {
 
     /// Settles a job on the program's behalf. One that cannot be settled stays in its queue.
     fn _settle(&self, py: Python<'_>, has_failed: bool) {
+        let has_failed = has_failed || self.turn.as_ref().is_some_and(Turn::is_open);
         let _ = self.settle_detached(py, Outcome::failed_if(has_failed));
     }
 

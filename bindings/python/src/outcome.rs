@@ -15,6 +15,9 @@ pub enum Outcome {
     Failed,
 }
 
+/// An instruction: its code and its offset.
+pub type Step = (Py<PyAny>, i64);
+
 thread_local! {
     /// Set once an exception has ended this thread's code.
     static THREAD_OUTCOME: Cell<Option<Outcome>> = const { Cell::new(None) };
@@ -51,13 +54,18 @@ impl Outcome {
         Self::of(error)
     }
 
-    /// Of a loop over jobs whose iterator is being dropped, with `error` on its way up.
-    pub fn of_loop(py: Python<'_>, error: Option<&Bound<'_, PyAny>>) -> Self {
-        match error {
-            Some(error) => Self::of_job(error),
-            None if traceback::freeing(py).generator => Self::of_consumer(py, None),
-            None => Self::Done,
+    /// Of a loop over jobs whose iterator is being dropped, with `error` on its way up. `step` is
+    /// the instruction that took the jobs. In doubt it has failed.
+    pub fn of_loop(py: Python<'_>, error: Option<&Bound<'_, PyAny>>, step: Option<&Step>) -> Self {
+        if let Some(error) = error {
+            return Self::of_job(error);
         }
+        let freeing = traceback::freeing(py);
+        if freeing.generator {
+            return Self::of_consumer(py, None);
+        }
+        let ask = || helpers::holders(py)?.call_method1("is_end_of_loop", (step,))?.is_truthy();
+        Self::failed_if(freeing.traceback || threads::is_finalizing() || !ask().unwrap_or(false))
     }
 
     /// Of the consumer of a generator that is being closed. In doubt it has failed.
@@ -87,11 +95,11 @@ pub enum Release {
 }
 
 impl Release {
-    /// Of the object that is being dropped.
-    pub fn now(py: Python<'_>) -> Self {
+    /// Of the object that is being dropped. `judge` is for an exception that is on its way up.
+    pub fn now(py: Python<'_>, judge: fn(&Bound<'_, PyAny>) -> Outcome) -> Self {
         while_dropping(py, |raised| {
             if let Some(error) = raised {
-                return Self::Ended(Outcome::of(error));
+                return Self::Ended(judge(error));
             }
             let freeing = traceback::freeing(py);
             if freeing.traceback {
@@ -104,6 +112,18 @@ impl Release {
                 Self::Ended(Outcome::Done)
             }
         })
+    }
+
+    /// Of the job that is being dropped.
+    pub fn of_job(py: Python<'_>) -> Self {
+        let is_unwinding = |frame| {
+            let ask = || helpers::flow(py)?.call_method1("is_unwinding", (frame,))?.is_truthy();
+            ask().unwrap_or(true)
+        };
+        let release = Self::now(py, Outcome::of_job);
+        let is_in_doubt = release == Self::Ended(Outcome::Done)
+            && while_dropping(py, |_| current_frame(py).is_some_and(is_unwinding));
+        if is_in_doubt { Self::Caught } else { release }
     }
 
     fn by_traceback(py: Python<'_>) -> Self {
@@ -132,7 +152,11 @@ pub fn while_dropping<T>(py: Python<'_>, run: impl FnOnce(Option<&Bound<'_, PyAn
     let raised = PyErr::take(py);
     // Only this way of getting the exception gives it its traceback so far.
     let error = raised.as_ref().map(|raised| raised.clone_ref(py).into_value(py).into_bound(py));
-    let error = error.filter(|error| !error.is_instance_of::<PyStopIteration>());
+    // An iterator that ends raises this too, but only a failure gets as far as a Python frame.
+    let error = error.filter(|error| {
+        !error.is_instance_of::<PyStopIteration>()
+            || error.getattr("__traceback__").is_ok_and(|traceback| !traceback.is_none())
+    });
     let result = run(error.as_ref().map(Bound::as_any));
     if let Some(raised) = raised {
         raised.restore(py);

@@ -15,7 +15,7 @@ use crate::loops::{Loop, Looped};
 use crate::message::Message;
 use crate::open::{Pair, Token, pair};
 use crate::request::Request;
-use crate::{helpers, unsettled};
+use crate::{catching, exit, helpers, unsettled};
 
 #[inline(never)]
 fn take_slowly<E: End + Source>(
@@ -30,16 +30,21 @@ fn take_slowly<E: End + Source>(
 }
 
 fn try_take<E: End + Source>(py: Python<'_>, handle: &Handle<E>) -> PyResult<Option<E::Item>> {
-    match handle.quickly(E::take_ready).flatten() {
-        None => handle.attempt(py, AT_ONCE, E::take, E::put_back),
-        taken => Ok(taken),
+    if let Some(taken) = handle.quickly(E::take_ready).flatten() {
+        return Ok(Some(taken));
     }
+    let taken = handle.attempt(py, AT_ONCE, E::take, E::put_back);
+    if handle.needs_settling && !matches!(taken, Ok(Some(_))) && unsettled::_has_unsettled() {
+        catching::next_turn(py)?;
+    }
+    taken
 }
 
 /// Gives a class its calls that take an `$item`, which `$wrap` makes of the library's and the
-/// handle. If its items need settling, `$looped` is its kind of [`Loop`].
+/// handle. If its items need settling, `$looped` is its kind of [`Loop`]. `$begin` sees each item
+/// that may be a job.
 macro_rules! source {
-    ($end:ident, $take:ident, $try_take:ident, $item:ty, $wrap:expr $(, $looped:path)?) => {
+    ($end:ident, $take:ident, $try_take:ident, $item:ty, $wrap:expr $(, $looped:path $(, $begin:path)?)?) => {
         #[pymethods]
         impl $end {
             /// Waits for the next one. After `timeout` seconds it raises `TimedOut`.
@@ -49,13 +54,20 @@ macro_rules! source {
                 // What shared memory already has needs no release of the GIL.
                 match self.0.quickly(Source::take_ready) {
                     Some(Some(taken)) => Ok($wrap(taken, &*self.0)),
-                    _ => take_slowly(py, &self.0, timeout).map(|taken| $wrap(taken, &*self.0)),
+                    _ => {
+                        let item = $wrap(take_slowly(py, &self.0, timeout)?, &*self.0);
+                        $($(let item = $begin(item, py)?;)?)?
+                        Ok(item)
+                    }
                 }
             }
 
             /// Takes the next one if it is there, and otherwise gives `None`.
             fn $try_take(&self, py: Python<'_>) -> PyResult<Option<$item>> {
-                Ok(try_take(py, &self.0)?.map(|taken| $wrap(taken, &*self.0)))
+                let Some(taken) = try_take(py, &self.0)? else { return Ok(None) };
+                let item = $wrap(taken, &*self.0);
+                $($(let item = $begin(item, py)?;)?)?
+                Ok(Some(item))
             }
 
             /// A descriptor for `select` or an event loop. It is readable until the `try_` call
@@ -135,8 +147,19 @@ end! {
     /// The receiving end of a channel, and the owner of its name. Iteration ends at a clean close.
     Receiver, nearwire::Receiver::open
 }
-source!(Receiver, recv, try_recv, Message, Message::taken, Looped::Jobs);
+source!(Receiver, recv, try_recv, Message, Message::taken, Looped::Jobs, Message::begin_turn);
 receives_arrays!(Receiver);
+
+impl Receiver {
+    /// The next job of a [`Loop`], which sees for itself how each turn ends.
+    pub fn next_of_loop(&self, py: Python<'_>) -> PyResult<Option<Message>> {
+        exit::prepare_for_jobs(py)?;
+        match unsettled::take(py, &self.0, None) {
+            Err(error) if is_close(py, &error) => Ok(None),
+            taken => Ok(Some(Message::taken(taken?, &self.0))),
+        }
+    }
+}
 
 #[pymethods]
 impl Receiver {

@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use nearwire::embed::Source;
+use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
 use crate::handle::{AT_ONCE, End, Handle};
 use crate::outcome::Outcome;
-use crate::{helpers, rebinding, threads};
+use crate::{catching, helpers, rebinding, threads};
 
 /// How long a receive waits before it first looks, so that a busy end never does.
 pub const FIRST_LOOK: Duration = Duration::from_millis(1);
@@ -72,6 +73,7 @@ pub fn take<E: End + Source>(
     mut timeout: Option<Duration>,
 ) -> PyResult<E::Item> {
     rebinding::learn(py)?;
+    let can_time_out = timeout.is_some();
     let mut pause = FIRST_LOOK;
     while _has_unsettled() {
         let start = timeout.map(|_| Instant::now());
@@ -82,7 +84,9 @@ pub fn take<E: End + Source>(
             Err(failure) => Some(failure),
         };
         // Also after Ctrl-C, which must not count against the job that came before this wait.
-        helpers::holders(py)?.call_method1(pyo3::intern!(py, "settle_idle"), (handle.number,))?;
+        catching::next_turn(py)?;
+        let look = (handle.number, can_time_out);
+        helpers::holders(py)?.call_method1(pyo3::intern!(py, "settle_idle"), look)?;
         failure.map_or(Ok(()), Err)?;
         timeout = timeout.zip(start).map(|(left, start)| left.saturating_sub(start.elapsed()));
         if timeout == AT_ONCE {
@@ -95,9 +99,13 @@ pub fn take<E: End + Source>(
 
 /// Settles what a `with` block on the end `source` was working on when `error` left it.
 pub fn leave_block(source: u64, error: &Bound<'_, PyAny>) -> PyResult<()> {
-    let is_worth_a_look = _has_unsettled() && !threads::is_finalizing();
-    if is_worth_a_look && Outcome::of_job(error) == Outcome::Failed {
+    if !_has_unsettled() || threads::is_finalizing() {
+        return Ok(());
+    }
+    if Outcome::of_job(error) == Outcome::Failed {
         helpers::holders(error.py())?.call_method1("settle_failure", (source, error))?;
+    } else if error.is_instance_of::<PySystemExit>() {
+        catching::end_turn_by(error)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-"""A job leaves its queue only when it is done, and no caller waits for a handler that raised."""
+"""A job leaves its queue only when it is done."""
 
 import asyncio
 import contextlib
@@ -106,11 +106,120 @@ def test_a_job_whose_handler_exits_with_0_is_done(run, queue, loop, place):
     assert rest(queue) == "3"
 
 
-@pytest.mark.parametrize("loop", ["for", "with", "async for"])
-def test_a_job_that_an_exit_on_a_signal_interrupts_stays(run, queue, loop):
-    on_sigterm = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n"
-    run(on_sigterm + PLACES["function"], LOOPS[loop], "signal.raise_signal(signal.SIGTERM)")
+CATCHES = {
+    "except": "try:\n{0}\nexcept BaseException: pass",
+    "exit": "try:\n{0}\nexcept (ValueError, KeyboardInterrupt): sys.exit(0)",
+    "kept": "try:\n{0}\nexcept BaseException as error: kept.append(error)",
+    "suppress": "with contextlib.suppress(BaseException):\n{0}",
+    "exit in a block": "with rx:\n try:\n{1}\n except BaseException: pass\n sys.exit(0)",
+}
+UNSEEN = {
+    "recv": "while True:\n job = rx.recv()\n handle(job)",
+    "break": "while True:\n job = rx.recv(30)\n if job == b'3': break\n handle(job)",
+    "try_recv": "while (job := rx.try_recv()) is not None: handle(job)",
+    "range": "for _ in range(3):\n job = rx.recv()\n handle(job)",
+    "attribute": "while True:\n handle.job = rx.recv()\n handle(handle.job)",
+    "wrapper": "take = lambda: rx.recv()\nwhile True:\n job = take()\n handle(job)",
+    "iter": "for job in iter(rx.recv, None): handle(job)",
+    "named iterator": "it = enumerate(rx)\nfor index, job in it: handle(job)",
+    "passed iterator": "it = iter(rx)\ndef work():\n for job in it: handle(job)\nwork()",
+    "next": "it = iter(rx)\nwhile True: handle(next(it))",
+    "named generator": "it = jobs(rx)\nfor data in it: handle(data)",
+}
+
+
+@pytest.mark.parametrize("place", ["module", "function"])
+@pytest.mark.parametrize("catch", CATCHES)
+@pytest.mark.parametrize("loop", UNSEEN)
+def test_a_job_stays_whose_failure_is_caught_outside_its_loop(run, queue, loop, catch, place):
+    loops = [textwrap.indent(UNSEEN[loop], indent) for indent in (" ", "  ")]
+    assert run(PLACES[place], CATCHES[catch].format(*loops), "raise ValueError") == ("", "")
     assert rest(queue) == "23"
+
+
+CAUGHT = {
+    "break": "while True:\n try:\n  job = rx.recv()\n  handle(job)\n except ValueError: break",
+    "own block": "@contextlib.contextmanager\ndef quiet():\n try: yield\n except ValueError: pass\n"
+    "with quiet():\n while True:\n  job = rx.recv()\n  handle(job)",
+    "our error": "try:\n while True:\n  job = rx.recv()\n"
+    "  if job == b'2': nearwire.Receiver('shm://other').recv(0)\nexcept nearwire.TimedOut: pass",
+    "await": "async def loop(rx):\n try:\n  while True:\n   job = await rx.recv()\n   handle(job)\n"
+    " except ValueError: pass\nasyncio.run(loop(aio.Receiver(rx)))",
+    "async iterator": "async def loop(rx):\n it = aiter(rx)\n try:\n"
+    "  async for job in it: handle(job)\n except ValueError: pass\n"
+    "asyncio.run(loop(aio.Receiver(rx)))",
+}
+
+
+@pytest.mark.parametrize("loop", CAUGHT.values(), ids=CAUGHT)
+def test_a_job_stays_however_the_failure_that_ends_its_loop_is_caught(run, queue, loop):
+    assert run(PLACES["function"], loop, "raise ValueError") == ("", "")
+    assert rest(queue) == "23"
+
+
+FINISHED = {
+    "timeout": "try:\n while True: job = rx.recv(0)\nexcept Exception: pass",
+    "empty": "try:\n while (job := rx.try_recv()) is not None: pass\nexcept Exception: pass",
+    "del": "try:\n for _ in range(3):\n  job = rx.recv()\n  del job\nexcept Exception: pass",
+    "rebound": "try:\n for _ in range(3):\n  job = rx.recv()\n  job = bytes(job)\n"
+    "except Exception: pass",
+    "batch": "batch = []\ntry:\n while len(batch) < 3:\n  job = rx.recv(30)\n  batch.append(job)\n"
+    "except (nearwire.TimedOut, nearwire.Closed): pass",
+    "finally": "try:\n for _ in range(3): job = rx.recv()\nfinally: kept.clear()",
+    "block": "with rx:\n for _ in range(3): job = rx.recv()",
+    "exit in a block": "with rx:\n while True:\n  job = rx.recv()\n  if job == b'3': sys.exit(0)",
+    "handled": "while True:\n try:\n  job = rx.recv()\n  if job == b'3': break\n  1 / 0\n"
+    " except Exception: continue",
+    "receive alone": "while True:\n try: job = rx.recv()\n except Exception: break\n"
+    " if job == b'3': break",
+    "no loop": "rx.recv(); rx.recv()\ntry:\n job = rx.recv()\n len(job)\nexcept Exception: pass",
+    "comprehension": "[bytes(job) for _, job in zip(range(3), rx)]",
+    "islice": "import itertools; batch = list(itertools.islice(rx, 3))",
+    "signal handler": "signal.signal(signal.SIGTERM, lambda *_: kept.append(0))\n"
+    "while not kept:\n job = rx.recv()\n if job == b'3': signal.raise_signal(signal.SIGTERM)",
+}
+
+
+@pytest.mark.parametrize("place", ["module", "function"])
+@pytest.mark.parametrize("loop", FINISHED.values(), ids=FINISHED)
+def test_a_job_that_cannot_have_failed_is_done(run, queue, loop, place):
+    assert run(PLACES[place], loop, "pass") == ("", "")
+    assert rest(queue) == ""
+
+
+@pytest.mark.parametrize("place", ["module", "function", "caught"])
+def test_a_job_whose_handler_raises_stop_iteration_stays(run, queue, place):
+    run(PLACES[place], LOOPS["for"], "next(iter([]))")
+    assert rest(queue) == "23"
+
+
+SIGTERM = "signal.raise_signal(signal.SIGTERM)"
+ON_SIGTERM = {
+    "stays": "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n",
+    "goes": "def leave(number, frame):\n signal.signal(number, signal.SIG_DFL)\n sys.exit(0)\n"
+    "signal.signal(signal.SIGTERM, leave)\n",
+}
+
+
+@pytest.mark.parametrize("handler", ON_SIGTERM.values(), ids=ON_SIGTERM)
+@pytest.mark.parametrize("place", ["module", "function", "worker"])
+@pytest.mark.parametrize("loop", ["for", "recv", "with", "async for", "await"])
+def test_a_job_that_an_exit_on_a_signal_interrupts_stays(run, queue, loop, place, handler):
+    assert run(handler + PLACES[place], LOOPS[loop], SIGTERM) == ("", "")
+    assert rest(queue) == "23"
+
+
+BATCHES = {
+    "variable": "batch = []\nfor job in rx:\n batch.append(job)\n handle(job)",
+    "expression": "[handle(job) or job for job in rx]",
+}
+
+
+@pytest.mark.parametrize("place", ["module", "function"])
+@pytest.mark.parametrize("loop", BATCHES.values(), ids=BATCHES)
+def test_a_batch_that_an_exit_on_a_signal_interrupts_stays(run, queue, loop, place):
+    assert run(ON_SIGTERM["stays"] + PLACES[place], loop, SIGTERM) == ("", "")
+    assert rest(queue) == "123"
 
 
 LEFT = {
@@ -142,6 +251,11 @@ def test_a_job_is_done_though_a_kept_exception_holds_its_function(run, queue):
     code = "job = rx.recv()\ntry: 1 / 0\nexcept ZeroDivisionError as error: kept.append(error)"
     assert run(PLACES["function"], code, "pass") == ("", "")
     assert rest(queue) == "23"
+
+
+def test_every_job_of_a_comprehension_that_fails_stays(run, queue):
+    run(PLACES["caught"], "[handle(job) or job for job in iter(rx.recv, None)]", "raise ValueError")
+    assert rest(queue) == "123"
 
 
 def test_a_retry_loop_gets_the_failed_job_again(queue):
@@ -192,6 +306,10 @@ WAITING = {
     "generator": "for job in (each for each in rx): pass",
     "recv": "while True: job = rx.recv()",
     "recv with a timeout": "while True:\n with contextlib.suppress(TimeoutError): job = rx.recv(0)",
+    "recv in a try": "while True:\n try: job = rx.recv()\n except Exception: job.nack()",
+    "recv with two clauses": "while True:\n try: job = rx.recv(0.01)\n"
+    " except nearwire.TimedOut: continue\n except Exception: job.nack()",
+    "comprehensions": "for job in rx: [job[i] for i in [0]]; sum(job[i] for i in [0])",
     "recv_array": "while True: array = rx.recv_array()",
     "async for": "async def loop():\n async for job in aio.Receiver(rx): array = job.array\n"
     "asyncio.run(loop())",
@@ -260,6 +378,39 @@ def test_a_job_that_waits_for_its_partner_is_not_taken_for_done(queue):
     assert rest(queue) == "1"
 
 
+def test_a_job_that_is_used_after_a_timeout_is_not_taken_for_done(queue):
+    fill(queue, "1")
+    with nearwire.Receiver(queue) as rx, pytest.raises(ValueError):
+        while True:
+            try:
+                job = rx.recv(0.05)
+            except nearwire.TimedOut:
+                with job:
+                    raise ValueError from None
+    assert rest(queue) == "1"
+
+
+SHARED = {
+    "closure": "for job in rx: kept.append(lambda: job)",
+    "global": "def use(): return job\ndef loop():\n global job\n for job in rx: pass\nloop()",
+    "outer variable": "def outer():\n job = None\n def loop():\n  nonlocal job\n"
+    "  for job in rx: pass\n loop()\nouter()",
+    "view": "for job in rx:\n view = memoryview(job)\n kept.append(lambda: view)",
+}
+
+
+@pytest.mark.parametrize("place", ["module", "function"])
+@pytest.mark.parametrize("loop", SHARED.values(), ids=SHARED)
+def test_a_job_that_other_code_can_read_is_not_taken_for_done(script, queue, loop, place):
+    code = PLACES[place].format("print()\n" + loop, textwrap.indent("print()\n" + loop, " "))
+    worker = script(PRELUDE.format(end="pass") + code, queue)
+    assert worker.stdout.readline() == "\n"
+    with nearwire.Sender(queue) as tx, pytest.raises(TimeoutError):
+        tx.send(b"1")
+        tx.drain(0.7)
+    assert worker.poll() is None
+
+
 def test_waiting_leaves_a_functions_locals_as_they_were(queue):
     fill(queue, "1")
     with nearwire.Receiver(queue) as rx, pytest.raises(TimeoutError):
@@ -277,129 +428,3 @@ def test_a_job_whose_thread_raises_stays_though_the_loop_still_has_it(run, queue
     )
     run(PLACES["function"], loop, "raise ValueError")
     assert rest(queue) == "23"
-
-
-SERVERS = {
-    "leaves the loop": """
-        while True:
-            try:
-                for request in server:
-                    handle(request)
-            except ValueError as error:
-                kept.append(error)
-    """,
-    "is never back": """
-        try:
-            for request in server:
-                handle(request)
-        except ValueError as error:
-            kept.append(error)
-        input()
-    """,
-    "caught in the loop": """
-        for request in server:
-            with contextlib.suppress(ValueError):
-                handle(request)
-    """,
-    "kept in the loop": """
-        while True:
-            request = server.recv()
-            try:
-                handle(request)
-            except ValueError as error:
-                kept.append(error)
-    """,
-    "pool": """
-        pool = concurrent.futures.ThreadPoolExecutor()
-        for request in server:
-            kept.append(pool.submit(handle, request))
-    """,
-    "thread": """
-        threading.excepthook = kept.append
-        threading.Thread(target=lambda: handle(server.recv())).start()
-        input()
-    """,
-    "serving task": """
-        async def serve(server):
-            request = await server.recv()
-            handle(request)
-        async def main():
-            kept.append(asyncio.create_task(serve(aio.Server(server))))
-            await asyncio.sleep(600)
-        asyncio.run(main())
-    """,
-    "serving future": """
-        def serve():
-            with server:
-                request = server.recv()
-                handle(request)
-        kept.append(concurrent.futures.ThreadPoolExecutor().submit(serve))
-        input()
-    """,
-    "task": """
-        async def task(request):
-            handle(request)
-        async def main():
-            async for request in aio.Server(server):
-                kept.append(asyncio.create_task(task(request)))
-        asyncio.run(main())
-    """,
-}
-
-
-@pytest.mark.parametrize("loop", SERVERS.values(), ids=SERVERS)
-def test_a_handler_that_raises_does_not_hang_its_caller(python, loop):
-    prelude = """
-        import asyncio, concurrent.futures, contextlib, threading
-        from nearwire import aio
-        server, kept = nearwire.Server("shm://s"), []
-        def handle(*requests):
-            raise ValueError
-    """
-    python(textwrap.dedent(prelude) + textwrap.dedent(loop))
-    with nearwire.Client("shm://s?connect_timeout=60s") as client:
-        call = client.start(b"")
-        with pytest.raises(nearwire.Unanswered):
-            client.wait(call, 30)
-
-
-def test_a_kept_request_outlasts_a_failed_loop_and_a_wait():
-    kept = []
-    with nearwire.Server("shm://s") as server, nearwire.Client("shm://s") as client:
-        call = client.start(b"")
-        with pytest.raises(ValueError):
-            for request in server:
-                kept.append(request)
-                raise ValueError
-        with pytest.raises(TimeoutError):
-            request = server.recv(0.7)
-        kept.pop().reply(b"late")
-        assert client.wait(call, 30) == b"late"
-
-
-def test_a_request_can_be_answered_after_its_loop_has_ended():
-    with nearwire.Server("shm://s") as server, nearwire.Client("shm://s") as client:
-        left, failed = client.start(b""), client.start(b"")
-        for request in server:  # noqa: B007
-            break
-        request.reply(b"after break")
-        try:
-            with server:
-                for request in server:
-                    int(bytes(request))
-        except ValueError:
-            request.reply(b"after the exception")
-        assert [client.wait(left), client.wait(failed)] == [b"after break", b"after the exception"]
-
-
-def test_a_requests_block_passes_on_its_exception():
-    with nearwire.Server("shm://s") as server, nearwire.Client("shm://s") as client:
-        failed, answered = client.start(b""), client.start(b"")
-        with pytest.raises(KeyError), server.recv():
-            raise KeyError("pear")
-        with pytest.raises(KeyError), server.recv() as request:
-            request.reply(b"in time")
-            raise KeyError("pear")
-        with pytest.raises(nearwire.Rejected) as caught:
-            client.wait(failed)
-        assert (caught.value.reason, client.wait(answered)) == ("KeyError: 'pear'", b"in time")

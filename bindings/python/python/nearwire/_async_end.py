@@ -78,6 +78,7 @@ class _End(Generic[_E]):
         except TimeoutError as error:
             if isinstance(error, TimedOut):
                 raise
+            _native._count_error()
             raise TimedOut(f"{self._end or type(self).__name__}: timed out") from None
 
     async def _ready(self) -> _E:

@@ -51,6 +51,10 @@ def _end_program() -> None:
     others = set(threading.enumerate()) - {threading.main_thread(), threading.current_thread()}
     if isinstance(uncaught, KeyboardInterrupt) or any(not thread.daemon for thread in others):
         _native._set_interrupted()
+    # That module is imported with the first job.
+    signals = sys.modules.get(f"{__package__}._signals")
+    if signals is not None and signals.program.may_be_ending_by_signal():
+        _native._keep_jobs_at_exit()
     if _native._has_unsettled():
         from . import _holders
 

@@ -9,21 +9,19 @@ Any reference that is not understood counts. The item then stays unsettled, whic
 """
 
 import collections
-import dis
 import gc
-import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
 
-from . import _native
+from . import _native, _signals
+from ._flow import is_ending_loop, is_read_after_failure
 from ._native import Message, Request
-from ._variables import is_read_after_failure, stack, targets, variables
+from ._variables import has_returned, is_shared, stack, targets, variables
 
 _Item = Message | Request
-# A running frame, and the offset of the instruction that asks for the next item.
-_Site = tuple[FrameType, int]
 
 # The least time between two searches for kept tracebacks, in seconds.
 SEARCH_PAUSE = 0.5
@@ -33,7 +31,14 @@ _MOST_VIEWS = 8
 # As in `inspect`, which is slow to import.
 _CO_GENERATOR = 0x20
 _CO_ASYNCHRONOUS = 0x80 | 0x200
-_RETURNS = ("RETURN_CONST", "RETURN_VALUE")
+
+
+class _Site(NamedTuple):
+    """A running frame, and the offset of the instruction that asks for the next item."""
+
+    frame: FrameType
+    offset: int
+    can_time_out: bool = False
 
 
 class _Throttle:
@@ -58,9 +63,9 @@ _traceback_searches = _Throttle(SEARCH_PAUSE)
 _tuple_searches = _Throttle(0.0)
 
 
-def settle_idle(source: int) -> None:
+def settle_idle(source: int, can_time_out: bool) -> None:
     """For a receive on the end `source` that has found nothing."""
-    sites = [(frame, frame.f_lasti) for frame in stack(sys._getframe().f_back)]
+    sites = [_Site(frame, frame.f_lasti, can_time_out) for frame in stack(sys._getframe().f_back)]
     _settle(_held_only_by(_loop_variables(sites, source)), has_failed=False)
     if _tuple_searches.is_due() and _is_unpacking(sites, source):
         with _tuple_searches:
@@ -77,12 +82,27 @@ def settle_tracebacks(sites: Sequence[_Site] = (), source: int = 0) -> None:
             settle_finished_calls(sites, source)
 
 
+def is_end_of_loop(step: tuple[CodeType, int] | None) -> bool:
+    """Whether the caller lets go of an iterator as its loop ends. `step` is where it took items.
+
+    An iterator that has a name outlives its loop, and so does not see an exception that ends it.
+    """
+    frame = sys._getframe().f_back
+    if frame is None or step is None:
+        return False
+    code, offset = step
+    if code.co_varnames[:1] == (".0",) and code in frame.f_code.co_consts:
+        # A comprehension is a function, which has the iterator as this argument.
+        return True
+    return is_ending_loop(frame) or (code is frame.f_code and offset == frame.f_lasti)
+
+
 def settle_break(
     source: int, step: tuple[CodeType, int] | None, error: BaseException | None
 ) -> None:
     """For the caller's loop over jobs, which has ended well. `step` is where it took them."""
     frame = sys._getframe().f_back
-    sites = [(frame, step[1])] if frame and step and step[0] is frame.f_code else []
+    sites = [_Site(frame, step[1])] if frame and step and step[0] is frame.f_code else []
     references = _loop_variables(sites, source)
     if _is_unpacking(sites, source):
         # The tuple's keeper is being freed, and the garbage collector no longer shows it.
@@ -105,7 +125,9 @@ def settle_failure(source: int, error: BaseException) -> None:
     unused = [
         value
         for name, value in variables(frame).items()
-        if _is_from(source, value) and not is_read_after_failure(frame.f_code, frame.f_lasti, name)
+        if _is_from(source, value)
+        and not is_shared(frame, name)
+        and not is_read_after_failure(frame, name)
     ]
     unused += _contents(callees)
     _settle(_from(source, _held_only_by(unused)), has_failed=True)
@@ -124,9 +146,9 @@ def settle_finished_calls(sites: Sequence[_Site] = (), source: int = 0) -> None:
     """For all that kept tracebacks hold, alone or with the loop variables at `sites`."""
     frames = _native._objects_of(FrameType)
     # A traceback also keeps the callers of its frames, which may have returned since.
-    ended_well = {frame for frame in frames if _has_returned(frame)}
+    ended_well = {frame for frame in frames if has_returned(frame)}
     for error in _native._objects_of(SystemExit):
-        if not _native._is_failure(error):
+        if not _native._is_failure(error) and not is_from_signal_handler(error):
             ended_well |= _frames_of(error)
     for dead, has_failed in [(ended_well, False), (frames, True)]:
         _settle(_held_only_by(_loop_variables(sites, source) + _contents(dead)), has_failed)
@@ -152,15 +174,15 @@ def is_consumer_raising(closing: GeneratorExit | None) -> bool:
         if not frame.f_code.co_flags & _CO_GENERATOR:
             # An exception that passes through a frame notes the instruction, before any unwinding.
             entries = [each for each in gc.get_referrers(frame) if type(each) is TracebackType]
-            return any(entry.tb_lasti == frame.f_lasti for entry in entries)
+            is_raising = any(entry.tb_lasti == frame.f_lasti for entry in entries)
+            # A generator that outlives its loop does not see an exception that ends the loop.
+            return is_raising or not is_ending_loop(frame)
     return True
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
     """Whether `error` has interrupted the code that it ends, as an exit on SIGTERM does."""
-    handlers = map(signal.getsignal, signal.valid_signals())
-    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
-    return any(frame.f_code in codes for frame in _frames_of(error))
+    return _signals.has_handler_among(_frames_of(error))
 
 
 def _settle(items: Iterable[_Item], has_failed: bool) -> None:
@@ -234,22 +256,30 @@ def _is_from(source: int, value: object) -> bool:
 def _loop_variables(sites: Sequence[_Site], source: int) -> list[object]:
     """The items from `source` in the variables that `sites` store to, and those frames' views."""
     references: list[object] = []
-    for frame, offset in sites:
-        names = targets(frame.f_code, offset).names
+    for site in sites:
+        frame = site.frame
+        names = targets(frame.f_code, site.offset).names
         if not names:
             continue
-        values = variables(frame)
-        stored = [values.pop(name, frame.f_globals.get(name)) for name in {*names}]
-        stored = [value for value in stored if _is_from(source, value)]
+        values = {
+            name: value for name, value in variables(frame).items() if _is_from(source, value)
+        }
+        unused = {name: value for name, value in values.items() if _is_unused(site, name)}
+        stored = [unused.pop(name) for name in {*names} if name in unused]
         items = {id(_item_under(value)) for value in stored}
-        if items:
-            views = [value for value in values.values() if id(value) not in items]
-            references += stored + [view for view in views if id(_item_under(view)) in items]
+        views = [value for value in unused.values() if id(value) not in items]
+        references += stored + [view for view in views if id(_item_under(view)) in items]
     return references
 
 
+def _is_unused(site: _Site, name: str) -> bool:
+    if is_shared(site.frame, name):
+        return False
+    return not (site.can_time_out and is_read_after_failure(site.frame, name, is_timeout=True))
+
+
 def _is_unpacking(sites: Sequence[_Site], source: int) -> bool:
-    unpacking = [site for site in sites if targets(site[0].f_code, site[1]).is_unpacked]
+    unpacking = [site for site in sites if targets(site.frame.f_code, site.offset).is_unpacked]
     return bool(_loop_variables(unpacking, source))
 
 
@@ -275,7 +305,3 @@ def _frames_of(error: BaseException | None) -> set[FrameType]:
 def _contents(frames: Iterable[FrameType]) -> list[object]:
     """The variables of those frames whose calls are over. The collector shows no others."""
     return gc.get_referents(*frames)
-
-
-def _has_returned(frame: FrameType) -> bool:
-    return frame.f_lasti >= 0 and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _RETURNS

@@ -1,12 +1,11 @@
-"""Reads the variables of running frames, and from their code, which will not be used again."""
+"""Reads the variables of running frames, and from their code, what stores to or shares them."""
 
 import dis
 import functools
-import itertools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import NamedTuple
 
 # The flag of a function's code. It is as in `inspect`, which is slow to import.
 _CO_OPTIMIZED = 1
@@ -22,16 +21,8 @@ _PASSING = {
     "RESUME",
     "YIELD_VALUE",
 }
-_STORES = {"STORE_DEREF", "STORE_FAST", "STORE_GLOBAL", "STORE_NAME"}
-_NO_NEXT = {
-    "JUMP_BACKWARD",
-    "JUMP_BACKWARD_NO_INTERRUPT",
-    "JUMP_FORWARD",
-    "RAISE_VARARGS",
-    "RERAISE",
-    "RETURN_CONST",
-    "RETURN_VALUE",
-}
+STORES = {"STORE_DEREF", "STORE_FAST", "STORE_GLOBAL", "STORE_NAME"}
+RETURNS = {"RETURN_CONST", "RETURN_VALUE"}
 
 
 class Targets(NamedTuple):
@@ -41,6 +32,8 @@ class Targets(NamedTuple):
     is_unpacked: bool
     last_store: int | None
     """The offset of the instruction that stores to the last name."""
+    end: int
+    """The offset of the instruction at which the search for names ended."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,7 +53,7 @@ def targets(code: CodeType, offset: int) -> Targets:
         if step == "UNPACK_SEQUENCE":
             is_unpacked = True
             continue
-        if step in _STORES:
+        if step in STORES:
             names.append(instruction.argval)
         elif step == "STORE_FAST_STORE_FAST":
             names.extend(instruction.argval)
@@ -71,38 +64,64 @@ def targets(code: CodeType, offset: int) -> Targets:
         last_store = instruction.offset
         if "LOAD" in step:
             break
-    return Targets(tuple(names), is_unpacked, last_store)
+    return Targets(tuple(names), is_unpacked, last_store, instruction.offset)
 
 
-@functools.lru_cache(maxsize=256)
-def is_read_after_failure(code: CodeType, offset: int, name: str) -> bool:
-    """Whether any way on from an exception at `offset` reads a variable before it stores to it."""
-    bytecode: Any = dis.Bytecode(code)
-    steps = {step.offset: step for step in bytecode}
-    following = dict(itertools.pairwise(steps))
+def is_shared(frame: FrameType, name: str) -> bool:
+    """Whether other code than that of `frame` can read one of its variables."""
+    code = frame.f_code
+    if name in code.co_cellvars:
+        return _has_reader(code, name)
+    if code.co_flags & _CO_OPTIMIZED:
+        # Any other name is a global, or belongs to a function further out.
+        return name not in code.co_varnames
+    # At a prompt, the functions of a module are not part of its running code.
+    functions = [each for each in [*frame.f_globals.values()] if type(each) is FunctionType]
+    return _has_reader(code, name) or any(
+        each.__globals__ is frame.f_globals and mentions(each.__code__, name) for each in functions
+    )
 
-    def handlers(offset: int) -> list[int]:
-        return [it.target for it in bytecode.exception_entries if it.start <= offset < it.end]
 
-    waiting, seen = handlers(offset), set()
-    while waiting:
-        step = steps[waiting.pop()]
-        if step.offset in seen:
-            continue
-        seen.add(step.offset)
-        # From Python 3.13 on, one instruction can do two loads or stores.
-        is_double = step.opname.count("FAST") == 2
-        names = step.argval if is_double else (step.argval,)
-        if (step.opname in _STORES or step.opname.startswith("STORE_FAST")) and names[0] == name:
-            continue
-        if "LOAD" in step.opname and step.opname != "LOAD_CONST" and name in names:
-            return True
-        waiting += handlers(step.offset)
-        if step.opcode in dis.hasjrel:
-            waiting.append(step.argval)
-        if step.opname not in _NO_NEXT and step.offset in following:
-            waiting.append(following[step.offset])
-    return False
+def mentions(code: CodeType, name: str) -> bool:
+    """Whether `code`, or code within it, can read a variable `name` of the code around it."""
+    return name in code.co_freevars or _loads_global(code, name)
+
+
+def _loads_global(code: CodeType, name: str) -> bool:
+    if name in code.co_names and any(
+        step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval == name
+        for step in dis.get_instructions(code)
+    ):
+        return True
+    return any(_loads_global(code.co_consts[index], name) for index in _inner(code))
+
+
+def _has_reader(code: CodeType, name: str) -> bool:
+    """A comprehension that has run, or a closure that has been freed, reads nothing any more."""
+    return any(
+        _is_in_use(code, index) and mentions(code.co_consts[index], name) for index in _inner(code)
+    )
+
+
+def _is_in_use(code: CodeType, index: int) -> bool:
+    """Whether a function, or a call, may exist of one of the constants of `code`."""
+    if _references(code.co_consts, index) > _references((object(),), 0):
+        return True
+    inner = code.co_consts[index]
+    return any(_is_in_use(inner, each) for each in _inner(inner))
+
+
+def _references(values: tuple[object, ...], index: int) -> int:
+    return sys.getrefcount(values[index])
+
+
+def _inner(code: CodeType) -> list[int]:
+    """The indexes of those constants that are code."""
+    return [index for index, value in enumerate(code.co_consts) if type(value) is CodeType]
+
+
+def has_returned(frame: FrameType) -> bool:
+    return frame.f_lasti >= 0 and dis.opname[frame.f_code.co_code[frame.f_lasti]] in RETURNS
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -1,10 +1,14 @@
 """Waits in an asyncio event loop."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 
 from . import _holders, _native
+from ._variables import stack
+
+_TIMEOUT_NAMES = {"CancelledError", "TimeoutError", "timeout", "timeout_at"}
 
 
 class Waiters:
@@ -44,11 +48,25 @@ class Waiters:
                 future.set_result(None)
 
 
+def expects_timeout() -> bool:
+    """Whether the running task looks ready for one from outside, as from `asyncio.timeout`."""
+    task = asyncio.current_task()
+    outermost = task and getattr(task.get_coro(), "cr_frame", None)
+    for frame in stack(sys._getframe().f_back):
+        is_ours = frame.f_globals.get("__package__") == __package__
+        if not is_ours and not _TIMEOUT_NAMES.isdisjoint(frame.f_code.co_names):
+            return True
+        if frame is outermost:
+            break
+    return False
+
+
 class Looks:
     """One wait for a job or a request, which now and then settles earlier ones."""
 
-    def __init__(self, source: int) -> None:
+    def __init__(self, source: int, can_time_out: bool) -> None:
         self._source = source
+        self._can_time_out = can_time_out
         self._pause = _native._FIRST_LOOK
         self._due = asyncio.get_running_loop().time() + self._pause
 
@@ -59,12 +77,12 @@ class Looks:
             await waiters.readable(fd)
         except asyncio.CancelledError:
             # It must not count against the job that came before this wait.
-            _holders.settle_idle(self._source)
+            _holders.settle_idle(self._source, self._can_time_out)
             raise
         finally:
             timer.cancel()
         if loop.time() >= self._due:
-            _holders.settle_idle(self._source)
+            _holders.settle_idle(self._source, self._can_time_out)
             self._pause = min(2 * self._pause, _native._LONGEST_LOOK)
             self._due = loop.time() + self._pause
 

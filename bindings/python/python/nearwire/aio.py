@@ -24,7 +24,7 @@ from . import _native
 from ._async_end import _End, _opened, _Outgoing
 from ._errors import Closed, Error, PeerLost, TimedOut
 from ._native import Loan, Message, Request
-from ._waiting import Looks, Searches, Waiters
+from ._waiting import Looks, Searches, Waiters, expects_timeout
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -68,14 +68,19 @@ class _Source(_End[_E], Generic[_E, _T]):
     def _try_take(self) -> _T | None:
         raise NotImplementedError
 
-    async def _take(self) -> _T:
+    async def _receive(self, timeout: float | None) -> _T:
+        return await self._run(
+            timeout, self._take, lambda: timeout is not None or expects_timeout()
+        )
+
+    async def _take(self, can_time_out: Callable[[], bool]) -> _T:
         end: Any = await self._ready()
         looks = None
         # Nothing is awaited between a take and the return, so a cancellation loses nothing.
         while (taken := self._try_take()) is None:
             self._calls = 0
             if _native._has_unsettled() and end._source:
-                looks = looks or Looks(end._source)
+                looks = looks or Looks(end._source, can_time_out())
                 await looks.readable(self._waiters, end.fileno())
             else:
                 await self._waiters.readable(end.fileno())
@@ -89,7 +94,8 @@ class _Source(_End[_E], Generic[_E, _T]):
 
     async def __anext__(self) -> _T:
         try:
-            return await self._take()
+            # A loop that goes on is through with its last item, whatever ends this wait.
+            return await self._take(lambda: False)
         except Closed:
             raise StopAsyncIteration from None
 
@@ -122,7 +128,7 @@ class _Messages(_Source[_Out, Message]):
 
     async def recv(self, timeout: float | None = None) -> Message:
         """Waits for the next message."""
-        return await self._run(timeout, self._take)
+        return await self._receive(timeout)
 
     async def recv_array(self, timeout: float | None = None) -> NDArray[Any]:
         """Receives a read-only array, without a copy."""
@@ -154,7 +160,7 @@ class Server(_Source[_native.Server, Request]):
 
     async def recv(self, timeout: float | None = None) -> Request:
         """Waits for the next request."""
-        return await self._run(timeout, self._take)
+        return await self._receive(timeout)
 
 
 class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
@@ -168,7 +174,7 @@ class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
 
     async def accept(self, timeout: float | None = None) -> tuple[Sender, Receiver]:
         """Waits for the next connection."""
-        return await self._run(timeout, self._take)
+        return await self._receive(timeout)
 
 
 class _Sink(_Outgoing[_In]):

@@ -157,7 +157,7 @@ impl<E: End> OwnedHandle<E> {
         if !E::IS_SINK || self.is_closed() || self.is_inherited() {
             return Some(Outcome::Done);
         }
-        match Release::now(py) {
+        match Release::now(py, Outcome::of) {
             _ if self.is_left_to_exit.load(Relaxed) => None,
             Release::Ended(outcome) => Some(outcome),
             Release::Caught if !threads::is_finalizing() => Some(Outcome::Done),
