@@ -152,8 +152,8 @@ impl Port for Bare {
                         libc::mq_receive(self.input, start.cast(), len, std::ptr::null_mut())
                     }
                     Calls::SystemV => {
-assert_eq!(8 + len, self.typed.len());
-let count =
+                        assert_eq!(8 + len, self.typed.len());
+                        let count =
                             libc::msgrcv(self.input, self.typed.as_mut_ptr().cast(), len, 0, 0);
                         into.copy_from_slice(&self.typed[8..]);
                         count
