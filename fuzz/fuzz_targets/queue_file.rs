@@ -6,7 +6,10 @@ const VALID: [&[u8]; 2] = [
     include_bytes!("../../crates/nearwire/tests/fixtures/version-2.queue"),
 ];
 
-libfuzzer_sys::fuzz_target!(|input: (bool, Option<u16>, Vec<(u16, &[u8])>)| {
+/// An offset, and the bytes to write there.
+type Patch<'a> = (u16, &'a [u8]);
+
+libfuzzer_sys::fuzz_target!(|input: (bool, Option<u16>, Vec<Patch<'_>>)| {
     let (is_second, len, patches) = input;
     let mut bytes = VALID[usize::from(is_second)].to_vec();
     for (at, patch) in patches {

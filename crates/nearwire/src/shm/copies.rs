@@ -171,8 +171,8 @@ impl HeldRanges {
     unsafe fn adopt(&mut self, index: usize) -> bool {
         let Segment { mapping, copy, .. } = &mut self.segments[index];
         *copy = match std::mem::replace(copy, Copy::None) {
-            // SAFETY: the bytes that are read are the same in both, by the caller's promise.
             Copy::Beside(memory) => {
+                // SAFETY: the bytes that are read are the same in both, by the caller's promise.
                 unsafe { mapping.replace(memory) }.map_or_else(Copy::Beside, |()| Copy::Adopted)
             }
             other => other,
