@@ -148,6 +148,12 @@ impl Cursor {
             return self.refuse(ledger, stored);
         }
         let (message, sum) = self.copy(store, position, stored.len)?;
+        // The next record, guessed to be as long, is fetched while the program works on this one.
+        #[cfg(target_arch = "x86_64")]
+        {
+            let next = position + stored.footprint();
+            store.prefetch(next..self.tail.min(next + stored.footprint().min(2048)));
+        }
         let Some(earlier) = self.earlier_deliveries(stored, sum) else {
             return self.skip_damage(ledger);
         };

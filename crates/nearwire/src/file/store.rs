@@ -327,6 +327,18 @@ impl Store {
         }
     }
 
+    /// Hints that these bytes of the ring will soon be read.
+    #[inline]
+    #[cfg(target_arch = "x86_64")]
+    pub fn prefetch(&self, positions: std::ops::Range<u64>) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        for position in positions.step_by(64) {
+            let line = self.mapping.at(self.offset(position), 1);
+            // SAFETY: a prefetch changes no memory and cannot fault.
+            unsafe { _mm_prefetch(line.cast(), _MM_HINT_T0) };
+        }
+    }
+
     /// Fills `bytes` from the ring, and shows `take` each piece. A long copy can last many timer
     /// ticks, so it checks the file as it goes.
     #[inline]
