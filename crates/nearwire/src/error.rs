@@ -190,7 +190,7 @@ impl Error {
     }
 
     pub(crate) fn died(peer: &str) -> Self {
-        Self::new(ErrorKind::PeerLost, format!("{peer} died"))
+        Self::new(ErrorKind::PeerLost, format!("{peer} died or aborted"))
             .remedy("all that it sent has been received; restart it to go on")
     }
 
