@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use nearwire_proactor::{Done, Fd, Handler, Io, Op, Proactor};
 
-struct Door(Fd);
+struct Acceptor(Fd);
 
-impl Handler for Door {
+impl Handler for Acceptor {
     fn start(&mut self, io: &Io) {
         io.submit(0, Op::accept_each(&self.0));
     }
@@ -50,6 +50,6 @@ fn main() -> std::io::Result<()> {
     let listener = TcpListener::bind(address)?;
     let mut proactor = Proactor::new()?;
     println!("{} on {}", listener.local_addr()?, proactor.description());
-    proactor.handle().add(Door(Fd::new(listener)?));
+    proactor.handle().add(Acceptor(Fd::new(listener)?));
     proactor.run()
 }

@@ -19,34 +19,24 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-mod attempt;
-mod done;
-mod engine;
-mod epoll;
-mod fd;
-mod future;
-mod handler;
+// Imports point one way: `runtime`, then `backend`, then `op` and `options`.
+mod backend;
 mod op;
 mod options;
-mod pool;
-mod proactor;
-mod spin;
-mod table;
-mod uring;
-mod wake;
+mod runtime;
 
 pub use bytes::Bytes;
 pub use futures_util::future::{Either, join, join_all, select, select_all};
 
-pub use done::{Done, Stat};
-pub use fd::Fd;
-pub use future::{Handle, Pending};
-pub use handler::{Handler, Io};
-pub use op::{Access, Interest, Op};
+pub use backend::table::OpId;
+pub use op::completion::{Done, Stat};
+pub use op::fd::Fd;
+pub use op::pool::Chunk;
+pub use op::submission::{Access, Interest, Op};
 pub use options::{Backend, Options};
-pub use pool::Chunk;
-pub use proactor::Proactor;
-pub use table::OpId;
+pub use runtime::future::Pending;
+pub use runtime::handle::{Handle, Handler, Io};
+pub use runtime::proactor::Proactor;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/proactor.md")]

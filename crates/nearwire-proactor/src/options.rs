@@ -44,7 +44,8 @@ impl fmt::Display for Backend {
 pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) entries: u32,
-    pub(crate) buffers: (usize, usize),
+    pub(crate) buffer_count: usize,
+    pub(crate) buffer_size: usize,
     pub(crate) spin: Duration,
     pub(crate) basic: bool,
 }
@@ -54,7 +55,8 @@ impl Default for Options {
         Self {
             backend: Backend::Auto,
             entries: 256,
-            buffers: (256, 16 << 10),
+            buffer_count: 256,
+            buffer_size: 16 << 10,
             spin: Duration::from_micros(200),
             basic: false,
         }
@@ -76,7 +78,7 @@ impl Options {
     /// How many buffers there are for receives, up to 32,768, and their size, up to 1 GiB. By
     /// default 256 of 16 KiB.
     pub fn buffers(self, count: usize, size: usize) -> Self {
-        Self { buffers: (count, size), ..self }
+        Self { buffer_count: count, buffer_size: size, ..self }
     }
 
     /// How long to poll before sleeping, while completions have lately come within that time: up
@@ -91,7 +93,7 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {
-        let fault = match self.buffers {
+        let fault = match (self.buffer_count, self.buffer_size) {
             _ if !(1..=32_768).contains(&self.entries) => "entries go from 1 to 32,768",
             _ if self.spin > Duration::from_secs(1) => "a spin lasts a second at most",
             (1..=32_768, 1..=0x4000_0000) => return Ok(()),

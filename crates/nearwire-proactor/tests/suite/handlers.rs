@@ -40,7 +40,7 @@ pub fn accepts_repeat_until_they_are_cancelled(options: Options) {
     io.cancel(accepting);
     assert!(recorder.next(&mut proactor).1.is_cancelled());
     io.cancel(accepting);
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     assert!(recorder.0.borrow().done.is_empty() && listener.try_unwrap().is_ok());
 }
 
@@ -86,7 +86,7 @@ pub fn another_thread_wakes_a_handler_and_a_task(options: Options) {
     let ((recorder, io), (wakers, taken)) = (Recorder::on(&mut proactor), mpsc::channel());
     let thread = std::thread::spawn(|| taken.into_iter().for_each(std::task::Waker::wake));
     // A wake-up that is lost leaves this timer to end the turn.
-    io.submit(u64::MAX, Op::sleep(PATIENCE));
+    io.submit(u64::MAX, Op::sleep(TIMEOUT));
     for tag in 0..2000 {
         wakers.send(io.waker(tag)).unwrap();
         while recorder.0.borrow().done.is_empty() {
@@ -116,7 +116,7 @@ pub fn tiny_queues_carry_hundreds_of_operations(options: Options) {
     let submit = |(tag, (socket, _)): (u64, &(Fd, _))| io.submit(tag, Op::receive_each(socket));
     let ids: Vec<_> = (0..).zip(&pairs).map(submit).collect();
     for round in 0..3 {
-        glance(&mut proactor);
+        turn_without_waiting(&mut proactor);
         pairs.iter_mut().for_each(|(_, peer)| peer.write_all(&[round]).unwrap());
         let mut tags = [0; 100].map(|_| match recorder.next(&mut proactor) {
             (tag, Done::Received(Ok(chunk))) if *chunk == [round] => tag,
@@ -133,9 +133,9 @@ pub fn a_retired_handler_lets_go_of_its_descriptors(options: Options) {
     let mut proactor = Proactor::with(&options).unwrap();
     let ((recorder, io), (socket, mut peer)) = (Recorder::on(&mut proactor), unix_pair());
     io.submit(0, Op::receive_each(&socket));
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     io.retire();
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     io.submit(0, Op::receive_each(&socket));
     drop(socket);
     peer.set_nonblocking(true).unwrap();

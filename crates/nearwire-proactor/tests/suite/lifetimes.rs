@@ -55,7 +55,7 @@ pub fn cancelling_at_random_loses_no_byte(options: Options) {
         let form = random.u64(0..3);
         let ops = [Op::receive_each(&socket), Op::receive(&socket), Op::read(&socket, vec![], 70)];
         let id = io.submit(0, ops.into_iter().nth(form as usize).unwrap());
-        (0..random.u8(0..3)).for_each(|_| glance(&mut proactor));
+        (0..random.u8(0..3)).for_each(|_| turn_without_waiting(&mut proactor));
         io.cancel(id);
         loop {
             match recorder.next(&mut proactor).1 {
@@ -74,7 +74,7 @@ pub fn a_dropped_future_keeps_its_buffer_until_the_kernel_is_done(options: Optio
     let (mut proactor, count) = (Proactor::with(&options).unwrap(), Arc::new(()));
     let (socket, mut peer) = full();
     let write = proactor.handle().submit(Op::write(&socket, counted(9, &count)));
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     drop((write, socket));
     assert_eq!(Arc::strong_count(&count), 2);
     turn_until(&mut proactor, || Arc::strong_count(&count) == 1);
@@ -101,7 +101,7 @@ pub fn dropping_things_at_random_leaks_nothing(options: Options) {
                 4 => Op::stat(&path),
                 5 => Op::close(Fd::new(file.reopen().unwrap()).unwrap()),
                 6 => Op::poll(&blocked, Interest::Writable),
-                _ => Op::sleep(PATIENCE),
+                _ => Op::sleep(TIMEOUT),
             };
             match random.u8(0..3) {
                 0 => _ = tagged.submit(0, op),
@@ -112,7 +112,7 @@ pub fn dropping_things_at_random_leaks_nothing(options: Options) {
                 }
             }
             match random.u8(0..5) {
-                0 => glance(&mut proactor),
+                0 => turn_without_waiting(&mut proactor),
                 1 => drop(futures.pop()),
                 2 => peer.write_all(b"some").unwrap(),
                 _ => {}
@@ -131,7 +131,7 @@ pub fn a_handle_that_outlives_its_proactor_is_cancelled(options: Options) {
     let (mut proactor, (socket, _peer)) = (Proactor::with(&options).unwrap(), unix_pair());
     let (io, count) = (proactor.handle(), Arc::new(()));
     let before = io.submit(Op::receive(&socket));
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     drop(proactor);
     let (after, held) = (io.submit(Op::receive(&socket)), count.clone());
     io.spawn(async { drop(held) });
@@ -184,8 +184,8 @@ pub fn a_caught_panic_loses_no_other_completion(options: Options) {
     let mut proactor = Proactor::with(&options).unwrap();
     let (recorder, io) = Recorder::on(&mut proactor);
     proactor.handle().add(Fragile);
-    glance(&mut proactor);
+    turn_without_waiting(&mut proactor);
     io.submit(7, Op::sleep(Duration::ZERO));
-    assert!(catch_unwind(AssertUnwindSafe(|| glance(&mut proactor))).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(|| turn_without_waiting(&mut proactor))).is_err());
     assert_eq!(recorder.next(&mut proactor).0, 7);
 }

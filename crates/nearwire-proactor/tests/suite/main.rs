@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use nearwire_proactor::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 macro_rules! on_each_backend {
     ($($module:ident::$test:ident),* $(,)?) => {
@@ -84,33 +84,33 @@ fn settings_out_of_range_are_refused() {
 fn run<T>(options: &Options, test: impl AsyncFnOnce(&Handle) -> T) -> T {
     let mut proactor = Proactor::with(options).unwrap();
     let io = proactor.handle();
-    proactor.block_on(io.timeout(PATIENCE, test(&io))).unwrap().expect("it hung")
+    proactor.block_on(io.timeout(TIMEOUT, test(&io))).unwrap().expect("it hung")
 }
 
 #[track_caller]
 fn turn_until(proactor: &mut Proactor, mut reached: impl FnMut() -> bool) {
     let start = Instant::now();
     while !reached() {
-        assert!(start.elapsed() < PATIENCE, "it hung");
+        assert!(start.elapsed() < TIMEOUT, "it hung");
         proactor.turn(Some(Duration::from_millis(10))).unwrap();
     }
 }
 
-fn glance(proactor: &mut Proactor) {
+fn turn_without_waiting(proactor: &mut Proactor) {
     proactor.turn(Some(Duration::ZERO)).unwrap();
 }
 
 /// A socket for the proactor, and its blocking peer.
 fn unix_pair() -> (Fd, UnixStream) {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    theirs.set_read_timeout(Some(PATIENCE)).unwrap();
+    theirs.set_read_timeout(Some(TIMEOUT)).unwrap();
     (Fd::new(ours).unwrap(), theirs)
 }
 
 fn tcp_pair() -> (Fd, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    theirs.set_read_timeout(Some(PATIENCE)).unwrap();
+    theirs.set_read_timeout(Some(TIMEOUT)).unwrap();
     theirs.set_nodelay(true).unwrap();
     (Fd::new(listener.accept().unwrap().0).unwrap(), theirs)
 }
@@ -152,7 +152,7 @@ impl Recorder {
     fn on(proactor: &mut Proactor) -> (Self, Io) {
         let recorder = Self::default();
         proactor.handle().add(recorder.clone());
-        glance(proactor);
+        turn_without_waiting(proactor);
         let io = recorder.0.borrow_mut().io.take().unwrap();
         (recorder, io)
     }

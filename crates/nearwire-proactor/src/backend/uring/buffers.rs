@@ -9,10 +9,10 @@ use std::rc::Rc;
 use io_uring::IoUring;
 use io_uring::types::BufRingEntry;
 
-use crate::pool::{Chunk, Pool};
+use crate::op::pool::{Chunk, Pool};
 
 pub const GROUP: u16 = 0;
-/// A ring starts on a page, and no supported machine has larger ones.
+/// A buffer ring must start on a page. No supported machine has pages larger than this.
 const PAGE: usize = 64 << 10;
 
 pub struct Buffers {
@@ -21,8 +21,8 @@ pub struct Buffers {
     mask: u16,
     tail: u16,
     pool: Rc<Pool>,
-    /// How many the kernel has, or has filled without our knowing yet.
-    pub lent: usize,
+    /// How many buffers the kernel has, counting filled ones whose completions are still unread.
+    pub in_kernel: usize,
 }
 
 impl Buffers {
@@ -36,8 +36,8 @@ impl Buffers {
         // SAFETY: the layout is not empty.
         let entries = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }.cast());
         let entries = entries.ok_or(io::ErrorKind::OutOfMemory)?;
-        let (mask, pool) = (count - 1, Rc::clone(pool));
-        let buffers = Self { entries, layout, mask, tail: 0, pool, lent: 0 };
+        let buffers =
+            Self { entries, layout, mask: count - 1, tail: 0, pool: Rc::clone(pool), in_kernel: 0 };
         let address = entries.as_ptr() as u64;
         // SAFETY: the kernel reads the entries only to select a buffer, as the caller allows for.
         unsafe { ring.submitter().register_buf_ring_with_flags(address, count, GROUP, 0)? };
@@ -46,7 +46,7 @@ impl Buffers {
 
     /// Hands the kernel every free buffer.
     pub fn refill(&mut self) {
-        let before = self.lent;
+        let before = self.in_kernel;
         while let Some(id) = self.pool.take() {
             // SAFETY: the index is masked. The ring has room for the whole pool, so the kernel has
             // taken what was here. It reads entries and the tail only during this thread's calls,
@@ -55,9 +55,10 @@ impl Buffers {
             entry.set_addr(self.pool.address(id) as u64);
             entry.set_len(self.pool.size as u32);
             entry.set_bid(id);
-            (self.tail, self.lent) = (self.tail.wrapping_add(1), self.lent + 1);
+            self.tail = self.tail.wrapping_add(1);
+            self.in_kernel += 1;
         }
-        if self.lent != before {
+        if self.in_kernel != before {
             // SAFETY: this is the ring's first entry.
             unsafe { BufRingEntry::publish_tail(self.entries.as_ptr(), self.tail) };
         }
@@ -67,7 +68,7 @@ impl Buffers {
     ///
     /// A completion has just named `id` as its buffer.
     pub unsafe fn claim(&mut self, id: u16, len: usize) -> Chunk {
-        self.lent -= 1;
+        self.in_kernel -= 1;
         // SAFETY: `refill` took it from the pool, and the kernel has now given it up.
         unsafe { self.pool.chunk(id, len) }
     }

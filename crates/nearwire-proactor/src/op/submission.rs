@@ -1,4 +1,4 @@
-//! What can be asked for.
+//! The operations that can be submitted.
 
 use std::ffi::CString;
 use std::net::SocketAddr;
@@ -12,12 +12,12 @@ use rustix::io::Errno;
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
 
-use crate::fd::{Fd, Kind};
+use crate::op::fd::{Fd, Kind};
 
 /// No read asks for more. Linux moves a little under 2 GiB in one call.
-const LONGEST_READ: usize = 1 << 30;
+const MAX_READ: usize = 1 << 30;
 /// `IOV_MAX`.
-const MOST_PARTS: usize = 1024;
+const MAX_PARTS: usize = 1024;
 
 /// An operation that has not been submitted yet. Each says which [`Done`](crate::Done) it gives.
 ///
@@ -27,10 +27,11 @@ const MOST_PARTS: usize = 1024;
 #[must_use = "an operation does nothing until it is submitted"]
 pub struct Op {
     pub(crate) work: Work,
-    /// Why it cannot start.
-    pub(crate) refusal: Option<Errno>,
+    /// An error in its arguments, with which it completes at once.
+    pub(crate) error: Option<Errno>,
 }
 
+/// An operation's arguments, with the buffers and descriptors that it owns.
 #[derive(Debug)]
 pub(crate) enum Work {
     Accept { fd: Fd, each: bool },
@@ -70,11 +71,12 @@ pub enum Access {
 
 impl Op {
     fn new(work: Work) -> Self {
-        Self { work, refusal: None }
+        Self { work, error: None }
     }
 
-    fn unless(mut self, refused: bool, why: Errno) -> Self {
-        self.refusal = self.refusal.or(refused.then_some(why));
+    /// Makes it fail with `why` if it is `refused`. The first such error is kept.
+    fn fail_if(mut self, refused: bool, why: Errno) -> Self {
+        self.error = self.error.or(refused.then_some(why));
         self
     }
 
@@ -96,29 +98,29 @@ impl Op {
     /// Connects to a Unix stream socket: `Opened`. If its backlog is full, that is `WouldBlock`.
     pub fn connect_unix(path: impl AsRef<Path>) -> Self {
         let address = SocketAddrUnix::new(path.as_ref()).map(|address| Box::new(address.as_any()));
-        let refusal = address.as_ref().err().copied();
-        Self { work: Work::Connect { fd: None, address: address.ok() }, refusal }
+        let error = address.as_ref().err().copied();
+        Self { work: Work::Connect { fd: None, address: address.ok() }, error }
     }
 
     /// Adds up to `len` bytes to the end of `buffer`, which grows if it must: `Read`.
     pub fn read(fd: &Fd, mut buffer: Vec<u8>, len: usize) -> Self {
-        let len = len.min(LONGEST_READ);
+        let len = len.min(MAX_READ);
         let no_room = buffer.try_reserve(len).is_err();
         Self::new(Work::Read { fd: fd.clone(), buffer, len, offset: None })
-            .unless(no_room, Errno::NOMEM)
+            .fail_if(no_room, Errno::NOMEM)
     }
 
     /// Reads from a socket into one of the proactor's own buffers: `Received`. It takes no buffer
     /// while it waits, so an idle connection needs none.
     pub fn receive(socket: &Fd) -> Self {
         Self::new(Work::Receive { fd: socket.clone(), each: false })
-            .unless(!socket.is_socket(), Errno::NOTSOCK)
+            .fail_if(!socket.is_socket(), Errno::NOTSOCK)
     }
 
     /// Gives a handler `Received` for all that comes, until one is empty or an error.
     pub fn receive_each(socket: &Fd) -> Self {
         Self::new(Work::Receive { fd: socket.clone(), each: true })
-            .unless(!socket.is_socket(), Errno::NOTSOCK)
+            .fail_if(!socket.is_socket(), Errno::NOTSOCK)
     }
 
     /// Writes some of `bytes`, or all: `Written`.
@@ -136,11 +138,11 @@ impl Op {
     pub fn at(mut self, start: u64) -> Self {
         let (Work::Read { fd, offset, .. } | Work::Write { fd, offset, .. }) = &mut self.work
         else {
-            return self.unless(true, Errno::INVAL);
+            return self.fail_if(true, Errno::INVAL);
         };
         *offset = Some(start);
         let seekable = fd.kind() == Kind::File;
-        self.unless(!seekable, Errno::SPIPE).unless(i64::try_from(start).is_err(), Errno::INVAL)
+        self.fail_if(!seekable, Errno::SPIPE).fail_if(i64::try_from(start).is_err(), Errno::INVAL)
     }
 
     /// Says of a write to TCP whether more bytes or the close follow at once, so that they can
@@ -156,7 +158,7 @@ impl Op {
     /// that are not in the page cache. If the peer has left, the kernel raises SIGPIPE, which Rust
     /// programs ignore by default.
     pub fn send_file(socket: &Fd, file: &Fd, offset: u64, len: usize) -> Self {
-        let len = len.min(LONGEST_READ);
+        let len = len.min(MAX_READ);
         Self::new(Work::SendFile { fd: socket.clone(), file: file.clone(), offset, len })
     }
 
@@ -167,7 +169,8 @@ impl Op {
             Access::Update => OFlags::RDWR,
             Access::Create => OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC,
             Access::Append => OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND,
-        } | (OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::LARGEFILE);
+        };
+        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::LARGEFILE;
         Self::on_path(path.as_ref(), |path| Work::Open { path, flags })
     }
 
@@ -184,7 +187,7 @@ impl Op {
     fn on_path(path: &Path, work: impl FnOnce(CString) -> Work) -> Self {
         let path = CString::new(path.as_os_str().as_bytes());
         let has_nul = path.is_err();
-        Self::new(work(path.unwrap_or_default())).unless(has_nul, Errno::INVAL)
+        Self::new(work(path.unwrap_or_default())).fail_if(has_nul, Errno::INVAL)
     }
 
     /// Closes a descriptor and, unlike dropping it, reports how that went: `Closed`. If a clone or
@@ -235,7 +238,8 @@ impl Work {
         }
     }
 
-    /// Whether it moves no bytes. What the kernel makes of those depends on the descriptor.
+    /// Whether it moves no bytes. Such an operation completes at once, because the kernel's answer
+    /// would depend on the kind of descriptor.
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Read { len, .. } | Self::SendFile { len, .. } => *len == 0,
@@ -246,6 +250,6 @@ impl Work {
 }
 
 /// The parts that one call can write.
-pub(crate) fn at_once(parts: &[Bytes]) -> &[Bytes] {
-    &parts[..parts.len().min(MOST_PARTS)]
+pub(crate) fn writable_parts(parts: &[Bytes]) -> &[Bytes] {
+    &parts[..parts.len().min(MAX_PARTS)]
 }

@@ -1,5 +1,5 @@
-//! Each operation as a system call that does not wait. This is how epoll does them all, and how
-//! io_uring does those that it lacks.
+//! Each operation as a non-blocking system call. The epoll back end does all operations this way,
+//! and the io_uring back end those that the ring cannot do.
 #![allow(unsafe_code)]
 
 use std::io::IoSlice;
@@ -12,31 +12,34 @@ use rustix::fs::{AtFlags, CWD, Mode, StatxFlags};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags};
 
-use crate::done::{Outcome, Stat, Value};
-use crate::fd::{Fd, Kind};
-use crate::op::{Interest, Work, at_once};
-use crate::pool::Pool;
+use crate::op::completion::{Outcome, Stat, Value};
+use crate::op::fd::{Fd, Kind};
+use crate::op::pool::Pool;
+use crate::op::submission::{Interest, Work, writable_parts};
 
 pub const NEW_SOCKET: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub const NEW_FILE: Mode = Mode::from_raw_mode(0o666);
 
 /// Gives `None` if the operation has to wait.
-pub fn attempt(work: &mut Work, pool: &Rc<Pool>) -> Option<Outcome> {
+pub fn try_now(work: &mut Work, pool: &Rc<Pool>) -> Option<Outcome> {
     loop {
-        return match call(work, pool) {
-            Err(errno) if is_passing(work, errno) => continue,
-            // No event tells when a Unix socket's backlog has room.
-            Err(Errno::AGAIN) if matches!(work, Work::Connect { .. }) => Some(Err(Errno::AGAIN)),
-            Err(Errno::AGAIN | Errno::INPROGRESS | Errno::ALREADY) if work.awaits().is_some() => {
-                None
+        match call(work, pool) {
+            Err(errno) if should_retry(work, errno) => {}
+            // No event tells when a Unix socket's backlog has room, so a connect cannot wait for it.
+            Err(Errno::AGAIN) if matches!(work, Work::Connect { .. }) => {
+                return Some(Err(Errno::AGAIN));
             }
-            outcome => Some(outcome),
-        };
+            Err(Errno::AGAIN | Errno::INPROGRESS | Errno::ALREADY) if work.awaits().is_some() => {
+                return None;
+            }
+            outcome => return Some(outcome),
+        }
     }
 }
 
-/// Whether the same call should just be made again. A close has closed, whatever it says.
-pub fn is_passing(work: &Work, errno: Errno) -> bool {
+/// Whether the call should simply be made again. A close is never repeated, because Linux frees the
+/// descriptor even when it reports an error.
+pub fn should_retry(work: &Work, errno: Errno) -> bool {
     match work {
         Work::Close { .. } => false,
         Work::Accept { .. } => matches!(errno, Errno::INTR | Errno::CONNABORTED),
@@ -55,6 +58,7 @@ pub fn poll_flags(interest: Interest) -> PollFlags {
     }
 }
 
+/// An open file is looked up by its descriptor and an empty path.
 pub fn stat_flags(fd: Option<&Fd>) -> AtFlags {
     fd.map_or(AtFlags::empty(), |_| AtFlags::EMPTY_PATH)
 }
@@ -70,15 +74,16 @@ fn call(work: &mut Work, pool: &Rc<Pool>) -> Outcome {
             return rustix::fs::open(&**path, *flags, NEW_FILE).map(Value::Fd);
         }
         Work::Stat { fd, path } => {
-            let (from, flags) = (fd.as_ref().map_or(CWD, Fd::as_fd), stat_flags(fd.as_ref()));
-            let found = rustix::fs::statx(from, &**path, flags, StatxFlags::BASIC_STATS)?;
+            let from = fd.as_ref().map_or(CWD, Fd::as_fd);
+            let found =
+                rustix::fs::statx(from, &**path, stat_flags(fd.as_ref()), StatxFlags::BASIC_STATS)?;
             return Ok(Value::Stat(Stat::of(&found)));
         }
         Work::Connect { fd, address } => {
             connect(fd, address.as_deref().ok_or(Errno::INVAL)?).map(|()| 0)
         }
         Work::Read { fd, buffer, len, offset } => read(fd, buffer, *len, *offset),
-        Work::Write { fd, parts, offset, more } => write(fd, at_once(parts), *offset, *more),
+        Work::Write { fd, parts, offset, more } => write(fd, writable_parts(parts), *offset, *more),
         Work::SendFile { fd, file, offset, len } => {
             rustix::fs::sendfile(fd, file, Some(&mut offset.clone()), *len)
         }
@@ -95,7 +100,7 @@ fn call(work: &mut Work, pool: &Rc<Pool>) -> Outcome {
     count.map(Value::Count)
 }
 
-/// Connecting again tells how the first try ended.
+/// The first call makes the socket and starts to connect. A later one reports how that ended.
 fn connect(fd: &mut Option<Fd>, address: &SocketAddrAny) -> Result<(), Errno> {
     let family = address.address_family();
     let fd = match fd {

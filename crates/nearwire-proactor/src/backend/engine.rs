@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use crate::done::{Done, Value};
-use crate::epoll::Epoll;
-use crate::op::{Op, Work};
+use crate::backend::epoll::Epoll;
+use crate::backend::spin::Spin;
+use crate::backend::table::{OpId, Owner, Stage, Table};
+use crate::backend::uring::Uring;
+use crate::op::completion::{Done, Value};
+use crate::op::pool::Pool;
+use crate::op::submission::{Op, Work};
 use crate::options::{Backend, Options};
-use crate::pool::Pool;
-use crate::spin::Spin;
-use crate::table::{OpId, Owner, Stage, Table};
-use crate::uring::Uring;
 
-/// How long a drop waits for the kernel to give operations up. Only a stuck disk takes longer.
-const LAST_WAIT: Duration = Duration::from_secs(10);
+/// How long a drop waits for cancelled operations to end. Only a stuck disk takes longer.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Older kernels take epoll's timeout in 31 bits of milliseconds.
-const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
+const MAX_SLEEP: Duration = Duration::from_secs(86_400);
 
 enum Kernel {
     Uring(Box<Uring>),
@@ -30,9 +30,10 @@ pub struct Engine {
     table: Table,
     /// `None` once it has been shut down.
     kernel: Option<Kernel>,
-    /// The keys of timers, by their time and serial number.
+    /// The slot of each timer, by its time and serial number.
     timers: BTreeMap<(Instant, u64), usize>,
     spin: Spin,
+    /// The process that made it, to recognise a forked child.
     process: u32,
     pub backend: Backend,
     pub description: String,
@@ -41,26 +42,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(options: &Options) -> io::Result<Self> {
         options.check()?;
-        let pool = Pool::new(options.buffers.0 as u16, options.buffers.1)?;
-        // SAFETY: it is given only this engine's table, and `shut_down` runs before either is
-        // dropped. Only the back end settles a slot that is not queued or a timer.
-        let uring = || unsafe { Uring::new(options, pool.clone()) };
-        let (kernel, description) = match (options.backend != Backend::Epoll).then(uring) {
-            Some(Ok(uring)) => {
-                let description = match &uring.features()[..] {
-                    [] => "io_uring".into(),
-                    features => format!("io_uring, with {}", features.join(" and ")),
-                };
-                (Kernel::Uring(Box::new(uring)), description)
-            }
-            Some(Err(error)) if options.backend == Backend::Uring => {
-                return Err(io::Error::new(error.kind(), explain(&error)));
-            }
-            Some(Err(error)) => {
-                (Kernel::Epoll(Epoll::new(pool)?), format!("epoll, because {}", explain(&error)))
-            }
-            None => (Kernel::Epoll(Epoll::new(pool)?), "epoll, as asked".into()),
-        };
+        let (kernel, description) = Kernel::open(options)?;
         Ok(Self {
             table: Table::default(),
             backend: if let Kernel::Uring(_) = kernel { Backend::Uring } else { Backend::Epoll },
@@ -76,12 +58,12 @@ impl Engine {
         self.kernel.is_none()
     }
 
-    pub fn submit(&mut self, Op { work, refusal }: Op, owner: Owner) -> OpId {
-        let refusal = refusal.or(self.is_shut_down().then_some(Errno::CANCELED));
+    pub fn submit(&mut self, Op { work, error }: Op, owner: Owner) -> OpId {
+        let error = error.or(self.is_shut_down().then_some(Errno::CANCELED));
         let id = self.table.insert(work, owner);
-        match (refusal, &self.table.slots[id.key].work) {
-            (Some(errno), _) => _ = self.table.settle(id.key, Err(errno)),
-            (_, work) if work.is_empty() => _ = self.table.settle(id.key, Ok(Value::Count(0))),
+        match (error, &self.table.slots[id.key].work) {
+            (Some(errno), _) => _ = self.table.complete(id.key, Err(errno)),
+            (_, work) if work.is_empty() => _ = self.table.complete(id.key, Ok(Value::Count(0))),
             (_, Work::Timer { at }) => self.timers.extend(at.map(|at| ((at, id.serial), id.key))),
             _ => self.table.queue(id.key),
         }
@@ -90,14 +72,18 @@ impl Engine {
 
     pub fn cancel(&mut self, id: OpId) {
         let Some(slot) = self.table.get(id) else { return };
-        if matches!(slot.work, Work::Close { .. }) || std::mem::replace(&mut slot.cancelled, true) {
+        if slot.cancelled || matches!(slot.work, Work::Close { .. }) {
             return;
         }
+        slot.cancelled = true;
         match (&slot.work, &mut self.kernel) {
             (Work::Timer { at }, _) => {
-                at.map(|at| self.timers.remove(&(at, id.serial)));
-                self.table.settle(id.key, Err(Errno::CANCELED));
+                if let Some(at) = *at {
+                    self.timers.remove(&(at, id.serial));
+                }
+                self.table.complete(id.key, Err(Errno::CANCELED));
             }
+            // The back end sees the flag when it comes to start the operation.
             _ if slot.stage == Stage::Queued => {}
             (_, Some(Kernel::Uring(uring))) => uring.cancel(id),
             (_, Some(Kernel::Epoll(epoll))) => epoll.cancel(&mut self.table, id.key),
@@ -117,7 +103,7 @@ impl Engine {
         ids.into_iter().for_each(|id| self.cancel(id));
     }
 
-    /// Trades an empty list for the completions so far.
+    /// Takes the completions so far, in exchange for an empty list whose memory is used again.
     pub fn swap_done(&mut self, list: &mut VecDeque<(Owner, Done)>) {
         std::mem::swap(&mut self.table.done, list);
     }
@@ -127,29 +113,30 @@ impl Engine {
         let (Some(kernel), table) = (&mut self.kernel, &mut self.table) else { return Ok(()) };
         kernel.start(table)?;
         let first_timer = self.timers.first_key_value().map(|((at, _), _)| *at);
-        let timeout = match first_timer {
+        let until_needed = match first_timer {
             _ if kernel.is_busy(table) => Duration::ZERO,
             Some(at) => at.saturating_duration_since(Instant::now()),
-            None => LONGEST_SLEEP,
-        }
-        .min(timeout.unwrap_or(LONGEST_SLEEP))
-        .min(LONGEST_SLEEP);
+            None => Duration::MAX,
+        };
+        let timeout = timeout.unwrap_or(Duration::MAX).min(until_needed).min(MAX_SLEEP);
         if timeout.is_zero() || self.spin.is_off() {
             kernel.collect(table, timeout)?;
         } else {
             kernel.wait(table, timeout, &mut self.spin)?;
         }
-        if let Some(now) = first_timer.map(|_| Instant::now()) {
+        if first_timer.is_some() {
+            let now = Instant::now();
             while let Some(due) = self.timers.first_entry().filter(|first| first.key().0 <= now) {
-                table.settle(due.remove(), Ok(Value::Count(0)));
+                table.complete(due.remove(), Ok(Value::Count(0)));
             }
         }
         Ok(())
     }
 
-    /// Cancels everything, and waits until the kernel has let go of it.
+    /// Cancels every operation, and waits until the kernel no longer uses their memory.
     pub fn shut_down(&mut self) {
-        // A forked child shares the ring, but the kernel writes only to its parent's memory.
+        // A forked child shares its parent's ring, and must not cancel the parent's operations. It
+        // need not wait for them either, since the kernel writes only to the parent's memory.
         if self.is_shut_down() || self.process != std::process::id() {
             self.kernel = None;
             return;
@@ -158,7 +145,7 @@ impl Engine {
         self.spin = Spin::new(Duration::ZERO);
         let start = Instant::now();
         while !self.table.slots.is_empty() {
-            let left = LAST_WAIT.saturating_sub(start.elapsed());
+            let left = SHUTDOWN_TIMEOUT.saturating_sub(start.elapsed());
             if left.is_zero() || self.turn(Some(left)).is_err() {
                 // The kernel may still write to this memory, so it can never be used again.
                 std::mem::forget((std::mem::take(&mut self.table.slots), self.kernel.take()));
@@ -175,6 +162,31 @@ impl Drop for Engine {
 }
 
 impl Kernel {
+    /// Sets up the back end that `options` ask for, and describes it for a log.
+    fn open(options: &Options) -> io::Result<(Self, String)> {
+        let pool = Pool::new(options.buffer_count as u16, options.buffer_size)?;
+        if options.backend == Backend::Epoll {
+            return Ok((Self::Epoll(Epoll::new(pool)?), "epoll, as asked".into()));
+        }
+        // SAFETY: the engine gives it only its own table, and runs `shut_down` before either is
+        // dropped. The engine itself completes only timers and operations that never started.
+        match unsafe { Uring::new(options, pool.clone()) } {
+            Ok(uring) => {
+                let description = match &uring.features()[..] {
+                    [] => "io_uring".into(),
+                    features => format!("io_uring, with {}", features.join(" and ")),
+                };
+                Ok((Self::Uring(Box::new(uring)), description))
+            }
+            Err(error) if options.backend == Backend::Uring => {
+                Err(io::Error::new(error.kind(), explain(&error)))
+            }
+            Err(error) => {
+                Ok((Self::Epoll(Epoll::new(pool)?), format!("epoll, because {}", explain(&error))))
+            }
+        }
+    }
+
     fn start(&mut self, table: &mut Table) -> io::Result<()> {
         match self {
             Self::Uring(uring) => return uring.start(table),
@@ -219,6 +231,7 @@ impl Kernel {
     }
 }
 
+/// Says why io_uring cannot be used, and what would help.
 fn explain(error: &io::Error) -> String {
     let cause = match Errno::from_io_error(error) {
         Some(Errno::PERM | Errno::ACCESS) => {

@@ -10,15 +10,14 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use slab::Slab;
 
-use crate::done::Done;
-use crate::engine::Engine;
-use crate::fd::Fd;
-use crate::future::{Arrival, Handle, Shared};
-use crate::handler::{Handler, Io};
-use crate::op::{Interest, Op};
+use crate::backend::engine::Engine;
+use crate::backend::table::Owner;
+use crate::op::completion::Done;
+use crate::op::fd::Fd;
+use crate::op::submission::{Interest, Op};
 use crate::options::{Backend, Options};
-use crate::table::Owner;
-use crate::wake::{Bell, Sleeper};
+use crate::runtime::handle::{Handle, Handler, Io, Spawned};
+use crate::runtime::wake::{WakeQueue, WakeTarget};
 
 /// One thread's ring, with the handlers and tasks that share it.
 ///
@@ -27,20 +26,23 @@ use crate::wake::{Bell, Sleeper};
 pub struct Proactor {
     handle: Handle,
     eventfd: Fd,
-    handlers: BTreeMap<u64, Seat>,
+    handlers: BTreeMap<u64, HandlerEntry>,
     next_handler: u64,
     /// The handlers that have run since their last flush.
     unflushed: Vec<u64>,
     tasks: Slab<(LocalBoxFuture<'static, ()>, Waker)>,
     /// What is left to deliver. Between turns, these hold anything only after a panic.
     batch: VecDeque<(Owner, Done)>,
-    woken: BTreeSet<Sleeper>,
+    woken: BTreeSet<WakeTarget>,
+    /// Whether the future of `block_on` is to be polled again.
     main_woken: bool,
 }
 
-struct Seat {
+/// A handler that has started.
+struct HandlerEntry {
     handler: Box<dyn Handler>,
     io: Io,
+    /// Whether it is in [`Proactor::unflushed`].
     unflushed: bool,
 }
 
@@ -52,20 +54,19 @@ impl Proactor {
 
     /// Sets one up, and finds out what this kernel has.
     pub fn with(options: &Options) -> io::Result<Self> {
-        let (engine, (bell, eventfd)) = (Engine::new(options)?.into(), Bell::new()?);
-        let (arrivals, retired, stopped) = Default::default();
-        let handle = Handle(Rc::new(Shared { engine, bell, arrivals, retired, stopped }));
-        handle.start(Op::poll(&eventfd, Interest::Readable), Owner::Bell);
-        let (handlers, unflushed, tasks, batch, woken) = Default::default();
+        let engine = Engine::new(options)?;
+        let (wake_queue, eventfd) = WakeQueue::new()?;
+        let handle = Handle::new(engine, wake_queue);
+        handle.start(Op::poll(&eventfd, Interest::Readable), Owner::WakeQueue);
         Ok(Self {
             handle,
             eventfd,
-            handlers,
+            handlers: BTreeMap::new(),
             next_handler: 0,
-            unflushed,
-            tasks,
-            batch,
-            woken,
+            unflushed: Vec::new(),
+            tasks: Slab::new(),
+            batch: VecDeque::new(),
+            woken: BTreeSet::new(),
             main_woken: false,
         })
     }
@@ -95,7 +96,8 @@ impl Proactor {
 
     /// Runs until `future` ends. An error is the proactor's own.
     pub fn block_on<F: Future>(&mut self, future: F) -> io::Result<F::Output> {
-        let (mut future, waker) = (pin!(future), self.handle.0.bell.waker(Sleeper::Main));
+        let mut future = pin!(future);
+        let waker = self.handle.0.wake_queue.waker(WakeTarget::Main);
         loop {
             self.main_woken = false;
             if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -110,69 +112,94 @@ impl Proactor {
     /// Starts what was submitted, waits up to `timeout` for completions, and delivers them. It may
     /// return early with none.
     pub fn turn(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        let shared = Rc::clone(&self.handle.0);
         if self.batch.is_empty() {
-            self.dismiss();
-            let is_idle = shared.arrivals.borrow().is_empty()
-                && shared.retired.borrow().is_empty()
-                && self.woken.is_empty()
-                && self.unflushed.is_empty()
-                && shared.bell.fall_asleep();
-            let turned = shared.engine.borrow_mut().turn(if is_idle {
-                timeout
-            } else {
-                Some(Duration::ZERO)
-            });
-            shared.bell.get_up();
-            turned?;
-            shared.engine.borrow_mut().swap_done(&mut self.batch);
+            self.drop_retired();
+            self.wait(timeout)?;
         }
+        self.deliver_batch();
+        self.run_woken();
+        self.start_spawned();
+        self.flush_handlers();
+        self.drop_retired();
+        Ok(())
+    }
+
+    /// Collects the next batch of completions. It sleeps only if nothing else is ready to run.
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        let shared = &self.handle.0;
+        let is_idle = shared.spawned.borrow().is_empty()
+            && shared.retired.borrow().is_empty()
+            && self.woken.is_empty()
+            && self.unflushed.is_empty()
+            && shared.wake_queue.begin_sleep();
+        let timeout = if is_idle { timeout } else { Some(Duration::ZERO) };
+        let turned = shared.engine.borrow_mut().turn(timeout);
+        shared.wake_queue.end_sleep();
+        turned?;
+        shared.engine.borrow_mut().swap_done(&mut self.batch);
+        Ok(())
+    }
+
+    fn deliver_batch(&mut self) {
         while let Some((owner, done)) = self.batch.pop_front() {
             match owner {
                 Owner::Handler { id, tag } => self.call(id, |it, io| it.complete(io, tag, done)),
-                Owner::Future(mailbox) => mailbox.deliver(done),
-                Owner::Bell => {
+                Owner::Future(oneshot) => oneshot.deliver(done),
+                Owner::WakeQueue => {
                     let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
-                    self.handle.start(Op::poll(&self.eventfd, Interest::Readable), Owner::Bell);
+                    self.handle
+                        .start(Op::poll(&self.eventfd, Interest::Readable), Owner::WakeQueue);
                 }
             }
         }
-        self.woken.append(&mut shared.bell.take());
-        while let Some(sleeper) = self.woken.pop_first() {
-            match sleeper {
-                Sleeper::Main => self.main_woken = true,
-                Sleeper::Task(key) => self.poll(key),
-                Sleeper::Handler { id, tag } => {
+    }
+
+    fn run_woken(&mut self) {
+        self.woken.append(&mut self.handle.0.wake_queue.take());
+        while let Some(target) = self.woken.pop_first() {
+            match target {
+                WakeTarget::Main => self.main_woken = true,
+                WakeTarget::Task(key) => self.poll(key),
+                WakeTarget::Handler { id, tag } => {
                     self.call(id, |it, io| it.complete(io, tag, Done::Woken));
                 }
             }
         }
-        let count = shared.arrivals.borrow().len();
-        let arrivals = std::iter::from_fn(|| shared.arrivals.borrow_mut().pop_front());
-        arrivals.take(count).for_each(|arrival| self.admit(arrival));
-        while let Some(id) = self.unflushed.pop() {
-            if let Some(seat) = self.handlers.get_mut(&id).filter(|seat| !seat.io.is_retired.get())
-            {
-                seat.unflushed = false;
-                seat.handler.flush(&seat.io);
-            }
-        }
-        self.dismiss();
-        Ok(())
     }
 
-    fn admit(&mut self, arrival: Arrival) {
-        match arrival {
-            Arrival::Task(task) => {
-                let waker = self.handle.0.bell.waker(Sleeper::Task(self.tasks.vacant_key()));
+    /// Starts new tasks and handlers. Those that they add in turn wait for the next turn.
+    fn start_spawned(&mut self) {
+        let count = self.handle.0.spawned.borrow().len();
+        for _ in 0..count {
+            let Some(new) = self.handle.0.spawned.borrow_mut().pop_front() else { break };
+            self.start(new);
+        }
+    }
+
+    fn flush_handlers(&mut self) {
+        while let Some(id) = self.unflushed.pop() {
+            if let Some(entry) = self.handlers.get_mut(&id)
+                && !entry.io.is_retired.get()
+            {
+                entry.unflushed = false;
+                entry.handler.flush(&entry.io);
+            }
+        }
+    }
+
+    fn start(&mut self, new: Spawned) {
+        match new {
+            Spawned::Task(task) => {
+                let waker =
+                    self.handle.0.wake_queue.waker(WakeTarget::Task(self.tasks.vacant_key()));
                 let key = self.tasks.insert((task, waker));
                 self.poll(key);
             }
-            Arrival::Handler(handler) => {
-                let (id, handle) = (self.next_handler, self.handle.clone());
+            Spawned::Handler(handler) => {
+                let id = self.next_handler;
                 self.next_handler += 1;
-                let io = Io { handle, id, is_retired: Rc::default() };
-                self.handlers.insert(id, Seat { handler, io, unflushed: false });
+                let io = Io { handle: self.handle(), id, is_retired: Rc::default() };
+                self.handlers.insert(id, HandlerEntry { handler, io, unflushed: false });
                 self.call(id, |it, io| it.start(io));
             }
         }
@@ -185,16 +212,18 @@ impl Proactor {
         }
     }
 
+    /// Calls a handler unless it has retired, and notes that it needs a flush.
     fn call(&mut self, id: u64, call: impl FnOnce(&mut dyn Handler, &Io)) {
-        let seat = self.handlers.get_mut(&id).filter(|seat| !seat.io.is_retired.get());
-        let Some(seat) = seat else { return };
-        if !std::mem::replace(&mut seat.unflushed, true) {
+        let entry = self.handlers.get_mut(&id).filter(|entry| !entry.io.is_retired.get());
+        let Some(entry) = entry else { return };
+        if !std::mem::replace(&mut entry.unflushed, true) {
             self.unflushed.push(id);
         }
-        call(&mut *seat.handler, &seat.io);
+        call(&mut *entry.handler, &entry.io);
     }
 
-    fn dismiss(&mut self) {
+    /// Drops the handlers that have retired, and cancels their operations.
+    fn drop_retired(&mut self) {
         if self.handle.0.retired.borrow().is_empty() {
             return;
         }
@@ -210,8 +239,8 @@ impl Proactor {
 impl Drop for Proactor {
     fn drop(&mut self) {
         self.handle.0.engine.borrow_mut().shut_down();
-        self.handle.0.bell.close();
-        self.handle.deliver_last();
-        drop(self.handle.0.arrivals.take());
+        self.handle.0.wake_queue.close();
+        self.handle.deliver_after_shutdown();
+        drop(self.handle.0.spawned.take());
     }
 }

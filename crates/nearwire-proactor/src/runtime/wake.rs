@@ -7,10 +7,11 @@ use std::task::{Wake, Waker};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::fd::{Fd, Kind};
+use crate::op::fd::{Fd, Kind};
 
+/// What a waker wakes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Sleeper {
+pub enum WakeTarget {
     /// The future of `block_on`.
     Main,
     Task(usize),
@@ -20,22 +21,26 @@ pub enum Sleeper {
     },
 }
 
+/// The targets that have been woken and have not run yet.
 #[derive(Default)]
-pub struct Bell(Mutex<State>);
+pub struct WakeQueue(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    woken: BTreeSet<Sleeper>,
-    /// Only a thread that waits in the kernel needs the eventfd.
+    woken: BTreeSet<WakeTarget>,
+    /// Whether the proactor may be waiting in the kernel. Only then does a waker write the eventfd.
     asleep: bool,
-    /// It closes with the proactor, which wakers may outlive.
+    /// `None` once the proactor is gone, so that wakers which outlive it keep no descriptor open.
     eventfd: Option<Fd>,
 }
 
-struct Rope(Arc<Bell>, Sleeper);
+struct QueueWaker {
+    queue: Arc<WakeQueue>,
+    target: WakeTarget,
+}
 
-impl Bell {
-    /// Also gives the descriptor to poll.
+impl WakeQueue {
+    /// Also gives the eventfd, which the proactor must poll.
     pub fn new() -> io::Result<(Arc<Self>, Fd)> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let eventfd = Fd::of_kind(eventfd(0, flags)?, Kind::Other);
@@ -47,22 +52,23 @@ impl Bell {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn waker(self: &Arc<Self>, sleeper: Sleeper) -> Waker {
-        Arc::new(Rope(Arc::clone(self), sleeper)).into()
+    pub fn waker(self: &Arc<Self>, target: WakeTarget) -> Waker {
+        Arc::new(QueueWaker { queue: Arc::clone(self), target }).into()
     }
 
-    /// False if someone has been woken already.
-    pub fn fall_asleep(&self) -> bool {
+    /// Has wakers write the eventfd from now on. False if a target has been woken already, and the
+    /// proactor must not sleep.
+    pub fn begin_sleep(&self) -> bool {
         let mut state = self.state();
         state.asleep = state.woken.is_empty();
         state.asleep
     }
 
-    pub fn get_up(&self) {
+    pub fn end_sleep(&self) {
         self.state().asleep = false;
     }
 
-    pub fn take(&self) -> BTreeSet<Sleeper> {
+    pub fn take(&self) -> BTreeSet<WakeTarget> {
         std::mem::take(&mut self.state().woken)
     }
 
@@ -71,16 +77,17 @@ impl Bell {
     }
 }
 
-impl Wake for Rope {
+impl Wake for QueueWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        let mut state = self.0.state();
-        state.woken.insert(self.1);
-        if let (true, Some(eventfd)) = (std::mem::take(&mut state.asleep), &state.eventfd) {
-            // It fails only if it has been rung 2^64 times since it was read.
+        let mut state = self.queue.state();
+        state.woken.insert(self.target);
+        let was_asleep = std::mem::take(&mut state.asleep);
+        if was_asleep && let Some(eventfd) = &state.eventfd {
+            // The write fails only if the counter is full, and then the eventfd is readable already.
             let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
         }
     }

@@ -1,4 +1,4 @@
-//! The buffers that receives are given.
+//! The pool of buffers that receives read into.
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
@@ -50,7 +50,7 @@ impl Pool {
         Chunk(Held::Pooled { pool: Rc::clone(self), id, len: len.min(self.size) })
     }
 
-    /// Has `read` fill a free buffer, or with none, a new one.
+    /// Has `read` fill a free buffer, or a newly allocated one if none is free.
     pub fn fill(
         self: &Rc<Self>,
         read: impl FnOnce(&mut [u8]) -> Result<usize, Errno>,

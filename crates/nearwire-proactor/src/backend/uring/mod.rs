@@ -15,34 +15,36 @@ use std::time::Duration;
 
 use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-pub use self::entry::Pinned;
-
 use self::buffers::Buffers;
-use crate::attempt::{attempt, is_passing};
-use crate::done::Value;
-use crate::op::{Interest, Work};
+use crate::backend::nonblocking::{should_retry, try_now};
+use crate::backend::table::{OpId, Slot, Stage, Table, has_more};
+use crate::op::completion::Value;
+use crate::op::pool::Pool;
+use crate::op::submission::{Interest, Work};
 use crate::options::Options;
-use crate::pool::Pool;
-use crate::table::{OpId, Stage, Table, is_fruitful};
 
-/// The user data of a cancellation, whose own result says nothing that is needed.
+/// The user data of a cancellation. Its result is not needed, since the cancelled operation has a
+/// completion of its own.
 const IGNORED: u64 = u64::MAX;
 /// The completion queue is this many times the submission queue, for multishot operations.
 const COMPLETIONS: u32 = 8;
-const LONE_SLEEPS: u32 = 64;
+/// After a sleep that waited for several completions and got only one, this many wait for just one.
+const UNBATCHED_SLEEPS: u32 = 64;
 
 pub struct Uring {
     ring: IoUring,
     buffers: Option<Buffers>,
     pool: Rc<Pool>,
     multishot: bool,
+    /// Whether the kernel runs completion work only when this thread asks for completions.
     deferred: bool,
     /// How many completions a sleep waits for, and for how many microseconds.
     gather: (usize, u32),
-    /// How many sleeps go without that, after one in which it gained nothing.
-    lone_sleeps: u32,
+    /// How many of the [`UNBATCHED_SLEEPS`] are left.
+    unbatched_sleeps: u32,
     cancels: VecDeque<OpId>,
     reaped: Vec<cqueue::Entry>,
 }
@@ -51,7 +53,7 @@ impl Uring {
     /// # Safety
     ///
     /// Every call must be given the same table. Neither that nor this may be dropped while a slot
-    /// is `Lent`, and nothing else may change or remove such a slot's work.
+    /// is `InKernel`, and nothing else may change or remove such a slot's work.
     pub unsafe fn new(options: &Options, pool: Rc<Pool>) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(options.entries * COMPLETIONS).setup_clamp();
@@ -62,14 +64,16 @@ impl Uring {
             Some(Ok(ring)) => ring,
             _ => builder.build(options.entries)?,
         };
-        let (mut probe, has) = (Probe::new(), ring.params());
+        let has = ring.params();
+        let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
         if !(has.is_feature_ext_arg() && has.is_feature_nodrop() && entry::are_supported(&probe)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        // A filter may allow the set-up and deny this.
+        // A seccomp filter may allow `io_uring_setup` and deny `io_uring_enter`, so try that too.
         ring.submit()?;
-        // SAFETY: the caller keeps it while any slot is lent.
+        // SAFETY: the caller does not drop this back end, which owns the buffers, while the kernel
+        // has an operation.
         let buffers = (!options.basic).then(|| unsafe { Buffers::register(&ring, &pool) }.ok());
         Ok(Self {
             deferred: has.is_setup_single_issuer(),
@@ -78,7 +82,7 @@ impl Uring {
             ring,
             pool,
             gather: (1, 0),
-            lone_sleeps: 0,
+            unbatched_sleeps: 0,
             cancels: VecDeque::new(),
             reaped: Vec::new(),
         })
@@ -105,7 +109,8 @@ impl Uring {
         if let Some(buffers) = &mut self.buffers {
             buffers.refill();
         }
-        // Submissions are taken in order, so a cancellation cannot meet a later use of its key.
+        // The kernel takes submissions in order, so a cancellation cannot hit a later operation
+        // that has been given the same slot.
         while !self.cancels.is_empty() && self.make_room()? {
             let Some(id) = self.cancels.pop_front() else { break };
             if table.get(id).is_some_and(|slot| slot.stage != Stage::Queued) {
@@ -122,19 +127,20 @@ impl Uring {
         Ok(())
     }
 
-    /// Whether something could not be submitted yet.
+    /// Whether a cancellation still waits for room in the submission queue.
     pub fn is_behind(&self) -> bool {
         !self.cancels.is_empty()
     }
 
+    /// Submits what is queued, waits up to `timeout`, and records the completions in the table.
     pub fn collect(&mut self, table: &mut Table, timeout: Duration) -> io::Result<()> {
         let (wanted, micros) = match self.gather {
             _ if timeout.is_zero() => (0, 0),
             (_, micros) if timeout.as_micros() <= micros.into() => (1, 0),
-            // What is submitted now may be done at once, and its owner should go on with it.
+            // A new submission may complete at once, and that completion should not be held back.
             _ if !self.ring.submission().is_empty() => (1, 0),
-            _ if self.lone_sleeps > 0 => {
-                self.lone_sleeps -= 1;
+            _ if self.unbatched_sleeps > 0 => {
+                self.unbatched_sleeps -= 1;
                 (1, 0)
             }
             gather => gather,
@@ -145,8 +151,9 @@ impl Uring {
         let mut reaped = std::mem::take(&mut self.reaped);
         reaped.extend(self.ring.completion());
         if wanted > 1 && reaped.len() == 1 {
-            // One peer may be waiting for each answer before it asks again.
-            self.lone_sleeps = LONE_SLEEPS;
+            // Waiting for more only added delay, as it does when a single peer waits for each
+            // answer before it asks again.
+            self.unbatched_sleeps = UNBATCHED_SLEEPS;
         }
         for completion in reaped.drain(..).filter(|completion| completion.user_data() != IGNORED) {
             self.finish(table, &completion);
@@ -160,11 +167,11 @@ impl Uring {
         !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
     }
 
-    /// Waits for `wanted` completions, and after `micros` for just one.
+    /// Submits, and waits for `wanted` completions. Once `micros` have passed, one is enough.
     fn enter(&mut self, timeout: Duration, wanted: usize, micros: u32) -> io::Result<()> {
         let time = Timespec::from(timeout);
         let args = SubmitArgs::new().min_wait_usec(micros).timespec(&time);
-        // Otherwise an idle thread shows as waiting for a disk.
+        // Without this flag, the time that the thread sleeps is counted as iowait.
         let idle = match self.ring.params().is_feature_no_iowait() {
             true => EnterFlags::NO_IOWAIT,
             false => EnterFlags::empty(),
@@ -173,7 +180,7 @@ impl Uring {
         let Err(error) = submitter.submit_with_args_and_flags(wanted, &args, idle) else {
             return Ok(());
         };
-        // The last two ask for completions to be taken first, and the submissions stay queued.
+        // `BUSY` and `AGAIN` ask for completions to be taken first. The submissions stay queued.
         match Errno::from_io_error(&error) {
             Some(Errno::TIME | Errno::INTR | Errno::BUSY | Errno::AGAIN) => Ok(()),
             _ => Err(error),
@@ -193,32 +200,34 @@ impl Uring {
         pushed.expect("room was made for it");
     }
 
+    /// Submits an operation, or tries it directly and submits a poll if it has to wait.
     fn launch(&mut self, table: &mut Table, key: usize) {
         let slot = &mut table.slots[key];
         if slot.cancelled {
-            table.settle(key, Err(Errno::CANCELED));
+            table.complete(key, Err(Errno::CANCELED));
             return;
         }
-        let has_buffers = self.buffers.as_ref().is_some_and(|buffers| buffers.lent > 0);
+        let has_buffers = self.buffers.as_ref().is_some_and(|buffers| buffers.in_kernel > 0);
         let buffer_size = has_buffers.then_some(self.pool.size as u32);
         if let Some(entry) = entry::build(slot, self.multishot, buffer_size) {
-            slot.stage = Stage::Lent;
+            slot.stage = Stage::InKernel;
             return self.push(&entry.user_data(key as u64));
         }
-        let outcome = match (attempt(&mut slot.work, &self.pool), slot.work.awaits()) {
+        let outcome = match (try_now(&mut slot.work, &self.pool), slot.work.awaits()) {
             (None, Some((fd, interest))) => {
                 slot.stage = Stage::Parked;
                 let wait =
-                    slot.pinned.pauses.map_or_else(|| entry::poll(fd, interest), entry::pause);
+                    slot.uring.pauses.map_or_else(|| entry::poll(fd, interest), entry::pause);
                 return self.push(&wait.user_data(key as u64));
             }
             (outcome, _) => outcome.unwrap_or(Err(Errno::AGAIN)),
         };
-        if table.settle(key, outcome) {
+        if table.complete(key, outcome) {
             table.queue(key);
         }
     }
 
+    /// Handles one completion of the ring. It ends its operation, or queues that to run again.
     fn finish(&mut self, table: &mut Table, completion: &cqueue::Entry) {
         let (key, result) = (completion.user_data() as usize, completion.result());
         let buffer = cqueue::buffer_select(completion.flags()).zip(self.buffers.as_mut());
@@ -226,14 +235,9 @@ impl Uring {
         let chunk =
             buffer.map(|(id, buffers)| unsafe { buffers.claim(id, result.max(0) as usize) });
         let slot = &mut table.slots[key];
-        let is_poll = slot.stage == Stage::Parked || matches!(slot.work, Work::Poll { .. });
-        let wants_room = matches!(slot.work.awaits(), Some((_, Interest::Writable)));
-        // Every poll ends at once when the peer has shut its side down, whatever it waits for.
-        let is_empty =
-            result >= 0 && result & i32::from(libc::POLLOUT | libc::POLLERR | libc::POLLHUP) == 0;
-        if is_poll && wants_room && (is_empty || result == -libc::ETIME) {
-            slot.pinned.pauses = Some(slot.pinned.pauses.map_or(0, |count| count + 1));
-            slot.pinned.direct = true;
+        if is_poll_without_room(slot, result) {
+            slot.uring.pauses = Some(slot.uring.pauses.map_or(0, |count| count + 1));
+            slot.uring.direct = true;
             return table.queue(key);
         }
         let outcome = match (result, chunk) {
@@ -244,28 +248,41 @@ impl Uring {
             (_, None) => Ok(unsafe { entry::value(slot, result) }),
         };
         if cqueue::more(completion.flags()) {
-            // Whatever it says, the slot must stay.
-            if slot.work.repeats() && is_fruitful(&outcome) {
-                table.settle(key, outcome);
+            // The kernel will complete this submission again, so the slot must stay. An outcome
+            // that would free it is left out.
+            if slot.work.repeats() && has_more(&outcome) {
+                table.complete(key, outcome);
             }
             return;
         }
-        // Otherwise the receive that is first in line could take every buffer in every turn.
+        // A receive that found the buffer ring empty reads directly instead. If it were only
+        // submitted again, an earlier receive could take every buffer in every turn.
         let is_starved =
             matches!((&outcome, &slot.work), (Err(Errno::NOBUFS), Work::Receive { .. }));
-        let outcome = if is_starved { attempt(&mut slot.work, &self.pool) } else { Some(outcome) };
+        let outcome = if is_starved { try_now(&mut slot.work, &self.pool) } else { Some(outcome) };
         let Some(outcome) = outcome else { return table.queue(key) };
-        let (work, pinned) = (&slot.work, &mut slot.pinned);
+        let Slot { work, uring, .. } = slot;
         match outcome {
-            Err(Errno::AGAIN) if !matches!(work, Work::Close { .. }) => pinned.direct = true,
-            Err(Errno::INVAL) if work.repeats() && !pinned.single => pinned.single = true,
-            Err(errno) if is_passing(work, errno) => {}
+            Err(Errno::AGAIN) if !matches!(work, Work::Close { .. }) => uring.direct = true,
+            Err(Errno::INVAL) if work.repeats() && !uring.single_shot => uring.single_shot = true,
+            Err(errno) if should_retry(work, errno) => {}
             outcome => {
-                if !table.settle(key, outcome) {
+                if !table.complete(key, outcome) {
                     return;
                 }
             }
         }
         table.queue(key);
     }
+}
+
+/// Whether a wait for room to write has ended without any, so that a pause must replace the poll.
+/// Once the peer has shut its side down, io_uring ends every poll at once, whatever it waits for.
+fn is_poll_without_room(slot: &Slot, result: i32) -> bool {
+    let is_poll = slot.stage == Stage::Parked || matches!(slot.work, Work::Poll { .. });
+    let wants_room = matches!(slot.work.awaits(), Some((_, Interest::Writable)));
+    let write_events = i32::from((PollFlags::OUT | PollFlags::ERR | PollFlags::HUP).bits());
+    let has_other_events = result >= 0 && result & write_events == 0;
+    let pause_has_ended = result == -Errno::TIME.raw_os_error();
+    is_poll && wants_room && (has_other_events || pause_has_ended)
 }

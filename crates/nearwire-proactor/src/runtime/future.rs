@@ -1,49 +1,22 @@
 //! Completions as futures.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::{Either, LocalBoxFuture, select};
+use futures_util::future::{Either, select};
 
-use crate::done::{Done, Stat};
-use crate::engine::Engine;
-use crate::fd::Fd;
-use crate::handler::Handler;
-use crate::op::{Access, Interest, Op};
-use crate::pool::Chunk;
-use crate::table::{OpId, Owner};
-use crate::wake::Bell;
-
-/// What a proactor shares with its handles. It holds no handler or task for longer than a turn,
-/// since those hold handles.
-pub(crate) struct Shared {
-    pub engine: RefCell<Engine>,
-    pub bell: Arc<Bell>,
-    pub arrivals: RefCell<VecDeque<Arrival>>,
-    pub retired: RefCell<Vec<u64>>,
-    pub stopped: Cell<bool>,
-}
-
-pub(crate) enum Arrival {
-    Task(LocalBoxFuture<'static, ()>),
-    Handler(Box<dyn Handler>),
-}
-
-/// Starts operations as futures, and adds tasks and handlers. Once its proactor is gone, every
-/// operation is cancelled.
-///
-/// The `async` methods are short for [`submit`](Self::submit), and start when first polled.
-#[derive(Clone)]
-pub struct Handle(pub(crate) Rc<Shared>);
+use crate::backend::table::{Oneshot, OpId, Owner};
+use crate::op::completion::{Done, Stat};
+use crate::op::fd::Fd;
+use crate::op::pool::Chunk;
+use crate::op::submission::{Access, Interest, Op};
+use crate::runtime::handle::Handle;
 
 /// Gives the parts of the one kind of completion that an operation has.
 macro_rules! parts {
@@ -60,61 +33,9 @@ impl Handle {
     /// Queues an operation, which starts with the rest of its batch. One that repeats runs once.
     pub fn submit(&self, mut op: Op) -> Pending {
         op.work.only_once();
-        let mailbox = Rc::new(Mailbox::default());
-        Pending {
-            id: self.start(op, Owner::Future(mailbox.clone())),
-            mailbox,
-            handle: self.clone(),
-        }
-    }
-
-    pub(crate) fn start(&self, op: Op, owner: Owner) -> OpId {
-        let mut engine = self.0.engine.borrow_mut();
-        let id = engine.submit(op, owner);
-        if engine.is_shut_down() {
-            drop(engine);
-            self.deliver_last();
-        }
-        id
-    }
-
-    /// Tells futures how they ended, when there is no turn left to do so.
-    pub(crate) fn deliver_last(&self) {
-        let mut last = Default::default();
-        self.0.engine.borrow_mut().swap_done(&mut last);
-        for (owner, done) in last {
-            if let Owner::Future(mailbox) = owner {
-                mailbox.deliver(done);
-            }
-        }
-    }
-
-    /// Runs a future beside the others, until it ends or the proactor is dropped.
-    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
-        self.admit(Arrival::Task(Box::pin(task)));
-    }
-
-    /// Adds a handler, which stays until it retires or the proactor is dropped.
-    pub fn add(&self, handler: impl Handler + 'static) {
-        self.admit(Arrival::Handler(Box::new(handler)));
-    }
-
-    fn admit(&self, arrival: Arrival) {
-        if !self.0.engine.borrow().is_shut_down() {
-            self.0.arrivals.borrow_mut().push_back(arrival);
-        }
-    }
-
-    /// From now on, has a sleep go on until `count` completions have come, but hold none back for
-    /// longer than `within`. Fewer wake-ups save CPU time, also for the peers that cause them. It
-    /// needs io_uring and Linux 6.12, and otherwise does nothing.
-    pub fn gather(&self, count: usize, within: Duration) {
-        self.0.engine.borrow_mut().gather(count, within);
-    }
-
-    /// Has [`Proactor::run`](crate::Proactor::run) return after this turn.
-    pub fn stop(&self) {
-        self.0.stopped.set(true);
+        let oneshot = Rc::new(Oneshot::default());
+        let id = self.start(op, Owner::Future(oneshot.clone()));
+        Pending { id, oneshot, handle: self.clone() }
     }
 
     /// Gives `None`, and drops `future`, if that takes longer than `limit`.
@@ -201,26 +122,15 @@ impl Handle {
             let op = Op::write_vectored(fd, parts);
             let op = if let Some(offset) = offset { op.at(offset) } else { op };
             let (count, rest) = parts!(self.submit(op).await, Written(count, rest));
-            match count? {
-                _ if rest.is_empty() => return Ok(()),
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                count => (parts, offset) = (rest, offset.map(|offset| offset + count as u64)),
+            let count = count?;
+            if rest.is_empty() {
+                return Ok(());
             }
-        }
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Mailbox {
-    done: Cell<Option<Done>>,
-    waker: Cell<Option<Waker>>,
-}
-
-impl Mailbox {
-    pub fn deliver(&self, done: Done) {
-        self.done.set(Some(done));
-        if let Some(waker) = self.waker.take() {
-            waker.wake();
+            if count == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            parts = rest;
+            offset = offset.map(|offset| offset + count as u64);
         }
     }
 }
@@ -231,7 +141,7 @@ impl Mailbox {
 pub struct Pending {
     handle: Handle,
     id: OpId,
-    mailbox: Rc<Mailbox>,
+    oneshot: Rc<Oneshot>,
 }
 
 impl Pending {
@@ -246,17 +156,13 @@ impl Future for Pending {
     type Output = Done;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Done> {
-        if let Some(done) = self.mailbox.done.take() {
-            return Poll::Ready(done);
-        }
-        self.mailbox.waker.set(Some(context.waker().clone()));
-        Poll::Pending
+        self.oneshot.poll(context.waker())
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        self.mailbox.waker.take();
+        self.oneshot.waker.take();
         self.cancel();
     }
 }

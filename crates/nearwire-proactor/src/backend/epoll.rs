@@ -13,17 +13,18 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 
-use crate::attempt::attempt;
-use crate::done::{Outcome, Value};
-use crate::fd::{Fd, Kind};
-use crate::op::{Interest, Work};
-use crate::pool::Pool;
-use crate::table::{Stage, Table};
+use crate::backend::nonblocking::try_now;
+use crate::backend::table::{Stage, Table};
+use crate::op::completion::{Outcome, Value};
+use crate::op::fd::{Fd, Kind};
+use crate::op::pool::Pool;
+use crate::op::submission::{Interest, Work};
 
 /// An operation that repeats lets the others have their turn after this many completions.
 const BURST: usize = 16;
-/// After one of these, a short read does not show that nothing is left.
-const UNUSUAL: EventFlags =
+/// A short read from TCP usually shows that the socket is empty. After one of these events it does
+/// not, because an error, urgent data or the end of the stream may be waiting.
+const EXCEPTIONAL: EventFlags =
     EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR).union(EventFlags::PRI);
 
 pub struct Epoll {
@@ -35,19 +36,23 @@ pub struct Epoll {
     woken: Vec<usize>,
 }
 
+/// What is known of one registered descriptor.
 #[derive(Default)]
 struct Watch {
-    /// The registered descriptor's id.
+    /// The [`Fd::id`] that is registered. If it differs, the number has been closed and used again.
     id: u64,
+    /// The slots of the operations that wait for it.
     parked: Vec<(usize, Interest)>,
-    /// Whether an event is sure to come before there is anything to read.
+    /// The socket was found empty, so more input is sure to raise an event.
     drained: bool,
-    unusual: bool,
+    /// Whether it has had one of the [`EXCEPTIONAL`] events.
+    exceptional: bool,
 }
 
 impl Epoll {
     pub fn new(pool: Rc<Pool>) -> io::Result<Self> {
-        let (fd, events) = (epoll::create(CreateFlags::CLOEXEC)?, Vec::with_capacity(256));
+        let fd = epoll::create(CreateFlags::CLOEXEC)?;
+        let events = Vec::with_capacity(256);
         Ok(Self { fd, pool, watches: Vec::new(), events, woken: Vec::new() })
     }
 
@@ -55,14 +60,14 @@ impl Epoll {
         if let Some(watch) = table.slots[key].work.awaits().and_then(|(fd, _)| self.watch(fd)) {
             watch.parked.retain(|&(parked, _)| parked != key);
         }
-        table.settle(key, Err(Errno::CANCELED));
+        table.complete(key, Err(Errno::CANCELED));
     }
 
     pub fn start(&mut self, table: &mut Table) {
         for _ in 0..table.queued.len() {
             let Some(key) = table.queued.pop_front() else { break };
             match table.slots[key].cancelled {
-                true => _ = table.settle(key, Err(Errno::CANCELED)),
+                true => _ = table.complete(key, Err(Errno::CANCELED)),
                 false => self.advance(table, key),
             }
         }
@@ -75,10 +80,10 @@ impl Epoll {
         let mut woken = std::mem::take(&mut self.woken);
         for Event { flags, data, .. } in events.drain(..) {
             let Some(watch) = self.watches.get_mut(data.u64() as usize) else { continue };
-            let readable = flags.intersects(EventFlags::IN | UNUSUAL);
+            let readable = flags.intersects(EventFlags::IN | EXCEPTIONAL);
             let writable = flags.intersects(EventFlags::OUT | EventFlags::HUP | EventFlags::ERR);
             watch.drained &= !readable;
-            watch.unusual |= flags.intersects(UNUSUAL);
+            watch.exceptional |= flags.intersects(EXCEPTIONAL);
             let ready = watch.parked.extract_if(.., |(_, interest)| match interest {
                 Interest::Readable => readable,
                 Interest::Writable => writable,
@@ -97,46 +102,50 @@ impl Epoll {
         self.watches.get_mut(fd.as_raw_fd() as usize).filter(|watch| watch.id == fd.id())
     }
 
+    /// Runs an operation until it ends, has to wait, or has had its [`BURST`].
     fn advance(&mut self, table: &mut Table, key: usize) {
         for _ in 0..BURST {
-            let Some(outcome) = self.attempt(&mut table.slots[key].work) else {
+            let Some(outcome) = self.try_or_skip(&mut table.slots[key].work) else {
                 table.slots[key].stage = Stage::Parked;
                 if let Err(errno) = self.park(&table.slots[key].work, key) {
-                    table.settle(key, Err(errno));
+                    table.complete(key, Err(errno));
                 }
                 return;
             };
-            if !table.settle(key, outcome) {
+            if !table.complete(key, outcome) {
                 return;
             }
         }
         table.queue(key);
     }
 
-    /// Leaves out a read from TCP that is known to find nothing.
-    fn attempt(&mut self, work: &mut Work) -> Option<Outcome> {
-        let (number, id, wanted) = match work {
-            Work::Receive { fd, .. } if fd.kind() == Kind::Tcp => {
-                (fd.as_raw_fd(), fd.id(), self.pool.size)
-            }
-            Work::Read { fd, len, .. } if fd.kind() == Kind::Tcp => (fd.as_raw_fd(), fd.id(), *len),
-            _ => return attempt(work, &self.pool),
+    /// Tries an operation, but saves the system call of a read from TCP that would find nothing.
+    fn try_or_skip(&mut self, work: &mut Work) -> Option<Outcome> {
+        let (fd, wanted) = match &*work {
+            Work::Receive { fd, .. } if fd.kind() == Kind::Tcp => (fd, self.pool.size),
+            Work::Read { fd, len, .. } if fd.kind() == Kind::Tcp => (fd, *len),
+            _ => return try_now(work, &self.pool),
         };
-        let watch = self.watches.get_mut(number as usize).filter(|watch| watch.id == id);
-        let Some(watch) = watch else { return attempt(work, &self.pool) };
+        let watch = self.watches.get_mut(fd.as_raw_fd() as usize);
+        let Some(watch) = watch.filter(|watch| watch.id == fd.id()) else {
+            return try_now(work, &self.pool);
+        };
         if watch.drained {
             return None;
         }
-        let outcome = attempt(work, &self.pool);
+        let outcome = try_now(work, &self.pool);
         watch.drained = match &outcome {
             None => true,
-            Some(Ok(Value::Chunk(chunk))) => !watch.unusual && (1..wanted).contains(&chunk.len()),
-            Some(Ok(Value::Count(count))) => !watch.unusual && (1..wanted).contains(count),
+            Some(Ok(Value::Chunk(chunk))) => {
+                !watch.exceptional && (1..wanted).contains(&chunk.len())
+            }
+            Some(Ok(Value::Count(count))) => !watch.exceptional && (1..wanted).contains(count),
             Some(_) => false,
         };
         outcome
     }
 
+    /// Has an operation wait for its descriptor, and registers that if it is new.
     fn park(&mut self, work: &Work, key: usize) -> Result<(), Errno> {
         let (fd, interest) = work.awaits().ok_or(Errno::AGAIN)?;
         let number = fd.as_raw_fd() as usize;
@@ -145,13 +154,15 @@ impl Epoll {
         }
         let watch = &mut self.watches[number];
         if watch.id != fd.id() {
-            let flags = EventFlags::IN | EventFlags::OUT | UNUSUAL | EventFlags::ET;
+            let flags = EventFlags::IN | EventFlags::OUT | EXCEPTIONAL | EventFlags::ET;
             let data = EventData::new_u64(number as u64);
             match epoll::add(&self.fd, fd, data, flags) {
                 Err(Errno::EXIST) => epoll::modify(&self.fd, fd, data, flags)?,
                 added => added?,
             }
-            (watch.id, watch.drained, watch.unusual) = (fd.id(), false, false);
+            watch.id = fd.id();
+            watch.drained = false;
+            watch.exceptional = false;
         }
         watch.parked.push((key, interest));
         Ok(())

@@ -1,4 +1,4 @@
-//! What comes of an operation.
+//! The result of an operation.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,9 +8,9 @@ use bytes::{Buf, Bytes};
 use rustix::fs::{FileType, Statx, StatxTimestamp};
 use rustix::io::Errno;
 
-use crate::fd::Fd;
-use crate::op::Work;
-use crate::pool::Chunk;
+use crate::op::fd::Fd;
+use crate::op::pool::Chunk;
+use crate::op::submission::Work;
 
 /// A completion. One that was cancelled has an error, and [`is_cancelled`](Self::is_cancelled).
 #[derive(Debug)]
@@ -98,11 +98,11 @@ impl Stat {
 
 fn time(stamp: StatxTimestamp) -> Option<SystemTime> {
     let seconds = Duration::from_secs(stamp.tv_sec.unsigned_abs());
-    match stamp.tv_sec {
-        0.. => SystemTime::UNIX_EPOCH.checked_add(seconds),
-        _ => SystemTime::UNIX_EPOCH.checked_sub(seconds),
-    }?
-    .checked_add(Duration::from_nanos(stamp.tv_nsec.into()))
+    let whole = match stamp.tv_sec {
+        0.. => SystemTime::UNIX_EPOCH.checked_add(seconds)?,
+        _ => SystemTime::UNIX_EPOCH.checked_sub(seconds)?,
+    };
+    whole.checked_add(Duration::from_nanos(stamp.tv_nsec.into()))
 }
 
 /// What a back end got from the kernel.
@@ -116,7 +116,7 @@ pub(crate) enum Value {
 pub(crate) type Outcome = Result<Value, Errno>;
 
 impl Work {
-    /// Takes the buffers out of an operation, for its completion.
+    /// Builds the operation's completion, and moves its buffers into that.
     pub(crate) fn complete(&mut self, outcome: Outcome) -> Done {
         let count = match outcome {
             Ok(Value::Fd(fd)) => {
@@ -130,6 +130,7 @@ impl Work {
             Ok(Value::Count(count)) => Ok(count),
             Err(errno) => Err(io::Error::from(errno)),
         };
+        // These operations succeed with a descriptor or a `Stat`, which were handled above.
         let missing = || io::Error::from(io::ErrorKind::InvalidData);
         match self {
             Self::Connect { fd, .. } => {
@@ -151,6 +152,7 @@ impl Work {
     }
 }
 
+/// Removes the first `count` bytes from `parts`.
 fn advance(parts: &mut Vec<Bytes>, mut count: usize) {
     let mut whole = 0;
     for part in parts.iter_mut() {
@@ -158,7 +160,8 @@ fn advance(parts: &mut Vec<Bytes>, mut count: usize) {
             part.advance(count);
             break;
         }
-        (count, whole) = (count - part.len(), whole + 1);
+        count -= part.len();
+        whole += 1;
     }
     parts.drain(..whole);
 }

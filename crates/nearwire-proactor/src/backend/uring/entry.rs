@@ -7,16 +7,16 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use bytes::Bytes;
 use io_uring::squeue::{Entry, Flags};
 use io_uring::{Probe, opcode, types};
-use rustix::fs::{Statx, StatxFlags};
+use rustix::fs::StatxFlags;
 
 use super::buffers::GROUP;
-use crate::attempt::{NEW_FILE, NEW_SOCKET, poll_flags, send_flags, stat_flags};
-use crate::done::{Stat, Value};
-use crate::fd::{Fd, Kind};
-use crate::op::{Interest, Work, at_once};
-use crate::table::Slot;
+use crate::backend::nonblocking::{NEW_FILE, NEW_SOCKET, poll_flags, send_flags, stat_flags};
+use crate::backend::table::{Slot, UringState};
+use crate::op::completion::{Stat, Value};
+use crate::op::fd::{Fd, Kind};
+use crate::op::submission::{Interest, Work, writable_parts};
 
-/// Those that are used. Linux 5.11 has them all, unless they were configured out.
+/// The opcodes in use. Linux 5.11 has them all, unless it was built without some.
 const OPCODES: [u8; 12] = [
     opcode::Accept::CODE,
     opcode::AsyncCancel::CODE,
@@ -36,21 +36,6 @@ pub fn are_supported(probe: &Probe) -> bool {
     OPCODES.iter().all(|&code| probe.is_supported(code))
 }
 
-/// What io_uring keeps for an operation. What the kernel points to is on the heap, and so stays
-/// put when the slot moves.
-#[derive(Default)]
-pub struct Pinned {
-    vectors: Vec<libc::iovec>,
-    header: Vec<libc::msghdr>,
-    stat: Vec<MaybeUninit<Statx>>,
-    /// The kernel has refused the multishot form.
-    pub single: bool,
-    /// The kernel would not wait, so it is tried directly and polled for.
-    pub direct: bool,
-    /// How often it has paused, if a poll cannot tell when it has room.
-    pub pauses: Option<usize>,
-}
-
 fn target(fd: &Fd) -> types::Fd {
     types::Fd(fd.as_raw_fd())
 }
@@ -59,7 +44,7 @@ pub fn poll(fd: &Fd, interest: Interest) -> Entry {
     opcode::PollAdd::new(target(fd), poll_flags(interest).bits().into()).build()
 }
 
-/// A wait that grows with the `count` of those before it.
+/// A timer that is longer the greater the `count` of pauses before it.
 pub fn pause(count: usize) -> Entry {
     const fn millis(count: u32) -> types::Timespec {
         types::Timespec::new().nsec(count * 1_000_000)
@@ -69,15 +54,17 @@ pub fn pause(count: usize) -> Entry {
     opcode::Timeout::new(&PAUSES[count.min(PAUSES.len() - 1)]).build()
 }
 
-/// A submission that points only to what the slot owns, or `None` to try the operation directly.
-/// That is so for a connect, which gains nothing, and for a file's sending, since a splice would
-/// go to one of the kernel's threads.
+/// Builds a submission that points only to memory which the slot owns. `None` means that the
+/// operation is to be a non-blocking system call instead: a connect gains nothing from the ring,
+/// and sending a file would be a splice, which runs on one of the kernel's worker threads.
+///
+/// `buffer_size` is `None` while the kernel has no buffer to receive into.
 pub fn build(slot: &mut Slot, multishot: bool, buffer_size: Option<u32>) -> Option<Entry> {
-    let Slot { work, pinned, .. } = slot;
-    if pinned.direct {
+    let Slot { work, uring, .. } = slot;
+    if uring.direct {
         return None;
     }
-    let multishot = multishot && !pinned.single && work.repeats();
+    let multishot = multishot && !uring.single_shot && work.repeats();
     let accepted = NEW_SOCKET.bits() as i32;
     Some(match work {
         Work::Accept { fd, .. } if multishot => {
@@ -88,7 +75,8 @@ pub fn build(slot: &mut Slot, multishot: bool, buffer_size: Option<u32>) -> Opti
             opcode::Accept::new(target(fd), address, len).flags(accepted).build()
         }
         Work::Receive { .. } if buffer_size.is_none() => return None,
-        // On a Unix socket, some kernels miss a close that comes with the last bytes.
+        // Multishot is only for TCP. On a Unix socket, some kernels miss a close that comes with
+        // the last bytes.
         Work::Receive { fd, .. } if multishot && fd.kind() == Kind::Tcp => {
             opcode::RecvMulti::new(target(fd), GROUP).build()
         }
@@ -108,28 +96,32 @@ pub fn build(slot: &mut Slot, multishot: bool, buffer_size: Option<u32>) -> Opti
                     .build(),
             }
         }
-        Work::Write { fd, parts, offset, more } => pinned.write(fd, at_once(parts), *offset, *more),
+        Work::Write { fd, parts, offset, more } => {
+            uring.write(fd, writable_parts(parts), *offset, *more)
+        }
         Work::Open { path, flags } => opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), path.as_ptr())
             .flags(flags.bits() as i32)
             .mode(NEW_FILE.bits())
             .build(),
         Work::Stat { fd, path } => {
             let from = fd.as_ref().map_or(types::Fd(libc::AT_FDCWD), target);
-            pinned.stat = vec![MaybeUninit::zeroed()];
-            opcode::Statx::new(from, path.as_ptr(), pinned.stat.as_mut_ptr().cast())
+            uring.stat = vec![MaybeUninit::zeroed()];
+            opcode::Statx::new(from, path.as_ptr(), uring.stat.as_mut_ptr().cast())
                 .flags(stat_flags(fd.as_ref()).bits() as i32)
                 .mask(StatxFlags::BASIC_STATS.bits())
                 .build()
         }
         Work::Close { fd } => {
-            opcode::Close::new(types::Fd(fd.take()?.try_unwrap().ok()?.into_raw_fd())).build()
+            // If the descriptor is shared, the direct call finds none, and reports `EBUSY`.
+            let owned = fd.take()?.try_unwrap().ok()?;
+            opcode::Close::new(types::Fd(owned.into_raw_fd())).build()
         }
         Work::Poll { fd, interest } => poll(fd, *interest),
         Work::Connect { .. } | Work::SendFile { .. } | Work::Timer { .. } => return None,
     })
 }
 
-impl Pinned {
+impl UringState {
     fn write(&mut self, fd: &Fd, parts: &[Bytes], offset: Option<u64>, more: bool) -> Entry {
         let flags = send_flags(more).bits();
         if let ([only], true) = (parts, fd.is_socket()) {
@@ -148,7 +140,8 @@ impl Pinned {
         }
         // SAFETY: zeroes are a header with no address and no control data.
         let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-        (header.msg_iov, header.msg_iovlen) = (self.vectors.as_mut_ptr(), parts.len() as _);
+        header.msg_iov = self.vectors.as_mut_ptr();
+        header.msg_iovlen = parts.len() as _;
         self.header = vec![header];
         opcode::SendMsg::new(target(fd), self.header.as_ptr()).flags(flags).build()
     }
@@ -167,7 +160,7 @@ pub unsafe fn value(slot: &mut Slot, result: i32) -> Value {
         }
         Work::Stat { .. } => {
             // SAFETY: it was zeroed, which is valid, and the kernel has finished filling it.
-            Value::Stat(Stat::of(unsafe { slot.pinned.stat[0].assume_init_ref() }))
+            Value::Stat(Stat::of(unsafe { slot.uring.stat[0].assume_init_ref() }))
         }
         Work::Read { buffer, len, .. } => {
             // SAFETY: the kernel has filled that many bytes after the end.

@@ -16,7 +16,7 @@ pub struct Fd(Arc<Open>);
 struct Open {
     fd: OwnedFd,
     kind: Kind,
-    /// Unlike its number, this is never used again.
+    /// Unique in this process, unlike a descriptor's number, which is used again after a close.
     id: u64,
 }
 
@@ -49,7 +49,9 @@ impl Fd {
         Ok(Self::of_kind(fd, kind))
     }
 
-    /// For one that was opened with `O_NONBLOCK`, with which io_uring would not wait for a disk.
+    /// Takes over the result of an open. That used `O_NONBLOCK`, so as not to wait on a FIFO. A
+    /// file has the flag cleared, because io_uring would fail with `EAGAIN` instead of waiting for
+    /// a disk.
     pub(crate) fn opened(fd: OwnedFd) -> io::Result<Self> {
         let fd = Self::new(fd)?;
         if fd.kind() == Kind::File {
@@ -58,7 +60,7 @@ impl Fd {
         Ok(fd)
     }
 
-    /// For a descriptor that is non-blocking already.
+    /// Takes over a descriptor of a known kind, which is non-blocking already.
     pub(crate) fn of_kind(fd: OwnedFd, kind: Kind) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(Arc::new(Open { fd, kind, id: NEXT.fetch_add(1, Ordering::Relaxed) }))
