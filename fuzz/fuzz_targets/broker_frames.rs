@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use nearwire_broker::{Config, Offline};
+use nearwire_broker::{Config, Simulation};
 use nearwire_wire::frame::Header;
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
     (limits.max_message, limits.queue_size, limits.backlog, limits.total) =
         (40_000, 400, 200, 2000);
     limits.deadline = Duration::from_secs(1);
-    let mut broker = Offline::new(config);
+    let mut broker = Simulation::new(config);
     let mut peers = [0; 4].map(|_| broker.connect(false));
     for (step, bytes) in steps {
         let peer = &mut peers[usize::from(step % 4)];

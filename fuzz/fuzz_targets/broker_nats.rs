@@ -2,12 +2,12 @@
 //! depend on how its input was split.
 #![no_main]
 
-use nearwire_broker::{Config, Offline};
+use nearwire_broker::{Config, Simulation};
 use nearwire_wire::Parsed;
 use nearwire_wire::nats::parse_notice;
 
 fn answers(bytes: &[u8], size: usize) -> Vec<u8> {
-    let mut broker = Offline::new(Config::default());
+    let mut broker = Simulation::new(Config::default());
     let [peer, watcher] = [true; 2].map(|nats| broker.connect(nats));
     broker.send(watcher, b"CONNECT {\"headers\":true}\r\nSUB > 1\r\nSUB * g 2\r\nUNSUB 2 2\r\n");
     bytes.chunks(size).for_each(|chunk| broker.send(peer, chunk));

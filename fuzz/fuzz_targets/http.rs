@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use nearwire_http::{Config, converse};
+use nearwire_http::{Config, simulate};
 
 const SECRET: &[u8] = b"the private text";
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
@@ -48,10 +48,10 @@ fn check([output, log]: [Vec<u8>; 2]) -> Vec<String> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let size = 1 + bytes.len() % 7;
-    let whole = check(converse(config(), false, [bytes]));
+    let whole = check(simulate(config(), false, [bytes]));
     // A line end makes a head that is not whole show its faults.
     if bytes.ends_with(b"\n") {
-        assert_eq!(whole, check(converse(config(), false, bytes.chunks(size))));
+        assert_eq!(whole, check(simulate(config(), false, bytes.chunks(size))));
     }
-    check(converse(config(), true, [PREFACE].into_iter().chain(bytes.chunks(8 * size))));
+    check(simulate(config(), true, [PREFACE].into_iter().chain(bytes.chunks(8 * size))));
 });

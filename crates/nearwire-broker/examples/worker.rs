@@ -16,10 +16,10 @@ use nearwire_proactor::{Fd, Handle, Interest, Proactor, select};
 
 async fn work(io: &Handle, mut server: Server, served: &Cell<u64>, most: u64) -> io::Result<()> {
     // It stays the same when the worker connects again.
-    let bell = Fd::new(server.descriptor()?.try_clone_to_owned()?)?;
+    let ready = Fd::new(server.descriptor()?.try_clone_to_owned()?)?;
     while served.get() < most {
         let Some(request) = server.try_recv()? else {
-            io.poll(&bell, Interest::Readable).await?;
+            io.poll(&ready, Interest::Readable).await?;
             continue;
         };
         let name = String::from_utf8_lossy(&request);

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fmt, io};
 
+use nearwire::{Address, Scheme};
 use nearwire_net::Certificate;
 use nearwire_proactor::Backend;
 use subtle::ConstantTimeEq;
@@ -92,17 +93,46 @@ impl Config {
         self.certificate = Some(Certificate::load(chain, key)?);
         Ok(())
     }
+
+    /// Says why an address cannot be one of [`frames`](Self::frames), if it cannot.
+    pub fn check_frames(text: &str) -> Result<String, String> {
+        let address =
+            Address::parse(text).map_err(|error| error.to_string().replace("\n  ", "; "))?;
+        let query = text.trim().split_once('?').map(|(_, query)| query);
+        match address.scheme() {
+            Scheme::Shm | Scheme::Unix if address.name().is_empty() => {
+                Err("the address has no name".into())
+            }
+            Scheme::Tcp if query.is_none() => {
+                nearwire_net::host_and_port(address.name()).map(|_| text.into()).map_err(Into::into)
+            }
+            Scheme::Unix if query.is_none() || mode(text).is_some() => Ok(text.into()),
+            // 1 GiB is the default, so a smaller limit means that the address has `?max_message`.
+            Scheme::Shm if address.message_limit() < 1 << 30 => {
+                Err("set limits.max_message instead".into())
+            }
+            Scheme::Shm => Ok(text.into()),
+            Scheme::Tcp | Scheme::Unix => Err("the only option here is mode, on unix://".into()),
+            _ => Err("write tcp://HOST:PORT, unix:///PATH or shm://NAME".into()),
+        }
+    }
+}
+
+/// The `mode` of a `unix://` address, if that is its only option.
+pub(crate) fn mode(address: &str) -> Option<u32> {
+    let option = address.trim().split_once('?')?.1.to_ascii_lowercase();
+    u32::from_str_radix(option.strip_prefix("mode=")?.trim_start_matches("0o"), 8).ok()
 }
 
 impl Credentials {
-    /// The time that it takes does not tell how much was right.
+    /// Compares in constant time, so that the time taken does not tell how much was right.
     pub(crate) fn allow(&self, token: &[u8], user: &[u8], password: &[u8]) -> bool {
         let is = |wanted: &String, given| wanted.as_bytes().ct_eq(given);
-        match self {
+        let is_right = match self {
             Self::Token(wanted) => is(wanted, token),
             Self::Password(name, secret) => is(name, user) & is(secret, password),
-        }
-        .into()
+        };
+        is_right.into()
     }
 }
 

@@ -13,7 +13,7 @@ type Text = Spanned<String>;
 
 #[derive(Deserialize, Default)]
 #[serde(default, deny_unknown_fields)]
-struct Top {
+struct TopTable {
     nats: Option<Text>,
     frames: Vec<Text>,
     metrics: Option<Text>,
@@ -61,16 +61,30 @@ struct LimitsTable {
     stop_timeout: Option<Spanned<Time>>,
 }
 
+impl AuthTable {
+    fn credentials(&self) -> Option<Credentials> {
+        let is_valid = |text: &str| (1..=1024).contains(&text.len()) && !text.contains('\0');
+        match (&self.token, &self.user, &self.password) {
+            (Some(token), None, None) if is_valid(token) => Some(Credentials::Token(token.clone())),
+            (None, Some(user), Some(password)) if is_valid(user) && is_valid(password) => {
+                Some(Credentials::Password(user.clone(), password.clone()))
+            }
+            _ => None,
+        }
+    }
+}
+
 impl Config {
     /// Reads a TOML file, whose paths count from its own directory. An error gives the line.
     pub fn load(path: &Path) -> io::Result<Self> {
-        let (file, mut config) = (File::read(path)?, Self::default());
-        let top: Top = file.parse()?;
-        let place = |text: &Text| {
+        let file = File::read(path)?;
+        let mut config = Self::default();
+        let top: TopTable = file.parse()?;
+        let address = |text: &Text| {
             nearwire_net::host_and_port(text.get_ref()).map_err(|why| file.error(text, why))
         };
-        config.nats = top.nats.as_ref().map(place).transpose()?;
-        config.metrics = top.metrics.as_ref().map(place).transpose()?;
+        config.nats = top.nats.as_ref().map(address).transpose()?;
+        config.metrics = top.metrics.as_ref().map(address).transpose()?;
         for address in &top.frames {
             Self::check_frames(address.get_ref()).map_err(|why| file.error(address, why))?;
             config.frames.push(address.get_ref().clone());
@@ -84,20 +98,9 @@ impl Config {
                 .map_err(|why| file.error(cert, why))?;
         }
         if let Some(table) = &top.auth {
-            let AuthTable { token, user, password } = table.get_ref();
-            let is_fit = |text: &String| (1..=1024).contains(&text.len()) && !text.contains('\0');
-            config.credentials = Some(match (token.clone(), user.clone(), password.clone()) {
-                (Some(token), None, None) if is_fit(&token) => Credentials::Token(token),
-                (None, Some(user), Some(password)) if is_fit(&user) && is_fit(&password) => {
-                    Credentials::Password(user, password)
-                }
-                _ => {
-                    return Err(file.error(
-                        table,
-                        "give a token, or a user and a password, of 1 to 1,024 bytes each",
-                    ));
-                }
-            });
+            let rule = "give a token, or a user and a password, of 1 to 1,024 bytes each";
+            let credentials = table.get_ref().credentials();
+            config.credentials = Some(credentials.ok_or_else(|| file.error(table, rule))?);
         }
 
         let (limits, queues, given) = (&mut config.limits, &top.queues, &top.limits);

@@ -17,21 +17,25 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+// Imports point one way: `server` and `simulation`, then `engine`, then the other files.
 mod config;
 mod config_file;
-mod driver;
-mod hub;
-mod input;
-mod offline;
+mod engine;
+mod pool;
+mod reassembly;
 mod router;
+mod server;
+mod simulation;
 mod subjects;
+#[cfg(test)]
+mod tests;
 
 pub use config::{Config, Credentials, Limits};
-pub use driver::Broker;
 pub use nearwire_net::Stopper;
 pub use nearwire_proactor::Backend;
+pub use server::start::Broker;
 #[doc(hidden)]
-pub use offline::Offline;
+pub use simulation::Simulation;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/broker.md")]

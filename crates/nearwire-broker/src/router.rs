@@ -8,12 +8,13 @@ use nearwire_proactor::Bytes;
 
 use crate::config::Limits;
 
-/// About what a request takes beside its payload.
+/// About how much memory a request takes beside its payload.
 const OVERHEAD: usize = 160;
-const MOST_QUEUES: usize = 10_000;
+const MAX_QUEUES: usize = 10_000;
 pub const STOPPING: &str = "the broker is stopping";
 
 pub type PeerId = u64;
+/// A queue's name.
 pub type Name = Rc<str>;
 /// A reply, or the text of an error.
 pub type Outcome = Result<Bytes, Bytes>;
@@ -25,12 +26,14 @@ pub enum Origin {
     Subject(Box<[u8]>),
 }
 
+/// What the engine is to do: send a worker a request, or send an outcome to its origin.
 #[derive(Debug)]
 pub enum Event {
     Assign(PeerId, Bytes),
     Finish(Origin, Outcome),
 }
 
+/// A request that has not ended.
 struct Job {
     origin: Origin,
     payload: Bytes,
@@ -40,21 +43,22 @@ struct Job {
     since: Instant,
 }
 
-enum Duty {
+enum WorkerState {
     Free,
     Busy(Job),
-    /// It still has a request that has ended or gone to another, and its reply is discarded.
+    /// It still works on a request that has ended or gone to another. Its reply will be discarded.
     Late,
 }
 
-/// A client whose replies pile up. Its requests go to no worker for the first time, so that they
-/// stop growing.
+/// Holds back a client whose replies pile up. Its requests are set aside instead of being given to
+/// a worker, so that the pile stops growing. Retries still run.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Hold {
-    /// The request that all those replies wait behind.
+    /// The number of a request that must still run, because the replies wait behind it.
     pub except: Option<u64>,
 }
 
+/// The requests that are set aside for a client under a [`Hold`].
 #[derive(Default)]
 struct Held {
     except: Option<u64>,
@@ -66,7 +70,7 @@ struct Held {
 pub struct Queue {
     /// By serial number.
     backlog: BTreeMap<u64, Job>,
-    /// These go first.
+    /// Requests whose worker died or hung. They go before the backlog.
     retries: VecDeque<Job>,
     /// The one that has been free longest is first.
     free: VecDeque<PeerId>,
@@ -88,17 +92,17 @@ pub struct Counts {
 pub struct Router {
     limits: Limits,
     pub queues: HashMap<Name, Queue>,
-    workers: HashMap<PeerId, (Name, Duty)>,
+    workers: HashMap<PeerId, (Name, WorkerState)>,
     held: HashMap<PeerId, Held>,
     events: VecDeque<Event>,
     is_draining: bool,
-    /// Of every request that has not ended.
+    /// The memory of every request that has not ended.
     pub bytes: usize,
     pub counts: Counts,
 }
 
 impl Job {
-    fn weight(&self) -> usize {
+    fn memory(&self) -> usize {
         let subject = if let Origin::Subject(subject) = &self.origin { subject.len() } else { 0 };
         OVERHEAD + subject + self.payload.len()
     }
@@ -115,7 +119,7 @@ impl Job {
 impl Held {
     fn remove(&mut self, chosen: impl Fn(&Job) -> bool) -> Vec<Job> {
         let gone: Vec<_> = self.jobs.extract_if(.., |job| chosen(job)).collect();
-        self.bytes -= gone.iter().map(Job::weight).sum::<usize>();
+        self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
         gone
     }
 }
@@ -125,13 +129,17 @@ impl Queue {
         self.backlog.len() + self.retries.len()
     }
 
+    fn is_unused(&self) -> bool {
+        self.workers + self.clients + self.waiting() == 0
+    }
+
     fn remove(&mut self, chosen: impl Fn(&Job) -> bool) -> Vec<Job> {
         let (mut gone, kept): (Vec<_>, Vec<_>) = self.retries.drain(..).partition(&chosen);
         self.retries = kept.into();
         let serials: Vec<_> =
             self.backlog.values().filter(|job| chosen(job)).map(|job| job.serial).collect();
         gone.extend(serials.iter().filter_map(|serial| self.backlog.remove(serial)));
-        self.bytes -= gone.iter().map(Job::weight).sum::<usize>();
+        self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
         gone
     }
 }
@@ -146,13 +154,14 @@ impl Router {
         self.events.pop_front()
     }
 
-    /// Finds or makes a queue. It lasts while it has a peer or a request, so one must follow.
+    /// Finds or makes a queue. The caller must then add a peer or a request, or call
+    /// [`remove_if_unused`](Self::remove_if_unused), since nothing else removes an empty queue.
     pub fn open(&mut self, name: &[u8]) -> Result<Name, &'static str> {
         let name = nearwire_wire::work::queue_name(name)?;
         if let Some((name, _)) = self.queues.get_key_value(name) {
             return Ok(name.clone());
         }
-        if self.queues.len() >= MOST_QUEUES {
+        if self.queues.len() >= MAX_QUEUES {
             return Err("the broker has 10,000 queues already");
         }
         Ok(self.queues.entry(name.into()).insert_entry(Queue::default()).key().clone())
@@ -168,39 +177,40 @@ impl Router {
         self.queue(name).clients += 1;
     }
 
-    /// Drops its requests that wait, if it `has_requests`. Those that workers have run on.
+    /// Drops the client's requests that wait. Those that workers have are left to finish. Without
+    /// `has_requests`, the search for either is saved.
     pub fn remove_client(&mut self, peer: PeerId, name: &Name, has_requests: bool) {
         let mut gone = self.held.remove(&peer).unwrap_or_default().jobs;
         let queue = self.queue(name);
         queue.clients -= 1;
         if has_requests {
             gone.extend(queue.remove(|job| job.client() == Some(peer)));
-            // If its worker dies, nobody needs it tried again.
+            // Use up their attempts, so that they are not tried again if their worker dies.
             let attempts = self.limits.attempts;
-            for (_, duty) in self.workers.values_mut() {
-                match duty {
-                    Duty::Busy(job) if job.client() == Some(peer) => job.attempts = attempts,
+            for (_, state) in self.workers.values_mut() {
+                match state {
+                    WorkerState::Busy(job) if job.client() == Some(peer) => job.attempts = attempts,
                     _ => {}
                 }
             }
         }
-        self.bytes -= gone.iter().map(Job::weight).sum::<usize>();
+        self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
         self.counts.abandoned += gone.len() as u64;
-        self.tidy(name);
+        self.remove_if_unused(name);
     }
 
-    /// The client for which most is set aside, if that keeps every queue full.
-    pub fn hoarder(&self) -> Option<PeerId> {
-        let (&peer, held) = self
-            .held
-            .iter()
-            .filter(|_| self.bytes >= self.limits.total / 2)
-            .max_by_key(|(_, held)| held.bytes)?;
-        (held.bytes > 0
-            && self.held.values().map(|held| held.bytes).sum::<usize>() >= self.limits.total / 4)
-            .then_some(peer)
+    /// The client with the most requests set aside, if such requests are what keeps every queue
+    /// full. Cutting it off lets the other clients go on.
+    pub fn largest_held(&self) -> Option<PeerId> {
+        if self.bytes < self.limits.total / 2 {
+            return None;
+        }
+        let (&peer, largest) = self.held.iter().max_by_key(|(_, held)| held.bytes)?;
+        let set_aside: usize = self.held.values().map(|held| held.bytes).sum();
+        (largest.bytes > 0 && set_aside >= self.limits.total / 4).then_some(peer)
     }
 
+    /// Sets or lifts a client's hold, and queues the requests again that it no longer covers.
     pub fn hold(&mut self, peer: PeerId, name: &Name, hold: Option<Hold>, now: Instant) {
         let jobs = match hold {
             Some(Hold { except }) => {
@@ -211,13 +221,13 @@ impl Router {
             None => self.held.remove(&peer).unwrap_or_default().jobs,
         };
         let queue = self.queue(name);
-        queue.bytes += jobs.iter().map(Job::weight).sum::<usize>();
+        queue.bytes += jobs.iter().map(Job::memory).sum::<usize>();
         queue.backlog.extend(jobs.into_iter().map(|job| (job.serial, job)));
         self.dispatch(name, now);
     }
 
     pub fn add_worker(&mut self, peer: PeerId, name: &Name, now: Instant) {
-        self.workers.insert(peer, (name.clone(), Duty::Free));
+        self.workers.insert(peer, (name.clone(), WorkerState::Free));
         let queue = self.queue(name);
         queue.workers += 1;
         queue.free.push_back(peer);
@@ -225,40 +235,40 @@ impl Router {
     }
 
     pub fn remove_worker(&mut self, peer: PeerId, now: Instant) {
-        let Some((name, duty)) = self.workers.remove(&peer) else { return };
+        let Some((name, state)) = self.workers.remove(&peer) else { return };
         let queue = self.queue(&name);
         queue.workers -= 1;
-        match duty {
-            Duty::Free => queue.free.retain(|&free| free != peer),
-            Duty::Busy(job) => self.retry(&name, job, "its worker died", now),
-            Duty::Late => {}
+        match state {
+            WorkerState::Free => queue.free.retain(|&free| free != peer),
+            WorkerState::Busy(job) => self.retry(&name, job, "its worker died", now),
+            WorkerState::Late => {}
         }
         self.dispatch(&name, now);
-        self.tidy(&name);
+        self.remove_if_unused(&name);
     }
 
     pub fn submit(&mut self, name: &Name, origin: Origin, payload: Bytes, now: Instant) {
         self.counts.accepted += 1;
         let job = Job { origin, payload, serial: self.counts.accepted, attempts: 0, since: now };
-        self.bytes += job.weight();
+        self.bytes += job.memory();
         if self.is_draining {
             self.finish(job, Err(STOPPING.into()));
-            return self.tidy(name);
+            return self.remove_if_unused(name);
         }
         let queue = self.queue(name);
-        queue.bytes += job.weight();
+        queue.bytes += job.memory();
         queue.backlog.insert(job.serial, job);
         self.dispatch(name, now);
     }
 
-    /// False if the worker had no request.
+    /// Takes a worker's reply or error. False if it had no request.
     pub fn answer(&mut self, peer: PeerId, outcome: Outcome, now: Instant) -> bool {
-        let Some((name, duty)) = self.workers.get_mut(&peer) else { return false };
+        let Some((name, state)) = self.workers.get_mut(&peer) else { return false };
         let name = name.clone();
-        match std::mem::replace(duty, Duty::Free) {
-            Duty::Free => return false,
-            Duty::Busy(job) => self.finish(job, outcome),
-            Duty::Late => {}
+        match std::mem::replace(state, WorkerState::Free) {
+            WorkerState::Free => return false,
+            WorkerState::Busy(job) => self.finish(job, outcome),
+            WorkerState::Late => {}
         }
         self.queue(&name).free.push_back(peer);
         self.dispatch(&name, now);
@@ -267,11 +277,20 @@ impl Router {
 
     /// Applies the age limit and the deadline.
     pub fn expire(&mut self, now: Instant) {
-        let Limits { deadline, queue_age, .. } = self.limits;
-        let (mut late, mut old) = (Vec::new(), Vec::new());
-        for (name, duty) in self.workers.values_mut().filter(|_| !deadline.is_zero()) {
-            if matches!(duty, Duty::Busy(job) if now >= job.since + deadline)
-                && let Duty::Busy(job) = std::mem::replace(duty, Duty::Late)
+        if !self.limits.deadline.is_zero() {
+            self.retry_late(now);
+        }
+        self.fail_old(now);
+        self.queues.retain(|_, queue| !queue.is_unused());
+    }
+
+    /// Takes their requests from the workers that are past the deadline.
+    fn retry_late(&mut self, now: Instant) {
+        let deadline = self.limits.deadline;
+        let mut late = Vec::new();
+        for (name, state) in self.workers.values_mut() {
+            if matches!(state, WorkerState::Busy(job) if now >= job.since + deadline)
+                && let WorkerState::Busy(job) = std::mem::replace(state, WorkerState::Late)
             {
                 late.push((name.clone(), job));
             }
@@ -281,6 +300,12 @@ impl Router {
             self.retry(&name, job, &format!("its worker took over {deadline:?}"), now);
             self.dispatch(&name, now);
         }
+    }
+
+    /// Fails the requests that have waited too long for a worker.
+    fn fail_old(&mut self, now: Instant) {
+        let queue_age = self.limits.queue_age;
+        let mut old = Vec::new();
         let is_old = |job: &Job| now >= job.since + queue_age;
         for queue in self.queues.values_mut() {
             let before = old.len();
@@ -291,17 +316,14 @@ impl Router {
             {
                 old.push(first.remove());
             }
-            queue.bytes -= old[before..].iter().map(Job::weight).sum::<usize>();
+            queue.bytes -= old[before..].iter().map(Job::memory).sum::<usize>();
         }
         self.held.values_mut().for_each(|held| old.extend(held.remove(is_old)));
         old.sort_by_key(|job| job.serial);
         for job in old {
-            self.finish(
-                job,
-                Err(format!("no worker took the request within {queue_age:?}").into()),
-            );
+            let reason = format!("no worker took the request within {queue_age:?}");
+            self.finish(job, Err(reason.into()));
         }
-        self.queues.retain(|_, queue| queue.workers + queue.clients + queue.waiting() > 0);
     }
 
     /// Refuses further requests, and fails those that no worker is left for.
@@ -312,13 +334,14 @@ impl Router {
     }
 
     /// Fails every request.
-    pub fn give_up(&mut self) {
+    pub fn fail_all(&mut self) {
         let mut jobs: Vec<_> =
             self.queues.values_mut().flat_map(|queue| queue.remove(|_| true)).collect();
         self.held.values_mut().for_each(|held| jobs.extend(held.remove(|_| true)));
-        for (_, duty) in self.workers.values_mut().filter(|(_, duty)| matches!(duty, Duty::Busy(_)))
+        for (_, state) in
+            self.workers.values_mut().filter(|(_, state)| matches!(state, WorkerState::Busy(_)))
         {
-            if let Duty::Busy(job) = std::mem::replace(duty, Duty::Late) {
+            if let WorkerState::Busy(job) = std::mem::replace(state, WorkerState::Late) {
                 jobs.push(job);
             }
         }
@@ -326,12 +349,8 @@ impl Router {
     }
 
     /// Removes a queue that nothing uses.
-    pub fn tidy(&mut self, name: &str) {
-        if self
-            .queues
-            .get(name)
-            .is_some_and(|queue| queue.workers + queue.clients + queue.waiting() == 0)
-        {
+    pub fn remove_if_unused(&mut self, name: &str) {
+        if self.queues.get(name).is_some_and(Queue::is_unused) {
             self.queues.remove(name);
         }
     }
@@ -340,6 +359,7 @@ impl Router {
         self.queues.entry(name.clone()).or_default()
     }
 
+    /// Gives a queue's requests to its free workers.
     fn dispatch(&mut self, name: &str, now: Instant) {
         let Some(queue) = self.queues.get_mut(name) else { return };
         if self.is_draining && queue.workers == 0 {
@@ -349,18 +369,19 @@ impl Router {
         while let Some(&worker) = queue.free.front() {
             let next = queue.retries.pop_front().or_else(|| Some(queue.backlog.pop_first()?.1));
             let Some(mut job) = next else { return };
-            queue.bytes -= job.weight();
+            queue.bytes -= job.memory();
             let first_try = job.client().filter(|_| job.attempts == 0);
             let held = first_try.and_then(|client| self.held.get_mut(&client));
             if let Some(held) = held.filter(|held| held.except != job.number()) {
-                held.bytes += job.weight();
+                held.bytes += job.memory();
                 held.jobs.push(job);
                 continue;
             }
             queue.free.pop_front();
-            (job.attempts, job.since) = (job.attempts + 1, now);
+            job.attempts += 1;
+            job.since = now;
             self.events.push_back(Event::Assign(worker, job.payload.clone()));
-            self.workers.entry(worker).and_modify(|(_, duty)| *duty = Duty::Busy(job));
+            self.workers.entry(worker).and_modify(|(_, state)| *state = WorkerState::Busy(job));
         }
     }
 
@@ -371,13 +392,16 @@ impl Router {
         }
         self.counts.retried += 1;
         let queue = self.queue(name);
-        queue.bytes += job.weight();
+        queue.bytes += job.memory();
         queue.retries.push_back(Job { since: now, ..job });
     }
 
     fn finish(&mut self, job: Job, outcome: Outcome) {
-        self.bytes -= job.weight();
-        *if outcome.is_ok() { &mut self.counts.replied } else { &mut self.counts.failed } += 1;
+        self.bytes -= job.memory();
+        match outcome {
+            Ok(_) => self.counts.replied += 1,
+            Err(_) => self.counts.failed += 1,
+        }
         self.events.push_back(Event::Finish(job.origin, outcome));
     }
 }

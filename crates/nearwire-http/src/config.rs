@@ -68,7 +68,8 @@ pub struct Host {
     /// For files whose paths start so. Later ones replace earlier ones.
     pub paths: Vec<(String, Headers)>,
     pub(crate) certificate: Option<Certificate>,
-    /// The files of its private keys, also of one that has been replaced.
+    /// The files of its private keys, which must not be served. One that a later `load_certificate`
+    /// has replaced stays listed.
     pub(crate) keys: Vec<PathBuf>,
 }
 
@@ -179,7 +180,7 @@ impl Host {
     }
 
     pub(crate) fn check_root(&self) -> io::Result<()> {
-        // Through `.`, a file gives "not a directory", and a closed directory "permission denied".
+        // Looking up `.` inside the root also fails if that is a file, or may not be entered.
         let found = self.root.join(".").metadata();
         found.map(drop).map_err(context(format!("cannot serve {:?}", self.root)))
     }

@@ -15,7 +15,7 @@ type Table = BTreeMap<String, Text>;
 
 #[derive(Deserialize, Default)]
 #[serde(default, deny_unknown_fields)]
-struct Top {
+struct TopTable {
     threads: Option<Spanned<usize>>,
     io: Option<Text>,
     access_log: Option<Text>,
@@ -86,8 +86,9 @@ impl Config {
     /// Reads a TOML file, whose paths count from its own directory. An error gives the line. If it
     /// has no `[[host]]`, neither has the result.
     pub fn load(path: &Path) -> io::Result<Self> {
-        let (file, mut config) = (File::read(path)?, Self::default());
-        let top: Top = file.parse()?;
+        let file = File::read(path)?;
+        let mut config = Self::default();
+        let top: TopTable = file.parse()?;
         file.set(&mut config.threads, &top.threads, 1..=1024)?;
         if let Some(io) = &top.io {
             config.io = io.get_ref().parse().map_err(|why| file.error(io, why))?;
@@ -129,7 +130,7 @@ impl Config {
     }
 }
 
-fn listen(file: &File, table: &Spanned<ListenTable>, top: &Top) -> io::Result<Listen> {
+fn listen(file: &File, table: &Spanned<ListenTable>, top: &TopTable) -> io::Result<Listen> {
     let ListenTable { ref address, tls, redirect_to_https } = *table.get_ref();
     nearwire_net::host_and_port(address.get_ref()).map_err(|why| file.error(address, why))?;
     if redirect_to_https && (tls || top.listen.iter().all(|other| !other.get_ref().tls)) {

@@ -21,17 +21,18 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+// Imports point one way: `server` and `simulation`, `site`, `protocol`, `access_log`, `config`.
+mod access_log;
 mod config;
 mod config_file;
-mod driver;
-mod log;
-mod offline;
 mod protocol;
+mod server;
+mod simulation;
 mod site;
 
 pub use config::{AccessLog, Cache, Config, Headers, Host, Limits, Listen};
-pub use driver::Server;
 pub use nearwire_net::Stopper;
 pub use nearwire_proactor::Backend;
+pub use server::start::Server;
 #[doc(hidden)]
-pub use offline::converse;
+pub use simulation::simulate;

@@ -2,9 +2,9 @@
 
 use nearwire_proactor::Bytes;
 
-/// Below this, a copy costs less than one more part in a vectored write.
+/// Below this size, a copy costs less than one more part in a vectored write.
 const SHARED_FROM: usize = 2048;
-/// Copied bytes are gathered in parts of about this size, so that none is moved again to grow.
+/// Copied bytes are gathered in parts of about this size, so that growing never moves many.
 const PART: usize = 64 << 10;
 
 /// A queue of bytes. Small ones are copied together, and large ones are shared. Empty, it holds no
@@ -12,7 +12,9 @@ const PART: usize = 64 << 10;
 #[derive(Default)]
 pub struct Outbox {
     parts: Vec<Bytes>,
+    /// The bytes in `parts`.
     in_parts: usize,
+    /// The part that copies are being appended to.
     tail: Vec<u8>,
 }
 

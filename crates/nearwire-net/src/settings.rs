@@ -1,4 +1,4 @@
-//! TOML files, as people save them.
+//! Settings files in TOML, with errors that give the line.
 
 use std::fmt::{self, Display};
 use std::io::{self, Read};
@@ -10,9 +10,9 @@ use nearwire_wire::units::{format_count, format_size, parse_duration, parse_size
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 pub use toml::Spanned;
 
-use crate::context;
+use crate::error::context;
 
-const LARGEST_FILE: u64 = 4 << 20;
+const MAX_FILE: u64 = 4 << 20;
 
 /// A settings file. Its errors read `path:line: cause`.
 pub struct File {
@@ -23,8 +23,7 @@ pub struct File {
 impl File {
     /// Reads up to 4 MiB of UTF-8, or of UTF-16 with a byte-order mark.
     pub fn read(path: &Path) -> io::Result<Self> {
-        let text = read_text(path).map_err(context(format!("cannot read {path:?}")))?;
-        Ok(Self { path: path.into(), text })
+        Ok(Self { path: path.into(), text: read_text(path)? })
     }
 
     /// Parses it.
@@ -45,7 +44,7 @@ impl File {
         io::Error::new(io::ErrorKind::InvalidInput, text)
     }
 
-    /// A path that it gives, which counts from its own directory.
+    /// Resolves a path in the file against the file's own directory.
     pub fn path(&self, given: &Spanned<String>) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(given.get_ref())
     }
@@ -68,10 +67,14 @@ impl File {
 }
 
 pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    read_text_inner(path).map_err(context(format!("cannot read {path:?}")))
+}
+
+fn read_text_inner(path: &Path) -> io::Result<String> {
     let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidData, text);
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LARGEST_FILE {
+    std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE {
         return Err(invalid("it is over the limit of 4 MiB".into()));
     }
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -157,7 +160,7 @@ impl<'de> Deserialize<'de> for Time {
     }
 }
 
-/// Takes a text or a number, and says what it should have been otherwise.
+/// Reads a string or a number as text. The field says what was expected, for the error.
 struct AsText(&'static str);
 
 impl de::Visitor<'_> for AsText {

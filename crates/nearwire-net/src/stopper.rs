@@ -5,32 +5,38 @@ use std::task::Waker;
 
 /// Stops a server from any thread.
 #[derive(Clone, Default)]
-pub struct Stopper(Arc<Mutex<(usize, Vec<Waker>)>>);
+pub struct Stopper(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    stops: usize,
+    wakers: Vec<Waker>,
+}
 
 impl Stopper {
     /// Closes the listeners, and lets what is under way finish within `stop_timeout`. Called again,
     /// it cuts that short.
     pub fn stop(&self) {
-        let (count, wakers) = &mut *self.state();
-        *count += 1;
-        wakers.iter().for_each(Waker::wake_by_ref);
+        let mut state = self.state();
+        state.stops += 1;
+        state.wakers.iter().for_each(Waker::wake_by_ref);
     }
 
     /// How often it has been told to stop.
     pub fn count(&self) -> usize {
-        self.state().0
+        self.state().stops
     }
 
     /// Has `waker` woken by each stop, and at once if there has been one.
     pub fn register(&self, waker: Waker) {
-        let (count, wakers) = &mut *self.state();
-        if *count > 0 {
+        let mut state = self.state();
+        if state.stops > 0 {
             waker.wake_by_ref();
         }
-        wakers.push(waker);
+        state.wakers.push(waker);
     }
 
-    fn state(&self) -> MutexGuard<'_, (usize, Vec<Waker>)> {
+    fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

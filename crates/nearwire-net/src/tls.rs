@@ -12,7 +12,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-use crate::{context, settings};
+use crate::settings::read_text;
 
 /// A certificate chain with its private key.
 #[derive(Clone, Debug)]
@@ -22,18 +22,16 @@ impl Certificate {
     /// Reads both from PEM files, which may be the same one.
     pub fn load(chain: &Path, key: &Path) -> io::Result<Self> {
         let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidData, text);
-        let read =
-            |path| settings::read_text(path).map_err(context(format!("cannot read {path:?}")));
-        let certificates = CertificateDer::pem_slice_iter(read(chain)?.as_bytes())
+        let certificates = CertificateDer::pem_slice_iter(read_text(chain)?.as_bytes())
             .collect::<Result<Vec<_>, _>>()
             .ok()
             .filter(|all| !all.is_empty())
             .ok_or_else(|| invalid(format!("{chain:?} is not a certificate chain in PEM form")))?;
-        let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes())
+        let secret = PrivateKeyDer::from_pem_slice(read_text(key)?.as_bytes())
             .map_err(|_| invalid(format!("{key:?} has no unencrypted private key in PEM form")))?;
         let both = CertifiedKey::from_der(certificates, secret, &aws_lc_rs::default_provider());
-        let misfit = |error| invalid(format!("{key:?} cannot be used with {chain:?}: {error}"));
-        Ok(Self(Arc::new(both.map_err(misfit)?)))
+        let mismatch = |error| invalid(format!("{key:?} cannot be used with {chain:?}: {error}"));
+        Ok(Self(Arc::new(both.map_err(mismatch)?)))
     }
 }
 
@@ -59,14 +57,15 @@ impl Tls {
         default: Certificate,
         protocols: &[&str],
     ) -> io::Result<Self> {
-        // Given P-384 too, rustls asks for that, which costs most clients a further round trip.
+        // P-384 is left out. If it were offered, rustls would ask most clients to switch to it,
+        // which costs a round trip.
         let kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1];
         let provider = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() };
         let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(Choice { named, default }));
+            .with_cert_resolver(Arc::new(Resolver { named, default }));
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
         config.ticketer = aws_lc_rs::Ticketer::new().map_err(io::Error::other)?;
         Ok(Self(Arc::new(config)))
@@ -74,12 +73,12 @@ impl Tls {
 }
 
 #[derive(Debug)]
-struct Choice {
+struct Resolver {
     named: Vec<(String, Certificate)>,
     default: Certificate,
 }
 
-impl ResolvesServerCert for Choice {
+impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let name = hello.server_name().unwrap_or_default().as_bytes();
         let named = self.named.iter().find(|(pattern, _)| matches_name(pattern, name));

@@ -4,7 +4,8 @@ use std::time::SystemTime;
 
 use http::StatusCode;
 
-use super::{Request, members};
+use super::header::members;
+use super::request::Request;
 
 /// What tells one version of a file from another.
 #[derive(Clone, Copy)]
@@ -16,8 +17,8 @@ pub struct Validators<'a> {
 }
 
 impl Validators<'_> {
-    /// The status that takes the file's place, if any does.
-    pub fn judge(self, request: &Request<'_>) -> Option<StatusCode> {
+    /// Gives 412 or 304 if the request's conditions say that the file is not to be sent.
+    pub fn evaluate(self, request: &Request<'_>) -> Option<StatusCode> {
         let since = |name| date(&request.header(name)?);
         let is_same = match request.header("if-match") {
             Some(list) => members(&list).any(|tag| tag == b"*" || tag == self.tag),
@@ -64,7 +65,7 @@ mod tests {
             (format!("If-Unmodified-Since: {before}"), 412),
         ] {
             let headers: String = headers;
-            let judged = Request::with(&headers, |request| file.judge(request));
+            let judged = Request::with(&headers, |request| file.evaluate(request));
             assert_eq!(judged.unwrap_or(StatusCode::OK), status, "{headers}");
         }
     }

@@ -1,6 +1,6 @@
 //! Which precompressed forms a client takes.
 
-use super::members;
+use super::header::members;
 
 /// A content coding, and the end of its file's name.
 pub type Coding = (&'static str, &'static str);

@@ -9,19 +9,24 @@ use http::header::ETAG;
 use nearwire_net::Outbox;
 use nearwire_proactor::Fd;
 
-use super::{HIGH_WATER, LARGEST_BODY, Phase, Piece, Request, Responder, Response, number};
-use crate::log::Entry;
+use super::header::number;
+use super::request::Request;
+use super::responder::{HIGH_WATER, MAX_BODY, Phase, Responder};
+use super::response::{Piece, Response};
+use crate::access_log::Entry;
 
-/// More get 431.
-const MOST_HEADERS: usize = 256;
-/// Beyond this much of requests that wait, the rest is dropped and the connection ends after them.
-const LONGEST_INPUT: usize = 2 << 20;
+/// A request with more headers gets 431.
+const MAX_HEADERS: usize = 256;
+/// Once this many bytes of pipelined requests wait, further input is dropped, and the connection
+/// ends after their responses.
+const MAX_INPUT: usize = 2 << 20;
 
+/// Why no further request is answered, which decides how the connection is closed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     /// The client said that this was its last request, and sent nothing after it.
     Agreed,
-    /// More may be on its way, and closing before that would reset the connection.
+    /// The client may still be sending, so the close must linger.
     Abrupt,
 }
 
@@ -29,7 +34,7 @@ pub struct Http1 {
     header_size: usize,
     /// Received, and not answered yet.
     input: Vec<u8>,
-    /// How much of a head that is not whole has been looked at.
+    /// How much of an incomplete head has been parsed already.
     scanned: usize,
     /// How much of a request's body is still to come.
     skip: u64,
@@ -40,7 +45,7 @@ pub struct Http1 {
     /// Log entries, each with where its body starts among those bytes, and its length.
     unlogged: VecDeque<(Entry, u64, u64)>,
     unlogged_bytes: usize,
-    /// No request after the next is answered.
+    /// The next request is the last that is answered.
     stopping: bool,
     input_ended: bool,
     /// A request waits for earlier responses to go out.
@@ -76,32 +81,35 @@ impl Http1 {
         received: &[u8],
         outbox: &mut Outbox,
         sent: u64,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) -> io::Result<()> {
         while self.unlogged.front().is_some_and(|(_, start, len)| start + len <= sent) {
-            self.log_first(sent, site);
+            self.log_first(sent, responder);
         }
         let received = if self.input_ended { &[] } else { received };
-        // Most requests come whole, and are read where they are.
+        // Most requests arrive whole, and are parsed in `received` without a copy.
         let mut held = std::mem::take(&mut self.input);
         let is_held = !held.is_empty();
         held.extend_from_slice(if is_held { received } else { &[] });
         let mut rest = if is_held { &held[..] } else { received };
         loop {
-            self.pour(outbox)?;
+            self.queue_body(outbox)?;
             let skipped = rest.len().min(self.skip.try_into().unwrap_or(usize::MAX));
-            (rest, self.skip) = (&rest[skipped..], self.skip - skipped as u64);
+            rest = &rest[skipped..];
+            self.skip -= skipped as u64;
             // Empty lines may come before a request.
-            rest = &rest[rest.iter().take_while(|byte| b"\r\n".contains(byte)).count()..];
-            let held = self.produced - sent + self.unlogged_bytes as u64;
-            self.stalled = !self.body.is_empty() || held >= HIGH_WATER as u64;
+            let blank = rest.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+            rest = &rest[blank..];
+            let backlog = self.produced - sent + self.unlogged_bytes as u64;
+            self.stalled = !self.body.is_empty() || backlog >= HIGH_WATER as u64;
             if self.ending.is_some() || self.stalled || rest.is_empty() {
                 break;
             }
-            let Some(len) = self.answer(rest, outbox, site) else { break };
-            (rest, self.scanned) = (&rest[len..], 0);
+            let Some(len) = self.answer(rest, outbox, responder) else { break };
+            rest = &rest[len..];
+            self.scanned = 0;
         }
-        self.input_ended |= rest.len() > LONGEST_INPUT;
+        self.input_ended |= rest.len() > MAX_INPUT;
         let idle_at_stop = self.stopping && rest.is_empty() && self.produced > 0;
         match self.ending {
             Some(_) if !rest.is_empty() => self.ending = Some(Ending::Abrupt),
@@ -131,26 +139,28 @@ impl Http1 {
     }
 
     /// Answers a request that has taken too long to come. False if none has begun.
-    pub fn time_out(&mut self, outbox: &mut Outbox, site: &mut impl Responder) -> bool {
+    pub fn time_out(&mut self, outbox: &mut Outbox, responder: &mut impl Responder) -> bool {
         let input = std::mem::take(&mut self.input);
         if !input.is_empty() {
-            self.reject(StatusCode::REQUEST_TIMEOUT, &input, outbox, site);
+            self.reject(StatusCode::REQUEST_TIMEOUT, &input, outbox, responder);
         }
         !input.is_empty()
     }
 
     /// Logs the responses that are cut short.
-    pub fn abandon(&mut self, sent: u64, site: &mut impl Responder) {
+    pub fn abandon(&mut self, sent: u64, responder: &mut impl Responder) {
         while !self.unlogged.is_empty() {
-            self.log_first(sent, site);
+            self.log_first(sent, responder);
         }
     }
 
     pub fn phase(&self, sent: u64) -> Phase {
-        match () {
-            () if sent < self.produced => Phase::Sending,
-            () if self.produced == 0 || self.skip > 0 || !self.input.is_empty() => Phase::Asking,
-            () => Phase::Idle,
+        if sent < self.produced {
+            Phase::Sending
+        } else if self.produced == 0 || self.skip > 0 || !self.input.is_empty() {
+            Phase::Receiving
+        } else {
+            Phase::Idle
         }
     }
 
@@ -178,14 +188,15 @@ impl Http1 {
         }
     }
 
-    fn log_first(&mut self, sent: u64, site: &mut impl Responder) {
+    fn log_first(&mut self, sent: u64, responder: &mut impl Responder) {
         if let Some((entry, start, len)) = self.unlogged.pop_front() {
             self.unlogged_bytes -= entry.len();
-            site.log(entry, sent.saturating_sub(start).min(len));
+            responder.log(entry, sent.saturating_sub(start).min(len));
         }
     }
 
-    fn pour(&mut self, outbox: &mut Outbox) -> io::Result<()> {
+    /// Moves the current body into the outbox, until that reaches [`HIGH_WATER`].
+    fn queue_body(&mut self, outbox: &mut Outbox) -> io::Result<()> {
         while let Some(piece) = self.body.front_mut() {
             match piece {
                 _ if piece.len() == 0 => _ = self.body.pop_front(),
@@ -203,19 +214,19 @@ impl Http1 {
         &mut self,
         input: &[u8],
         outbox: &mut Outbox,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) -> Option<usize> {
-        let (head, is_full) =
-            (&input[..input.len().min(self.header_size)], input.len() >= self.header_size);
-        // A head that comes byte by byte is parsed once for each line.
+        let head = &input[..input.len().min(self.header_size)];
+        let is_full = input.len() >= self.header_size;
+        // Parse again only after a line has ended, so that a head sent byte by byte costs little.
         let scanned = std::mem::replace(&mut self.scanned, head.len());
         if scanned > 0 && !is_full && !head[scanned..].contains(&b'\n') {
             return None;
         }
-        let mut headers = [const { MaybeUninit::uninit() }; MOST_HEADERS];
+        let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut []);
         let status = match parsed.parse_with_uninit_headers(head, &mut headers) {
-            Ok(httparse::Status::Complete(len)) => match self.serve(&parsed, outbox, site) {
+            Ok(httparse::Status::Complete(len)) => match self.serve(&parsed, outbox, responder) {
                 Ok(()) => return Some(len),
                 Err(status) => status,
             },
@@ -231,7 +242,7 @@ impl Http1 {
             },
             Err(_) => StatusCode::BAD_REQUEST,
         };
-        self.reject(status, head, outbox, site);
+        self.reject(status, head, outbox, responder);
         Some(input.len())
     }
 
@@ -240,10 +251,10 @@ impl Http1 {
         status: StatusCode,
         head: &[u8],
         outbox: &mut Outbox,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) {
         let line = head.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-        let mut response = site.reject(status, line);
+        let mut response = responder.reject(status, line);
         if line.starts_with(b"HEAD ") {
             response.body.clear();
         }
@@ -255,37 +266,37 @@ impl Http1 {
         &mut self,
         parsed: &httparse::Request<'_, '_>,
         outbox: &mut Outbox,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) -> Result<(), StatusCode> {
-        let is_old = parsed.version == Some(0);
+        let is_http_1_0 = parsed.version == Some(0);
         let mut hosts = parsed.headers.iter().filter(|it| it.name.eq_ignore_ascii_case("host"));
         let authority = match (hosts.next(), hosts.next()) {
             (Some(host), None) => host.value,
-            (None, _) if is_old => &[],
+            (None, _) if is_http_1_0 => &[],
             _ => return Err(StatusCode::BAD_REQUEST),
         };
         let request = Request {
             method: parsed.method.unwrap_or_default(),
             target: parsed.path.unwrap_or_default(),
-            version: if is_old { "HTTP/1.0" } else { "HTTP/1.1" },
+            version: if is_http_1_0 { "HTTP/1.0" } else { "HTTP/1.1" },
             authority,
             headers: parsed.headers,
         };
-        let body = body_len(&request, is_old)?;
+        let body = body_len(&request, is_http_1_0)?;
         let is_last = request.lists("connection", "close")
-            || (is_old && !request.lists("connection", "keep-alive"));
-        let response = site.respond(&request);
+            || (is_http_1_0 && !request.lists("connection", "keep-alive"));
+        let response = responder.respond(&request);
         let sheds = response.status == StatusCode::SERVICE_UNAVAILABLE;
         match body {
             Some(0) if is_last => self.ending = Some(Ending::Agreed),
             Some(len) if !(is_last || sheds || self.stopping) => self.skip = len,
             _ => self.ending = Some(Ending::Abrupt),
         }
-        self.send(response, is_old, outbox);
+        self.send(response, is_http_1_0, outbox);
         Ok(())
     }
 
-    fn send(&mut self, response: Response, is_old: bool, outbox: &mut Outbox) {
+    fn send(&mut self, response: Response, is_http_1_0: bool, outbox: &mut Outbox) {
         let Response { status, headers, len, body, entry } = response;
         let head = outbox.reserve(320);
         let start = head.len();
@@ -296,7 +307,8 @@ impl Http1 {
         put(head, &["HTTP/1.1 ", status.as_str(), " ", reason, "\r\n"]);
         for (name, value) in &headers {
             // Some old clients look for names in their usual case.
-            let (name, mut upper) = (if name == ETAG { "ETag" } else { name.as_str() }, true);
+            let name = if name == ETAG { "ETag" } else { name.as_str() };
+            let mut upper = true;
             head.extend(name.bytes().map(|byte| {
                 let is_first = std::mem::replace(&mut upper, byte == b'-');
                 if is_first { byte.to_ascii_uppercase() } else { byte }
@@ -306,39 +318,43 @@ impl Http1 {
         if let Some(len) = len {
             put(head, &["Content-Length: ", itoa::Buffer::new().format(len), "\r\n"]);
         }
-        let end = match (self.ending, is_old) {
+        let end = match (self.ending, is_http_1_0) {
             (Some(_), _) => "Connection: close\r\n\r\n",
             (None, true) => "Connection: keep-alive\r\n\r\n",
             (None, false) => "\r\n",
         };
         put(head, &[end]);
-        let (start, len) =
-            (self.produced + (head.len() - start) as u64, body.iter().map(Piece::len).sum());
-        self.unlogged_bytes += entry.as_ref().map_or(0, Entry::len);
-        self.unlogged.extend(entry.map(|entry| (entry, start, len)));
-        (self.produced, self.body) = (start + len, body);
+        let body_start = self.produced + (head.len() - start) as u64;
+        let body_len = body.iter().map(Piece::len).sum();
+        if let Some(entry) = entry {
+            self.unlogged_bytes += entry.len();
+            self.unlogged.push_back((entry, body_start, body_len));
+        }
+        self.produced = body_start + body_len;
+        self.body = body;
     }
 }
 
-/// `None` if the body is not to be read, so that nothing after it can be either.
-fn body_len(request: &Request<'_>, is_old: bool) -> Result<Option<u64>, StatusCode> {
+/// How many bytes of body to skip. `None` if its end cannot be known, so that the connection must
+/// close after the response.
+fn body_len(request: &Request<'_>, is_http_1_0: bool) -> Result<Option<u64>, StatusCode> {
     let len = match (request.header("content-length"), request.header("transfer-encoding")) {
         (None, None) => return Ok(Some(0)),
         (Some(len), None) => number(&len).ok_or(StatusCode::BAD_REQUEST)?,
-        (None, Some(coding)) if !is_old && coding.eq_ignore_ascii_case(b"chunked") => {
+        (None, Some(coding)) if !is_http_1_0 && coding.eq_ignore_ascii_case(b"chunked") => {
             return Ok(None);
         }
-        (None, Some(_)) if !is_old => return Err(StatusCode::NOT_IMPLEMENTED),
+        (None, Some(_)) if !is_http_1_0 => return Err(StatusCode::NOT_IMPLEMENTED),
         _ => return Err(StatusCode::BAD_REQUEST),
     };
-    if len > LARGEST_BODY {
+    if len > MAX_BODY {
         return Err(StatusCode::PAYLOAD_TOO_LARGE);
     }
-    // A client that waits for 100 Continue may then send its body or not.
+    // A client that expects 100 Continue and gets the final response may or may not send its body.
     Ok((len == 0 || request.header("expect").is_none()).then_some(len))
 }
 
-/// `None` if the first line is not whole yet.
+/// Whether the first line ends in a version from HTTP/2.0 on. `None` if that line is incomplete.
 fn names_another_version(head: &[u8]) -> Option<bool> {
     let line = head[..head.iter().position(|&byte| byte == b'\n')?].trim_ascii_end();
     Some(matches!(line, [.., b' ', b'H', b'T', b'T', b'P', b'/', b'2'..=b'9', b'.', b'0'..=b'9']))

@@ -1,4 +1,4 @@
-//! HTTP/2 on one connection: the `h2` crate, run over memory.
+//! HTTP/2 on one connection. The `h2` crate is polled by hand, on buffers in place of a socket.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -17,25 +17,28 @@ use nearwire_net::Outbox;
 use nearwire_proactor::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{HIGH_WATER, LARGEST_BODY, Phase, Piece, Request, Responder, Response};
-use crate::log::Entry;
+use super::request::Request;
+use super::responder::{HIGH_WATER, MAX_BODY, Phase, Responder};
+use super::response::{Piece, Response};
+use crate::access_log::Entry;
 
-const MOST_STREAMS: u32 = 128;
+const MAX_STREAMS: u32 = 128;
 /// How much of each stream's file is read ahead of the connection.
 const READ_AHEAD: usize = 32 << 10;
 /// Further requests wait while the responses under way hold this much memory.
-const MOST_HELD: u64 = 4 << 20;
+const MAX_HELD: u64 = 4 << 20;
 /// A client that sends this much while it takes nothing is cut off.
-const LONGEST_INPUT: usize = 2 << 20;
+const MAX_INPUT: usize = 2 << 20;
 
 pub struct Http2 {
     state: State,
     pipe: Pipe,
-    /// Requests whose bodies are still coming, with how much has come.
-    asking: Vec<(http::Request<RecvStream>, SendResponse<Bytes>, u64)>,
+    /// Requests that are not answered yet, each with the length of its body so far.
+    receiving: Vec<(http::Request<RecvStream>, SendResponse<Bytes>, u64)>,
     sending: Vec<Stream>,
+    /// The bytes in memory of the responses in `sending`.
     held: u64,
-    stirred: Arc<Flag>,
+    woken: Arc<WakeFlag>,
     stopping: bool,
     /// Goes up with each request and each part of a response, but not with a ping.
     pub progress: u64,
@@ -50,7 +53,7 @@ enum State {
 struct Stream {
     stream: SendStream<Bytes>,
     body: VecDeque<Piece>,
-    /// Its share of what is held.
+    /// Its share of [`Http2::held`].
     held: u64,
     sent: u64,
     entry: Option<Entry>,
@@ -60,20 +63,32 @@ impl Http2 {
     pub fn new(header_size: usize) -> Self {
         let pipe = Pipe::default();
         let handshake = Builder::new()
-            .max_concurrent_streams(MOST_STREAMS)
+            .max_concurrent_streams(MAX_STREAMS)
             // A browser that leaves a page resets all its streams at once.
-            .max_pending_accept_reset_streams(2 * MOST_STREAMS as usize)
+            .max_pending_accept_reset_streams(2 * MAX_STREAMS as usize)
             .max_header_list_size(header_size as u32)
             .max_send_buffer_size(READ_AHEAD)
             .handshake(pipe.clone());
-        let (state, (asking, sending, stirred)) =
-            (State::Opening(Box::new(handshake)), Default::default());
-        Self { state, pipe, asking, sending, held: 0, stirred, stopping: false, progress: 0 }
+        Self {
+            state: State::Opening(Box::new(handshake)),
+            pipe,
+            receiving: Vec::new(),
+            sending: Vec::new(),
+            held: 0,
+            woken: Arc::default(),
+            stopping: false,
+            progress: 0,
+        }
     }
 
     /// Takes `received`, and does all that can be done while the outbox is under [`HIGH_WATER`].
-    pub fn advance(&mut self, received: &[u8], outbox: &mut Outbox, site: &mut impl Responder) {
-        if self.pipe.0.borrow().input.len() > LONGEST_INPUT {
+    pub fn advance(
+        &mut self,
+        received: &[u8],
+        outbox: &mut Outbox,
+        responder: &mut impl Responder,
+    ) {
+        if self.pipe.0.borrow().input.len() > MAX_INPUT {
             self.state = State::Closed;
         }
         if self.is_finished() {
@@ -81,22 +96,20 @@ impl Http2 {
         }
         self.pipe.0.borrow_mut().input.extend(received);
         std::mem::swap(outbox, &mut self.pipe.0.borrow_mut().output);
-        let waker = Waker::from(Arc::clone(&self.stirred));
+        let waker = Waker::from(Arc::clone(&self.woken));
         let context = &mut Context::from_waker(&waker);
         loop {
-            self.stirred.0.store(false, Ordering::Relaxed);
+            self.woken.0.store(false, Ordering::Relaxed);
             self.accept(context);
-            let asking = std::mem::take(&mut self.asking);
-            asking
-                .into_iter()
-                .for_each(|(asked, reply, len)| self.read(asked, reply, len, context, site));
-            self.sending.retain_mut(|stream| stream.goes_on(context, &mut self.progress, site));
-            let held = std::mem::replace(
-                &mut self.held,
-                self.sending.iter().map(|stream| stream.held).sum(),
-            );
-            let has_room = held >= MOST_HELD && self.held < MOST_HELD;
-            if !self.stirred.0.load(Ordering::Relaxed) && !has_room {
+            for (request, reply, len) in std::mem::take(&mut self.receiving) {
+                self.read(request, reply, len, context, responder);
+            }
+            self.sending
+                .retain_mut(|stream| stream.send_some(context, &mut self.progress, responder));
+            let was_full = self.held >= MAX_HELD;
+            self.held = self.sending.iter().map(|stream| stream.held).sum();
+            let has_room = was_full && self.held < MAX_HELD;
+            if !self.woken.0.load(Ordering::Relaxed) && !has_room {
                 break;
             }
         }
@@ -124,15 +137,15 @@ impl Http2 {
         }
     }
 
-    pub fn abandon(&mut self, site: &mut impl Responder) {
-        self.sending.drain(..).for_each(|mut stream| stream.log(site));
+    pub fn abandon(&mut self, responder: &mut impl Responder) {
+        self.sending.drain(..).for_each(|mut stream| stream.log(responder));
     }
 
     pub fn phase(&self) -> Phase {
         match &self.state {
             _ if !self.sending.is_empty() => Phase::Sending,
-            State::Open(_) if self.asking.is_empty() => Phase::Idle,
-            _ => Phase::Asking,
+            State::Open(_) if self.receiving.is_empty() => Phase::Idle,
+            _ => Phase::Receiving,
         }
     }
 
@@ -155,7 +168,7 @@ impl Http2 {
                 connection.graceful_shutdown();
             }
             match connection.poll_accept(context) {
-                Poll::Ready(Some(Ok((asked, reply)))) => self.asking.push((asked, reply, 0)),
+                Poll::Ready(Some(Ok((request, reply)))) => self.receiving.push((request, reply, 0)),
                 Poll::Ready(_) => self.state = State::Closed,
                 Poll::Pending => break,
             }
@@ -165,14 +178,14 @@ impl Http2 {
     /// Discards what has come of a request's body, and answers at its end.
     fn read(
         &mut self,
-        mut asked: http::Request<RecvStream>,
+        mut request: http::Request<RecvStream>,
         mut reply: SendResponse<Bytes>,
         mut len: u64,
         context: &mut Context<'_>,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) {
-        let body = asked.body_mut();
-        while len <= LARGEST_BODY && !body.is_end_stream() {
+        let body = request.body_mut();
+        while len <= MAX_BODY && !body.is_end_stream() {
             match body.poll_data(context) {
                 Poll::Ready(Some(Ok(data))) => {
                     len += data.len() as u64;
@@ -180,58 +193,68 @@ impl Http2 {
                 }
                 Poll::Ready(Some(Err(_))) => return,
                 Poll::Ready(None) => break,
-                Poll::Pending => return self.asking.push((asked, reply, len)),
+                Poll::Pending => return self.receiving.push((request, reply, len)),
             }
         }
-        if self.held >= MOST_HELD {
+        if self.held >= MAX_HELD {
             if reply.poll_reset(context).is_ready() {
                 return;
             }
-            return self.asking.push((asked, reply, len));
+            return self.receiving.push((request, reply, len));
         }
-        let Response { status, headers, len, body, entry } = answer(&asked, len, site);
+        let Response { status, headers, len, body, entry } = answer(&request, len, responder);
         let held =
             body.iter().filter(|piece| matches!(piece, Piece::Bytes(_))).map(Piece::len).sum();
         self.held += held;
         let mut head = http::Response::new(());
         *head.status_mut() = status;
         head.headers_mut().reserve(headers.len() + 1);
-        for (name, value) in headers.into_iter().chain(len.map(|len| (CONTENT_LENGTH, len.into())))
-        {
+        let length = len.map(|len| (CONTENT_LENGTH, len.into()));
+        for (name, value) in headers.into_iter().chain(length) {
             head.headers_mut().append(name, value);
         }
         self.progress += 1;
         match reply.send_response(head, body.is_empty()) {
             Ok(stream) => self.sending.push(Stream { stream, body, held, sent: 0, entry }),
-            Err(_) => entry.into_iter().for_each(|entry| site.log(entry, 0)),
+            Err(_) => entry.into_iter().for_each(|entry| responder.log(entry, 0)),
         }
     }
 }
 
-fn answer(asked: &http::Request<RecvStream>, len: u64, site: &mut impl Responder) -> Response {
-    let (method, uri) = (asked.method().as_str(), asked.uri());
+fn answer(
+    request: &http::Request<RecvStream>,
+    len: u64,
+    responder: &mut impl Responder,
+) -> Response {
+    let (method, uri) = (request.method().as_str(), request.uri());
     let target = uri.path_and_query().map_or("", |target| target.as_str());
-    if len > LARGEST_BODY {
+    if len > MAX_BODY {
         let line = format!("{method} {target} HTTP/2.0");
-        return site.reject(StatusCode::PAYLOAD_TOO_LARGE, line.as_bytes());
+        return responder.reject(StatusCode::PAYLOAD_TOO_LARGE, line.as_bytes());
     }
     let authority = uri.authority().map(|authority| authority.as_str().as_bytes());
-    let authority = authority.or_else(|| Some(asked.headers().get(HOST)?.as_bytes()));
-    let headers = asked.headers().iter();
+    let authority = authority.or_else(|| Some(request.headers().get(HOST)?.as_bytes()));
+    let headers = request.headers().iter();
     let headers: Vec<_> = headers
         .map(|(name, value)| httparse::Header { name: name.as_str(), value: value.as_bytes() })
         .collect();
     let authority = authority.unwrap_or_default();
-    site.respond(&Request { method, target, version: "HTTP/2.0", authority, headers: &headers })
+    responder.respond(&Request {
+        method,
+        target,
+        version: "HTTP/2.0",
+        authority,
+        headers: &headers,
+    })
 }
 
 impl Stream {
     /// Sends as much as flow control allows, and says whether any is left.
-    fn goes_on(
+    fn send_some(
         &mut self,
         context: &mut Context<'_>,
         progress: &mut u64,
-        site: &mut impl Responder,
+        responder: &mut impl Responder,
     ) -> bool {
         while let Some(piece) = self.body.front_mut() {
             self.stream.reserve_capacity(piece.len().min(READ_AHEAD as u64) as usize);
@@ -253,28 +276,32 @@ impl Stream {
             if self.stream.send_data(bytes, self.body.is_empty()).is_err() {
                 break;
             }
-            (self.sent, *progress) = (self.sent + len, *progress + 1);
+            self.sent += len;
+            *progress += 1;
         }
-        self.log(site);
+        self.log(responder);
         false
     }
 
-    fn log(&mut self, site: &mut impl Responder) {
-        self.entry.take().into_iter().for_each(|entry| site.log(entry, self.sent));
+    fn log(&mut self, responder: &mut impl Responder) {
+        if let Some(entry) = self.entry.take() {
+            responder.log(entry, self.sent);
+        }
     }
 }
 
 /// Records that `h2` wants to run again.
 #[derive(Default)]
-struct Flag(AtomicBool);
+struct WakeFlag(AtomicBool);
 
-impl Wake for Flag {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Ordering::Relaxed);
     }
 }
 
-/// What `h2` takes for its socket. It wakes nobody, since every change is followed by an advance.
+/// The buffers that `h2` uses as its socket. They store no waker, because `advance` polls again
+/// after every change to them.
 #[derive(Clone, Default)]
 struct Pipe(Rc<RefCell<Buffers>>);
 

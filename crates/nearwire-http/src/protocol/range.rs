@@ -2,19 +2,20 @@
 
 use std::ops::Range;
 
-use super::{members, number};
+use super::header::{members, number};
 
-/// A request for more gets the whole file.
-const MOST: usize = 256;
+/// A request for more ranges than this gets the whole file.
+const MAX_RANGES: usize = 256;
 
-/// The parts of a file of `len` bytes that are asked for. None at all means 416, and `None` means
-/// that the header is to be ignored.
+/// The ranges asked of a file of `len` bytes. An empty list means 416, and `None` means that the
+/// header is to be ignored.
 pub fn parse(header: &[u8], len: u64) -> Option<Vec<Range<u64>>> {
     let (unit, list) = header.split_at_checked(6)?;
-    if !unit.eq_ignore_ascii_case(b"bytes=") || len == 0 || members(list).count() > MOST {
+    if !unit.eq_ignore_ascii_case(b"bytes=") || len == 0 || members(list).count() > MAX_RANGES {
         return None;
     }
-    let Some(mut ranges) = members(list).map(|text| one(text, len)).collect::<Option<Vec<_>>>()
+    let Some(mut ranges) =
+        members(list).map(|text| parse_one(text, len)).collect::<Option<Vec<_>>>()
     else {
         return Some(Vec::new());
     };
@@ -24,7 +25,7 @@ pub fn parse(header: &[u8], len: u64) -> Option<Vec<Range<u64>>> {
     (total? <= len).then_some(ranges)
 }
 
-fn one(text: &[u8], len: u64) -> Option<Range<u64>> {
+fn parse_one(text: &[u8], len: u64) -> Option<Range<u64>> {
     let dash = text.iter().position(|&byte| byte == b'-')?;
     Some(match (text[..dash].trim_ascii(), text[dash + 1..].trim_ascii()) {
         ([], last) => len.saturating_sub(number(last)?)..len,

@@ -25,15 +25,16 @@ impl<'a> Request<'a> {
         }))
     }
 
+    /// Whether the list header `name` has `word` as a member.
     pub fn lists(&self, name: &str, word: &str) -> bool {
         let is_it = |member: &[u8]| member.eq_ignore_ascii_case(word.as_bytes());
-        self.header(name).is_some_and(|list| super::members(&list).any(is_it))
+        self.header(name).is_some_and(|list| super::header::members(&list).any(is_it))
     }
 }
 
 #[cfg(test)]
 impl Request<'_> {
-    /// Lends a GET with these `Name: value` lines.
+    /// Calls `then` with a GET that has these `Name: value` lines.
     pub fn with<T>(lines: &str, then: impl FnOnce(&Request<'_>) -> T) -> T {
         let pairs = lines.lines().map(|line| line.split_once(": ").unwrap());
         let headers: Vec<_> =

@@ -8,18 +8,19 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderName, HeaderValue, StatusCode};
 use nearwire_proactor::{Bytes, Fd};
 
-use crate::log::Entry;
+use crate::access_log::Entry;
 
 pub struct Response {
     pub status: StatusCode,
-    /// Without those of the connection and the length.
+    /// All but `Connection` and `Content-Length`, which the protocol adds.
     pub headers: Vec<(HeaderName, HeaderValue)>,
-    /// For `Content-Length`, which a HEAD has without the body.
+    /// The `Content-Length`. The answer to a HEAD has it too, with an empty body.
     pub len: Option<u64>,
     pub body: VecDeque<Piece>,
     pub entry: Option<Entry>,
 }
 
+/// A part of a body.
 #[derive(Clone)]
 pub enum Piece {
     Bytes(Bytes),
@@ -29,8 +30,13 @@ pub enum Piece {
 impl Response {
     /// With no body and no length.
     pub fn new(status: StatusCode) -> Self {
-        let (headers, body) = (Vec::with_capacity(8), VecDeque::new());
-        Self { status, headers, len: None, body, entry: None }
+        Self {
+            status,
+            headers: Vec::with_capacity(8),
+            len: None,
+            body: VecDeque::new(),
+            entry: None,
+        }
     }
 
     /// With a line of text that names the status.

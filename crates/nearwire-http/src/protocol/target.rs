@@ -4,7 +4,7 @@ use http::StatusCode;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_decode, percent_encode};
 
 /// A longer target gets 414.
-pub const LONGEST: usize = 16 << 10;
+pub const MAX_TARGET: usize = 16 << 10;
 
 const IN_PATH: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -21,7 +21,7 @@ pub struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub fn parse(target: &'a str, authority: &'a [u8]) -> Result<Self, StatusCode> {
-        if target.len() > LONGEST {
+        if target.len() > MAX_TARGET {
             return Err(StatusCode::URI_TOO_LONG);
         }
         Self::read(target, authority).ok_or(StatusCode::BAD_REQUEST)
@@ -64,21 +64,21 @@ pub fn encode(path: &[u8]) -> impl std::fmt::Display {
     percent_encode(path, IN_PATH)
 }
 
+/// Checks an authority, and gives its host without the port or a last dot.
 fn host(authority: &[u8]) -> Option<&[u8]> {
-    let (len, is_valid): (_, fn(&u8) -> bool) = match authority {
-        [b'[', ..] => (authority.iter().position(|&byte| byte == b']')? + 1, |byte| {
-            byte.is_ascii_alphanumeric() || b"[]:.%".contains(byte)
-        }),
-        _ => (authority.iter().position(|&byte| byte == b':').unwrap_or(authority.len()), |byte| {
-            byte.is_ascii_alphanumeric() || b"-._~%!$&'()*+,;=".contains(byte)
-        }),
+    let find = |wanted| authority.iter().position(|&byte| byte == wanted);
+    let (len, punctuation): (_, &[u8]) = match authority {
+        [b'[', ..] => (find(b']')? + 1, b"[]:.%"),
+        _ => (find(b':').unwrap_or(authority.len()), b"-._~%!$&'()*+,;="),
     };
     let (name, port) = authority.split_at(len);
-    let has_port = matches!(port, [b':', digits @ ..] if digits.iter().all(u8::is_ascii_digit));
-    (name.iter().all(is_valid) && (port.is_empty() || has_port))
-        .then(|| name.strip_suffix(b".").unwrap_or(name))
+    let is_name =
+        name.iter().all(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(byte));
+    let is_port = matches!(port, [b':', digits @ ..] if digits.iter().all(u8::is_ascii_digit));
+    (is_name && (port.is_empty() || is_port)).then(|| name.strip_suffix(b".").unwrap_or(name))
 }
 
+/// Decodes a path and resolves its `.` and `..`. `None` if it is malformed or leaves the root.
 fn normalise(raw: &[u8]) -> Option<Vec<u8>> {
     let is_escape =
         |rest: &[u8]| rest.get(..2).is_some_and(|two| two.iter().all(u8::is_ascii_hexdigit));

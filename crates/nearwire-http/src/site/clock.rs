@@ -25,7 +25,9 @@ impl Clock {
         if second(time) != second(self.time) {
             self.date = date(time);
         }
-        (self.batch, self.instant, self.time) = (self.batch + 1, Instant::now(), time);
+        self.batch += 1;
+        self.instant = Instant::now();
+        self.time = time;
     }
 }
 

@@ -13,21 +13,23 @@ use rustix::io::Errno;
 const READ: OFlags =
     OFlags::RDONLY.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
 
-/// Opens `path`, which is `root` followed by segments that are not `..`. What symbolic links put
-/// outside the root is missing.
+/// Opens `path`, which is `root` followed by segments that are not `..`. A file that symbolic links
+/// put outside the root is reported as missing.
 pub fn open(root: &Path, path: &[u8]) -> io::Result<OwnedFd> {
-    // With no link on the way, it is inside. Linux before 5.6 and some filters lack the call.
+    // A path with no symbolic link cannot leave the root. If it has one, or `openat2` is missing
+    // (before Linux 5.6, or under a seccomp filter), the path is resolved below.
     match openat2(CWD, path, READ, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
         Err(Errno::LOOP | Errno::NOSYS | Errno::PERM | Errno::AGAIN) => {}
         opened => return Ok(opened?),
     }
-    // The root may be a link that is being switched, so it is followed only once.
-    let (rest, root) = (&path[root.as_os_str().len()..], root.canonicalize()?);
-    let real = Path::new(OsStr::from_bytes(&[root.as_os_str().as_bytes(), rest].concat()))
-        .canonicalize()?;
+    // The root may be a link that is being switched, so it is resolved only once.
+    let rest = &path[root.as_os_str().len()..];
+    let root = root.canonicalize()?;
+    let whole = [root.as_os_str().as_bytes(), rest].concat();
+    let real = Path::new(OsStr::from_bytes(&whole)).canonicalize()?;
     let mut names = real.strip_prefix(&root).map_err(|_| Errno::NOENT)?.iter();
     let last = names.next_back().unwrap_or(OsStr::new("."));
-    // A link that has appeared since then fails here, instead of being followed.
+    // Open each resolved name without following links, in case one has replaced it meanwhile.
     let step = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let start = openat(CWD, &root, step, Mode::empty())?;
     let directory = names.try_fold(start, |from, name| openat(from, name, step, Mode::empty()))?;

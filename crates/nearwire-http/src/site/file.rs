@@ -9,15 +9,16 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use http::HeaderValue;
 use nearwire_proactor::Fd;
 
-use crate::protocol::Piece;
 use crate::protocol::conditions::Validators;
+use crate::protocol::response::Piece;
 
-/// How often a small file is read again because it changed meanwhile.
+/// How often a small file is read at most, if it keeps changing during the read.
 const READS: usize = 4;
 
-/// What every write, rename and change of permissions alters.
+/// The metadata that tells versions of a file apart. Every write, rename and `chmod` changes it.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Stamp {
+    /// The device and the inode.
     pub identity: (u64, u64),
     len: u64,
     modified: (i64, i64),
@@ -43,12 +44,14 @@ impl Stamp {
         now.duration_since(UNIX_EPOCH).is_ok_and(|now| now > changed)
     }
 
-    /// Whether it was written over 2 s before `other`, which is more than copying a tree shifts.
+    /// Whether it was written over 2 s before `other`. Copying a tree shifts times by less than
+    /// that.
     pub fn is_older_than(&self, other: &Self) -> bool {
         (self.modified.0.saturating_add(2), self.modified.1) < other.modified
     }
 
-    /// It differs after a rename even where builds give every file the same time and size.
+    /// The ETag. It includes the inode and the change time, so that it differs after a rename even
+    /// if a build gives every file the same modification time and size.
     fn tag(&self) -> HeaderValue {
         let (modified, changed) = (self.modified, self.changed);
         let words = [self.identity.1 as i64, modified.0, modified.1, changed.0, changed.1];
@@ -62,6 +65,7 @@ impl Stamp {
 pub struct File {
     pub stamp: Stamp,
     pub whole: Piece,
+    /// Its media type.
     pub kind: HeaderValue,
     pub tag: HeaderValue,
     pub last_modified: HeaderValue,
@@ -104,7 +108,7 @@ impl File {
     }
 }
 
-/// For text that has no control character.
+/// Makes a header value of text that is known to have no control character.
 pub fn text(value: String) -> HeaderValue {
     value.try_into().unwrap_or(HeaderValue::from_static(""))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use crate::protocol::target::{encode, is_hidden};
 
 /// A page says so if its directory has more.
-const MOST_ENTRIES: usize = 50_000;
+const MAX_ENTRIES: usize = 50_000;
 /// The end of the year 9999.
 const LAST_SECOND: i64 = 253_402_300_799;
 
@@ -32,15 +32,17 @@ pub fn render(
     let mut entries = Vec::new();
     for entry in rustix::fs::Dir::new(directory)? {
         let name = entry?.file_name().to_bytes().to_vec();
-        if let Some(found) = (!is_hidden(&name)).then(|| describe(&name)).flatten() {
+        if !is_hidden(&name)
+            && let Some(found) = describe(&name)
+        {
             entries.push((found.is_file(), name, found.len(), found.mtime()));
         }
-        if entries.len() > MOST_ENTRIES {
+        if entries.len() > MAX_ENTRIES {
             break;
         }
     }
-    let is_cut = entries.len() > MOST_ENTRIES;
-    entries.truncate(MOST_ENTRIES);
+    let is_cut = entries.len() > MAX_ENTRIES;
+    entries.truncate(MAX_ENTRIES);
     entries.sort_by_cached_key(|(is_file, name, ..)| {
         (*is_file, name.to_ascii_lowercase(), name.clone())
     });

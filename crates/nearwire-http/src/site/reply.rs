@@ -8,9 +8,11 @@ use http::header::{
 use http::{HeaderValue, StatusCode};
 
 use super::file::{File, text};
-use crate::protocol::{Piece, Request, Response, range};
+use crate::protocol::range;
+use crate::protocol::request::Request;
+use crate::protocol::response::{Piece, Response};
 
-/// `kind` is that of the plain file, if `file` has a `coding`.
+/// `kind` is the media type of the uncompressed file, also when `file` has a `coding`.
 pub fn reply(
     request: &Request<'_>,
     file: &File,
@@ -23,13 +25,12 @@ pub fn reply(
             .with(ETAG, file.tag.clone())
             .with(LAST_MODIFIED, file.last_modified.clone())
     };
-    match validators.judge(request) {
+    match validators.evaluate(request) {
         Some(status @ StatusCode::NOT_MODIFIED) => return about(status),
         Some(status) => return Response::plain(status),
         None => {}
     }
     let ranges = request.header("range").filter(|_| validators.allows_range(request));
-    let place = |part: &Range<u64>| format!("bytes {}-{}/{len}", part.start, part.end - 1);
     let response = match ranges.and_then(|header| range::parse(&header, len)).as_deref() {
         Some([]) => {
             let whole = text(format!("bytes */{len}"));
@@ -37,26 +38,12 @@ pub fn reply(
         }
         Some([part]) => about(StatusCode::PARTIAL_CONTENT)
             .with(CONTENT_TYPE, kind.clone())
-            .with(CONTENT_RANGE, text(place(part)))
+            .with(CONTENT_RANGE, text(content_range(part, len)))
             .and(file.whole.slice(part.clone())),
-        // A coding would apply to the parts' own headers too.
+        // A compressed file is sent whole instead, because `Content-Encoding` would claim that the
+        // headers of the parts are compressed too.
         Some(parts) if coding.is_none() => {
-            // Whoever wrote the file could not know its tag.
-            let boundary =
-                format!("part-{}", String::from_utf8_lossy(file.tag.as_bytes()).trim_matches('"'));
-            let (kind, bytes) = (String::from_utf8_lossy(kind.as_bytes()), |line: String| {
-                Piece::Bytes(line.into())
-            });
-            let start = about(StatusCode::PARTIAL_CONTENT)
-                .with(CONTENT_TYPE, text(format!("multipart/byteranges; boundary={boundary}")));
-            let add = |response: Response, part: &Range<u64>| {
-                let place = place(part);
-                let head = format!(
-                    "\r\n--{boundary}\r\nContent-Type: {kind}\r\nContent-Range: {place}\r\n\r\n"
-                );
-                response.and(bytes(head)).and(file.whole.slice(part.clone()))
-            };
-            parts.iter().fold(start, add).and(bytes(format!("\r\n--{boundary}--\r\n")))
+            multipart(about(StatusCode::PARTIAL_CONTENT), file, kind, parts)
         }
         _ => about(StatusCode::OK)
             .with(CONTENT_TYPE, kind.clone())
@@ -67,4 +54,30 @@ pub fn reply(
         Some(coding) => response.with(CONTENT_ENCODING, HeaderValue::from_static(coding)),
         None => response,
     }
+}
+
+/// Adds several ranges of a file to a response, as `multipart/byteranges`.
+fn multipart(
+    response: Response,
+    file: &File,
+    kind: &HeaderValue,
+    parts: &[Range<u64>],
+) -> Response {
+    // The file cannot contain this boundary, because its ETag was not known when it was written.
+    let boundary =
+        format!("part-{}", String::from_utf8_lossy(file.tag.as_bytes()).trim_matches('"'));
+    let kind = String::from_utf8_lossy(kind.as_bytes());
+    let mut response =
+        response.with(CONTENT_TYPE, text(format!("multipart/byteranges; boundary={boundary}")));
+    for part in parts {
+        let range = content_range(part, file.whole.len());
+        let head =
+            format!("\r\n--{boundary}\r\nContent-Type: {kind}\r\nContent-Range: {range}\r\n\r\n");
+        response = response.and(Piece::Bytes(head.into())).and(file.whole.slice(part.clone()));
+    }
+    response.and(Piece::Bytes(format!("\r\n--{boundary}--\r\n").into()))
+}
+
+fn content_range(part: &Range<u64>, len: u64) -> String {
+    format!("bytes {}-{}/{len}", part.start, part.end - 1)
 }

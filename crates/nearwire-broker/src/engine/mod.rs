@@ -1,0 +1,11 @@
+//! The broker without I/O. It is given peers, their bytes and the time, and fills their outboxes.
+
+mod frames;
+mod lifecycle;
+mod limits;
+mod metrics;
+mod nats;
+pub mod peer;
+mod publish;
+pub mod state;
+mod timers;

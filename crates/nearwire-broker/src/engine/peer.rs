@@ -1,0 +1,171 @@
+//! What the engine knows of one connection.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use nearwire_net::Outbox;
+use nearwire_proactor::Bytes;
+use nearwire_wire::frame::Header;
+
+use crate::reassembly::Input;
+use crate::router::{Hold, Name, Outcome, PeerId};
+
+/// A peer's id is `serial * FIRST_ID + key`, so that ids differ when a key is used again. Numbers
+/// below this are never ids.
+pub const FIRST_ID: u64 = 1 << 32;
+
+/// A peer's place in the engine's slab.
+pub fn key(id: PeerId) -> usize {
+    (id % FIRST_ID) as usize
+}
+
+pub struct Peer<T> {
+    pub transport: T,
+    pub state: State,
+    pub input: Input,
+    pub(super) id: PeerId,
+    pub(super) protocol: Protocol,
+    pub(super) session: Session,
+    /// When its timer runs out: for the handshake, the next ping or the close.
+    pub(super) due: Option<Instant>,
+    /// Its share of the engine's `memory`.
+    pub(super) memory: usize,
+    /// Whether it is in the engine's `dirty`.
+    pub(super) is_dirty: bool,
+    /// Whether it has sent credentials although the broker needs none.
+    pub(super) has_sent_credentials: bool,
+}
+
+/// How the engine writes to a peer.
+pub trait Transport {
+    fn outbox(&mut self) -> &mut Outbox;
+
+    /// How many bytes the peer has not taken.
+    fn backlog(&self) -> usize;
+
+    /// Names the peer in the log.
+    fn describe(&self) -> String;
+
+    /// Queues a message of the frame protocol.
+    fn send_frame(&mut self, tag: u8, payload: Bytes) {
+        write_frame(self.outbox(), tag, payload);
+    }
+
+    /// Drops the messages of which nothing has been sent.
+    fn discard(&mut self) {
+        self.outbox().take();
+    }
+}
+
+pub fn write_frame(outbox: &mut Outbox, tag: u8, payload: Bytes) {
+    outbox.reserve(10 + payload.len().min(2048)).extend(Header::new(payload.len(), tag).as_bytes());
+    outbox.share(payload);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Frames,
+    Nats,
+    /// HTTP, for metrics and health.
+    Metrics,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Open,
+    /// Its input is discarded, and it is to be closed once its outbox is sent.
+    Closing,
+    /// It is to be removed now, with whatever is unsent.
+    Aborted,
+}
+
+/// A peer's state within its protocol.
+pub enum Session {
+    /// It speaks frames, and has not been admitted yet. Once it has named its role and its queue,
+    /// those wait here for its credentials.
+    Handshake(Option<(u8, Bytes)>),
+    Client(Client),
+    Worker,
+    Nats(Box<NatsSession>),
+    Metrics,
+    /// It has been taken out of the queues and the subjects.
+    Gone,
+}
+
+#[derive(Default)]
+pub struct Client {
+    pub queue: Name,
+    /// A place for each request whose reply has not been sent, in the order of the requests.
+    pub replies: VecDeque<Option<Outcome>>,
+    /// The number of the first of those.
+    pub first: u64,
+    /// The bytes of the replies that wait there.
+    pub parked: usize,
+    /// Set while its backlog is at the limit.
+    pub hold: Option<Hold>,
+    /// Whether it is in the engine's `waiting`.
+    pub is_waiting: bool,
+    /// Whether it has shut its sending side down.
+    pub has_ended: bool,
+}
+
+impl Client {
+    /// Whether it has requests that have not been answered.
+    pub fn awaits_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+}
+
+pub struct NatsSession {
+    pub is_allowed: bool,
+    pub has_sent_command: bool,
+    pub verbose: bool,
+    pub pedantic: bool,
+    /// Whether it understands an INFO after the first.
+    pub takes_updates: bool,
+    pub unanswered_pings: u8,
+    pub echo: bool,
+    pub headers: bool,
+    pub no_responders: bool,
+    /// The keys of its subscriptions, by the ids that it gave them.
+    pub sids: HashMap<Box<[u8]>, usize>,
+    /// About how much memory those take.
+    pub subscribed: usize,
+    /// The route of its last message, which the next one often shares.
+    pub route: Route,
+    /// Whether it is left unread for a moment, so that a subscriber can catch up.
+    pub is_slowed: bool,
+    /// When it last took some of its backlog.
+    pub last_read: Option<Instant>,
+}
+
+impl NatsSession {
+    pub fn new(is_allowed: bool) -> Self {
+        Self {
+            is_allowed,
+            has_sent_command: false,
+            verbose: true,
+            pedantic: true,
+            takes_updates: false,
+            unanswered_pings: 0,
+            echo: true,
+            headers: false,
+            no_responders: false,
+            sids: HashMap::new(),
+            subscribed: 0,
+            route: Route::default(),
+            is_slowed: false,
+            last_read: None,
+        }
+    }
+}
+
+/// The subscriptions that match a subject, with each queue group's members next to each other. It
+/// is valid while the subject tree still has this `version`.
+#[derive(Default)]
+pub struct Route {
+    pub subject: Vec<u8>,
+    pub version: u64,
+    pub keys: Vec<usize>,
+    pub has_groups: bool,
+}

@@ -1,0 +1,70 @@
+//! Listening on TCP.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::Duration;
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::error::context;
+
+/// Checks that an address has the form that [`bind`] takes.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.into())
+        }
+        _ => Err("write HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"),
+    }
+}
+
+/// Gives `copies` listeners on `HOST:PORT`, among which the kernel spreads connections.
+pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
+    let bind = || {
+        let found: Vec<_> = address.to_socket_addrs()?.collect();
+        // Most clients try IPv4 for a name such as localhost, and some try nothing else.
+        let wanted = found.iter().find(|address| address.is_ipv4()).or(found.first());
+        let wanted = *wanted.ok_or(io::ErrorKind::NotFound)?;
+        // The first is bound without `SO_REUSEPORT`, so that it fails if another server has the
+        // port. With that option, the two would share the port unnoticed.
+        let first = when_free(|| listen(wanted, false))?;
+        sockopt::set_socket_reuseport(&first, copies > 1)?;
+        let address = first.local_addr()?;
+        let others = (1..copies).map(|_| listen(address, true));
+        [Ok(first)].into_iter().chain(others).collect::<io::Result<_>>()
+    };
+    bind().map_err(context(format!("cannot listen on {address}")))
+}
+
+/// Retries `listen` for half a second while its address is in use. A server that was killed keeps
+/// its listeners for a moment, until the kernel has torn its io_uring down.
+pub fn when_free<T>(mut listen: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..50 {
+        match listen() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            listened => return listened,
+        }
+    }
+    listen()
+}
+
+fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_reuseport(&socket, shared)?;
+    if address.is_ipv6() {
+        // So that `[::]:80` and `0.0.0.0:80` can both be given.
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    // Accepted sockets inherit this.
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    net::bind(&socket, &address)?;
+    // The kernel lowers the backlog to `net.core.somaxconn`.
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket.into())
+}
