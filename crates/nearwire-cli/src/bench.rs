@@ -11,7 +11,7 @@ use nearwire_bench::report::{Comparison, Report};
 use nearwire_bench::{MOST_ROUNDS, Rounds, Run, Settings, experiments};
 use nearwire_wire::units::{parse_duration, parse_size};
 
-use crate::{OUTPUT, Usage};
+use crate::error::{OUTPUT, Usage};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]

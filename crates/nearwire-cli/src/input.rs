@@ -36,7 +36,7 @@ pub struct Input<'a> {
     file: Option<(&'a Path, File)>,
 }
 
-/// The longest message.
+/// The limit on a message's size.
 #[derive(Clone, Copy)]
 pub struct Limit {
     bytes: usize,
@@ -49,7 +49,7 @@ impl Limit {
         Self { bytes: address.message_limit(), source: "?max_message" }
     }
 
-    /// An open end may take less than its address allows.
+    /// Lowers the limit to what an open end takes, which may be less than its address allows.
     pub fn at_most(self, bytes: usize) -> Self {
         if bytes < self.bytes {
             Self { bytes, source: "all that this channel takes" }
@@ -68,7 +68,8 @@ impl Limit {
         self.append_with_slack(message, more, 0)
     }
 
-    /// `slack` more bytes are allowed, which are to be stripped.
+    /// The same, but allows `slack` more bytes, for a line end or a byte-order mark that is
+    /// stripped later.
     fn append_with_slack(self, message: &mut Vec<u8>, more: &[u8], slack: usize) -> Result<()> {
         let len = message.len() + more.len();
         self.check(len.saturating_sub(slack) as u64)?;
@@ -92,16 +93,20 @@ impl std::fmt::Display for Limit {
 }
 
 impl Messages {
-    /// Finds a mistake in `--file` before an end is opened, whose failure would end its receiver.
+    /// Opens `--file`. This comes before the sender is opened, because a sender that fails also
+    /// makes its receiver fail.
     pub fn prepare(&self, limit: Limit) -> Result<Input<'_>> {
-        let open = |path| open(path, limit).with_context(|| format!("cannot send {path:?}"));
-        let path = self.file.as_deref();
-        Ok(Input { arguments: &self.messages, file: path.zip(path.map(open).transpose()?) })
+        let mut file = None;
+        if let Some(path) = self.file.as_deref() {
+            let opened = open(path, limit).with_context(|| format!("cannot send {path:?}"))?;
+            file = Some((path, opened));
+        }
+        Ok(Input { arguments: &self.messages, file })
     }
 }
 
 impl Input<'_> {
-    /// Fails at a [stop].
+    /// Calls `send` with each message. It fails when a signal asks for a [stop].
     pub fn each(&self, limit: Limit, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut send = |message: &[u8]| stop::check().and_then(|()| send(message));
         if self.arguments.is_empty() && self.file.is_none() {
@@ -117,7 +122,7 @@ impl Input<'_> {
 }
 
 fn open(path: &Path, limit: Limit) -> Result<File> {
-    // Opening a named pipe waits for its writer, and the standard library would outwait a signal.
+    // Opening a named pipe waits for its writer. `File::open` would go on waiting after a signal.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = File::from(stop::during_syscall(|| rustix::fs::open(path, flags, Mode::empty()))?);
     let metadata = file.metadata()?;
@@ -137,7 +142,8 @@ fn read<'a>(from: BorrowedFd<'_>, chunk: &'a mut [u8]) -> Result<&'a [u8]> {
             };
         }
     })?;
-    // Ctrl-C also ends the program that writes to a pipe, which must not pass for the input's end.
+    // Ctrl-C also ends the program that writes to the pipe. That must not look like a clean end of
+    // input.
     stop::check()?;
     Ok(&chunk[..len])
 }

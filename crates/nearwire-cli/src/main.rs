@@ -1,21 +1,15 @@
 //! The `nearwire` command.
 
+// Imports point one way: this file, then `commands` and `bench`, then the files that those share.
+mod backoff;
 mod bench;
-mod broker;
-mod call;
+mod commands;
+mod error;
 mod input;
-mod intake;
-mod job;
-mod ls;
 mod output;
-mod recv;
-mod reply;
-mod send;
-mod serve;
-mod shortage;
-mod signals;
+mod receive;
 mod stop;
-mod topic;
+mod subprocess;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -24,6 +18,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
+
+use crate::commands::{broker, call, ls, recv, reply, send, serve, topic};
+use crate::error::{Usage, report};
 
 /// Moves messages between Linux processes.
 #[derive(Parser)]
@@ -62,29 +59,15 @@ Example, in two terminals and in either order:
   nearwire recv shm://demo
   nearwire send shm://demo hello";
 
-const OUTPUT: &str = "cannot write to standard output";
-
-/// Arguments that parse, and yet make no sense.
-#[derive(Debug)]
-struct Usage(anyhow::Error);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:#}", self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
-
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     // Whoever read the output has seen enough, as in `nearwire sub … | head -1`.
     let is_quiet = output::is_reader_gone(&error);
     if !is_quiet && !error.is::<stop::Stopped>() {
-        complain(format_args!("{error:#}"));
+        report(format_args!("{error:#}"));
     }
     if stop::is_requested() {
-        stop::obey();
+        stop::exit_by_signal();
     }
     match error.downcast_ref().map(nearwire::Error::kind) {
         _ if is_quiet => ExitCode::SUCCESS,
@@ -114,9 +97,4 @@ fn run(cli: Cli) -> Result<()> {
         }
         Cli::Worker { job } => nearwire_bench::work(&Job::parse(&job)?),
     }
-}
-
-/// Prints to standard error, and unlike `eprintln!` survives its being closed.
-fn complain(text: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "nearwire: {text}");
 }

@@ -10,17 +10,18 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size, fcntl_setpipe_size};
 
-use crate::{OUTPUT, stop};
+use crate::error::OUTPUT;
+use crate::stop;
 
 const BUFFER: usize = 64 << 10;
 /// How long a command that is ending waits for a reader that takes nothing.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// How often to look at a pipe that gives no notice when it is empty.
-const LOOK_AGAIN: Duration = Duration::from_millis(1);
-/// How often to look at one that does, for a reader that makes slow progress.
-const LOOK_RARELY: Duration = Duration::from_millis(100);
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often to check a pipe of several pages, for which no event says that it is empty.
+const SHORT_POLL: Duration = Duration::from_millis(1);
+/// How often to check a pipe of one page, to see whether a slow reader makes progress.
+const LONG_POLL: Duration = Duration::from_millis(100);
 
-/// How many messages [`Output::offer`] hands over singly, and how long it waits for them in all.
+/// How many messages [`Output::print_paced`] hands over singly, and how long it waits for them in all.
 const PACED_MESSAGES: usize = 1024;
 const PACED_TIME: Duration = Duration::from_millis(250);
 
@@ -55,15 +56,16 @@ struct Pacing {
     time: Duration,
 }
 
-/// Tells when a reader has taken nothing for [`PATIENCE`].
+/// Tells when a reader has taken nothing for [`STALL_TIMEOUT`]. It has the last count of unread bytes,
+/// and since when that has stood.
 #[derive(Default)]
-struct Stall(Option<(u64, Instant)>);
+struct StallTimer(Option<(u64, Instant)>);
 
-impl Stall {
+impl StallTimer {
     fn is_over(&mut self, unread: u64) -> bool {
         self.0.take_if(|(before, _)| *before != unread);
         let (_, since) = self.0.get_or_insert_with(|| (unread, Instant::now()));
-        since.elapsed() >= PATIENCE || stop::is_urgent()
+        since.elapsed() >= STALL_TIMEOUT || stop::is_urgent()
     }
 }
 
@@ -130,24 +132,25 @@ impl Output {
     ///
     /// A reader such as `head -1` reads whatever the pipe holds and drops what it does not want, so
     /// only a pipe that never holds two messages keeps the later ones safe.
-    pub fn hand_over(&mut self, message: &[u8]) -> Result<()> {
+    pub fn print_and_wait(&mut self, message: &[u8]) -> Result<()> {
         if self.former_size.is_none() {
             self.shrink_pipe();
         }
         self.print(message)?;
         self.flush()?;
-        let mut stall = Stall::default();
+        let mut stall = StallTimer::default();
         if !self.wait_until_read(|unread| stop::is_requested() && stall.is_over(unread))? {
             bail!("the reader of standard output did not take the last message");
         }
         Ok(())
     }
 
-    /// Prints a message whose sender must not be held up. The first ones go into a pipe singly,
-    /// because a reader that leaves early mostly does so among those, and then that shows.
+    /// Prints a message without waiting for the reader. The first ones go into a pipe one at a
+    /// time. A reader that leaves early, as `head` does, mostly leaves among those. The next
+    /// message then stays unread in the pipe, which shows the loss.
     #[inline]
-    pub fn offer(&mut self, message: &[u8]) -> Result<()> {
-        // A longer one would block on a pipe of one page, where a pipe of the usual size has room.
+    pub fn print_paced(&mut self, message: &[u8]) -> Result<()> {
+        // A message this long would block on a pipe of one page, so stop pacing.
         if message.len() >= PIPE_BUF {
             self.pacing.messages = 0;
         }
@@ -162,7 +165,7 @@ impl Output {
     /// Writes the next message, of `len` bytes, if the reader has taken the one before by now.
     fn pace(&mut self, len: usize) -> Result<()> {
         let start = Instant::now();
-        if self.look(LOOK_AGAIN)? == 0 {
+        if self.poll_unread(SHORT_POLL)? == 0 {
             self.pacing.lengths.pop_front();
             self.write_buffer(len)?;
         }
@@ -178,16 +181,17 @@ impl Output {
     /// left to read the rest later, since it may be waiting for this process to end.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        let mut stall = Stall::default();
+        let mut stall = StallTimer::default();
         self.wait_until_read(|unread| stall.is_over(unread))?;
         self.may_be_unread = false;
         Ok(())
     }
 
-    /// False if `gives_up` says so first, which is told how many bytes are unread.
+    /// Waits until the pipe is empty. False if `gives_up`, which is told how many bytes are unread,
+    /// ends the wait first.
     fn wait_until_read(&mut self, mut gives_up: impl FnMut(u64) -> bool) -> Result<bool> {
         loop {
-            match self.look(LOOK_RARELY)? {
+            match self.poll_unread(LONG_POLL)? {
                 0 => return Ok(true),
                 unread if gives_up(unread) => return Ok(false),
                 _ => {}
@@ -196,11 +200,11 @@ impl Output {
     }
 
     /// Waits up to `timeout` for the pipe to empty, and says how many bytes it still holds.
-    fn look(&mut self, timeout: Duration) -> Result<u64> {
+    fn poll_unread(&mut self, timeout: Duration) -> Result<u64> {
         if !self.may_be_unread {
             return Ok(0);
         }
-        // A pipe of one page has room only when it is empty, so this sleeps until just then.
+        // A pipe of one page is writable only when it is empty, so this wakes at just that moment.
         let events = self.poll(PollFlags::OUT, timeout);
         let unread = self.unread();
         if unread == 0 {
@@ -209,7 +213,7 @@ impl Output {
             return Err(reader_gone());
         } else if events.contains(PollFlags::OUT) {
             self.shrink_pipe();
-            std::thread::sleep(LOOK_AGAIN);
+            std::thread::sleep(SHORT_POLL);
         }
         Ok(unread)
     }
@@ -237,22 +241,22 @@ impl Output {
     }
 
     fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
-        // Only while messages go singly is a small pipe of any use.
+        // The small pipe only serves pacing, and would slow down the rest.
         if self.pacing.messages == 0 && self.pacing.lengths.is_empty() {
             self.restore_pipe();
         }
-        let mut stall = Stall::default();
+        let mut stall = StallTimer::default();
         while !bytes.is_empty() {
             match rustix::io::write(&self.stdout, bytes) {
                 Ok(len) => {
                     bytes = &bytes[len..];
                     self.may_be_unread = self.is_pipe;
-                    stall = Stall::default();
+                    stall = StallTimer::default();
                     continue;
                 }
                 Err(Errno::INTR) => {}
                 // Another program that shares the descriptor has made it non-blocking.
-                Err(Errno::AGAIN) => drop(self.poll(PollFlags::OUT, LOOK_RARELY)),
+                Err(Errno::AGAIN) => drop(self.poll(PollFlags::OUT, LONG_POLL)),
                 Err(errno) => return Err(io::Error::from(errno)).context(OUTPUT),
             }
             if stop::is_requested() && stall.is_over(self.unread()) {

@@ -37,7 +37,7 @@ pub fn catch() {
 }
 
 /// For a command with nothing to finish. The kernel gives process 1 only the signals that it handles.
-pub fn end_at_once() {
+pub fn exit_on_signal() {
     if is_init() {
         handle_stops(exit_for);
     }
@@ -83,7 +83,7 @@ pub fn during_syscall<T>(mut call: impl FnMut() -> rustix::io::Result<T>) -> Res
 }
 
 /// Ends the process as the signal would have, so that a shell also stops its loop or script.
-pub fn obey() -> ! {
+pub fn exit_by_signal() -> ! {
     let signal = SIGNAL.load(Relaxed);
     // SAFETY: neither call takes a pointer, and the default action runs no code in this process.
     unsafe {

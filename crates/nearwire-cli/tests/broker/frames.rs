@@ -6,7 +6,7 @@ use super::*;
 fn an_exchange_split_at_every_byte_has_the_same_result() {
     let requests = [vec![], noise(253), noise(254), noise(70_000)];
     for io in BACKENDS {
-        let broker = broker(&Place::new(), "", &format!("--io {io}"));
+        let broker = broker(&Scratch::new(), "", &format!("--io {io}"));
         let [mut client, mut worker] = [0; 2].map(|_| Peer::to(broker.frames));
         let trickle =
             |peer: &mut Peer, bytes: Vec<u8>| bytes.chunks(1).for_each(|byte| _ = peer.send(byte));
@@ -19,7 +19,7 @@ fn an_exchange_split_at_every_byte_has_the_same_result() {
                 .flatten()
                 .collect(),
         );
-        // It is still owed its replies.
+        // A client that shuts its sending side down must still get its replies.
         client.0.get_ref().shutdown(std::net::Shutdown::Write).unwrap();
         for request in &requests {
             assert!(worker.frame() == (0, request.clone()));
@@ -32,7 +32,7 @@ fn an_exchange_split_at_every_byte_has_the_same_result() {
 
 #[test]
 fn the_size_limit_goes_through_and_one_byte_more_is_an_error_in_its_turn() {
-    let broker = broker(&Place::new(), "limits.max_message = '1MiB'", "");
+    let broker = broker(&Scratch::new(), "limits.max_message = '1MiB'", "");
     let [mut client, mut worker] = [2, 4].map(|role| broker.join(role));
     for len in [1 << 20, (1 << 20) + 1, 1] {
         client.send(frame(0, &noise(len)));
@@ -51,7 +51,7 @@ fn the_size_limit_goes_through_and_one_byte_more_is_an_error_in_its_turn() {
 
 #[test]
 fn only_whole_messages_are_passed_on_and_a_peer_that_breaks_the_rules_is_told() {
-    let broker = broker(&Place::new(), "", "");
+    let broker = broker(&Scratch::new(), "", "");
     let [mut cut, mut client, mut worker] = [2, 2, 4].map(|role| broker.join(role));
     cut.send(&frame(0, &noise(100_000))[..99_999]);
     drop(cut);
@@ -75,13 +75,13 @@ fn only_whole_messages_are_passed_on_and_a_peer_that_breaks_the_rules_is_told() 
 
 #[test]
 fn a_job_that_kills_its_workers_fails_and_the_others_finish() {
-    let place = Place::new();
-    let broker = broker(&place, "", "");
+    let scratch = Scratch::new();
+    let broker = broker(&scratch, "", "");
     let line = format!(
         "exec nearwire reply '{}' -- sh -c 'read job; test $job = poison && kill -9 $PPID; echo $job'",
         broker.queue("jobs")
     );
-    let mut workers = [0; 4].map(|_| place.start(&line));
+    let mut workers = [0; 4].map(|_| scratch.start(&line));
     broker.until_metric("queue_workers{queue=\"jobs\"} 4");
     let mut client = Client::open(broker.queue("jobs")).unwrap();
     let jobs: Vec<_> = (0..20)
@@ -90,7 +90,7 @@ fn a_job_that_kills_its_workers_fails_and_the_others_finish() {
     for (job, call) in
         jobs.iter().map(|job| (job, client.start(job.as_bytes()).unwrap())).collect::<Vec<_>>()
     {
-        match client.wait_timeout(call, PATIENCE) {
+        match client.wait_timeout(call, TIMEOUT) {
             Ok(reply) => assert!(*reply == *job.as_bytes() && job != "poison\n"),
             Err(error) => assert_eq!(
                 (&**job, error.reason()),
@@ -105,12 +105,12 @@ fn a_job_that_kills_its_workers_fails_and_the_others_finish() {
 
 #[test]
 fn a_hundred_thousand_requests_each_end_once_while_workers_are_killed() {
-    let place = Place::new();
-    let socket = format!("unix://{}", place.path("socket").display());
-    let broker = broker(&place, "", &format!("--frames {} --frames {socket}", memory(&place)));
-    let addresses = [broker.queue("default"), memory(&place) + "?queue=default", socket];
+    let scratch = Scratch::new();
+    let socket = format!("unix://{}", scratch.path("socket").display());
+    let broker = broker(&scratch, "", &format!("--frames {} --frames {socket}", memory(&scratch)));
+    let addresses = [broker.queue("default"), memory(&scratch) + "?queue=default", socket];
     let start = |index: usize| {
-        place.start(&format!("exec nearwire reply '{}' --echo", addresses[index % 3]))
+        scratch.start(&format!("exec nearwire reply '{}' --echo", addresses[index % 3]))
     };
     let mut workers: Vec<_> = (0..4).map(start).collect();
     let (mut client, mut random, mut failed) = (broker.join(2), fastrand::Rng::with_seed(1), 0);
@@ -135,15 +135,15 @@ fn a_hundred_thousand_requests_each_end_once_while_workers_are_killed() {
 
 #[test]
 fn a_full_queue_pushes_back_and_memory_stays_bounded() {
-    let place = Place::new();
-    let broker = broker(&place, "queues.size = '1MiB'\nlimits.backlog = '1MiB'", "");
+    let scratch = Scratch::new();
+    let broker = broker(&scratch, "queues.size = '1MiB'\nlimits.backlog = '1MiB'", "");
     let (start, mut client) = (broker.process.peak_memory(), broker.join(2));
     let mut socket = client.0.get_ref().try_clone().unwrap();
     let request = frame(0, &noise(100_000));
     let sender =
         std::thread::spawn(move || (0..2000).for_each(|_| socket.write_all(&request).unwrap()));
     broker.until_metric("requests_total 11");
-    let _worker = place.start(&format!("exec nearwire reply '{}' --echo", broker.queue("")));
+    let _worker = scratch.start(&format!("exec nearwire reply '{}' --echo", broker.queue("")));
     broker.until_metric("queue_workers{queue=\"default\"} 1");
     broker.process.until_asleep();
     assert!(!sender.is_finished());
@@ -154,11 +154,11 @@ fn a_full_queue_pushes_back_and_memory_stays_bounded() {
 #[test]
 fn sigterm_finishes_accepted_requests_and_refuses_later_ones() {
     for io in BACKENDS {
-        let place = Place::new();
+        let scratch = Scratch::new();
         let mut broker = broker(
-            &place,
+            &scratch,
             "",
-            &format!("--io {io} --frames unix://socket --frames {}", memory(&place)),
+            &format!("--io {io} --frames unix://socket --frames {}", memory(&scratch)),
         );
         let ([mut client, mut worker], mut listener) =
             ([2, 4].map(|role| broker.join(role)), Peer::nats(broker.nats, ""));
@@ -182,9 +182,9 @@ fn sigterm_finishes_accepted_requests_and_refuses_later_ones() {
             assert_eq!(client.frame().1, request);
         }
         assert_eq!(client.error(), "the broker is stopping");
-        assert!(broker.process.end().success() && !place.path("socket").exists());
+        assert!(broker.process.end().success() && !scratch.path("socket").exists());
     }
-    let mut broker = broker(&Place::new(), "limits.stop_timeout = '50ms'", "");
+    let mut broker = broker(&Scratch::new(), "limits.stop_timeout = '50ms'", "");
     let [mut client, mut hung] = [2, 4].map(|role| broker.join(role));
     client.send(frame(0, b""));
     hung.frame();
@@ -194,13 +194,13 @@ fn sigterm_finishes_accepted_requests_and_refuses_later_ones() {
 
 #[test]
 fn connections_over_the_limit_or_the_descriptors_are_told() {
-    let place = Place::new();
-    let broker = broker(&place, "limits.connections = 1", "");
+    let scratch = Scratch::new();
+    let broker = broker(&scratch, "limits.connections = 1", "");
     let _first = Peer::nats(broker.nats, "");
     assert_eq!(Peer::to(broker.frames).error(), "maximum connections exceeded");
     assert!(Peer::to(broker.nats).rest().ends_with(b"-ERR 'maximum connections exceeded'\r\n"));
 
-    let mut small = place.start("ulimit -n 40; exec nearwire broker --frames tcp://127.0.0.1:0");
+    let mut small = scratch.start("ulimit -n 40; exec nearwire broker --frames tcp://127.0.0.1:0");
     let port = small.port("tcp://127.0.0.1:", 0);
     let mut crowd: Vec<_> = (0..60).map(|_| Peer::to(port)).collect();
     assert_eq!(crowd[59].error(), "maximum connections exceeded");
@@ -210,8 +210,8 @@ fn connections_over_the_limit_or_the_descriptors_are_told() {
 
 #[test]
 fn the_manuals_settings_work_and_a_mistake_is_named_with_its_line() {
-    let place = Place::new();
-    place.certify("broker");
+    let scratch = Scratch::new();
+    scratch.certify("broker");
     let example = include_str!("../../../../docs/broker.md")
         .split("```toml\n")
         .nth(1)
@@ -219,7 +219,7 @@ fn the_manuals_settings_work_and_a_mistake_is_named_with_its_line() {
         .split("```")
         .next()
         .unwrap();
-    broker(&place, &format!("\u{feff}{}", example.replace('\n', "\r\n")), "")
+    broker(&scratch, &format!("\u{feff}{}", example.replace('\n', "\r\n")), "")
         .process
         .until_asleep();
     for (settings, error) in [
@@ -229,8 +229,8 @@ fn the_manuals_settings_work_and_a_mistake_is_named_with_its_line() {
         ("[queues]\nattempts = 0", ":2: this must be from 1 to 1,000"),
         ("[limits]\nbacklogs = 1", ":2: unknown field `backlogs`"),
     ] {
-        place.write("bad.toml", settings);
-        place.refuses("nearwire broker --config bad.toml", 1, &format!("bad.toml{error}"));
+        scratch.write("bad.toml", settings);
+        scratch.refuses("nearwire broker --config bad.toml", 1, &format!("bad.toml{error}"));
     }
-    place.refuses("nearwire broker --frames pipe", 2, "write tcp://HOST:PORT");
+    scratch.refuses("nearwire broker --frames pipe", 2, "write tcp://HOST:PORT");
 }

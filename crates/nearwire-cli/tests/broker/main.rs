@@ -25,10 +25,10 @@ struct Broker {
     metrics: u16,
 }
 
-fn broker(place: &Place, settings: &str, flags: &str) -> Broker {
-    place.write("broker.toml", settings);
+fn broker(scratch: &Scratch, settings: &str, flags: &str) -> Broker {
+    scratch.write("broker.toml", settings);
     let frames = if flags.contains("tcp://") { "" } else { "--frames tcp://127.0.0.1:0" };
-    let mut process = place.start(&format!(
+    let mut process = scratch.start(&format!(
         "exec nearwire broker --config broker.toml {frames} --nats 127.0.0.1:0 --metrics 127.0.0.1:0 {flags}"
     ));
     let [frames, nats, metrics] =
@@ -37,15 +37,15 @@ fn broker(place: &Place, settings: &str, flags: &str) -> Broker {
 }
 
 /// Gives its port too.
-fn nats_server(place: &Place, flags: &str) -> (Running, u16) {
-    let mut process = place.start(&format!("exec nats-server -a 127.0.0.1 -p -1 {flags}"));
+fn nats_server(scratch: &Scratch, flags: &str) -> (Running, u16) {
+    let mut process = scratch.start(&format!("exec nats-server -a 127.0.0.1 -p -1 {flags}"));
     let port = process.port("client connections on 127.0.0.1:", 0);
     (process, port)
 }
 
 /// A name on shared memory that no other test has.
-fn memory(place: &Place) -> String {
-    format!("shm://test{}", place.0.path().file_name().unwrap().display())
+fn memory(scratch: &Scratch) -> String {
+    format!("shm://test{}", scratch.0.path().file_name().unwrap().display())
 }
 
 impl Broker {
@@ -89,7 +89,7 @@ struct Peer(BufReader<TcpStream>);
 impl Peer {
     fn to(port: u16) -> Self {
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(BufReader::new(socket))
     }

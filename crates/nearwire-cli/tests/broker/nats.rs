@@ -17,8 +17,8 @@ fn answers(port: u16, script: &str, step: usize) -> String {
 
 #[test]
 fn scripts_get_the_same_answers_as_from_nats_server_however_they_are_split() {
-    let place = Place::new();
-    let (ours, (_theirs, port)) = (broker(&place, "", ""), nats_server(&place, ""));
+    let scratch = Scratch::new();
+    let (ours, (_theirs, port)) = (broker(&scratch, "", ""), nats_server(&scratch, ""));
     let quiet =
         "CONNECT {\"verbose\":false,\"pedantic\":false,\"headers\":true,\"no_responders\":true}|";
     let most = "x".repeat(1 << 20);
@@ -74,12 +74,12 @@ fn scripts_get_the_same_answers_as_from_nats_server_however_they_are_split() {
 
 #[test]
 fn slow_handshakes_wrong_credentials_and_silence_get_nats_servers_errors() {
-    let place = Place::new();
+    let scratch = Scratch::new();
     let limits = "limits.handshake_timeout = 2\nlimits.ping_interval = '200ms'";
-    place.write("nats.conf", "authorization { token: right, timeout: 2 }\nping_interval: 1");
+    scratch.write("nats.conf", "authorization { token: right, timeout: 2 }\nping_interval: 1");
     let (ours, (_theirs, port)) = (
-        broker(&place, &format!("auth.token = 'right'\n{limits}"), ""),
-        nats_server(&place, "-c nats.conf"),
+        broker(&scratch, &format!("auth.token = 'right'\n{limits}"), ""),
+        nats_server(&scratch, "-c nats.conf"),
     );
     let connect = |token| format!("CONNECT {{\"auth_token\":\"{token}\",\"verbose\":false}}\r\n");
     let cases = [
@@ -114,21 +114,21 @@ fn the_official_clients_work_with_tls_credentials_and_a_restart() {
         for (auth, credentials) in
             [("token = 'right'", "right"), ("user = 'me'\npassword = 'right'", "me:right")]
         {
-            let place = Place::new();
-            place.certify("localhost");
+            let scratch = Scratch::new();
+            scratch.certify("localhost");
             let tls = "[tls]\ncert = 'localhost.pem'\nkey = 'localhost.key'\n[limits]\nhandshake_timeout = 30";
-            let first = broker(&place, &format!("{tls}\n[auth]\n{auth}"), "");
-            let _worker = place.start(&format!("exec nearwire reply 'tcp://{credentials}@127.0.0.1:{}?ca=ca.pem&queue=up' -- tr a-z A-Z", first.frames));
+            let first = broker(&scratch, &format!("{tls}\n[auth]\n{auth}"), "");
+            let _worker = scratch.start(&format!("exec nearwire reply 'tcp://{credentials}@127.0.0.1:{}?ca=ca.pem&queue=up' -- tr a-z A-Z", first.frames));
             let (port, mut check) = (
                 first.nats,
-                place.start(&format!("exec {client} {credentials}@127.0.0.1:{}", first.nats)),
+                scratch.start(&format!("exec {client} {credentials}@127.0.0.1:{}", first.nats)),
             );
             until("the checks", || {
                 (check.output() == "restart\n" || !check.is_running()).then_some(())
             });
             drop(first);
             until("the port", || std::net::TcpListener::bind(("127.0.0.1", port)).ok().map(drop));
-            let _second = place.start(&format!(
+            let _second = scratch.start(&format!(
                 "exec nearwire broker --config broker.toml --nats 127.0.0.1:{port}"
             ));
             assert!(check.end().success() && check.output() == "restart\npassed\n", "{client}");
@@ -139,7 +139,7 @@ fn the_official_clients_work_with_tls_credentials_and_a_restart() {
 #[test]
 fn a_stopped_subscriber_is_cut_off_with_a_reason_and_the_other_misses_nothing() {
     for io in BACKENDS {
-        let broker = broker(&Place::new(), "limits.backlog = '2MiB'", &format!("--io {io}"));
+        let broker = broker(&Scratch::new(), "limits.backlog = '2MiB'", &format!("--io {io}"));
         let [mut stopped, mut live, mut publisher] =
             ["SUB a 1\r\n", "SUB a 1\r\n", ""].map(|lines| Peer::nats(broker.nats, lines));
         // Each batch must arrive before the next is sent, so a pause would be a hang.
@@ -159,7 +159,7 @@ fn a_stopped_subscriber_is_cut_off_with_a_reason_and_the_other_misses_nothing() 
 
 #[test]
 fn a_burst_that_fits_the_backlog_waits_for_a_paused_subscriber() {
-    let broker = broker(&Place::new(), "", "");
+    let broker = broker(&Scratch::new(), "", "");
     let mut paused = Peer::nats(broker.nats, "SUB a 1\r\n");
     Peer::nats(
         broker.nats,
@@ -170,7 +170,7 @@ fn a_burst_that_fits_the_backlog_waits_for_a_paused_subscriber() {
 
 #[test]
 fn a_request_to_work_enters_the_queue_and_its_errors_have_the_service_headers() {
-    let broker = broker(&Place::new(), "", "");
+    let broker = broker(&Scratch::new(), "", "");
     let (mut worker, mut caller) =
         (broker.join(4), Peer::nats(broker.nats, "SUB in 1\r\nPUB work.default 1\r\n0\r\n"));
     for (reply, wanted) in [

@@ -17,14 +17,14 @@ macro_rules! on_both_servers {
 
             #[test]
             fn on_the_broker() {
-                let broker = broker(&Place::new(), "", "");
+                let broker = broker(&Scratch::new(), "", "");
                 check(&broker.process, broker.nats);
             }
 
             #[test]
             fn on_nats_server() {
-                let place = Place::new();
-                let (server, port) = nats_server(&place, "");
+                let scratch = Scratch::new();
+                let (server, port) = nats_server(&scratch, "");
                 check(&server, port);
             }
         }
@@ -42,14 +42,15 @@ fn publish(port: u16, options: &str, words: &[&str]) -> Publisher {
     publisher
 }
 
-/// Waits until these subscribers have taken in all that the server has, as a roll call follows it.
+/// Waits until the subscribers have received all that the server has for them. They answer a new
+/// publisher that counts them only after those messages.
 fn until_taken_in(port: u16, subscribers: usize) {
-    publish(port, "", &[]).wait_for_subscribers_timeout(subscribers, PATIENCE).unwrap();
+    publish(port, "", &[]).wait_for_subscribers_timeout(subscribers, TIMEOUT).unwrap();
 }
 
 /// What the next `count` receives give.
-fn story(subscriber: &mut Subscriber, count: usize) -> Vec<String> {
-    let next = |_| match subscriber.recv_timeout(PATIENCE) {
+fn outcomes(subscriber: &mut Subscriber, count: usize) -> Vec<String> {
+    let next = |_| match subscriber.recv_timeout(TIMEOUT) {
         Ok(message) if message.missed() == 0 => String::from_utf8_lossy(&message).into(),
         Ok(message) => format!("{} after {}", message.escape_ascii(), message.missed()),
         Err(error) => match error.missed() {
@@ -75,10 +76,10 @@ on_both_servers! {
         let mut subscriber = Subscriber::open(topic(port, "")).unwrap();
         publish(port, "", &["x"; 65_536 + 7]);
         until_taken_in(port, 1);
-        assert_eq!(story(&mut subscriber, 1), ["Lagged 7"]);
-        let ready = nearwire::WaitSet::new().wait_timeout(&mut [&mut subscriber], PATIENCE);
+        assert_eq!(outcomes(&mut subscriber, 1), ["Lagged 7"]);
+        let ready = nearwire::WaitSet::new().wait_timeout(&mut [&mut subscriber], TIMEOUT);
         assert_eq!(ready.unwrap(), 0);
-        assert_eq!(story(&mut subscriber, 2), ["x after 7", "x"]);
+        assert_eq!(outcomes(&mut subscriber, 2), ["x after 7", "x"]);
         assert_eq!(subscriber.missed(), 7);
     }
 
@@ -88,9 +89,9 @@ on_both_servers! {
         let messages =
             [("p 0 0", "a"), ("p 3 0", "b"), ("p 5 0 depth=9 later=word", "c"), ("p 6 0 depth=0", "d")];
         Peer::nats(port, &messages.map(|(header, word)| stamped(header, word)).concat());
-        assert_eq!(story(&mut plain, 5), ["a", "Lagged 2", "b after 2", "c after 1", "d"]);
-        assert_eq!(story(&mut blocking, 4), ["a", "Lagged 2", "b after 2", "Lagged 1"]);
-        assert_eq!(story(&mut dropping, 4), ["a", "b after 2", "c after 1", "d"]);
+        assert_eq!(outcomes(&mut plain, 5), ["a", "Lagged 2", "b after 2", "c after 1", "d"]);
+        assert_eq!(outcomes(&mut blocking, 4), ["a", "Lagged 2", "b after 2", "Lagged 1"]);
+        assert_eq!(outcomes(&mut dropping, 4), ["a", "b after 2", "c after 1", "d"]);
     }
 
     fn a_publishers_depth_binds_only_its_own_messages_and_only_plain_subscribers(_, port) {
@@ -100,14 +101,14 @@ on_both_servers! {
         publish(port, "depth=1", &["c", "d", "e"]);
         publish(port, "", &["f"]);
         until_taken_in(port, 2);
-        assert_eq!(story(&mut plain, 4), ["a", "b", "e after 2", "f"]);
-        assert_eq!(story(&mut chosen, 6), ["a", "b", "c", "d", "e", "f"]);
+        assert_eq!(outcomes(&mut plain, 4), ["a", "b", "e after 2", "f"]);
+        assert_eq!(outcomes(&mut chosen, 6), ["a", "b", "c", "d", "e", "f"]);
     }
 
     fn a_publishers_overflow_block_makes_a_plain_subscriber_lossless(_, port) {
         let mut subscriber = Subscriber::open(topic(port, "")).unwrap();
         publish(port, "overflow=block&depth=2", &["x"; 2000]);
-        assert_eq!(story(&mut subscriber, 2000), ["x"; 2000]);
+        assert_eq!(outcomes(&mut subscriber, 2000), ["x"; 2000]);
     }
 
     fn an_abort_follows_the_last_message_and_other_programs_see_nothing_of_it(_, port) {
@@ -116,11 +117,11 @@ on_both_servers! {
         let mut other = Peer::nats(port, "SUB news 1\r\n");
         publish(port, "", &["a", "b"]).abort();
         until_taken_in(port, 3);
-        assert_eq!(story(&mut newest, 2), ["b after 1", "PeerLost"]);
+        assert_eq!(outcomes(&mut newest, 2), ["b after 1", "PeerLost"]);
         publish(port, "", &["c"]).close().unwrap();
         publish(port, "", &["d"]);
-        assert_eq!(story(&mut plain, 5), ["a", "b", "PeerLost", "c", "d"]);
-        assert_eq!(story(&mut wild, 5), ["a", "b", "PeerLost", "c", "d"]);
+        assert_eq!(outcomes(&mut plain, 5), ["a", "b", "PeerLost", "c", "d"]);
+        assert_eq!(outcomes(&mut wild, 5), ["a", "b", "PeerLost", "c", "d"]);
         let lines = std::iter::repeat_with(|| other.line()).take_while(|line| line != "d");
         assert_eq!(lines.filter(|line| line.contains("MSG ")).count(), 4);
     }
@@ -130,7 +131,7 @@ on_both_servers! {
         let mut service = Server::open(topic(port, "")).unwrap();
         let mut client = Client::open(topic(port, "")).unwrap();
         client.start(b"").unwrap();
-        let request = service.recv_timeout(PATIENCE).unwrap();
+        let request = service.recv_timeout(TIMEOUT).unwrap();
         server.signal(Signal::STOP);
         server.until_asleep();
         publisher.send(b"unconfirmed").unwrap();
@@ -155,7 +156,7 @@ on_both_servers! {
 }
 
 /// Passes one connection on to `port`. For `slow_for`, it takes the client's bytes at a trickle.
-fn slow_way_to(port: u16, slow_for: Duration) -> u16 {
+fn slow_proxy_to(port: u16, slow_for: Duration) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     rustix::net::sockopt::set_socket_recv_buffer_size(&listener, 4096).unwrap();
     let own_port = listener.local_addr().unwrap().port();
@@ -179,24 +180,24 @@ fn slow_way_to(port: u16, slow_for: Duration) -> u16 {
 
 #[test]
 fn a_close_waits_for_as_long_as_a_slow_server_makes_progress() {
-    let broker = broker(&Place::new(), "", "");
+    let broker = broker(&Scratch::new(), "", "");
     let mut subscriber = Subscriber::open(topic(broker.nats, "")).unwrap();
     // Longer than a close waits without progress, and than a server may be silent.
-    let port = slow_way_to(broker.nats, Duration::from_secs(11));
+    let port = slow_proxy_to(broker.nats, Duration::from_secs(11));
     let mut publisher = Publisher::open(topic(port, "")).unwrap();
     publisher.send(&noise(900_000)).unwrap();
     publisher.close().unwrap();
-    assert!(*subscriber.recv_timeout(PATIENCE).unwrap() == noise(900_000));
+    assert!(*subscriber.recv_timeout(TIMEOUT).unwrap() == noise(900_000));
 }
 
 #[test]
 fn a_workers_close_delivers_the_reply_that_was_left_unsent_or_fails() {
     for resumes in [true, false] {
-        let broker = broker(&Place::new(), "", "");
+        let broker = broker(&Scratch::new(), "", "");
         let mut worker = Server::open(broker.queue("q")).unwrap();
         let mut client = Client::open(broker.queue("q")).unwrap();
         let (call, reply) = (client.start(b"").unwrap(), vec![7; 30 << 20]);
-        let request = worker.recv_timeout(PATIENCE).unwrap();
+        let request = worker.recv_timeout(TIMEOUT).unwrap();
         broker.process.signal(Signal::STOP);
         broker.process.until_asleep();
         nearwire::embed::without_waiting(|| request.reply(&reply)).unwrap();
@@ -204,7 +205,7 @@ fn a_workers_close_delivers_the_reply_that_was_left_unsent_or_fails() {
         if resumes {
             broker.process.signal(Signal::CONT);
             worker.close().unwrap();
-            assert!(*client.wait_timeout(call, PATIENCE).unwrap() == reply);
+            assert!(*client.wait_timeout(call, TIMEOUT).unwrap() == reply);
         } else {
             assert_eq!(worker.close().unwrap_err().kind(), ErrorKind::TimedOut);
         }
@@ -213,17 +214,17 @@ fn a_workers_close_delivers_the_reply_that_was_left_unsent_or_fails() {
 
 #[test]
 fn a_worker_that_is_told_to_stop_finishes_its_job_and_leaves_the_next_to_another() {
-    let place = Place::new();
-    let broker = broker(&place, "", "");
+    let scratch = Scratch::new();
+    let broker = broker(&scratch, "", "");
     let job = "sh -c 'touch begun; until [ -e go ]; do sleep 0.01; done; echo first'";
-    let mut first = place.start(&format!("exec nearwire reply '{}' -- {job}", broker.queue("q")));
+    let mut first = scratch.start(&format!("exec nearwire reply '{}' -- {job}", broker.queue("q")));
     let mut client = Client::open(broker.queue("q")).unwrap();
     let calls = [b"one", b"two"].map(|request| client.start(request).unwrap());
-    until("the job", || place.path("begun").exists().then_some(()));
+    until("the job", || scratch.path("begun").exists().then_some(()));
     first.signal(Signal::TERM);
-    place.write("go", "");
+    scratch.write("go", "");
     assert!(first.end().success());
-    let _second = place.start(&format!("exec nearwire reply '{}' --echo", broker.queue("q")));
-    let replies = calls.map(|call| client.wait_timeout(call, PATIENCE).unwrap().to_vec());
+    let _second = scratch.start(&format!("exec nearwire reply '{}' --echo", broker.queue("q")));
+    let replies = calls.map(|call| client.wait_timeout(call, TIMEOUT).unwrap().to_vec());
     assert_eq!(replies, [&b"first\n"[..], b"two"]);
 }

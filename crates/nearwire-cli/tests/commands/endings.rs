@@ -100,12 +100,12 @@ fn assert_ended_by(output: &Output, signal: Signal) {
 }
 
 /// How many messages come, and the error after them.
-fn story(rx: &mut Receiver) -> (usize, ErrorKind) {
-    let outcomes = std::iter::repeat_with(|| rx.recv_timeout(PATIENCE).err());
+fn outcomes(rx: &mut Receiver) -> (usize, ErrorKind) {
+    let outcomes = std::iter::repeat_with(|| rx.recv_timeout(TIMEOUT).err());
     outcomes.enumerate().find_map(|(count, error)| Some((count, error?.kind()))).unwrap()
 }
 
-fn patient(address: &str) -> Sender {
+fn sender_with_long_timeout(address: &str) -> Sender {
     Sender::open(format!("{address}?connect_timeout=60s")).unwrap()
 }
 
@@ -125,9 +125,9 @@ fn send_that_is_stopped_while_it_waits_for_input_looks_failed() {
         let mut rx = Receiver::open(machine.address(scheme)).unwrap();
         let mut send = machine.nearwire(&format!("send '{}'", rx.address()));
         send.feed(b"whole\npart");
-        assert_eq!(&*rx.recv_timeout(PATIENCE).unwrap(), b"whole");
+        assert_eq!(&*rx.recv_timeout(TIMEOUT).unwrap(), b"whole");
         send.signal(signal);
-        assert_eq!(story(&mut rx), (0, ErrorKind::PeerLost), "{scheme}");
+        assert_eq!(outcomes(&mut rx), (0, ErrorKind::PeerLost), "{scheme}");
         let output = send.finish();
         assert_ended_by(&output, signal);
         assert_eq!(output.stderr, b"");
@@ -140,7 +140,7 @@ fn send_that_is_stopped_on_a_full_channel_looks_failed() {
         let machine = Machine::new();
         let mut rx = Receiver::open(machine.address(scheme)).unwrap();
         let send = machine.nearwire(&format!("send '{}' < <(yes $(seq 300))", rx.address()));
-        rx.recv_timeout(PATIENCE).unwrap();
+        rx.recv_timeout(TIMEOUT).unwrap();
         // A blocked send wakes now and then, but reads no more input.
         until("it to block", || {
             let read = || proc_file(send.pid(), "io").lines().next().map(str::to_owned);
@@ -149,7 +149,7 @@ fn send_that_is_stopped_on_a_full_channel_looks_failed() {
             (read() == before).then_some(())
         });
         send.signal(Signal::TERM);
-        assert_eq!(story(&mut rx).1, ErrorKind::PeerLost, "{scheme}");
+        assert_eq!(outcomes(&mut rx).1, ErrorKind::PeerLost, "{scheme}");
         assert_ended_by(&send.finish(), Signal::TERM);
     }
 }
@@ -160,9 +160,9 @@ fn a_signal_for_a_whole_pipeline_does_not_pass_for_the_end_of_the_input() {
     let mut rx = Receiver::open(machine.address("unix")).unwrap();
     let mut pipeline = machine.shell(&format!("cat | \"$0\" send '{}'", rx.address()));
     pipeline.feed(b"one\n");
-    rx.recv_timeout(PATIENCE).unwrap();
+    rx.recv_timeout(TIMEOUT).unwrap();
     kill_process_group(pipeline.pid(), Signal::TERM).unwrap();
-    assert_eq!(story(&mut rx), (0, ErrorKind::PeerLost));
+    assert_eq!(outcomes(&mut rx), (0, ErrorKind::PeerLost));
 }
 
 #[test]
@@ -171,11 +171,11 @@ fn nohup_keeps_send_going() {
     let mut rx = Receiver::open(machine.address("unix")).unwrap();
     let mut send = machine.shell(&format!("exec nohup \"$0\" send '{}'", rx.address()));
     send.feed(b"one\n");
-    rx.recv_timeout(PATIENCE).unwrap();
+    rx.recv_timeout(TIMEOUT).unwrap();
     send.signal(Signal::HUP);
     send.feed(b"two\n");
     drop(send.0.stdin.take());
-    assert_eq!(story(&mut rx), (1, ErrorKind::Closed));
+    assert_eq!(outcomes(&mut rx), (1, ErrorKind::Closed));
     printed(send.finish());
 }
 
@@ -186,7 +186,7 @@ fn send_that_fails_looks_failed() {
             let machine = Machine::new();
             let mut rx = Receiver::open(machine.address(scheme)).unwrap();
             let send = machine.nearwire(&format!("send '{}?max_message=4' {source}", rx.address()));
-            assert_eq!(story(&mut rx), (count, ErrorKind::PeerLost), "{scheme} {source}");
+            assert_eq!(outcomes(&mut rx), (count, ErrorKind::PeerLost), "{scheme} {source}");
             assert_fails(&send.finish(), 1, "over the limit of 4 B");
         }
     }
@@ -200,13 +200,13 @@ fn pub_that_fails_or_is_stopped_looks_failed() {
     for is_stopped in [false, true] {
         let mut publisher = machine.nearwire(&format!("pub '{topic}?max_message=4'"));
         publisher.feed(b"one\n");
-        assert_eq!(&*subscriber.recv_timeout(PATIENCE).unwrap(), b"one");
+        assert_eq!(&*subscriber.recv_timeout(TIMEOUT).unwrap(), b"one");
         if is_stopped {
             publisher.signal(Signal::INT)
         } else {
             publisher.feed(b"too long\n")
         }
-        assert_eq!(subscriber.recv_timeout(PATIENCE).unwrap_err().kind(), ErrorKind::PeerLost);
+        assert_eq!(subscriber.recv_timeout(TIMEOUT).unwrap_err().kind(), ErrorKind::PeerLost);
         assert_eq!(publisher.finish().status.code(), (!is_stopped).then_some(1));
     }
 }
@@ -236,7 +236,7 @@ fn recv_waits_for_the_senders_that_it_expects_and_fails_if_one_did() {
         let address = machine.address(scheme);
         let mut recv = machine.nearwire(&format!("recv '{address}?senders=3'"));
         for (word, is_clean) in [("one", true), ("two", false), ("three", true)] {
-            let mut tx = patient(&address);
+            let mut tx = sender_with_long_timeout(&address);
             tx.send(word.as_bytes()).unwrap();
             if is_clean {
                 tx.close().unwrap()
@@ -248,7 +248,7 @@ fn recv_waits_for_the_senders_that_it_expects_and_fails_if_one_did() {
         assert_fails(&recv.finish(), 1, "not every message arrived");
 
         let recv = machine.nearwire(&format!("recv '{address}?senders=1' --count 2"));
-        patient(&address).send(b"only").unwrap();
+        sender_with_long_timeout(&address).send(b"only").unwrap();
         assert_fails(&recv.finish(), 1, "after 1 of 2 messages");
     }
 }
@@ -259,9 +259,9 @@ fn a_reader_that_starts_late_holds_up_no_sender() {
     let address = machine.address("shm");
     let recv = machine.nearwire(&format!("recv '{address}?senders=1'"));
     // More than a pipe of one page holds, and less than one of the usual size.
-    let mut tx = patient(&address);
+    let mut tx = sender_with_long_timeout(&address);
     tx.send_batch(&[[b'x'; 9]; 3000]).unwrap();
-    tx.drain_timeout(PATIENCE).unwrap();
+    tx.drain_timeout(TIMEOUT).unwrap();
     recv.until_printed(30_000);
     tx.close().unwrap();
     assert_eq!(printed(recv.finish()).len(), 30_000);
@@ -273,7 +273,7 @@ fn recv_fails_if_its_count_leaves_behind_what_a_closed_sender_sent() {
         let machine = Machine::new();
         let address = machine.address(scheme);
         let mut recv = machine.nearwire(&format!("recv {address} --count 2"));
-        let mut tx = patient(&address);
+        let mut tx = sender_with_long_timeout(&address);
         tx.send(b"first").unwrap();
         assert_eq!(read_line(&mut recv.0), "first\n");
         recv.signal(Signal::STOP);
@@ -339,7 +339,7 @@ fn recv_fails_if_its_reader_leaves_messages_in_the_pipe() {
         let machine = Machine::new();
         let address = machine.address("shm");
         let mut recv = machine.nearwire(&format!("recv {address} {flags}"));
-        patient(&address).send_batch(&["one", "two"]).unwrap();
+        sender_with_long_timeout(&address).send_batch(&["one", "two"]).unwrap();
         recv.until_printed(8);
         drop(recv.0.stdout.take());
         assert_fails(&recv.finish(), 1, "went before it had read all");
@@ -369,7 +369,7 @@ fn recv_does_not_wait_for_ever_for_a_reader_that_waits_for_it() {
     let machine = Machine::new();
     let address = machine.address("shm");
     let mut recv = machine.nearwire(&format!("recv {address}"));
-    patient(&address).send(b"one").unwrap();
+    sender_with_long_timeout(&address).send(b"one").unwrap();
     until("its end", || recv.0.try_wait().unwrap());
     assert_eq!(printed(recv.finish()), b"one\n");
 }
@@ -391,7 +391,7 @@ fn recv_that_is_stopped_prints_what_it_took_and_closes() {
         let machine = Machine::new();
         let address = machine.address("unix");
         let recv = machine.nearwire(&format!("recv {address}"));
-        let mut tx = patient(&address);
+        let mut tx = sender_with_long_timeout(&address);
         // More than the pipe holds, so the signal finds it in a write.
         tx.send(&vec![b'x'; 2 << 20]).unwrap();
         recv.until_printed(1);
@@ -422,8 +422,8 @@ fn recv_gets_past_a_damaged_record_and_ends_at_a_truncated_file() {
     let path = machine.0.path().join("queue");
     printed(machine.run(&["send", "file://queue?capacity=64KiB", "one", "two", "three"], b""));
     let mut bytes = std::fs::read(&path).unwrap();
-    let place = bytes.windows(3).position(|word| word == b"two").unwrap();
-    bytes[place] = b'#';
+    let offset = bytes.windows(3).position(|word| word == b"two").unwrap();
+    bytes[offset] = b'#';
     std::fs::write(&path, bytes).unwrap();
     let output = machine.run(&["recv", "file://queue", "--count", "2"], b"");
     assert_fails(&output, 1, "not every message arrived");
@@ -433,7 +433,7 @@ fn recv_gets_past_a_damaged_record_and_ends_at_a_truncated_file() {
     let mut recv = machine.nearwire("recv file://queue --follow");
     assert_eq!(read_line(&mut recv.0), "four\n");
     let sender = Sender::open(format!("file://{}", path.display()));
-    sender.unwrap().drain_timeout(PATIENCE).unwrap();
+    sender.unwrap().drain_timeout(TIMEOUT).unwrap();
     recv.until_asleep();
     std::fs::File::create(&path).unwrap();
     let output = recv.finish();
@@ -449,7 +449,7 @@ fn recv_follow_waits_out_its_descriptor_limit_quietly() {
         let line = format!("ulimit -n 24; exec \"$0\" recv {address} --follow 2>errors");
         let mut recv = machine.shell(&line);
         let open = |_| {
-            let mut tx = patient(&address);
+            let mut tx = sender_with_long_timeout(&address);
             tx.send(b"hello").unwrap();
             tx
         };
@@ -474,7 +474,7 @@ fn sub_reports_a_gap_once_and_goes_on() {
     let topic = machine.address("shm");
     let sub = machine.nearwire(&format!("sub {topic} --count 1024"));
     let mut publisher = nearwire::Publisher::open(&topic).unwrap();
-    publisher.wait_for_subscribers_timeout(1, PATIENCE).unwrap();
+    publisher.wait_for_subscribers_timeout(1, TIMEOUT).unwrap();
     sub.signal(Signal::STOP);
     until("it to stop", || proc_file(sub.pid(), "stat").contains(") T ").then_some(()));
     (0..5000).for_each(|number| publisher.send(format!("{number}").as_bytes()).unwrap());

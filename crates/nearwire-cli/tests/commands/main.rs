@@ -13,7 +13,7 @@ use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Output, Stdio};
 
-use rig::{PATIENCE, PROGRAM, until};
+use rig::{PROGRAM, TIMEOUT, until};
 use tempfile::TempDir;
 
 const DEMO: &str = "shm://demo?connect_timeout=60s";

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_nearwire");
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const BACKENDS: [&str; 2] = ["uring", "epoll"];
 
 #[track_caller]
@@ -17,7 +17,7 @@ pub fn until<T>(what: &str, mut reached: impl FnMut() -> Option<T>) -> T {
     loop {
         match reached() {
             Some(value) => return value,
-            None => assert!(start.elapsed() < PATIENCE, "waited in vain for {what}"),
+            None => assert!(start.elapsed() < TIMEOUT, "waited in vain for {what}"),
         }
         std::thread::sleep(Duration::from_millis(3));
     }
@@ -35,9 +35,9 @@ pub fn go_program(name: &str) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| panic!("{name} is missing; run scripts/install"))
 }
 
-pub struct Place(pub tempfile::TempDir);
+pub struct Scratch(pub tempfile::TempDir);
 
-impl Place {
+impl Scratch {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }

@@ -5,20 +5,20 @@ use super::*;
 const TLS: &str = "--cert localhost.pem --key localhost.key";
 
 /// A place whose site is what `cargo doc` makes of one of the crates.
-fn documentation() -> Place {
-    let (place, target) = (Place::new(), concat!(env!("CARGO_TARGET_TMPDIR"), "/site"));
+fn documentation() -> Scratch {
+    let (scratch, target) = (Scratch::new(), concat!(env!("CARGO_TARGET_TMPDIR"), "/site"));
     let (cargo, here) = (env!("CARGO"), env!("CARGO_MANIFEST_DIR"));
-    place.run(&format!(
+    scratch.run(&format!(
         "(cd '{here}' && '{cargo}' doc --offline --no-deps -p nearwire-wire --target-dir '{target}') && cp -r '{target}/doc' site"
     ));
-    place.certify("localhost");
-    place
+    scratch.certify("localhost");
+    scratch
 }
 
 /// The page at `url` once its scripts have run.
-fn browse(place: &Place, url: &str) -> String {
+fn browse(scratch: &Scratch, url: &str) -> String {
     let sandbox = if rustix::process::geteuid().is_root() { "--no-sandbox" } else { "" };
-    place.run(&format!(
+    scratch.run(&format!(
         "HOME=$PWD timeout 120 \"${{CHROMIUM:-chromium}}\" {sandbox} --headless --disable-gpu --no-first-run \
         --disable-background-networking --disable-component-update --disable-sync --disable-dev-shm-usage \
         --no-proxy-server --ignore-certificate-errors --user-data-dir=\"$(mktemp -d -p .)\" \
@@ -28,18 +28,18 @@ fn browse(place: &Place, url: &str) -> String {
 
 #[test]
 fn curl_and_chromium_load_a_real_site() {
-    let place = documentation();
+    let scratch = documentation();
     for (flags, scheme, curl, version) in [
         ("--io epoll", "http", "", "HTTP/1.1"),
         (TLS, "https", "--http1.1 --tls-max 1.2", "HTTP/1.1"),
         (TLS, "https", "--http2 --parallel", "HTTP/2.0"),
     ] {
-        let server = serve(&place, flags);
+        let server = serve(&scratch, flags);
         let base = format!("{scheme}://127.0.0.1:{}", server.port);
-        let files = place.run("cd site; find . -type f -not -name '.*' -printf '%P\\n'");
+        let files = scratch.run("cd site; find . -type f -not -name '.*' -printf '%P\\n'");
         let each = files.lines().map(|file| format!("url = {base}/{file}\noutput = copy/{file}\n"));
-        place.write("list", each.collect::<String>());
-        place.run(&format!("rm -rf copy; curl -sSf {curl} --cacert ca.pem --create-dirs -K list && diff -r -x '.*' site copy"));
+        scratch.write("list", each.collect::<String>());
+        scratch.run(&format!("rm -rf copy; curl -sSf {curl} --cacert ca.pem --create-dirs -K list && diff -r -x '.*' site copy"));
         let count = files.lines().count();
         until("the log", || {
             (server.process.output().matches(&format!("{version}\" 200 ")).count() == count)
@@ -50,7 +50,7 @@ fn curl_and_chromium_load_a_real_site() {
         }
 
         // The redirect, the index file, and scripts that fill the side bar.
-        let page = browse(&place, &format!("{base}/nearwire_wire/frame"));
+        let page = browse(&scratch, &format!("{base}/nearwire_wire/frame"));
         assert!(
             page.contains("struct.Decoder.html") && page.contains("../units/index.html"),
             "{page}"
@@ -67,7 +67,7 @@ fn curl_and_chromium_load_a_real_site() {
 
 #[test]
 fn names_in_a_listing_stay_text_and_their_links_work() {
-    let (place, directory) = (Place::new(), "<img src=x onerror=document.title=1>");
+    let (scratch, directory) = (Scratch::new(), "<img src=x onerror=document.title=1>");
     let names = [
         "<script>document.title=1<\\script>",
         "\"><b>",
@@ -76,8 +76,8 @@ fn names_in_a_listing_stay_text_and_their_links_work() {
         "javascript:x",
         "é 100%",
     ];
-    names.iter().for_each(|name| _ = place.write(format!("site/{directory}/{name}"), name));
-    place.write(format!("site/{directory}/.hidden"), "");
+    names.iter().for_each(|name| _ = scratch.write(format!("site/{directory}/{name}"), name));
+    scratch.write(format!("site/{directory}/.hidden"), "");
     let check = format!(
         "<meta charset=utf-8><iframe src='/{}/'></iframe><script>onload = async () => {{
             const page = frames[0].document, links = [...page.links].slice(1);
@@ -87,38 +87,38 @@ fn names_in_a_listing_stay_text_and_their_links_work() {
         }}</script>",
         directory.replace(' ', "%20")
     );
-    place.write("site/check.html", check);
-    let server = serve(&place, "--listing");
-    let page = browse(&place, &format!("http://127.0.0.1:{}/check.html", server.port));
+    scratch.write("site/check.html", check);
+    let server = serve(&scratch, "--listing");
+    let page = browse(&scratch, &format!("http://127.0.0.1:{}/check.html", server.port));
     let wanted = format!("{} 0 {}", ["true"; 6].join(","), format!("Index of /{directory}/").len());
     assert!(page.contains(&wanted), "{page}");
 }
 
 #[test]
 fn h2spec_passes() {
-    let place = site();
-    place.certify("localhost");
+    let scratch = site();
+    scratch.certify("localhost");
     for io in BACKENDS {
-        let server = serve(&place, &format!("{TLS} --quiet --io {io}"));
+        let server = serve(&scratch, &format!("{TLS} --quiet --io {io}"));
         let line = format!(
             "{} --tls --insecure --timeout 10 -P /digits.txt -p {}",
             go_program("h2spec").display(),
             server.port
         );
-        let printed = place.run(&line);
+        let printed = scratch.run(&line);
         assert!(printed.contains("145 tests, 145 passed, 0 skipped, 0 failed"), "{printed}");
     }
 }
 
 #[test]
 fn many_streams_of_large_files_all_arrive() {
-    let place = site();
-    place.write("site/large", noise(300_000));
-    place.certify("localhost");
-    let server = serve(&place, &format!("{TLS} --quiet"));
+    let scratch = site();
+    scratch.write("site/large", noise(300_000));
+    scratch.certify("localhost");
+    let server = serve(&scratch, &format!("{TLS} --quiet"));
     // Small windows make every stream wait for flow control.
     for windows in ["", "-w 14 -W 16"] {
-        let printed = place.run(&format!(
+        let printed = scratch.run(&format!(
             "h2load -n 600 -c 3 -m 100 {windows} https://127.0.0.1:{}/large",
             server.port
         ));

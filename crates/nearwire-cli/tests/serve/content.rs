@@ -6,18 +6,18 @@ use super::*;
 
 #[test]
 fn nothing_outside_the_root_or_hidden_is_served_and_links_inside_work() {
-    let place = site();
+    let scratch = site();
     for name in
         ["secret", "site-two/secret", "site/.env", "site/.git/config", "site/.well-known/.x"]
     {
-        place.write(name, "secret");
+        scratch.write(name, "secret");
     }
-    place.write("site/.well-known/proof", "home");
-    place.write("site/deep/er/file", "home");
-    place.run("mkfifo site/fifo");
+    scratch.write("site/.well-known/proof", "home");
+    scratch.write("site/deep/er/file", "home");
+    scratch.run("mkfifo site/fifo");
     for (link, to) in [
         ("out", "../secret".into()),
-        ("absolute-out", place.path("secret")),
+        ("absolute-out", scratch.path("secret")),
         ("up", "..".into()),
         ("sibling", "../site-two".into()),
         ("proc", "/proc/self/cwd/secret".into()),
@@ -25,15 +25,15 @@ fn nothing_outside_the_root_or_hidden_is_served_and_links_inside_work() {
         ("deep/index.html", "../../secret".into()),
         ("index.html.gz", "../secret".into()),
         ("in", "deep/er/file".into()),
-        ("absolute-in", place.path("site/index.html")),
+        ("absolute-in", scratch.path("site/index.html")),
         ("round", "../site/deep".into()),
     ] {
-        symlink(to, place.path("site").join(link)).unwrap();
+        symlink(to, scratch.path("site").join(link)).unwrap();
     }
     let without_openat2 =
         "exec strace -D -f -o /dev/null -e trace=openat2 -e inject=openat2:error=ENOSYS";
     for prefix in ["exec", without_openat2] {
-        let server = serve_after(&place, prefix, "--listing");
+        let server = serve_after(&scratch, prefix, "--listing");
         for (status, targets) in [
             (400, "/../secret /%2e%2e/secret /deep/..%2f..%2fsecret /index.html%00 ../secret"),
             (404, "/out /absolute-out /up/secret /up/ /up /sibling/secret /proc /loop /fifo"),
@@ -60,15 +60,15 @@ fn nothing_outside_the_root_or_hidden_is_served_and_links_inside_work() {
 
 #[test]
 fn a_root_that_is_a_link_can_be_switched() {
-    let place = Place::new();
-    ["one", "two"].iter().for_each(|name| _ = place.write(format!("{name}/index.html"), name));
-    place.run("ln -s one site; sleep 0.1");
-    let server = serve(&place, "");
+    let scratch = Scratch::new();
+    ["one", "two"].iter().for_each(|name| _ = scratch.write(format!("{name}/index.html"), name));
+    scratch.run("ln -s one site; sleep 0.1");
+    let server = serve(&scratch, "");
     let mut client = server.connect();
     (0..2).for_each(|_| assert_eq!(client.get("/", "").text(), "one"));
-    place.run("ln -s two next && mv -T next site");
+    scratch.run("ln -s two next && mv -T next site");
     assert_eq!(client.get("/", "").text(), "two");
-    let mut switching = place
+    let mut switching = scratch
         .start("for to in $(yes one two | head -150); do ln -s $to next && mv -T next site; done");
     while switching.is_running() {
         assert!(["one", "two"].contains(&client.get("/", "").text()));
@@ -77,11 +77,11 @@ fn a_root_that_is_a_link_can_be_switched() {
 
 #[test]
 fn a_redirect_stays_on_this_host_and_keeps_its_query() {
-    let place = site();
+    let scratch = site();
     ["a b", "example.com", "\\example.com", "x\r\nSet-Cookie: y"].iter().for_each(|name| {
-        fs::create_dir(place.path("site").join(name)).unwrap();
+        fs::create_dir(scratch.path("site").join(name)).unwrap();
     });
-    let server = serve(&place, "");
+    let server = serve(&scratch, "");
     for (target, location) in [
         ("/a%20b?q=%20&r=\"é\"", "/a%20b/?q=%20&r=%22%C3%A9%22"),
         ("//example.com", "/example.com/"),
@@ -96,8 +96,8 @@ fn a_redirect_stays_on_this_host_and_keeps_its_query() {
 
 #[test]
 fn media_types_follow_the_extension_in_any_case() {
-    let place = site();
-    let server = serve_with(&place, "[types]\n'.Log' = 'text/plain'", "");
+    let scratch = site();
+    let server = serve_with(&scratch, "[types]\n'.Log' = 'text/plain'", "");
     for (name, kind) in [
         ("a.HTML", "text/html; charset=utf-8"),
         ("a.css", "text/css; charset=utf-8"),
@@ -114,17 +114,17 @@ fn media_types_follow_the_extension_in_any_case() {
         ("a.log", "text/plain"),
         ("css", "application/octet-stream"),
     ] {
-        place.write(format!("site/{name}"), "");
+        scratch.write(format!("site/{name}"), "");
         assert_eq!(server.get(&format!("/{name}")).header("content-type"), kind);
     }
 }
 
 #[test]
 fn a_precompressed_file_goes_to_clients_that_take_it_unless_it_is_out_of_date() {
-    let place = site();
-    place.write("site/index.html.br", "brotli");
-    place.run("gzip -k site/index.html site/digits.txt");
-    let server = serve(&place, "");
+    let scratch = site();
+    scratch.write("site/index.html.br", "brotli");
+    scratch.run("gzip -k site/index.html site/digits.txt");
+    let server = serve(&scratch, "");
     let get = |target, accepted: &str| {
         server.connect().get(target, &format!("Accept-Encoding: {accepted}"))
     };
@@ -140,17 +140,17 @@ fn a_precompressed_file_goes_to_clients_that_take_it_unless_it_is_out_of_date() 
         [304, 200]
     );
     let curl = format!("curl -sD- --compressed 127.0.0.1:{}/digits.txt", server.port);
-    assert!(place.run(&curl).contains("gzip") && place.run(&curl).ends_with("6789"));
+    assert!(scratch.run(&curl).contains("gzip") && scratch.run(&curl).ends_with("6789"));
     assert_eq!(get("/index.html.br", "br").header("content-encoding"), "");
 
-    place.run("touch -d '1 minute ago' site/*.gz site/*.br");
+    scratch.run("touch -d '1 minute ago' site/*.gz site/*.br");
     assert_eq!(get("/", "gzip, br").text(), "home");
 }
 
 #[test]
 fn the_fallback_answers_for_pages_and_not_for_missing_assets() {
-    let place = site();
-    let server = serve(&place, "--spa");
+    let scratch = site();
+    let server = serve(&scratch, "--spa");
     assert_eq!(server.get("/users/7").text(), "home");
     assert_eq!(server.connect().get("/users/j.doe", "Accept: text/html,*/*").text(), "home");
     assert_eq!(
@@ -161,9 +161,10 @@ fn the_fallback_answers_for_pages_and_not_for_missing_assets() {
 
 #[test]
 fn odd_times_give_valid_dates() {
-    let place = site();
-    place.run("touch -d 1901-12-31 site/old; touch -d 2200-01-01 site/future; rm site/index.html");
-    let server = serve(&place, "--listing");
+    let scratch = site();
+    scratch
+        .run("touch -d 1901-12-31 site/old; touch -d 2200-01-01 site/future; rm site/index.html");
+    let server = serve(&scratch, "--listing");
     assert_eq!(server.get("/old").header("last-modified"), "Thu, 01 Jan 1970 00:00:00 GMT");
     let future = server.get("/future");
     assert_eq!(future.header("last-modified"), future.header("date"));
@@ -172,8 +173,8 @@ fn odd_times_give_valid_dates() {
 
 #[test]
 fn pipelined_requests_are_answered_in_order_however_they_are_split() {
-    let (place, large) = (site(), noise(300_000));
-    place.write("site/large", &large);
+    let (scratch, large) = (site(), noise(300_000));
+    scratch.write("site/large", &large);
     let script = [
         request("/", "Content-Length: 16") + "GET /no HTTP/1.1",
         "\r\n".to_owned() + &request("/large", ""),
@@ -182,7 +183,7 @@ fn pipelined_requests_are_answered_in_order_however_they_are_split() {
     ]
     .concat();
     for io in BACKENDS {
-        let server = serve(&place, &format!("--io {io} --quiet"));
+        let server = serve(&scratch, &format!("--io {io} --quiet"));
         for size in [1, 2, 7, 64, 1000] {
             let mut client = server.connect();
             for part in script.as_bytes().chunks(size) {
@@ -199,9 +200,9 @@ fn pipelined_requests_are_answered_in_order_however_they_are_split() {
 
 #[test]
 fn bytes_after_the_last_request_do_not_cut_its_response_short() {
-    let place = site();
-    sparse(&place, "large", 50 << 20);
-    let server = serve(&place, "");
+    let scratch = site();
+    sparse(&scratch, "large", 50 << 20);
+    let server = serve(&scratch, "");
     let mut client = server.connect();
     client.send(request("/large", "Connection: close")).head();
     assert_eq!(client.send("\r\n").rest(), 50 << 20);
@@ -209,9 +210,9 @@ fn bytes_after_the_last_request_do_not_cut_its_response_short() {
 
 #[test]
 fn the_log_is_in_the_combined_format_and_keeps_text_as_text() {
-    let place = site();
-    sparse(&place, "large", 1 << 30);
-    let mut server = serve(&place, "");
+    let scratch = site();
+    sparse(&scratch, "large", 1 << 30);
+    let mut server = serve(&scratch, "");
     server
         .connect()
         .get("/?a=\"b\"", "Referer: http://localhost/\nUser-Agent: é \\ \"quoted\"\tend");
@@ -240,9 +241,9 @@ fn the_log_is_in_the_combined_format_and_keeps_text_as_text() {
 
 #[test]
 fn a_log_that_nobody_reads_holds_nothing_up() {
-    let place = site();
-    place.run("mkfifo log");
-    let mut server = serve(&place, "1<>log");
+    let scratch = site();
+    scratch.run("mkfifo log");
+    let mut server = serve(&scratch, "1<>log");
     let (mut client, agent) = (server.connect(), format!("User-Agent: {}", "x".repeat(8000)));
     (0..3000).for_each(|_| assert_eq!(client.get("/", &agent).text(), "home"));
     server.process.signal(Signal::TERM);

@@ -7,14 +7,14 @@ use super::*;
 
 #[test]
 fn http_1_0_announces_keep_alive_or_closes() {
-    let place = site();
-    place.write("site/large", noise(200_000));
+    let scratch = site();
+    scratch.write("site/large", noise(200_000));
     for io in BACKENDS {
-        let server = serve(&place, &format!("--io {io}"));
+        let server = serve(&scratch, &format!("--io {io}"));
         for (flag, kept) in [("", false), ("-k", true)] {
             for file in ["digits.txt", "large"] {
-                let printed =
-                    place.run(&format!("ab {flag} -n 300 -c 10 127.0.0.1:{}/{file}", server.port));
+                let printed = scratch
+                    .run(&format!("ab {flag} -n 300 -c 10 127.0.0.1:{}/{file}", server.port));
                 let printed = printed.split_whitespace().collect::<Vec<_>>().join(" ");
                 assert!(
                     printed.contains("Complete requests: 300 Failed requests: 0 "),
@@ -33,10 +33,10 @@ fn http_1_0_announces_keep_alive_or_closes() {
 
 #[test]
 fn a_range_leaves_the_next_response_intact() {
-    let (place, large) = (site(), noise(3 << 20));
-    place.write("site/large", &large);
+    let (scratch, large) = (site(), noise(3 << 20));
+    scratch.write("site/large", &large);
     for io in BACKENDS {
-        let server = serve(&place, &format!("--io {io}"));
+        let server = serve(&scratch, &format!("--io {io}"));
         let mut client = server.connect();
         for (file, start) in [("/digits.txt", &b"0123456789"[..]), ("/large", &large[..10])] {
             let reply = client.get(file, "Range: bytes=0-9");
@@ -49,7 +49,7 @@ fn a_range_leaves_the_next_response_intact() {
 
 #[test]
 fn any_name_is_served_and_decoded_exactly_once() {
-    let place = site();
+    let scratch = site();
     let names: [(&[u8], _); 9] = [
         (b"a b", "/a%20b"),
         (b"a+b", "/a+b"),
@@ -62,9 +62,9 @@ fn any_name_is_served_and_decoded_exactly_once() {
         (b"latin\xe9", "/latin%e9"),
     ];
     names.iter().for_each(|(name, _)| {
-        _ = place.write(place.path("site").join(std::ffi::OsStr::from_bytes(name)), name)
+        _ = scratch.write(scratch.path("site").join(std::ffi::OsStr::from_bytes(name)), name)
     });
-    let server = serve(&place, "");
+    let server = serve(&scratch, "");
     for (name, target) in names {
         assert_eq!(server.get(target).body, name, "{target}");
     }
@@ -72,9 +72,9 @@ fn any_name_is_served_and_decoded_exactly_once() {
 
 #[test]
 fn a_file_is_new_and_whole_as_soon_as_its_change_has_returned() {
-    let place = site();
-    let server = serve(&place, "");
-    let (mut client, path) = (server.connect(), place.path("site/file"));
+    let scratch = site();
+    let server = serve(&scratch, "");
+    let (mut client, path) = (server.connect(), scratch.path("site/file"));
     for (round, len) in [100, 200_000].repeat(12).into_iter().enumerate() {
         let mut wanted = noise(len + round);
         fs::write(&path, &wanted).unwrap();
@@ -92,7 +92,7 @@ fn a_file_is_new_and_whole_as_soon_as_its_change_has_returned() {
             0 => file.write_all(b"more").unwrap(),
             1 => file.write_all(&wanted).and_then(|()| file.set_modified(modified)).unwrap(),
             _ => {
-                let other = place.write("other", &wanted);
+                let other = scratch.write("other", &wanted);
                 fs::File::open(&other).unwrap().set_modified(modified).unwrap();
                 fs::rename(other, &path).unwrap();
             }
@@ -111,15 +111,15 @@ fn a_file_is_new_and_whole_as_soon_as_its_change_has_returned() {
 
 #[test]
 fn files_that_are_renamed_over_under_load_are_never_mixed_or_old() {
-    let (place, done) = (site(), AtomicBool::new(false));
+    let (scratch, done) = (site(), AtomicBool::new(false));
     let version = |number: u8| vec![number; 1000 + usize::from(number % 2) * 100_000];
-    place.write("site/file", version(0));
-    let server = serve(&place, "--quiet");
+    scratch.write("site/file", version(0));
+    let server = serve(&scratch, "--quiet");
     std::thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| {
                 let (mut client, start) = (server.connect(), std::time::Instant::now());
-                while !done.load(Ordering::Relaxed) && start.elapsed() < PATIENCE {
+                while !done.load(Ordering::Relaxed) && start.elapsed() < TIMEOUT {
                     let body = client.get("/file", "").body;
                     assert!(body == version(body[0]));
                 }
@@ -128,7 +128,7 @@ fn files_that_are_renamed_over_under_load_are_never_mixed_or_old() {
         let mut client = server.connect();
         for number in 1..=15 {
             std::thread::sleep(Duration::from_millis(60));
-            fs::rename(place.write("next", version(number)), place.path("site/file")).unwrap();
+            fs::rename(scratch.write("next", version(number)), scratch.path("site/file")).unwrap();
             assert_eq!(client.get("/file", "").body[0], number);
         }
         done.store(true, Ordering::Relaxed);
@@ -137,8 +137,8 @@ fn files_that_are_renamed_over_under_load_are_never_mixed_or_old() {
 
 #[test]
 fn without_the_cache_a_write_through_mmap_shows_at_once() {
-    let place = site();
-    let server = serve(&place, "--no-cache");
+    let scratch = site();
+    let server = serve(&scratch, "--no-cache");
     let script = format!(
         "import mmap, time, urllib.request
 file = open('site/index.html', 'r+b')
@@ -149,17 +149,17 @@ for text in b'one.', b'two.', b'3333':
     time.sleep(0.1)",
         server.port
     );
-    place.write("script.py", script);
-    assert_eq!(place.run("python3 script.py"), "one.\ntwo.\n3333\n");
+    scratch.write("script.py", script);
+    assert_eq!(scratch.run("python3 script.py"), "one.\ntwo.\n3333\n");
 }
 
 #[test]
 fn truncating_a_file_closes_its_download_and_nothing_spins() {
-    let place = site();
-    place.certify("localhost");
+    let scratch = site();
+    scratch.certify("localhost");
     for io in BACKENDS {
         let (file, server) =
-            (sparse(&place, "large", 1 << 30), serve(&place, &format!("--io {io}")));
+            (sparse(&scratch, "large", 1 << 30), serve(&scratch, &format!("--io {io}")));
         let mut client = server.connect();
         assert_eq!(client.send(request("/large", "")).head().status, 200);
         file.set_len(1000).unwrap();
@@ -167,25 +167,25 @@ fn truncating_a_file_closes_its_download_and_nothing_spins() {
         server.process.until_asleep();
         assert_eq!(server.get("/large").body.len(), 1000);
     }
-    let server = serve(&place, "--cert localhost.pem --key localhost.key");
+    let server = serve(&scratch, "--cert localhost.pem --key localhost.key");
     for (version, code) in [("--http1.1", 18), ("--http2", 92)] {
-        sparse(&place, "large", 1 << 30);
+        sparse(&scratch, "large", 1 << 30);
         let line = format!(
             "curl -s {version} --cacert ca.pem https://127.0.0.1:{}/large \
                 | (head -c 1 && truncate -s 1000 site/large && cat) >/dev/null; echo ${{PIPESTATUS[0]}}",
             server.port
         );
-        assert_eq!(place.run(&line), format!("{code}\n"));
+        assert_eq!(scratch.run(&line), format!("{code}\n"));
         server.process.until_asleep();
     }
 }
 
 #[test]
 fn cancelled_downloads_give_their_descriptors_back() {
-    let place = site();
-    (0..20).for_each(|number| _ = sparse(&place, &format!("{number}"), 1 << 30));
+    let scratch = site();
+    (0..20).for_each(|number| _ = sparse(&scratch, &format!("{number}"), 1 << 30));
     for io in BACKENDS {
-        let server = serve_after(&place, "ulimit -n 64; exec", &format!("--io {io}"));
+        let server = serve_after(&scratch, "ulimit -n 64; exec", &format!("--io {io}"));
         let start = server.process.descriptors();
         for number in 0..200 {
             // The server may not have seen the earlier ones leave yet.
@@ -199,31 +199,31 @@ fn cancelled_downloads_give_their_descriptors_back() {
 
 #[test]
 fn where_io_uring_is_denied_it_serves_and_says_why() {
-    let place = site();
+    let scratch = site();
     let deny = |calls: &str| {
         format!("exec strace -D -f -o /dev/null -e trace={calls} -e inject={calls}:error=EPERM")
     };
     for calls in ["io_uring_setup,openat2", "io_uring_enter", "io_uring_register"] {
-        let server = serve_after(&place, &deny(calls), "");
+        let server = serve_after(&scratch, &deny(calls), "");
         assert_eq!(server.get("/").text(), "home");
         assert!(server.process.errors().contains("on epoll, because io_uring is denied"));
     }
     let line =
         format!("{} nearwire serve --io uring --listen 127.0.0.1:0", &deny("io_uring_setup")[5..]);
-    place.refuses(&line, 1, "io_uring is denied");
+    scratch.refuses(&line, 1, "io_uring is denied");
 }
 
 #[test]
 fn an_unprivileged_user_with_little_locked_memory_is_served() {
-    let place = site();
-    place.write("site/closed", "secret");
-    place.run("cp \"$(command -v nearwire)\" . && chmod -R a+rX . && chmod 0 site/closed");
+    let scratch = site();
+    scratch.write("site/closed", "secret");
+    scratch.run("cp \"$(command -v nearwire)\" . && chmod -R a+rX . && chmod 0 site/closed");
     let user = match rustix::process::geteuid().is_root() {
         true => "setpriv --reuid 65534 --regid 65534 --clear-groups",
         false => "",
     };
     let server =
-        serve_after(&place, &format!("ulimit -l 64; exec {user} env PATH=."), "--threads 4");
+        serve_after(&scratch, &format!("ulimit -l 64; exec {user} env PATH=."), "--threads 4");
     (0..20).for_each(|_| assert_eq!(server.get("/").text(), "home"));
     assert_eq!(server.get("/closed").status, 403);
     // Whether rings count as locked memory depends on the kernel.

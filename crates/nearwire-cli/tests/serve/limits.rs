@@ -6,8 +6,8 @@ use super::*;
 
 #[test]
 fn a_request_over_a_limit_gets_its_status_even_while_it_is_still_being_sent() {
-    let place = site();
-    let server = serve(&place, "--quiet");
+    let scratch = site();
+    let server = serve(&scratch, "--quiet");
     let long = |len: usize| "x".repeat(len);
     for (text, status) in [
         (request("/", &format!("Cookie: {}", long(30_000))), 200),
@@ -25,8 +25,8 @@ fn a_request_over_a_limit_gets_its_status_even_while_it_is_still_being_sent() {
 
 #[test]
 fn a_body_is_never_taken_for_a_request() {
-    let place = site();
-    let server = serve(&place, "--quiet");
+    let scratch = site();
+    let server = serve(&scratch, "--quiet");
     for (headers, status) in [
         ("Transfer-Encoding: chunked", 200),
         ("Content-Length: 5\nExpect: 100-continue", 200),
@@ -45,11 +45,11 @@ fn a_body_is_never_taken_for_a_request() {
 
 #[test]
 fn slow_and_idle_clients_are_let_go() {
-    let place = site();
-    sparse(&place, "large", 1 << 30);
+    let scratch = site();
+    sparse(&scratch, "large", 1 << 30);
     let limits = "[limits]\nheader_timeout = '1S'\nidle_timeout = '500ms'\nsend_timeout = 0.5";
     for io in BACKENDS {
-        let server = serve_with(&place, limits, &format!("--io {io}"));
+        let server = serve_with(&scratch, limits, &format!("--io {io}"));
         let start = server.process.descriptors();
         let [mut silent, mut idle, mut deaf, mut slow] = [0; 4].map(|_| server.connect());
         idle.get("/", "");
@@ -70,12 +70,12 @@ fn slow_and_idle_clients_are_let_go() {
 
 #[test]
 fn a_client_that_reads_slowly_is_not_taken_for_deaf() {
-    let place = site();
-    sparse(&place, "large", 30 << 20);
-    let server = serve_with(&place, "limits.send_timeout = '2s'", "");
+    let scratch = site();
+    sparse(&scratch, "large", 30 << 20);
+    let server = serve_with(&scratch, "limits.send_timeout = '2s'", "");
     let mut client = server.connect();
     client.send(request("/large", "Connection: close")).head();
-    // Far less than would let the server write again.
+    // Each read frees too little of the socket buffer for a write of the server to complete.
     for _ in 0..60 {
         std::thread::sleep(Duration::from_millis(50));
         client.0.read_exact(&mut [0; 16 << 10]).unwrap();
@@ -85,8 +85,8 @@ fn a_client_that_reads_slowly_is_not_taken_for_deaf() {
 
 #[test]
 fn a_connection_over_the_limit_gets_503() {
-    let place = site();
-    let server = serve_with(&place, "limits.connections = 3", "--threads 2");
+    let scratch = site();
+    let server = serve_with(&scratch, "limits.connections = 3", "--threads 2");
     let mut held = [0; 3].map(|_| server.connect());
     held.iter_mut().for_each(|client| assert_eq!(client.get("/", "").status, 200));
     let refused = server.get("/");
@@ -99,10 +99,10 @@ fn a_connection_over_the_limit_gets_503() {
 
 #[test]
 fn running_out_of_descriptors_sheds_load_and_recovers() {
-    let place = site();
-    (0..100).for_each(|number| _ = sparse(&place, &format!("{number}"), 1 << 30));
+    let scratch = site();
+    (0..100).for_each(|number| _ = sparse(&scratch, &format!("{number}"), 1 << 30));
     for io in BACKENDS {
-        let server = serve_after(&place, "ulimit -n 64; exec", &format!("--io {io}"));
+        let server = serve_after(&scratch, "ulimit -n 64; exec", &format!("--io {io}"));
         let start = server.process.descriptors();
         // Each download holds a socket and a file.
         let mut crowd = Vec::new();
@@ -123,11 +123,11 @@ fn running_out_of_descriptors_sheds_load_and_recovers() {
 
 #[test]
 fn large_files_and_long_pipelines_take_constant_memory() {
-    let place = site();
-    sparse(&place, "large", 5 << 30);
-    place.write("site/small", noise(20_000));
+    let scratch = site();
+    sparse(&scratch, "large", 5 << 30);
+    scratch.write("site/small", noise(20_000));
     for io in BACKENDS {
-        let server = serve(&place, &format!("--io {io} --quiet"));
+        let server = serve(&scratch, &format!("--io {io} --quiet"));
         let (start, mut client) = (server.process.peak_memory(), server.connect());
         let end = client.get("/large", "Range: bytes=-1");
         assert_eq!(end.header("content-range"), "bytes 5368709119-5368709119/5368709120");
@@ -145,32 +145,32 @@ fn large_files_and_long_pipelines_take_constant_memory() {
         sender.join().unwrap();
         assert!(server.process.peak_memory() < start + 20);
     }
-    place.certify("localhost");
-    let server = serve(&place, "--cert localhost.pem --key localhost.key");
+    scratch.certify("localhost");
+    let server = serve(&scratch, "--cert localhost.pem --key localhost.key");
     let start = server.process.peak_memory();
     for version in ["--http1.1", "--http2"] {
         let curl = format!(
             "curl -s {version} --cacert ca.pem -r -200000000 https://127.0.0.1:{}/large",
             server.port
         );
-        assert_eq!(place.run(&format!("{curl} | (sleep 0.5; wc -c)")), "200000000\n");
+        assert_eq!(scratch.run(&format!("{curl} | (sleep 0.5; wc -c)")), "200000000\n");
     }
     assert!(server.process.peak_memory() < start + 20);
 }
 
 #[test]
 fn the_cache_keeps_to_its_bounds() {
-    let place = site();
-    (0..60).for_each(|number| _ = sparse(&place, &format!("small{number}"), 1 << 20));
-    (0..60).for_each(|number| _ = sparse(&place, &format!("large{number}"), 2 << 20));
+    let scratch = site();
+    (0..60).for_each(|number| _ = sparse(&scratch, &format!("small{number}"), 1 << 20));
+    (0..60).for_each(|number| _ = sparse(&scratch, &format!("large{number}"), 2 << 20));
     let server =
-        serve_with(&place, "[cache]\nmemory = '4MiB'\nlargest_file = '1m'\ndescriptors = 5", "");
+        serve_with(&scratch, "[cache]\nmemory = '4MiB'\nlargest_file = '1m'\ndescriptors = 5", "");
     std::thread::sleep(Duration::from_millis(70));
     let (memory, descriptors) = (server.process.peak_memory(), server.process.descriptors());
     let mut client = server.connect();
     for name in (0..60).flat_map(|number| [format!("/large{number}"), format!("/small{number}")]) {
         assert_eq!(client.get(&name, "Range: bytes=0-0").status, 206);
-        // Those, the connection, and the file that has just been sent.
+        // The cached descriptors, the connection, and the file that has just been sent.
         assert!(server.process.descriptors() <= descriptors + 7);
     }
     assert!(server.process.peak_memory() < memory + 20);
@@ -178,10 +178,10 @@ fn the_cache_keeps_to_its_bounds() {
 
 #[test]
 fn sigterm_lets_responses_finish() {
-    let place = site();
-    sparse(&place, "large", 100 << 20);
+    let scratch = site();
+    sparse(&scratch, "large", 100 << 20);
     for io in BACKENDS {
-        let mut server = serve(&place, &format!("--io {io} --threads 2"));
+        let mut server = serve(&scratch, &format!("--io {io} --threads 2"));
         let [mut idle, mut downloading] = [0; 2].map(|_| server.connect());
         idle.get("/", "");
         downloading.send(request("/large", "")).head();
@@ -193,28 +193,30 @@ fn sigterm_lets_responses_finish() {
         assert!(server.process.end().success());
         assert!(server.process.output().contains("\"GET /large HTTP/1.1\" 200 104857600 "));
     }
-    place.certify("localhost");
-    let mut server = serve(&place, "--cert localhost.pem --key localhost.key");
+    scratch.certify("localhost");
+    let mut server = serve(&scratch, "--cert localhost.pem --key localhost.key");
     let curl = format!("curl -s --http2 --cacert ca.pem https://127.0.0.1:{}/large", server.port);
-    let mut download = place.start(&format!(
+    let mut download = scratch.start(&format!(
         "{curl} | (head -c 1 >started; until test -e go; do sleep 0.01; done; wc -c)"
     ));
-    until("the download", || fs::read(place.path("started")).ok().filter(|first| first.len() == 1));
+    until("the download", || {
+        fs::read(scratch.path("started")).ok().filter(|first| first.len() == 1)
+    });
     server.process.signal(Signal::TERM);
     until("the listener to close", || TcpStream::connect(("127.0.0.1", server.port)).err());
-    place.write("go", "");
+    scratch.write("go", "");
     assert!(download.end().success() && server.process.end().success());
     assert_eq!(download.output(), "104857599\n");
 }
 
 #[test]
 fn a_stop_ends_at_its_time_limit_or_at_a_second_signal() {
-    let place = site();
-    sparse(&place, "large", 1 << 30);
+    let scratch = site();
+    sparse(&scratch, "large", 1 << 30);
     for (settings, signals) in
         [("limits.stop_timeout = '100ms'", 1), ("limits.stop_timeout = '1h'", 2)]
     {
-        let mut server = serve_with(&place, settings, "");
+        let mut server = serve_with(&scratch, settings, "");
         let mut deaf = server.connect();
         deaf.send(request("/large", "")).head();
         for _ in 0..signals {

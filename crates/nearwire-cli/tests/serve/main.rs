@@ -19,16 +19,16 @@ use rig::*;
 use rustix::process::Signal;
 
 /// A place with `site/index.html` and `site/digits.txt`.
-fn site() -> Place {
-    let place = Place::new();
-    place.write("site/index.html", "home");
-    place.write("site/digits.txt", "0123456789".repeat(10));
-    place
+fn site() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("site/index.html", "home");
+    scratch.write("site/digits.txt", "0123456789".repeat(10));
+    scratch
 }
 
 /// Adds a file of zeroes that takes no room.
-fn sparse(place: &Place, name: &str, len: u64) -> fs::File {
-    let file = fs::File::create(place.path("site").join(name)).unwrap();
+fn sparse(scratch: &Scratch, name: &str, len: u64) -> fs::File {
+    let file = fs::File::create(scratch.path("site").join(name)).unwrap();
     file.set_len(len).unwrap();
     file
 }
@@ -38,24 +38,24 @@ struct Served {
     port: u16,
 }
 
-fn serve(place: &Place, flags: &str) -> Served {
-    serve_after(place, "exec", flags)
+fn serve(scratch: &Scratch, flags: &str) -> Served {
+    serve_after(scratch, "exec", flags)
 }
 
-fn serve_after(place: &Place, prefix: &str, flags: &str) -> Served {
+fn serve_after(scratch: &Scratch, prefix: &str, flags: &str) -> Served {
     let threads = if flags.contains("--threads") { "" } else { "--threads 1" };
-    launch(place, &format!("{prefix} nearwire serve site --listen 127.0.0.1:0 {threads} {flags}"))
+    launch(scratch, &format!("{prefix} nearwire serve site --listen 127.0.0.1:0 {threads} {flags}"))
 }
 
-fn launch(place: &Place, line: &str) -> Served {
-    let mut process = place.start(line);
+fn launch(scratch: &Scratch, line: &str) -> Served {
+    let mut process = scratch.start(line);
     Served { port: process.port("://127.0.0.1:", 0), process }
 }
 
 /// With these lines of TOML.
-fn serve_with(place: &Place, settings: &str, flags: &str) -> Served {
-    place.write("serve.toml", settings);
-    serve(place, &format!("--config serve.toml {flags}"))
+fn serve_with(scratch: &Scratch, settings: &str, flags: &str) -> Served {
+    scratch.write("serve.toml", settings);
+    serve(scratch, &format!("--config serve.toml {flags}"))
 }
 
 impl Served {
@@ -101,7 +101,7 @@ fn request(target: &str, headers: &str) -> String {
 impl Client {
     fn to(port: u16) -> Self {
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(BufReader::new(socket))
     }

@@ -6,7 +6,7 @@ const THEN: &str = "Sun, 06 Nov 1994 08:49:37 GMT";
 const BEFORE: &str = "Sun, 06 Nov 1994 08:49:36 GMT";
 const AFTER: &str = "Sun, 06 Nov 1994 08:49:38 GMT";
 
-fn start_nginx(place: &Place) -> Served {
+fn start_nginx(scratch: &Scratch) -> Served {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
     let temporary = temporary.map(|kind| format!("{kind}_temp_path temporary;")).concat();
@@ -17,8 +17,8 @@ fn start_nginx(place: &Place) -> Served {
             server {{ root site; listen 127.0.0.1:{port}; }}
         }}"
     );
-    place.write("nginx.conf", settings);
-    let process = place.start("exec nginx -e stderr -c nginx.conf -p \"$PWD\"");
+    scratch.write("nginx.conf", settings);
+    let process = scratch.start("exec nginx -e stderr -c nginx.conf -p \"$PWD\"");
     until("nginx", || TcpStream::connect(("127.0.0.1", port)).ok());
     Served { process, port }
 }
@@ -43,15 +43,15 @@ fn outcome(server: &Served, text: &str) -> (u16, [String; 3], Vec<u8>) {
 
 #[test]
 fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
-    let place = site();
-    place.write("site/digits", "0123456789".repeat(10));
-    place.write("site/large", noise(500_000));
+    let scratch = site();
+    scratch.write("site/digits", "0123456789".repeat(10));
+    scratch.write("site/large", noise(500_000));
     ["empty", ".env", "a b/index.html", "bare/file"]
         .iter()
-        .for_each(|name| _ = place.write(format!("site/{name}"), ""));
-    place.write("secret", "");
-    place.run(&format!("touch -d '{THEN}' site/digits; ln -s ../secret site/out"));
-    let (ours, theirs) = (serve(&place, ""), start_nginx(&place));
+        .for_each(|name| _ = scratch.write(format!("site/{name}"), ""));
+    scratch.write("secret", "");
+    scratch.run(&format!("touch -d '{THEN}' site/digits; ln -s ../secret site/out"));
+    let (ours, theirs) = (serve(&scratch, ""), start_nginx(&scratch));
     let digits = |headers: &str| request("/digits", headers);
 
     let targets = "/ /index.html /digits?x=1 /digits#x /large /empty /missing /digits/ /digits/x /bare /bare?x=1 /bare/ \

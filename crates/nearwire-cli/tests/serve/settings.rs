@@ -11,7 +11,7 @@ fn example() -> String {
 
 #[test]
 fn the_manuals_example_works_however_it_was_saved() {
-    let place = Place::new();
+    let scratch = Scratch::new();
     for name in [
         "www/index.html",
         "www/404.html",
@@ -19,16 +19,16 @@ fn the_manuals_example_works_however_it_was_saved() {
         "www/.well-known/proof",
         "app/index.html",
     ] {
-        place.write(name, name);
+        scratch.write(name, name);
     }
-    ["example.com", "app.example.com"].iter().for_each(|name| place.certify(name));
-    place.write("serve.toml", format!("\u{feff}{}", example().replace('\n', "\r\n")));
+    ["example.com", "app.example.com"].iter().for_each(|name| scratch.certify(name));
+    scratch.write("serve.toml", format!("\u{feff}{}", example().replace('\n', "\r\n")));
     // Its paths count from the file, wherever the server starts.
-    let mut server = launch(&place, "cd www && exec nearwire serve --config ../serve.toml");
+    let mut server = launch(&scratch, "cd www && exec nearwire serve --config ../serve.toml");
     let plain = server.process.port("http://127.0.0.1:", 0);
     let secure = server.process.port("https://127.0.0.1:", 0);
     let get = |host: &str, path: &str| {
-        place.run(&format!("curl -sSi --cacert ca.pem --resolve {host}:{secure}:127.0.0.1 https://{host}:{secure}{path}"))
+        scratch.run(&format!("curl -sSi --cacert ca.pem --resolve {host}:{secure}:127.0.0.1 https://{host}:{secure}{path}"))
     };
     let (home, asset, missing) = (
         get("example.com", "/"),
@@ -50,31 +50,32 @@ fn the_manuals_example_works_however_it_was_saved() {
     assert_eq!(moved.header("location"), format!("https://example.com:{secure}/a%20b?c"));
     assert_eq!(Client::to(plain).get("/.well-known/proof", "").text(), "www/.well-known/proof");
     until("the log", || {
-        fs::read_to_string(place.path("access.log")).ok().filter(|log| log.lines().count() == 6)
+        fs::read_to_string(scratch.path("access.log")).ok().filter(|log| log.lines().count() == 6)
     });
     assert_eq!(server.process.output(), "");
 
     let flags = "--listen 127.0.0.1:0 --header 'Strict-Transport-Security: max-age=0'";
-    let moved = launch(&place, &format!("exec nearwire serve --config serve.toml {flags}"));
-    let reply = place.run(&format!("curl -sSi --cacert ca.pem https://127.0.0.1:{}/", moved.port));
+    let moved = launch(&scratch, &format!("exec nearwire serve --config serve.toml {flags}"));
+    let reply =
+        scratch.run(&format!("curl -sSi --cacert ca.pem https://127.0.0.1:{}/", moved.port));
     assert!(reply.contains("max-age=0") && !reply.contains("max-age=3"), "{reply}");
 }
 
 #[test]
 fn a_host_is_chosen_by_its_name_and_keeps_to_its_own_root() {
-    let place = site();
+    let scratch = site();
     ["wild", "exact", "site/inner"]
         .iter()
-        .for_each(|name| _ = place.write(format!("{name}/index.html"), name));
-    place.run("ln -s ../digits.txt site/inner/link; sleep 0.1");
+        .for_each(|name| _ = scratch.write(format!("{name}/index.html"), name));
+    scratch.run("ln -s ../digits.txt site/inner/link; sleep 0.1");
     let hosts = "host = [
         { names = ['*.Example.com'], root = 'wild' },
         { root = 'site' },
         { names = ['www.example.com', '[::1]'], root = 'exact' },
         { names = ['inner'], root = 'site/inner' },
     ]";
-    place.write("serve.toml", hosts);
-    let server = launch(&place, "exec nearwire serve --config serve.toml --listen 127.0.0.1:0");
+    scratch.write("serve.toml", hosts);
+    let server = launch(&scratch, "exec nearwire serve --config serve.toml --listen 127.0.0.1:0");
     let mut client = server.connect();
     for (host, text) in [
         ("a.b.EXAMPLE.com", "wild"),
@@ -93,12 +94,12 @@ fn a_host_is_chosen_by_its_name_and_keeps_to_its_own_root() {
 
 #[test]
 fn flags_add_headers_and_the_private_key_is_never_served() {
-    let place = Place::new();
-    place.certify("localhost");
+    let scratch = Scratch::new();
+    scratch.certify("localhost");
     let flags = "--cert localhost.pem --key localhost.key --listing --header 'Cache-Control: no-store' --header Vary:Origin";
-    let server = launch(&place, &format!("exec nearwire serve --listen 127.0.0.1:0 {flags}"));
+    let server = launch(&scratch, &format!("exec nearwire serve --listen 127.0.0.1:0 {flags}"));
     let get = |path| {
-        place.run(&format!(
+        scratch.run(&format!(
             "curl -si --http1.1 --cacert ca.pem https://127.0.0.1:{}{path}",
             server.port
         ))
@@ -108,15 +109,15 @@ fn flags_add_headers_and_the_private_key_is_never_served() {
         reply.contains("Cache-Control: no-store\r\nVary: Origin\r\n")
             && reply.contains("Vary: Accept-Enc")
     );
-    place.run("cp localhost.key renewed && mv renewed localhost.key");
+    scratch.run("cp localhost.key renewed && mv renewed localhost.key");
     assert!(get("/localhost.key").starts_with("HTTP/1.1 404"));
     assert!(get("/").contains("localhost.pem") && !get("/").contains("localhost.key"));
 }
 
 #[test]
 fn a_mistake_is_named_with_its_line() {
-    let place = site();
-    ["one", "two"].iter().for_each(|name| place.certify(name));
+    let scratch = site();
+    ["one", "two"].iter().for_each(|name| scratch.certify(name));
     let host = "[[host]]\nroot = 'site'\n";
     for (settings, error) in [
         ("\nthreds = 1".into(), ":2: unknown field `threds`"),
@@ -143,10 +144,10 @@ fn a_mistake_is_named_with_its_line() {
         ),
     ] {
         let settings: String = settings;
-        place.write("bad.toml", settings);
-        place.refuses("nearwire serve --config bad.toml", 1, &format!("bad.toml{error}"));
+        scratch.write("bad.toml", settings);
+        scratch.refuses("nearwire serve --config bad.toml", 1, &format!("bad.toml{error}"));
     }
-    let taken = serve(&place, "--threads 2");
+    let taken = serve(&scratch, "--threads 2");
     for (flags, code, error) in [
         ("--config none.toml", 1, "cannot read \"none.toml\""),
         ("site/index.html", 1, "Not a directory"),
@@ -156,6 +157,6 @@ fn a_mistake_is_named_with_its_line() {
         ("--cert one.pem", 2, "--key"),
         (&format!("--threads 2 --listen 127.0.0.1:{}", taken.port), 1, "Address already in use"),
     ] {
-        place.refuses(&format!("nearwire serve {flags}"), code, error);
+        scratch.refuses(&format!("nearwire serve {flags}"), code, error);
     }
 }

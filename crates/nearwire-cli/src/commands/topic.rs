@@ -6,10 +6,11 @@ use anyhow::Result;
 use nearwire::{Address, ErrorKind, Publisher, Subscriber};
 use nearwire_wire::units::{format_count, parse_duration};
 
+use crate::error::report;
 use crate::input::{Input, Limit, Messages};
-use crate::intake::{Event, Intake};
 use crate::output::Output;
-use crate::{complain, stop};
+use crate::receive::{Event, Receiving};
+use crate::stop;
 
 /// A subscriber that keeps missing messages says so this often.
 const REPORT_EVERY: Duration = Duration::from_secs(1);
@@ -56,13 +57,13 @@ fn print_all(
     out: &mut Output,
     losses: &mut Losses,
 ) -> Result<()> {
-    let (mut intake, mut printed) = (Intake::new(args.timeout), 0);
+    let (mut receiving, mut printed) = (Receiving::new(args.timeout), 0);
     while args.count != Some(printed) {
-        let event = match intake.take(subscriber, out)? {
+        let event = match receiving.take(subscriber, out)? {
             Some(event) => event,
             None => {
                 losses.report(subscriber);
-                intake.wait(subscriber, out)
+                receiving.wait(subscriber, out)
             }
         };
         match event {
@@ -74,17 +75,17 @@ fn print_all(
                 printed += 1;
             }
             Event::Error(error) => match error.kind() {
-                // The message that follows a gap has its count too.
+                // A gap is reported with the message that follows it, which has the count too.
                 ErrorKind::Closed | ErrorKind::Lagged => {}
-                ErrorKind::Exhausted => intake.endure(error)?,
+                ErrorKind::Exhausted => receiving.pause_after(error)?,
                 // A topic outlives its publishers.
                 ErrorKind::PeerLost
                 | ErrorKind::Corrupt
                 | ErrorKind::Incompatible
-                | ErrorKind::TooLarge => complain(error),
+                | ErrorKind::TooLarge => report(error),
                 _ => return Err(error.into()),
             },
-            Event::Unwanted => break,
+            Event::Stop => break,
         }
     }
     Ok(())
@@ -104,14 +105,15 @@ impl Losses {
     }
 
     fn report(&mut self, subscriber: &Subscriber) {
-        let missed =
-            subscriber.missed() - std::mem::replace(&mut self.reported, subscriber.missed());
+        let total = subscriber.missed();
+        let missed = total - self.reported;
+        self.reported = total;
         if missed > 0 {
             let first = self.last.replace(Instant::now()).is_none();
             let remedy =
                 if first { "\n  raise ?depth, or miss none with ?overflow=block" } else { "" };
             let noun = if missed == 1 { "message" } else { "messages" };
-            complain(format_args!(
+            report(format_args!(
                 "{}: missed {} {noun}{remedy}",
                 subscriber.address().redacted(),
                 format_count(missed)

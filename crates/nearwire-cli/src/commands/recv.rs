@@ -6,9 +6,10 @@ use anyhow::{Result, anyhow, ensure};
 use nearwire::{Error, ErrorKind, Message, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
 
-use crate::intake::{Event, Intake};
+use crate::error::report;
 use crate::output::{Output, is_reader_gone};
-use crate::{complain, stop};
+use crate::receive::{Event, Receiving};
+use crate::stop;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,10 +34,10 @@ pub fn run(args: &Args) -> Result<()> {
     let rx = stop::during(|| Receiver::open(&args.address))?;
     let (address, scheme) = (rx.address().redacted(), rx.address().scheme());
     let mut out = Output::new(args.raw);
-    let intake = Intake::new(args.timeout);
-    let mut session = Session { args, rx, intake, printed: 0, has_lost: false };
+    let receiving = Receiving::new(args.timeout);
+    let mut session = Session { args, rx, receiving, printed: 0, has_lost: false };
     let printed = session.print_all(&mut out);
-    // Printing the rest can take long, and senders must not be let in meanwhile.
+    // Close before flushing. That can take long, and no sender may be accepted meanwhile.
     let closed = session.rx.close().map_err(anyhow::Error::from);
     let will_succeed = printed.is_ok() && closed.is_ok() && !stop::is_requested();
     let flushed = if will_succeed { out.finish() } else { out.flush() };
@@ -49,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         printed => printed,
     };
     if let (Err(first), Err(_)) = (&printed, &closed) {
-        complain(format_args!("{first:#}"));
+        report(format_args!("{first:#}"));
     }
     closed.and(printed)?;
     ensure!(!session.has_lost, "{address}: not every message arrived");
@@ -59,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
 struct Session<'a> {
     args: &'a Args,
     rx: Receiver,
-    intake: Intake,
+    receiving: Receiving,
     printed: u64,
     has_lost: bool,
 }
@@ -71,32 +72,32 @@ impl Session<'_> {
             return Ok(());
         }
         while self.args.count != Some(self.printed) {
-            let taken = self.intake.take(&mut self.rx, out)?;
-            match taken.unwrap_or_else(|| self.intake.wait(&mut self.rx, out)) {
+            let taken = self.receiving.take(&mut self.rx, out)?;
+            match taken.unwrap_or_else(|| self.receiving.wait(&mut self.rx, out)) {
                 Event::Message(job) if is_queue => {
                     let is_last = self.args.count == Some(self.printed + 1);
-                    hand_over(&job, out, is_last)?
+                    print_job(&job, out, is_last)?
                 }
-                Event::Message(message) => out.offer(&message)?,
+                Event::Message(message) => out.print_paced(&message)?,
                 Event::Error(error) if error.kind() == ErrorKind::Closed => {
-                    if self.outlasts_close(error)? {
+                    if self.continues_after_close(error)? {
                         continue;
                     }
                     break;
                 }
                 Event::Error(error) => {
-                    self.outlast(error)?;
+                    self.recover(error)?;
                     continue;
                 }
-                Event::Unwanted => break,
+                Event::Stop => break,
             }
             self.printed += 1;
         }
         Ok(())
     }
 
-    /// Whether to wait for new senders.
-    fn outlasts_close(&self, closed: Error) -> Result<bool> {
+    /// Whether to wait for new senders, after all have closed.
+    fn continues_after_close(&self, closed: Error) -> Result<bool> {
         let address = self.rx.address();
         if !address.scheme().capabilities().tells_close {
             return Err(closed.into());
@@ -112,8 +113,9 @@ impl Session<'_> {
         }
     }
 
-    /// Fails unless more messages can come. One sender's trouble is no reason to drop the others'.
-    fn outlast(&mut self, error: Error) -> Result<()> {
+    /// Reports an error and goes on if more messages can come, or else fails with it. One sender's
+    /// failure is no reason to drop the messages of the others.
+    fn recover(&mut self, error: Error) -> Result<()> {
         let address = self.rx.address();
         let expects_more =
             self.args.follow || self.rx.senders() > 0 || address.expected_senders().is_some();
@@ -125,7 +127,7 @@ impl Session<'_> {
                 // Senders that are connected give descriptors back when they leave.
                 let lacks_descriptors = error.raw_os_error() == Some(libc::EMFILE);
                 if self.args.follow || (lacks_descriptors && self.rx.senders() > 0) {
-                    return self.intake.endure(error);
+                    return self.receiving.pause_after(error);
                 }
                 false
             }
@@ -138,17 +140,18 @@ impl Session<'_> {
         if !goes_on {
             return Err(error.into());
         }
-        complain(error);
+        report(error);
         self.has_lost = true;
         Ok(())
     }
 }
 
-/// A queue keeps what is not taken, so the next job is taken only when this one has arrived.
-/// The last is left in the pipe for a reader that may be waiting for this process to end.
-fn hand_over(job: &Message, out: &mut Output, is_last: bool) -> Result<()> {
+/// Prints a job, and acknowledges it once the reader has read it, so that the queue keeps every job
+/// that was not read. The last one counts as read after a time in the pipe, because its reader may
+/// be waiting for this process to end.
+fn print_job(job: &Message, out: &mut Output, is_last: bool) -> Result<()> {
     let printed =
-        if is_last { out.print(job).and_then(|()| out.finish()) } else { out.hand_over(job) };
+        if is_last { out.print(job).and_then(|()| out.finish()) } else { out.print_and_wait(job) };
     match printed {
         Ok(()) => Ok(job.ack()?),
         Err(error) => {

@@ -6,10 +6,11 @@ use anyhow::Result;
 use nearwire::embed::interruptible;
 use nearwire::{ErrorKind, Server};
 
+use crate::backoff::Backoff;
+use crate::error::report;
 use crate::input::Limit;
-use crate::shortage::Shortage;
 use crate::stop::{self, Stopped};
-use crate::{complain, job};
+use crate::subprocess;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("answer").required(true))]
@@ -30,39 +31,43 @@ pub fn run(args: &Args) -> Result<()> {
         Err(error) if error.is::<Stopped>() => return Ok(()),
         server => server?,
     };
-    let (limit, mut shortage) = (Limit::of(server.address()), Shortage::default());
+    let limit = Limit::of(server.address());
+    let mut backoff = Backoff::default();
     let while_idle = || {
-        job::reap_orphans();
+        subprocess::reap_orphans();
         stop::is_requested()
     };
     while !stop::is_requested() {
         let request = match interruptible(while_idle, || server.recv()) {
             Ok(request) => request,
             Err(error) if error.kind() == ErrorKind::Exhausted => {
-                shortage.endure(&error);
+                backoff.pause_after(&error);
                 continue;
             }
             Err(error) if error.kind() == ErrorKind::TimedOut && stop::is_requested() => break,
             Err(error) => return Err(error.into()),
         };
-        shortage.ease();
+        backoff.reset();
         let answered = match args.command.split_first() {
             None => interruptible(stop::is_urgent, || request.reply(&request)),
-            Some((program, arguments)) => match job::run(program, arguments, &request, limit) {
-                Ok(reply) => interruptible(stop::is_urgent, || request.reply(&reply)),
-                // With no answer at all, a broker gives the job to another worker.
-                Err(error) if error.is::<Stopped>() => {
-                    std::mem::forget(request);
-                    return Err(error);
+            Some((program, arguments)) => {
+                match subprocess::run(program, arguments, &request, limit) {
+                    Ok(reply) => interruptible(stop::is_urgent, || request.reply(&reply)),
+                    // Dropping the request would reject it. Left unanswered, it goes from a broker to
+                    // another worker.
+                    Err(error) if error.is::<Stopped>() => {
+                        std::mem::forget(request);
+                        return Err(error);
+                    }
+                    Err(error) => {
+                        let reason = format!("{program:?}: {error:#}");
+                        report(reason.escape_debug());
+                        interruptible(stop::is_urgent, || request.reject(&reason))
+                    }
                 }
-                Err(error) => {
-                    let reason = format!("{program:?}: {error:#}");
-                    complain(reason.escape_debug());
-                    interruptible(stop::is_urgent, || request.reject(&reason))
-                }
-            },
+            }
         };
-        answered.unwrap_or_else(complain);
+        answered.unwrap_or_else(report);
     }
     Ok(interruptible(stop::is_urgent, || server.close())?)
 }

@@ -9,7 +9,8 @@ use nearwire_bench::table;
 use nearwire_wire::units::format_count;
 use serde_json::json;
 
-use crate::{OUTPUT, stop};
+use crate::error::OUTPUT;
+use crate::stop;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -23,11 +24,12 @@ pub struct Args {
     watch: bool,
 }
 
-/// Messages and drops a second, where both looks saw a count.
+/// Messages and drops a second. Each is `None` unless this listing and the last both have the
+/// count.
 type Rates = [Option<f64>; 2];
 
 pub fn run(args: &Args) -> Result<()> {
-    stop::end_at_once();
+    stop::exit_on_signal();
     let (mut before, mut then) = (Vec::new(), Instant::now());
     let redraws = args.watch && !args.json && io::stdout().is_terminal();
     loop {
@@ -76,8 +78,8 @@ fn as_json(rows: &[(&Status, Option<Rates>)]) -> String {
 fn as_table(rows: &[(&Status, Option<Rates>)], watch: bool) -> String {
     let titles =
         ["NAME", "KIND", "PID", "PEERS", "MESSAGES", "BACKLOG", "DROPS", "MESSAGES/S", "DROPS/S"];
-    let mut cells =
-        vec![titles[..if watch { 9 } else { 7 }].iter().map(|&title| title.into()).collect()];
+    let columns = if watch { titles.len() } else { titles.len() - 2 };
+    let mut cells = vec![titles[..columns].iter().map(|&title| title.into()).collect()];
     for (status, rates) in rows {
         let known = [
             Some(format!("shm://{}", status.name)),
@@ -87,14 +89,8 @@ fn as_table(rows: &[(&Status, Option<Rates>)], watch: bool) -> String {
         let counts = [status.peers, status.messages, status.backlog, status.drops]
             .map(|count| count.map(format_count));
         let rates = rates.iter().flatten().map(|rate| rate.map(table::count));
-        cells.push(
-            known
-                .into_iter()
-                .chain(counts)
-                .chain(rates)
-                .map(|cell| cell.unwrap_or("-".into()))
-                .collect(),
-        );
+        let row = known.into_iter().chain(counts).chain(rates);
+        cells.push(row.map(|cell| cell.unwrap_or("-".into())).collect());
     }
     table::layout(&cells, 2)
 }

@@ -9,8 +9,9 @@ use anyhow::{Context, Result};
 use nearwire::{Address, Client};
 use nearwire_wire::units::parse_duration;
 
+use crate::error::OUTPUT;
 use crate::input::{Limit, read_all};
-use crate::{OUTPUT, stop};
+use crate::stop;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,22 +29,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    stop::end_at_once();
-    let address = Address::parse(&args.address)?;
+    stop::exit_on_signal();
+    let mut address = Address::parse(&args.address)?;
     let request = match &args.message {
         Some(message) => message.as_bytes().to_vec(),
         None => read_all(io::stdin(), Limit::of(&address)).context("cannot send standard input")?,
     };
     let start = Instant::now();
-    let patient =
-        args.timeout.map(|timeout| address.clone().connect_timeout(timeout)).transpose()?;
-    let mut client = Client::open(patient.unwrap_or(address))?;
+    if let Some(timeout) = args.timeout {
+        address = address.connect_timeout(timeout)?;
+    }
+    let mut client = Client::open(address)?;
     let reply = match args.timeout {
         Some(timeout) => client.call_timeout(&request, timeout.saturating_sub(start.elapsed())),
         None => client.call(&request),
     }?;
     let raw = args.raw || args.message.is_none() || reply.ends_with(b"\n");
-    let (mut out, end) = (io::stdout().lock(), if raw { "" } else { "\n" });
+    let end = if raw { "" } else { "\n" };
+    let mut out = io::stdout().lock();
     out.write_all(&reply)
         .and_then(|()| out.write_all(end.as_bytes()))
         .and_then(|()| out.flush())

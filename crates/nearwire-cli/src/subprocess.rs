@@ -12,26 +12,26 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use crate::complain;
+use crate::error::report;
 use crate::input::{CHUNK, Limit};
 use crate::stop::{self, Stopped};
 
 /// How much of a failed command's standard error goes to the caller, from its end.
-const COMPLAINT: usize = 2048;
+const STDERR_TAIL: usize = 2048;
 
 /// Runs a command on `input`, and gives what it printed. Only an urgent [stop] cuts it short.
 pub fn run(program: &OsStr, arguments: &[OsString], input: &[u8], limit: Limit) -> Result<Vec<u8>> {
     let child = start(program, arguments).context("cannot start it")?;
-    let mut job = Job { child, reply: Vec::new(), complaint: Vec::new(), has_explained: false };
+    let mut job = Job { child, reply: Vec::new(), stderr_tail: Vec::new(), has_explained: false };
     let ended = job.exchange(input, limit).and_then(|()| job.wait());
     if ended.is_err() {
         job.kill();
     }
     reap_orphans();
     let status = ended?;
-    let complaint = String::from_utf8_lossy(&job.complaint);
-    let colon = if complaint.trim().is_empty() { "" } else { ": " };
-    ensure!(status.success(), "{status}{colon}{}", complaint.trim());
+    let stderr_tail = String::from_utf8_lossy(&job.stderr_tail);
+    let colon = if stderr_tail.trim().is_empty() { "" } else { ": " };
+    ensure!(status.success(), "{status}{colon}{}", stderr_tail.trim());
     Ok(job.reply)
 }
 
@@ -61,7 +61,7 @@ struct Job {
     child: Child,
     reply: Vec<u8>,
     /// The end of its standard error.
-    complaint: Vec<u8>,
+    stderr_tail: Vec<u8>,
     has_explained: bool,
 }
 
@@ -75,7 +75,7 @@ impl Job {
         }
         let mut chunk = vec![0; CHUNK];
         while stdin.is_some() || stdout.is_some() || stderr.is_some() {
-            self.mind_stop()?;
+            self.check_stop()?;
             let [has_room, has_output, has_errors] = ready([
                 stdin.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::OUT)),
                 stdout.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::IN)),
@@ -98,29 +98,30 @@ impl Job {
     /// Copies a part of its standard error to this process's.
     fn relay(&mut self, part: &[u8]) {
         let _ = io::stderr().write_all(part);
-        self.complaint.extend_from_slice(part);
-        self.complaint.drain(..self.complaint.len().saturating_sub(COMPLAINT));
+        self.stderr_tail.extend_from_slice(part);
+        self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL));
     }
 
     fn wait(&mut self) -> Result<ExitStatus> {
         loop {
-            // `Child::wait` would outwait a signal.
+            // `Child::wait` would go on waiting after a signal.
             match process::waitpid(Some(Pid::from_child(&self.child)), WaitOptions::empty()) {
                 Ok(Some((_, status))) => return Ok(ExitStatus::from_raw(status.as_raw())),
-                Ok(None) | Err(Errno::INTR) => self.mind_stop()?,
+                Ok(None) | Err(Errno::INTR) => self.check_stop()?,
                 Err(errno) => return Err(errno).context("cannot wait for it"),
             }
         }
     }
 
-    fn mind_stop(&mut self) -> Result<()> {
+    /// Fails if a second signal has asked for the command to be killed.
+    fn check_stop(&mut self) -> Result<()> {
         if stop::is_by_keyboard() && !std::mem::replace(&mut self.has_explained, true) {
-            complain("finishing the job in hand; press Ctrl-C again to kill it");
+            report("finishing the job in hand; press Ctrl-C again to kill it");
         }
         if stop::is_urgent() { Err(Stopped.into()) } else { Ok(()) }
     }
 
-    /// With the processes that it has started.
+    /// Kills it, with the processes that it has started.
     fn kill(&mut self) {
         let _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.wait();

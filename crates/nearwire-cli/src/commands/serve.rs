@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use nearwire_http::{AccessLog, Backend, Config, Headers, Host, Listen, Server};
 
-use crate::signals::Stops;
-use crate::{Usage, complain};
+use super::server_signals::ServerSignals;
+use crate::error::{Usage, report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,13 +60,13 @@ pub fn run(args: Args) -> Result<()> {
         [only] => format!("{:?}", only.root),
         several => format!("{} hosts", several.len()),
     };
-    let (stops, server) = (Stops::catch()?, Server::start(config)?);
-    let stopper = server.stopper();
-    stops.forward(move || stopper.stop())?;
+    let signals = ServerSignals::catch()?;
+    let server = Server::start(config)?;
+    signals.forward_to(server.stopper())?;
     let plural = if server.threads() == 1 { "" } else { "s" };
-    complain(format_args!("{} thread{plural} on {}", server.threads(), server.backend()));
+    report(format_args!("{} thread{plural} on {}", server.threads(), server.backend()));
     for (scheme, address) in schemes.iter().zip(server.addresses()) {
-        complain(format_args!("serving {what} at {scheme}://{address}/"));
+        report(format_args!("serving {what} at {scheme}://{address}/"));
     }
     Ok(server.wait()?)
 }

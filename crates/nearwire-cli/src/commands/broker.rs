@@ -6,8 +6,8 @@ use anyhow::Result;
 use nearwire_broker::{Backend, Broker, Config};
 use nearwire_net::host_and_port;
 
-use crate::complain;
-use crate::signals::Stops;
+use super::server_signals::ServerSignals;
+use crate::error::report;
 
 #[derive(clap::Args)]
 #[command(after_help = DEFAULTS)]
@@ -35,18 +35,18 @@ With no address for either protocol, it is as if given
 
 pub fn run(args: Args) -> Result<()> {
     let mut config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-    (config.nats, config.metrics) = (args.nats.or(config.nats), args.metrics.or(config.metrics));
+    config.nats = args.nats.or(config.nats);
+    config.metrics = args.metrics.or(config.metrics);
     config.io = args.io.unwrap_or(config.io);
     if !args.frames.is_empty() {
         config.frames = args.frames;
     }
-    let (stops, broker) = (Stops::catch()?, Broker::start(config)?);
-    let stopper = broker.stopper();
-    stops.forward(move || stopper.stop())?;
-    complain(format_args!("broker on {}", broker.backend()));
-    broker
-        .addresses()
-        .iter()
-        .for_each(|address| complain(format_args!("listening on {}", address.escape_debug())));
+    let signals = ServerSignals::catch()?;
+    let broker = Broker::start(config)?;
+    signals.forward_to(broker.stopper())?;
+    report(format_args!("broker on {}", broker.backend()));
+    for address in broker.addresses() {
+        report(format_args!("listening on {}", address.escape_debug()));
+    }
     Ok(broker.wait()?)
 }

@@ -1,0 +1,11 @@
+//! The subcommands, each with its arguments.
+
+pub mod broker;
+pub mod call;
+pub mod ls;
+pub mod recv;
+pub mod reply;
+pub mod send;
+pub mod serve;
+mod server_signals;
+pub mod topic;
