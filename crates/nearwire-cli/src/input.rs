@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nearwire::Address;
+use nearwire_wire::text::BYTE_ORDER_MARK;
 use nearwire_wire::units::format_size;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
@@ -16,7 +17,6 @@ use rustix::io::Errno;
 
 use crate::stop;
 
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// The size of a read.
 pub const CHUNK: usize = 64 << 10;
 
@@ -166,7 +166,8 @@ fn each_line(limit: Limit, mut send: impl FnMut(&[u8]) -> Result<()>) -> Result<
     let slack = BYTE_ORDER_MARK.len() + b"\r\n".len();
     let refusal = |number| format!("cannot send line {number}");
     let mut send_line = |line: &[u8], number| {
-        let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| number == 1).unwrap_or(line);
+        let line =
+            line.strip_prefix(BYTE_ORDER_MARK.as_bytes()).filter(|_| number == 1).unwrap_or(line);
         if line.is_empty() {
             return Ok(());
         }

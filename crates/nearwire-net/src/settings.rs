@@ -66,31 +66,18 @@ impl File {
     }
 }
 
+/// Reads a file of text, and makes every line end an LF.
 pub(crate) fn read_text(path: &Path) -> io::Result<String> {
-    read_text_inner(path).map_err(context(format!("cannot read {path:?}")))
-}
-
-fn read_text_inner(path: &Path) -> io::Result<String> {
-    let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidData, text);
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE {
-        return Err(invalid("it is over the limit of 4 MiB".into()));
-    }
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units).map_err(|_| invalid("it is not valid UTF-16".into()))
+    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
+    let read = || {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_FILE {
+            return Err(invalid("it is over the limit of 4 MiB".into()));
+        }
+        nearwire_wire::text::decode(&bytes).map_err(|error| invalid(error.to_string()))
     };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest)
-            .map_err(|error| {
-                let line = rest[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-                invalid(format!("line {line} is not UTF-8; save the file as UTF-8"))
-            })?
-            .into(),
-    };
+    let text = read().map_err(context(format!("cannot read {path:?}")))?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 

@@ -16,6 +16,7 @@ pub mod chunk;
 pub mod frame;
 pub mod nats;
 pub mod queue;
+pub mod text;
 pub mod units;
 pub mod work;
 
