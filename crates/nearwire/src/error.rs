@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
+use nearwire_sys::fork::Origin;
 use nearwire_wire::units::format_count;
 use rustix::io::Errno;
 
@@ -184,19 +186,20 @@ impl Error {
             .remedy("a new peer had to be dropped; raise fs.epoll.max_user_watches")
     }
 
-    pub(crate) fn all_closed(peer: &str) -> Self {
-        Self::new(ErrorKind::Closed, format!("every {peer} has closed"))
-            .remedy("receive again to wait for new ones")
+    /// What a receiver gets after the last message of a sender that aborted.
+    pub(crate) fn aborted() -> Self {
+        Self::new(ErrorKind::PeerLost, "a sender failed before it had finished")
+            .remedy("look at that sender's own error, and restart it to go on")
+    }
+
+    /// For a name that got no owner within `waited`.
+    pub(crate) fn not_found(waited: Duration) -> Self {
+        Self::new(ErrorKind::NotFound, format!("nobody opened this name within {waited:?}"))
     }
 
     pub(crate) fn died(peer: &str) -> Self {
         Self::new(ErrorKind::PeerLost, format!("{peer} died or aborted"))
             .remedy("all that it sent has been received; restart it to go on")
-    }
-
-    pub(crate) fn no_such_call() -> Self {
-        Self::new(ErrorKind::InvalidData, "this client has no such call open")
-            .remedy("a call ends when its answer is taken, or it is cancelled")
     }
 
     pub(crate) fn receiver_gone() -> Self {
@@ -266,12 +269,24 @@ impl Error {
         self
     }
 
-    /// Names the public call that failed, and its address.
+    /// Names the public call that failed, and its address, which must hold no credentials.
     #[cold]
     pub(crate) fn at(mut self, address: &Arc<str>, call: &'static str) -> Self {
         self.place = Some((Arc::clone(address), call));
         self
     }
+}
+
+impl From<nearwire_sys::error::Error> for Error {
+    fn from(error: nearwire_sys::error::Error) -> Self {
+        Self::os(error.doing, error.errno)
+    }
+}
+
+/// Fails with `Forked` in a child of the process that `origin` stands for.
+#[inline]
+pub(crate) fn check_not_forked(origin: Origin) -> Result<()> {
+    if origin.is_here() { Ok(()) } else { Err(Error::of(ErrorKind::Forked)) }
 }
 
 /// Turns the outcome of a receive that does not wait into what a `try_` call gives.
@@ -309,11 +324,11 @@ impl fmt::Display for Error {
         let (_, remedy) = self.kind.words();
         let detail = self.detail.as_deref();
         if let Some((address, call)) = &self.place {
-            write!(f, "{}: {call}: ", Tame(&crate::address::redact(address)))?;
+            write!(f, "{}: {call}: ", Escaped(address))?;
         }
         f.write_str(self.cause())?;
         if let Some(reason) = self.reason() {
-            write!(f, ": {}", Tame(reason))?;
+            write!(f, ": {}", Escaped(reason))?;
         }
         match detail.and_then(|d| d.remedy.as_deref()).unwrap_or(remedy) {
             "" => Ok(()),
@@ -323,9 +338,9 @@ impl fmt::Display for Error {
 }
 
 /// A user's or a peer's text, which must not steer the terminal that shows it.
-struct Tame<'a>(&'a str);
+struct Escaped<'a>(&'a str);
 
-impl fmt::Display for Tame<'_> {
+impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| match c.is_control() {
             true => write!(f, "{}", c.escape_default()),

@@ -36,65 +36,40 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("Nearwire runs on Linux only");
 
-mod acceptor;
 mod address;
-pub mod array;
-mod client;
-mod connection;
-mod cut_flag;
-mod deadline;
-mod departures;
+mod channel;
+#[doc(hidden)]
 pub mod embed;
 mod end;
 mod error;
-mod file;
-mod gather;
-mod interrupt;
-pub mod io;
-mod loan;
+mod memory;
 mod message;
-mod options;
-mod pattern;
-mod publisher;
-mod receiver;
-mod record;
-mod remote;
-mod scheme;
-mod schemes;
-mod sender;
-mod server;
-mod shm;
-mod spin;
-mod stall;
-mod stream;
-mod subscriber;
-mod sys;
-mod token;
+mod service;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-#[cfg(feature = "serde")]
-mod typed;
-mod unnamed;
-mod waiting;
-mod wired;
+mod topic;
+mod transport;
+mod wait;
 
 pub use address::Address;
-pub use client::{Call, Client};
-pub use connection::{Listener, connect, listen};
+pub use address::options::{Memory, Wait};
+pub use address::scheme::{Capabilities, Scheme};
+pub use channel::connection::{Listener, connect, listen};
+pub use channel::io;
+pub use channel::receiver::Receiver;
+pub use channel::sender::Sender;
+pub use channel::token::Token;
+pub use channel::unnamed::{channel, parent, spawn};
 pub use error::{Error, ErrorKind, Result};
-pub use loan::Loan;
-pub use message::Message;
-pub use options::{Memory, Wait};
-pub use publisher::Publisher;
-pub use receiver::Receiver;
-pub use scheme::{Capabilities, Scheme};
-pub use sender::Sender;
-pub use server::{Request, Server};
-pub use shm::census::{Kind, Status, names};
-pub use subscriber::Subscriber;
-pub use token::Token;
-pub use unnamed::{channel, parent, spawn};
-pub use waiting::{WaitSet, Waitable};
+pub use message::loan::Loan;
+pub use message::{Message, array};
+pub use service::client::{Call, Client};
+pub use service::request::Request;
+pub use service::server::Server;
+pub use topic::publisher::Publisher;
+pub use topic::subscriber::Subscriber;
+pub use transport::shm::list::{Kind, Status, names};
+pub use wait::set::{WaitSet, Waitable};
 
 /// The manual's examples compile and run with the tests.
 #[cfg(doctest)]

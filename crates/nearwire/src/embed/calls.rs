@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use super::Alarm;
 use super::private::Sealed;
-use crate::client::{Call, Flavour};
-use crate::deadline::Deadline;
-use crate::waiting::Nap;
-use crate::{Client, Loan, Message, Result};
+use crate::error::Result;
+use crate::message::Message;
+use crate::message::loan::Loan;
+use crate::service::client::{Call, Client};
+use crate::wait::deadline::Deadline;
+use crate::wait::wakeup::Wakeup;
 
 /// A [`Client`]. With no time to wait, a call that cannot start is `Full`. A loan that fails to go
 /// is as it was.
@@ -84,11 +86,8 @@ impl Calls for Client {
     }
 
     fn put_back(&mut self, call: u64, answer: Result<Message>) {
-        if self.is_here() && !answer.as_ref().is_err_and(crate::Error::is_wait) {
-            match &mut self.watched.end {
-                Flavour::Shm(caller) => caller.put_back(call, answer),
-                Flavour::Remote(caller) => caller.put_back(call, answer),
-            }
+        if self.0.owner.is_here() && !answer.as_ref().is_err_and(crate::error::Error::is_wait) {
+            self.0.inner.end.put_back(call, answer);
         }
     }
 
@@ -106,11 +105,13 @@ impl Calls for Client {
 
     fn set_alarm(&mut self, alarm: &mut Alarm, waited: Duration) -> Result<bool> {
         let is_late = waited >= self.address().options.connect_timeout;
-        self.with("call", 0, |end| match end.absence() {
+        self.with("call", 0, |calls| match calls.transport.absence() {
             Some(absence) if is_late => Err(absence),
-            // An answer, which may let the call start, is not among the things that the nap shows.
+            // An answer, which may let the call start, is not among the things that the wakeup shows.
             absence => alarm
-                .set(end.arm_start().map(|nap| nap.within(Some(4 * Nap::RETRY))))
+                .set(
+                    calls.transport.arm_send().map(|wakeup| wakeup.within(Some(4 * Wakeup::RETRY))),
+                )
                 .map(|()| absence.is_none()),
         })
     }

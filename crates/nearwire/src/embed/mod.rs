@@ -12,19 +12,25 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use nearwire_sys::inherit;
 use nearwire_wire::frame::Framing;
+
+use crate::address::Address;
+use crate::channel::receiver::Receiver;
+use crate::channel::sender::Sender;
+use crate::channel::unnamed;
+use crate::error::{Error, ErrorKind, Result};
+use crate::service::request::Request;
+use crate::wait::wakeup::Wakeup;
+use crate::wait::{descriptor, interrupt};
 
 pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
-pub use crate::interrupt::{interruptible, without_waiting};
 pub use crate::message::RawMessage;
-pub use crate::schemes::Access;
-pub use crate::sys::fork::PerProcess;
-
-use crate::sys::inherit;
-use crate::waiting::{self, Nap};
-use crate::{Address, Error, ErrorKind, Receiver, Request, Result, Sender, interrupt, unnamed};
+pub use crate::transport::kernel::access::Access;
+pub use crate::wait::interrupt::{interruptible, without_waiting};
+pub use nearwire_sys::fork::PerProcess;
 
 mod private {
     pub trait Sealed: Send + 'static {}
@@ -39,16 +45,16 @@ mod private {
 }
 
 /// A descriptor that turns readable when a send that found no room is worth repeating.
-pub struct Alarm(waiting::Alarm);
+pub struct Alarm(descriptor::Alarm);
 
 impl Alarm {
     /// Makes one that is not set. It takes two descriptors.
     pub fn new() -> Result<Self> {
-        waiting::Alarm::new().map(Self)
+        descriptor::Alarm::new().map(Self)
     }
 
-    fn set(&mut self, nap: Option<Nap<'_>>) -> Result<()> {
-        self.0.set(nap.unwrap_or(Nap::timed(Duration::ZERO)))
+    fn set(&mut self, wakeup: Option<Wakeup<'_>>) -> Result<()> {
+        self.0.set(wakeup.unwrap_or(Wakeup::timed(Duration::ZERO)))
     }
 }
 
@@ -97,9 +103,20 @@ pub fn spawn_with<T, E>(
     failure.map_or_else(|| started.map(Ok), |error| Ok(Err(error)))
 }
 
+/// Like [`Sender::send_with_fds`], with a tag and a timeout.
+pub fn send_with_fds(
+    sender: &mut Sender,
+    tag: u8,
+    message: &[u8],
+    fds: &[BorrowedFd<'_>],
+    timeout: Option<Duration>,
+) -> Result<()> {
+    sender.submit_with_fds(tag, message, fds, timeout.into())
+}
+
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.
 pub fn may_wait(request: &Request) -> bool {
-    request.is_remote()
+    request.may_wait()
 }
 
 /// Whether a call only ran out of time, and is worth repeating.

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use super::Alarm;
 use super::private::Sealed;
-use crate::{Loan, Publisher, Result, Sender};
+use crate::channel::sender::Sender;
+use crate::error::Result;
+use crate::message::loan::Loan;
+use crate::topic::publisher::Publisher;
 
 /// A [`Sender`] or a [`Publisher`]. With no time to wait, a lack of room is `Full`.
 pub trait Sink: Sealed {
@@ -29,27 +32,23 @@ macro_rules! sends {
         }
 
         fn put_loan(&mut self, loan: &mut Loan, timeout: Option<Duration>) -> Result<()> {
-            self.submit_loan(loan, timeout.into())
+            self.0.send_loan(loan, timeout.into())
         }
 
         fn flush_within(&mut self, timeout: Option<Duration>) -> Result<()> {
-            self.flush_by(timeout.into())
+            self.0.flush(timeout.into())
+        }
+
+        fn set_alarm(&mut self, alarm: &mut Alarm) -> Result<()> {
+            self.0.call("send", 0, |transport| alarm.set(transport.arm()))
         }
     };
 }
 
 impl Sink for Sender {
     sends!();
-
-    fn set_alarm(&mut self, alarm: &mut Alarm) -> Result<()> {
-        self.call("send", 0, |flavour| alarm.set(flavour.arm()))
-    }
 }
 
 impl Sink for Publisher {
     sends!();
-
-    fn set_alarm(&mut self, alarm: &mut Alarm) -> Result<()> {
-        self.arm(|nap| alarm.set(nap))
-    }
 }

@@ -4,8 +4,15 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::private::Sealed;
-use crate::waiting::Fetch;
-use crate::{Listener, Message, Receiver, Request, Result, Sender, Server, Subscriber};
+use crate::channel::connection::Listener;
+use crate::channel::receiver::Receiver;
+use crate::channel::sender::Sender;
+use crate::error::Result;
+use crate::message::Message;
+use crate::service::request::Request;
+use crate::service::server::Server;
+use crate::topic::subscriber::Subscriber;
+use crate::wait::watched::Pollable;
 
 /// A [`Receiver`], a [`Subscriber`], a [`Server`] or a [`Listener`].
 pub trait Source: Sealed {
@@ -27,18 +34,18 @@ pub trait Source: Sealed {
 }
 
 macro_rules! source {
-    ($end:ty, $item:ty, $take:ident, $name:literal) => {
+    ($end:ty, $item:ty, $handle:tt, $take:expr, $name:literal) => {
         impl Source for $end {
             type Item = $item;
 
             #[inline(always)]
             fn take(&mut self, timeout: Option<Duration>) -> Result<$item> {
-                self.$take($name, timeout.into())
+                $take(self, $name, timeout.into())
             }
 
             #[inline(always)]
             fn take_ready(&mut self) -> Option<$item> {
-                if !self.is_here() || !Fetch::glance(&mut self.watched.end) {
+                if !self.$handle.owner.is_here() || !self.$handle.inner.end.may_be_ready() {
                     return None;
                 }
                 self.take(Some(Duration::ZERO)).map_err(|error| self.put_back(Err(error))).ok()
@@ -46,7 +53,7 @@ macro_rules! source {
 
             fn put_back(&mut self, taken: Result<$item>) {
                 if !taken.as_ref().is_err_and(crate::Error::is_wait) {
-                    self.watched.ahead = Some(Box::new(taken));
+                    self.$handle.inner.ahead = Some(Box::new(taken));
                 }
             }
 
@@ -57,7 +64,13 @@ macro_rules! source {
     };
 }
 
-source!(Receiver, Message, receive, "recv");
-source!(Subscriber, Message, receive, "recv");
-source!(Server, Request, receive, "recv");
-source!(Listener, (Sender, Receiver), admit, "accept");
+source!(Receiver, Message, handle, Receiver::receive, "recv");
+source!(Subscriber, Message, 0, Subscriber::receive, "recv");
+source!(Server, Request, 0, |end: &mut Server, name, by| end.0.take(name, by), "recv");
+source!(
+    Listener,
+    (Sender, Receiver),
+    0,
+    |end: &mut Listener, name, by| end.0.take(name, by),
+    "accept"
+);

@@ -9,11 +9,15 @@ use std::time::Instant;
 
 use ::tokio::sync::oneshot;
 use ::tokio::task::AbortHandle;
+use nearwire_sys::fork::Origin;
 
 use super::{Sleeper, opening, stopped};
-use crate::deadline::Deadline;
-use crate::sys::fork::Origin;
-use crate::{Address, Call, Error, Loan, Message, Result};
+use crate::address::Address;
+use crate::error::{Error, Result, check_not_forked};
+use crate::message::Message;
+use crate::message::loan::Loan;
+use crate::service::client::Call;
+use crate::wait::deadline::Deadline;
 
 /// An async [`crate::Client`]. Its clones share one connection, on which their calls run at once.
 #[derive(Clone)]
@@ -113,31 +117,36 @@ impl Client {
         ) -> Result<T>,
     ) -> Result<T> {
         let Handle { state, starter, address, origin, .. } = &*self.0;
-        origin.check().map_err(|error| error.at(&address.text, "call"))?;
+        check_not_forked(*origin).map_err(|error| error.at(&address.redacted, "call"))?;
         let began = Instant::now();
         let mut sleeper = starter.lock().await;
         let start = |cx: &mut Context<'_>| {
             let state = &mut *lock(state);
             let client = state.client.as_mut().ok_or_else(stopped)?;
             let attempt = |client: &mut crate::Client| match attempt(client, &mut state.waiting) {
-                Err(error) if error.is_wait() && client.watched.end.absence().is_some() => {
+                Err(error)
+                    if error.is_wait() && client.0.inner.end.transport.absence().is_some() =>
+                {
                     // Calls that queue for a missing server wait side by side, not in a row.
                     let waited =
                         began.max(*state.absent.get_or_insert_with(Instant::now)).elapsed();
                     let absent = client
-                        .watched
+                        .0
+                        .inner
                         .end
+                        .transport
                         .absence()
                         .filter(|_| waited >= address.options.connect_timeout);
-                    Err(absent.map_or(error, |absent| absent.at(&address.text, "call")))
+                    Err(absent.map_or(error, |absent| absent.at(&address.redacted, "call")))
                 }
                 attempted => {
                     state.absent = None;
                     attempted
                 }
             };
-            let started = sleeper
-                .poll(cx, client, attempt, |client, sleep| sleep(client.watched.end.arm_start()));
+            let started = sleeper.poll(cx, client, attempt, |client, sleep| {
+                sleep(client.0.inner.end.transport.arm_send())
+            });
             state.starter = started.is_pending().then(|| cx.waker().clone());
             // The attempt may have taken answers in, or left the client without its bell.
             state.dispatcher.take().into_iter().for_each(Waker::wake);
@@ -186,7 +195,7 @@ impl Dispatcher {
                 }
             }
         }
-        if client.watched.end.may_start() {
+        if client.0.inner.end.transport.may_send() {
             state.starter.take().into_iter().for_each(Waker::wake);
         }
         state.dispatcher = Some(cx.waker().clone());

@@ -4,8 +4,9 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::stopped;
-use crate::deadline::{left_after, linger};
-use crate::{Result, Scheme};
+use crate::address::scheme::Scheme;
+use crate::error::Result;
+use crate::wait::deadline::{left_after, linger};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leaving {
@@ -61,7 +62,7 @@ impl End for crate::Sender {
 
 impl End for crate::Receiver {
     fn lingers(&mut self, _: Leaving) -> bool {
-        self.address().scheme() == Scheme::Tcp && self.is_here()
+        self.address().scheme() == Scheme::Tcp && self.handle.owner.is_here()
     }
 
     fn leave(self, _: Leaving) -> Result<()> {

@@ -8,8 +8,10 @@ use futures_core::Stream;
 
 use super::closer::Leaving;
 use super::{Async, Listener, Receiver, Sender, Server, Sleeper, Subscriber, opening};
-use crate::waiting::Sealed;
-use crate::{ErrorKind, Message, Request, Result};
+use crate::error::{ErrorKind, Result};
+use crate::message::Message;
+use crate::service::request::Request;
+use crate::wait::set::Sealed;
 
 macro_rules! receives {
     ($end:ident, $item:ty) => {

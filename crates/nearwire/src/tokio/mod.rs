@@ -23,11 +23,12 @@ mod sleeper;
 
 use std::fmt;
 
-pub use self::client::Client;
-
 use self::closer::{Closer, End};
 use self::sleeper::Sleeper;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+
+pub use self::client::Client;
 
 /// An async [`crate::Sender`], which is also a `Sink`.
 pub type Sender = Async<crate::Sender>;

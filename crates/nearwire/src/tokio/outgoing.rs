@@ -9,8 +9,9 @@ use futures_sink::Sink;
 
 use super::closer::Leaving;
 use super::{Publisher, Sender, opening};
-use crate::deadline::Deadline;
-use crate::{Error, ErrorKind, Loan, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::loan::Loan;
+use crate::wait::deadline::Deadline;
 
 impl Sender {
     fn poll<T>(
@@ -18,14 +19,14 @@ impl Sender {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut crate::Sender) -> Result<T>,
     ) -> Poll<Result<T>> {
-        self.sleeper.poll(cx, &mut *self.end, attempt, |tx, sleep| sleep(tx.arm()))
+        self.sleeper.poll(cx, &mut *self.end, attempt, |tx, sleep| sleep(tx.0.handle.inner.arm()))
     }
 
     /// Finishes a message that a byte stream or `?chunk` has taken only in part.
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         // No yield unless it has to wait, or a message that is sent could seem cancelled.
-        match self.end.flush_by(Deadline::Now) {
-            Err(error) if error.is_wait() => self.poll(cx, |tx| tx.flush_by(Deadline::Now)),
+        match self.end.0.flush(Deadline::Now) {
+            Err(error) if error.is_wait() => self.poll(cx, |tx| tx.0.flush(Deadline::Now)),
             flushed => Poll::Ready(flushed),
         }
     }
@@ -43,7 +44,9 @@ impl Publisher {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut crate::Publisher) -> Result<T>,
     ) -> Poll<Result<T>> {
-        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| publisher.arm(sleep))
+        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| {
+            sleep(publisher.0.handle.inner.arm())
+        })
     }
 
     fn poll_rest(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
@@ -53,7 +56,7 @@ impl Publisher {
     /// Like [`crate::Publisher::flush`].
     pub async fn confirm(&mut self) -> Result<()> {
         self.settle().await?;
-        poll_fn(|cx| self.poll(cx, |end| end.flush_by(Deadline::Now))).await
+        poll_fn(|cx| self.poll(cx, |end| end.0.flush(Deadline::Now))).await
     }
 
     /// Like [`crate::Publisher::wait_for_subscribers`].
@@ -88,7 +91,7 @@ macro_rules! sends {
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::send_loan`].")]
             pub async fn send_loan(&mut self, mut loan: Loan) -> Result<()> {
-                self.submit(|end| end.submit_loan(&mut loan, Deadline::Now)).await
+                self.submit(|end| end.0.send_loan(&mut loan, Deadline::Now)).await
             }
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::close`].")]

@@ -1,4 +1,4 @@
-//! Puts a task to sleep on an end's naps.
+//! Puts a task to sleep on an end's wakeups.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
@@ -7,13 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
+use nearwire_sys::fork::Origin;
 
 use super::stopped;
-use crate::error::Doing;
-use crate::sys::fork::Origin;
-use crate::sys::poller::is_readable;
-use crate::waiting::{Alarm, Nap, Sealed};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::wait::descriptor::Alarm;
+use crate::wait::poller::is_readable;
+use crate::wait::set::Sealed;
+use crate::wait::wakeup::Wakeup;
 
 pub struct Sleeper(ManuallyDrop<AsyncFd<Registered>>, Origin);
 
@@ -44,10 +45,10 @@ impl Sleeper {
         Ok(Self(ManuallyDrop::new(alarm), Origin::here()))
     }
 
-    /// Wakes the task when `nap` is over, or with none, once other tasks have had their turn.
-    fn sleep(&mut self, cx: &mut Context<'_>, nap: Option<Nap<'_>>) -> Result<()> {
-        if let Some(nap) = nap {
-            self.0.get_mut().0.set(nap)?;
+    /// Wakes the task when `wakeup` is over, or with none, once other tasks have had their turn.
+    fn sleep(&mut self, cx: &mut Context<'_>, wakeup: Option<Wakeup<'_>>) -> Result<()> {
+        if let Some(wakeup) = wakeup {
+            self.0.get_mut().0.set(wakeup)?;
             while let Poll::Ready(event) = self.0.poll_read_ready(cx) {
                 event.map_err(|_| stopped())?.clear_ready();
             }
@@ -66,13 +67,13 @@ impl Sleeper {
         cx: &mut Context<'_>,
         end: &mut End,
         attempt: impl FnOnce(&mut End) -> Result<T>,
-        arm: impl FnOnce(&mut End, &mut dyn FnMut(Option<Nap<'_>>) -> Result<()>) -> Result<()>,
+        arm: impl FnOnce(&mut End, &mut dyn FnMut(Option<Wakeup<'_>>) -> Result<()>) -> Result<()>,
     ) -> Poll<Result<T>> {
         // An end that is always ready must not keep other tasks from running.
         let budget = ready!(::tokio::task::coop::poll_proceed(cx));
         match attempt(end) {
             Err(error) if error.is_wait() => {
-                arm(end, &mut |nap| self.sleep(cx, nap))?;
+                arm(end, &mut |wakeup| self.sleep(cx, wakeup))?;
                 Poll::Pending
             }
             done => {

@@ -1,0 +1,69 @@
+//! Makes descriptors, none of which is ever 0, 1 or 2.
+//!
+//! The kernel gives out the lowest free number. In a program that has closed standard error, that
+//! would be 2, and the next stray warning would land in a queue file or on a peer's socket.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
+
+use crate::error::{Doing, Result};
+
+/// The lowest number that is not a standard stream's.
+pub const LOWEST: RawFd = 3;
+
+/// Runs a call that makes a descriptor. Every such call in the library goes through here.
+pub fn create<T, E>(make: impl FnOnce() -> Result<T, E>) -> Result<T, E>
+where
+    T: From<OwnedFd> + Into<OwnedFd>,
+    E: From<Errno>,
+{
+    let _placeholders = fill_closed_streams();
+    // Another thread may have closed a stream, or its placeholder, since the line above.
+    Ok(raise(make()?.into())?.into())
+}
+
+/// Like [`create`], for a call that makes two.
+pub fn create_pair(
+    make: impl FnOnce() -> Result<(OwnedFd, OwnedFd), Errno>,
+) -> Result<(OwnedFd, OwnedFd), Errno> {
+    let _placeholders = fill_closed_streams();
+    let (first, second) = make()?;
+    Ok((raise(first)?, raise(second)?))
+}
+
+/// Moves a descriptor that came from elsewhere, if it has a standard stream's number.
+pub fn raise(fd: OwnedFd) -> Result<OwnedFd, Errno> {
+    if fd.as_raw_fd() >= LOWEST { Ok(fd) } else { fcntl_dupfd_cloexec(&fd, LOWEST) }
+}
+
+/// Opens a path. No new program inherits the descriptor.
+pub fn open(path: impl AsRef<Path>, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
+    create(|| rustix::fs::open(path.as_ref(), flags | OFlags::CLOEXEC, mode))
+}
+
+/// An eventfd that does not block, and starts at `count`.
+pub fn event(count: u32) -> Result<OwnedFd> {
+    create(|| eventfd(count, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
+        .doing("create an eventfd")
+}
+
+/// A timer on the monotonic clock that does not block, and is not set.
+pub fn timer() -> Result<OwnedFd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    create(|| timerfd_create(TimerfdClockId::Monotonic, flags)).doing("create a timer")
+}
+
+/// Takes up the numbers of closed standard streams, so that a new descriptor does not get one even
+/// for a moment. Reading or writing a placeholder fails just as it does on a closed stream.
+fn fill_closed_streams() -> Vec<OwnedFd> {
+    let placeholder = || rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    // SAFETY: `F_GETFD` takes no memory, and only fails for a number that is not open.
+    let is_closed = |&number: &RawFd| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
+    (0..LOWEST).filter(is_closed).filter_map(|_| placeholder().ok()).collect()
+}

@@ -1,0 +1,29 @@
+//! The system calls that Nearwire needs, and that neither `std` nor rustix offers safely.
+//!
+//! ```
+//! let before = nearwire_sys::clock::monotonic();
+//! assert!(nearwire_sys::clock::monotonic() >= before);
+//! ```
+#![allow(missing_docs, clippy::len_without_is_empty)]
+
+pub mod barrier;
+pub mod clock;
+pub mod error;
+pub mod fd;
+pub mod file;
+pub mod fork;
+pub mod inherit;
+pub mod lease;
+pub mod mapping;
+pub mod mode;
+pub mod mq;
+pub mod private;
+pub mod process;
+mod random;
+pub mod signals;
+pub mod sigpipe;
+pub mod socket;
+pub mod sysv;
+pub mod tcp;
+
+pub use random::random;

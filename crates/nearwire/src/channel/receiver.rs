@@ -1,0 +1,210 @@
+//! The receiving end of a channel, on any scheme.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use nearwire_sys::private::Pass;
+
+use super::token::{self, Token};
+use crate::address::Address;
+use crate::end::handle::{Handle, waitable};
+use crate::end::receiving::Receiving;
+use crate::error::{Error, ErrorKind, Result, unless_timed_out};
+use crate::message::Message;
+use crate::transport::abort_flag::AbortFlag;
+use crate::transport::open::{self, AnyReceiver};
+use crate::wait::deadline::Deadline;
+use crate::wait::watched::{Pollable, Watched};
+
+/// The receiving end of a channel.
+///
+/// After a sender's last message comes [`ErrorKind::PeerLost`] if it died. [`ErrorKind::Closed`]
+/// comes when no sender is left and at least one closed cleanly. A named receiver reports each of
+/// these once, and can then go on to wait for new senders. Any other stays `Closed`.
+pub struct Receiver {
+    pub(crate) handle: Handle<Watched<Receiving<AnyReceiver>>>,
+    owns_name: bool,
+    /// The job behind the last decoded value, which stays in its queue until the next receive.
+    pub(super) in_hand: Option<Message>,
+}
+
+waitable!(Receiver, handle, in_hand);
+
+impl Receiver {
+    /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
+    /// are served in turn.
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let mut address = Address::named(address.as_ref(), "open")?;
+        let transport =
+            open::receiver(&mut address).map_err(|error| error.at(&address.redacted, "open"))?;
+        let mut receiver = Self::new(transport, address);
+        receiver.owns_name = true;
+        Ok(receiver)
+    }
+
+    pub(super) fn new(transport: AnyReceiver, address: Address) -> Self {
+        let watched = Watched::new(Receiving::new(transport, "sender", &address.options));
+        Self { handle: Handle::new(watched, address), owns_name: false, in_hand: None }
+    }
+
+    /// The address that this end was opened with. For port 0, it has the port that the kernel chose.
+    pub fn address(&self) -> &Address {
+        &self.handle.address
+    }
+
+    /// How many senders were connected during the last call. Always 0 without connections.
+    pub fn senders(&self) -> usize {
+        self.handle.inner.end.transport.senders()
+    }
+
+    /// Waits for the next message.
+    #[inline(always)]
+    pub fn recv(&mut self) -> Result<Message> {
+        self.receive("recv", Deadline::Never)
+    }
+
+    /// Takes the next message if there is one.
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Option<Message>> {
+        unless_timed_out(self.receive("try_recv", Deadline::Now))
+    }
+
+    /// Whether [`try_recv`](Self::try_recv) is worth calling, for a loop that polls. It makes no
+    /// system call, and only on `shm` can it say no.
+    #[inline]
+    pub fn may_be_ready(&mut self) -> bool {
+        let is_direct = self.handle.is_direct();
+        match &mut self.handle.inner.end.transport {
+            AnyReceiver::Shm(receiver) if is_direct => receiver.may_be_ready(),
+            _ => true,
+        }
+    }
+
+    /// Waits for the next message, or fails with [`ErrorKind::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {
+        self.receive("recv_timeout", Deadline::In(timeout))
+    }
+
+    /// Waits for the next message and lends its bytes to `read`, on `shm` where they lie. Its tag is not
+    /// shown, and descriptors that came with it are closed.
+    #[inline]
+    pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.in_hand = None;
+        self.handle.call("recv_with", |watched| {
+            let mut read = read;
+            while watched.is_plain()
+                && let AnyReceiver::Shm(receiver) = &mut watched.end.transport
+            {
+                let event;
+                (event, read) = match receiver.lend_next(read)? {
+                    ControlFlow::Break(value) => return Ok(value),
+                    ControlFlow::Continue(unread) => unread,
+                };
+                if let Some(message) = watched.end.outcome(event)? {
+                    return Ok(read(&message));
+                }
+            }
+            watched.take(&mut Deadline::Never).map(|message| read(&message))
+        })
+    }
+
+    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
+    /// `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.handle.descriptor()
+    }
+
+    /// Leaves, as dropping it does. It fails if that loses messages whose sender cannot be told,
+    /// because it has closed or takes them for delivered. It also gives a `Corrupt` that only a
+    /// wait set has seen.
+    pub fn close(mut self) -> Result<()> {
+        self.close_in_place()
+    }
+
+    fn close_in_place(&mut self) -> Result<()> {
+        self.handle.close(|watched| {
+            // The job must be done before a successor can open the queue. In a panic it stays there.
+            let in_hand = self.in_hand.take().filter(|_| !std::thread::panicking());
+            let acked = in_hand.map_or(Ok(()), |job| job.ack());
+            let returned = return_unseen(watched);
+            let closed = watched.end.transport.close();
+            acked.and(returned).and(closed)
+        })
+    }
+
+    pub(crate) fn abort_flag(&self) -> Option<AbortFlag> {
+        self.handle.inner.end.transport.abort_flag()
+    }
+
+    /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
+    /// its large messages may still be in use.
+    pub fn into_token(mut self) -> Result<Token<Self>> {
+        self.in_hand = None;
+        let claim = token::depart(&mut self.handle, |watched| {
+            if self.owns_name {
+                let error =
+                    Error::new(ErrorKind::Unsupported, "the owner of a name cannot become a token");
+                return Err(error.remedy("open the name after forking"));
+            }
+            watched.end.transport.depart()
+        })?;
+        let pass = self.handle.inner.end.transport.fd().and_then(Pass::new);
+        Ok(Token { pass, end: self, claim })
+    }
+
+    /// Every plain receive. A short message on `shm` is taken from the ring right here.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
+        if self.handle.is_direct()
+            && let AnyReceiver::Shm(receiver) = &mut self.handle.inner.end.transport
+            && let Some(message) = receiver.recv_short(!matches!(deadline, Deadline::Now))
+        {
+            return Ok(message);
+        }
+        self.receive_slowly(call, deadline)
+    }
+
+    #[inline(never)]
+    fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
+        self.in_hand = None;
+        self.handle.call(call, |watched| watched.take(&mut deadline))
+    }
+}
+
+/// Before a close, puts a message that only a wait set has seen back into its queue. It fails if
+/// that message is lost, or if the wait set saw damage, which no later receiver would report.
+fn return_unseen(watched: &mut Watched<Receiving<AnyReceiver>>) -> Result<()> {
+    match watched.ahead.take().map(|ahead| *ahead) {
+        Some(Ok(message)) => {
+            let is_kept = message.put_back() || watched.end.transport.put_back();
+            if is_kept { Ok(()) } else { Err(Error::untaken()) }
+        }
+        Some(Err(error)) if error.kind() == ErrorKind::Corrupt => Err(error),
+        _ => Ok(()),
+    }
+}
+
+impl Token<Receiver> {
+    /// Makes the end this process's own. Only one process can.
+    pub fn open(self) -> Result<Receiver> {
+        let Self { pass, end: mut receiver, claim } = self;
+        drop(pass);
+        token::arrive(&mut receiver.handle, &claim, |watched| watched.end.transport.arrive())?;
+        Ok(receiver)
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        let _ = self.close_in_place();
+    }
+}
+
+impl fmt::Debug for Receiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Receiver").field(self.address()).finish()
+    }
+}

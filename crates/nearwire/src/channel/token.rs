@@ -1,0 +1,51 @@
+//! How an end changes hands across a `fork`.
+
+use std::os::fd::OwnedFd;
+
+use nearwire_sys::fd;
+use nearwire_sys::private::Pass;
+
+use crate::end::handle::Handle;
+use crate::end::owner::Owner;
+use crate::error::{Error, ErrorKind, Result};
+
+/// A [`Sender`](crate::Sender) or [`Receiver`](crate::Receiver) on its way across a `fork`.
+///
+/// After the fork one process opens the token and the other drops it. The peer notices nothing,
+/// unless every copy is dropped: then it finds this end lost.
+#[derive(Debug)]
+pub struct Token<End> {
+    // Dropped before the descriptor that it is for.
+    pub(super) pass: Option<Pass>,
+    pub(super) end: End,
+    /// An eventfd that can be read once, by whichever process opens the token first.
+    pub(super) claim: OwnedFd,
+}
+
+/// Has the transport `prepare` for the move, and makes the end nobody's. Gives the token's claim.
+pub(super) fn depart<T>(
+    handle: &mut Handle<T>,
+    prepare: impl FnOnce(&mut T) -> Result<()>,
+) -> Result<OwnedFd> {
+    let claim = handle.call("into_token", |inner| {
+        let claim = fd::event(1)?;
+        prepare(inner).map(|()| claim)
+    })?;
+    handle.owner = Owner::Nobody;
+    Ok(claim)
+}
+
+/// Makes the end this process's, unless another was first, and has the transport `resume` here.
+pub(super) fn arrive<T>(
+    handle: &mut Handle<T>,
+    claim: &OwnedFd,
+    resume: impl FnOnce(&mut T) -> Result<()>,
+) -> Result<()> {
+    if rustix::io::read(claim, &mut [0; 8]).is_err() {
+        let error = Error::new(ErrorKind::InUse, "another process has opened this token")
+            .remedy("open it on one side of the fork, and drop it on the other");
+        return Err(error.at(&handle.address.redacted, "open"));
+    }
+    handle.owner = Owner::this_process();
+    handle.call("open", resume)
+}

@@ -1,0 +1,7 @@
+//! What the public ends of every pattern share: which process owns one, how a sender leaves, and
+//! when a receiver is `Closed`.
+
+pub mod handle;
+pub mod owner;
+pub mod receiving;
+pub mod sending;

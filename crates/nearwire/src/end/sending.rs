@@ -1,0 +1,118 @@
+//! How a sender or a publisher sends and leaves, on every transport.
+
+use std::fmt;
+use std::ops::DerefMut;
+use std::os::fd::BorrowedFd;
+
+use super::handle::Handle;
+use crate::address::Address;
+use crate::error::{ErrorKind, Result};
+use crate::message::limit::Limit;
+use crate::message::loan::Loan;
+use crate::transport::Outgoing;
+use crate::wait::deadline::Deadline;
+
+/// A transport's sending end. Dropping it closes cleanly, and during a panic aborts.
+pub struct Sending<T: DerefMut<Target: Outgoing>> {
+    pub handle: Handle<T>,
+    /// The lower of `?max_message` and the transport's own limit.
+    pub limit: Limit,
+    /// Whether a call has failed because the other side went.
+    pub has_reported_loss: bool,
+}
+
+impl<T: DerefMut<Target: Outgoing>> Sending<T> {
+    pub fn new(transport: T, address: Address) -> Self {
+        let allowed = Limit::of(&address.options);
+        let limit = transport.limit().map_or(allowed, |own| own.and(allowed));
+        Self { handle: Handle::new(transport, address), limit, has_reported_loss: false }
+    }
+
+    /// Whether a fast path may give `len` bytes straight to the transport.
+    #[inline(always)]
+    pub fn is_direct(&self, len: usize) -> bool {
+        self.handle.owner.is_here() && len <= self.limit.bytes
+    }
+
+    /// Runs the public call `name`, whose longest message has `len` bytes.
+    #[inline]
+    pub fn call<R>(
+        &mut self,
+        name: &'static str,
+        len: usize,
+        run: impl FnOnce(&mut T) -> Result<R>,
+    ) -> Result<R> {
+        let result = self.handle.call(name, |transport| {
+            self.limit.check(len)?;
+            run(transport)
+        });
+        if let Err(error) = &result {
+            self.has_reported_loss |=
+                matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost);
+        }
+        result
+    }
+
+    #[inline(never)]
+    pub fn send(
+        &mut self,
+        name: &'static str,
+        tag: u8,
+        message: &[u8],
+        fds: &[BorrowedFd<'_>],
+        deadline: Deadline,
+    ) -> Result<()> {
+        self.call(name, message.len(), |transport| transport.send(tag, message, fds, deadline))
+    }
+
+    /// If one of the messages cannot be sent for what it holds, none is sent.
+    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
+        let mut messages = messages.iter().map(AsRef::as_ref);
+        let longest = messages.clone().map(<[u8]>::len).max().unwrap_or(0);
+        self.call("send_batch", longest, |transport| {
+            messages.clone().try_for_each(|message| transport.validate(message))?;
+            transport.send_batch(&mut messages)
+        })
+    }
+
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.call("loan", len, |transport| transport.loan(len))
+    }
+
+    /// After a failure the loan is as it was.
+    pub fn send_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
+        self.call("send_loan", loan.len, |transport| transport.send_loan(loan, deadline))
+    }
+
+    pub fn flush(&mut self, mut deadline: Deadline) -> Result<()> {
+        self.call("flush", 0, |transport| transport.flush(&mut deadline))
+    }
+
+    /// No call may follow, and a later close or abort does nothing.
+    pub fn close(&mut self) -> Result<()> {
+        self.handle.close(|transport| transport.close())
+    }
+
+    /// No call may follow, and a later close or abort does nothing.
+    pub fn abort(&mut self) {
+        if self.handle.owner.give_up() {
+            self.handle.inner.abort();
+        }
+    }
+}
+
+impl<T: DerefMut<Target: Outgoing>> Drop for Sending<T> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.abort();
+        } else {
+            let _ = self.close();
+        }
+    }
+}
+
+impl<T: DerefMut<Target: Outgoing>> fmt::Debug for Sending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle.fmt(f)
+    }
+}

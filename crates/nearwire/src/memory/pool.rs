@@ -1,0 +1,308 @@
+//! The sender's memory for loans and large messages: segments, carved into chunks.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use nearwire_sys::clock::Tick;
+use nearwire_sys::fork::Origin;
+use nearwire_sys::mapping::Mapping;
+use nearwire_wire::units::format_size;
+use slab::Slab;
+
+use super::backing;
+use super::free_list::FreeList;
+use super::layout::{LINE, SEGMENTS};
+use crate::address::options::{Memory, Options};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Each new segment doubles the pool, between these sizes, unless one message needs more.
+const GROWTH: Range<usize> = 256 << 10..16 << 20;
+/// Free memory is given back after this many seconds without use.
+const IDLE_SECONDS: u64 = 2;
+/// A free range in a segment that is in use is given back only if it is this long.
+const SHORTEST_HOLE: usize = 64 << 10;
+
+#[derive(Debug)]
+struct Segment {
+    id: usize,
+    /// Unlike the id, it is not used again.
+    serial: u32,
+    mapping: Mapping,
+    // Loans are dropped on any thread.
+    free_list: Mutex<FreeList>,
+}
+
+impl Segment {
+    fn free_list(&self) -> MutexGuard<'_, FreeList> {
+        self.free_list.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A range of a segment that nothing else uses.
+#[derive(Debug)]
+pub struct Chunk {
+    segment: Arc<Segment>,
+    range: Range<usize>,
+    origin: Origin,
+}
+
+impl Chunk {
+    pub fn segment(&self) -> usize {
+        self.segment.id
+    }
+
+    pub fn serial(&self) -> u32 {
+        self.segment.serial
+    }
+
+    pub fn segment_len(&self) -> usize {
+        self.segment.mapping.len()
+    }
+
+    pub fn offset(&self) -> usize {
+        self.range.start
+    }
+
+    /// False in a forked child, where the memory is still the parent's.
+    pub fn is_here(&self) -> bool {
+        self.origin.is_here()
+    }
+
+    /// Gives back what lies past `len` bytes.
+    pub fn shrunk(mut self, len: usize) -> Self {
+        let end = self.range.start + len.max(1).next_multiple_of(LINE);
+        if end < self.range.end {
+            self.segment.free_list().give_back(end..std::mem::replace(&mut self.range.end, end));
+        }
+        self
+    }
+
+    /// Carries the chunk on in another process.
+    pub fn moved(&mut self) {
+        self.origin = Origin::here();
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        let start = self.segment.mapping.at(self.range.start, self.range.len());
+        // SAFETY: the range is mapped for as long as `self` lives, and only `bytes_mut` writes it.
+        unsafe { std::slice::from_raw_parts(start, self.range.len()) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let start = self.segment.mapping.at(self.range.start, self.range.len());
+        // SAFETY: no other chunk overlaps this one, and the receiver has given the range back.
+        unsafe { std::slice::from_raw_parts_mut(start, self.range.len()) }
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // In a forked child the lock may be held by a thread that did not come along.
+        if self.origin.is_here() {
+            self.segment.free_list().give_back(self.range.clone());
+        }
+    }
+}
+
+/// How much of a segment has been needed lately. Chunks are taken from its start, so what lies
+/// beyond the furthest recent one is idle.
+#[derive(Debug)]
+struct Demand {
+    /// The end of the furthest recent chunk, and when it was taken.
+    peak: usize,
+    peaked: Tick,
+    /// The end of the furthest chunk since then.
+    since_peak: usize,
+    /// When any chunk was last taken.
+    used: Tick,
+    /// From here on, free ranges may have no pages behind them.
+    holes_from: usize,
+}
+
+impl Demand {
+    #[inline]
+    fn note(&mut self, end: usize, now: Tick) {
+        self.used = now;
+        if end >= self.peak {
+            (self.peak, self.peaked, self.since_peak) = (end, now, 0);
+        } else {
+            self.since_peak = self.since_peak.max(end);
+        }
+    }
+
+    /// Forgets a peak that is old. True if there was one.
+    fn lower_peak(&mut self, now: Tick) -> bool {
+        let is_old = now.seconds_since(self.peaked) > IDLE_SECONDS;
+        if is_old {
+            (self.peak, self.peaked, self.since_peak) = (self.since_peak, now, 0);
+        }
+        is_old
+    }
+}
+
+#[derive(Debug)]
+enum Entry {
+    /// `file` is kept while a peer may still need it. A segment is `known` once a peer has it.
+    Live { segment: Arc<Segment>, file: Option<OwnedFd>, known: bool, demand: Demand },
+    /// Gone here, but peers have yet to be told, so the id is not free.
+    Dropped { serial: u32 },
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    memory: Memory,
+    limit: usize,
+    segments: Slab<Entry>,
+    serials: u32,
+}
+
+impl Pool {
+    pub fn new(options: &Options) -> Self {
+        // Enough for what the receiver may hold, what may be queued, and the message being written.
+        let limit = options.max_message.max(1 << 30).saturating_mul(8);
+        Self { memory: options.memory, limit, segments: Slab::new(), serials: 0 }
+    }
+
+    /// A chunk of at least `len` bytes, aligned to a cache line.
+    pub fn allocate(&mut self, len: usize, now: Tick) -> Result<Chunk> {
+        loop {
+            if let Some(chunk) = self.reuse(len, now) {
+                return Ok(chunk);
+            }
+            self.grow(len.max(1).next_multiple_of(LINE), now)?;
+        }
+    }
+
+    /// Like [`allocate`](Self::allocate), if the pool need not grow.
+    pub fn reuse(&mut self, len: usize, now: Tick) -> Option<Chunk> {
+        self.segments.iter_mut().find_map(|(_, entry)| {
+            let Entry::Live { segment, demand, .. } = entry else { return None };
+            let range = segment.free_list().take(len.max(1).next_multiple_of(LINE))?;
+            let chunk = Chunk { segment: Arc::clone(segment), range, origin: Origin::here() };
+            if chunk.range.end > demand.holes_from {
+                segment.mapping.populate(demand.holes_from..chunk.range.end).ok()?;
+                demand.holes_from = chunk.range.end;
+            }
+            demand.note(chunk.range.end, now);
+            Some(chunk)
+        })
+    }
+
+    #[cold]
+    fn grow(&mut self, size: usize, now: Tick) -> Result<()> {
+        // Whatever is empty has just proved too small.
+        self.drop_empty(|_| true);
+        let total: usize = self.live().map(|segment| segment.mapping.len()).sum();
+        // Rounding up by an eighth at most lets messages that vary a little share one segment.
+        let needed = size.next_multiple_of((size.next_power_of_two() / 16).max(64 << 10));
+        let len = needed.max(total.clamp(GROWTH.start, GROWTH.end));
+        if len > self.limit.saturating_sub(total) || self.segments.len() == SEGMENTS {
+            let limit = format_size(self.limit);
+            let cause = format!("the pool is at its limit of {limit} or {SEGMENTS} segments");
+            return Err(Error::new(ErrorKind::Exhausted, cause).remedy("send or drop some loans"));
+        }
+        let create = |len| backing::create_segment(self.memory, len);
+        let (file, mapping) = match create(len) {
+            Err(_) if needed < len => create(needed),
+            created => created,
+        }?;
+        let free_list = Mutex::new(FreeList::new(mapping.len()));
+        self.serials = self.serials.wrapping_add(1);
+        let (id, serial) = (self.segments.vacant_key(), self.serials);
+        let holes_from = mapping.len();
+        let demand = Demand { peak: 0, peaked: now, since_peak: 0, used: now, holes_from };
+        let segment = Arc::new(Segment { id, serial, mapping, free_list });
+        self.segments.insert(Entry::Live { segment, file: Some(file), known: false, demand });
+        Ok(())
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.segments.iter().filter_map(|(_, entry)| match entry {
+            Entry::Live { segment, .. } => Some(segment),
+            Entry::Dropped { .. } => None,
+        })
+    }
+
+    pub fn owns(&self, chunk: &Chunk) -> bool {
+        matches!(self.segments.get(chunk.segment()),
+            Some(Entry::Live { segment, .. }) if Arc::ptr_eq(segment, &chunk.segment))
+            && chunk.is_here()
+    }
+
+    /// The file of a segment that the only receiver does not have yet.
+    pub fn take_unsent_file(&mut self, id: usize) -> Option<OwnedFd> {
+        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
+        *known = true;
+        file.take()
+    }
+
+    /// Puts back a file that could not be sent.
+    pub fn keep_unsent_file(&mut self, id: usize, unsent: OwnedFd) {
+        if let Some(Entry::Live { file, known, .. }) = self.segments.get_mut(id) {
+            (*file, *known) = (Some(unsent), false);
+        }
+    }
+
+    /// The file of a segment, for one of many peers.
+    pub fn share_file(&mut self, id: usize) -> Option<BorrowedFd<'_>> {
+        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
+        *known = true;
+        file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Gives back the segments that have stood empty for a while.
+    pub fn trim(&mut self, now: Tick) {
+        self.drop_empty(|used| now.seconds_since(used) > IDLE_SECONDS);
+    }
+
+    /// Gives back the pages that have been free for a while, also in segments that are in use.
+    pub fn free_idle_pages(&mut self, now: Tick) {
+        for (_, entry) in &mut self.segments {
+            let Entry::Live { segment, demand, .. } = entry else { continue };
+            // A kernel that cannot reserve the pages again must keep them.
+            if !demand.lower_peak(now) || segment.mapping.populate(0..0).is_err() {
+                continue;
+            }
+            let free_list = segment.free_list();
+            for hole in free_list.free_from(demand.peak).filter(|free| free.len() >= SHORTEST_HOLE)
+            {
+                demand.holes_from = demand.holes_from.min(hole.start);
+                // SAFETY: the range is free, so no chunk lies in it.
+                unsafe { segment.mapping.free_shared(hole) };
+            }
+        }
+    }
+
+    fn drop_empty(&mut self, due: impl Fn(Tick) -> bool) {
+        self.segments.retain(|_, entry| match entry {
+            Entry::Live { segment, known, demand, .. }
+                if due(demand.used) && segment.free_list().is_unused() =>
+            {
+                // A stopped peer's mapping would otherwise keep the pages.
+                // SAFETY: the segment has no chunk.
+                unsafe { segment.mapping.free_shared(0..segment.mapping.len()) };
+                let known = *known;
+                *entry = Entry::Dropped { serial: segment.serial };
+                known
+            }
+            _ => true,
+        });
+    }
+
+    /// Frees the id of a segment that was given back, and gives it with the serial. Peers must be
+    /// told next.
+    pub fn next_dropped(&mut self) -> Option<(usize, u32)> {
+        let dropped = self.segments.iter().find_map(|(id, entry)| match entry {
+            Entry::Dropped { serial } => Some((id, *serial)),
+            Entry::Live { .. } => None,
+        });
+        dropped.inspect(|&(id, _)| drop(self.segments.remove(id)))
+    }
+
+    /// How many chunks there are.
+    pub fn chunks(&self) -> usize {
+        self.live().map(|segment| Arc::strong_count(segment) - 1).sum()
+    }
+}

@@ -1,0 +1,195 @@
+//! The memory that a ring lives in.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
+
+use nearwire_sys::barrier;
+use nearwire_sys::mapping::Mapping;
+
+use super::layout::{CAPACITIES, LINE, RING};
+
+/// What the ring and the bell need from memory. [`Region`] is the real thing; tests put a loom
+/// model under the same code.
+pub trait Shared: Clone {
+    type View<'a>: Access
+    where
+        Self: 'a;
+
+    /// Access to the memory. A view is a value, so it stays in registers across atomic accesses.
+    fn view(&self) -> Self::View<'_>;
+
+    /// Orders an earlier store before a later load.
+    fn fence();
+
+    /// An acquire or a release fence.
+    fn half_fence(order: Ordering);
+
+    /// A [`fence`](Self::fence) that costs nothing, and counts only against a `heavy_fence`.
+    fn light_fence();
+
+    fn heavy_fence();
+}
+
+pub trait Access {
+    /// The size of the ring in bytes, a power of two.
+    fn capacity(&self) -> usize;
+
+    fn load(&self, at: usize, order: Ordering) -> u64;
+
+    fn store(&self, at: usize, value: u64, order: Ordering);
+
+    /// Replaces `old` with `new`, if the word still holds it.
+    fn exchange(&self, at: usize, old: u64, new: u64) -> bool;
+
+    /// # Safety
+    ///
+    /// Nothing else in this process may use these bytes meanwhile.
+    unsafe fn write(&self, at: usize, bytes: &[u8]);
+
+    /// # Safety
+    ///
+    /// Nothing in this process may write these bytes while the slice lives.
+    unsafe fn bytes(&self, at: usize, len: usize) -> &[u8];
+
+    /// Hints that the line at `at` will soon be written.
+    fn prefetch(&self, _at: usize) {}
+}
+
+/// A mapped region, laid out as in [`layout`](super::layout).
+#[derive(Clone, Debug)]
+pub struct Region {
+    view: View<'static>,
+    _mapping: Arc<Mapping>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    base: *mut u8,
+    /// The capacity less one. In this form the compiler can prove most bounds checks.
+    mask: u32,
+    region: PhantomData<&'a ()>,
+}
+
+// SAFETY: words are accessed as atomics, and bytes only through the unsafe methods.
+unsafe impl Send for View<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for View<'_> {}
+
+impl Region {
+    /// Takes a writable mapping of [`RING`] bytes plus the capacity.
+    pub fn new(mapping: Mapping) -> Self {
+        let capacity = mapping.len() - RING;
+        assert!(capacity.is_power_of_two() && CAPACITIES.contains(&capacity));
+        let view =
+            View { base: mapping.at(0, 0), mask: (capacity - 1) as u32, region: PhantomData };
+        Self { view, _mapping: Arc::new(mapping) }
+    }
+}
+
+impl Shared for Region {
+    type View<'a> = View<'a>;
+
+    #[inline(always)]
+    fn view(&self) -> View<'_> {
+        self.view
+    }
+
+    #[inline]
+    fn fence() {
+        fence(Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    fn half_fence(order: Ordering) {
+        fence(order);
+    }
+
+    // membarrier(2) makes every thread of an enrolled process run a full barrier at some point
+    // during the call. If that point lies after the light side's store, the heavy side's later
+    // load sees the store. If it lies before, it also lies before the light side's load, which
+    // then sees what the heavy side stored before the call. The compiler fence keeps the store and
+    // the load in that order. So the pair acts as two real fences, which is what loom is given.
+    #[inline]
+    fn light_fence() {
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    fn heavy_fence() {
+        fence(Ordering::SeqCst);
+        barrier::everywhere();
+        fence(Ordering::SeqCst);
+    }
+}
+
+impl View<'_> {
+    // Callers check what comes from the peer, so only a fault in this crate fails the assertion.
+    #[inline]
+    fn at(&self, at: usize, len: usize) -> *mut u8 {
+        // The first form is for a range inside one line, where the compiler can prove it.
+        let in_line = at <= RING + self.mask as usize && len <= LINE - at % LINE;
+        assert!(in_line || at.checked_add(len).is_some_and(|end| end <= RING + self.capacity()));
+        self.base.wrapping_add(at)
+    }
+
+    #[inline]
+    fn word(&self, at: usize) -> &AtomicU64 {
+        assert!(at <= RING + self.mask as usize);
+        // SAFETY: the word is aligned, and inside a mapping that lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.base.add(at & !7).cast()) }
+    }
+}
+
+impl Access for View<'_> {
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.mask as usize + 1
+    }
+
+    #[inline]
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.word(at).load(order)
+    }
+
+    #[inline]
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.word(at).store(value, order);
+    }
+
+    #[inline]
+    fn exchange(&self, at: usize, old: u64, new: u64) -> bool {
+        self.word(at).compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, at: usize, bytes: &[u8]) {
+        let (to, from, len) = (self.at(at, bytes.len()), bytes.as_ptr(), bytes.len());
+        // SAFETY: the range is in bounds and the caller's alone, so `bytes` lies elsewhere.
+        let copy =
+            |start, len| unsafe { to.add(start).copy_from_nonoverlapping(from.add(start), len) };
+        // Two overlapping moves of a fixed size are quicker than a call.
+        match len {
+            16..=32 => (copy(0, 16), copy(len - 16, 16)).0,
+            33..=64 => (copy(0, 32), copy(len - 32, 32)).0,
+            _ => copy(0, len),
+        }
+    }
+
+    #[inline]
+    unsafe fn bytes(&self, at: usize, len: usize) -> &[u8] {
+        // SAFETY: the range is in bounds, and the caller rules out writes from this process. A
+        // peer that breaks the protocol can change the bytes' values, but any value is valid.
+        unsafe { std::slice::from_raw_parts(self.at(at, len), len) }
+    }
+
+    #[inline(always)]
+    #[cfg(target_arch = "x86_64")]
+    fn prefetch(&self, at: usize) {
+        let line = self.base.wrapping_add(at);
+        // SAFETY: a prefetch changes no memory and cannot fault.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        }
+    }
+}

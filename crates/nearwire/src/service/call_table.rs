@@ -1,0 +1,177 @@
+//! The table of a client's open calls, on every transport.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::Message;
+use crate::transport::calls::Answers;
+use crate::transport::open::AnyClient;
+use crate::wait::deadline::Deadline;
+use crate::wait::wakeup::Wakeup;
+use crate::wait::watched::{Fetch, Pollable};
+
+/// The most answers that may wait for the program to take them.
+const MOST_ANSWERED: usize = 65_536;
+/// The most calls that may wait for their answers.
+const MOST_IN_FLIGHT: usize = 1 << 20;
+
+/// Numbers the calls, and matches the transport's answers to them.
+pub struct CallTable {
+    pub transport: AnyClient,
+    next_call: u64,
+    /// The calls that are still wanted and have no answer yet, in ascending order.
+    in_flight: VecDeque<u64>,
+    /// The answers that the program has not taken yet.
+    answered: BTreeMap<u64, Result<Message>>,
+    /// What the transport has just delivered. It is empty between calls.
+    arrived: Answers,
+}
+
+impl CallTable {
+    pub fn new(transport: AnyClient) -> Self {
+        Self {
+            transport,
+            next_call: 0,
+            in_flight: VecDeque::new(),
+            answered: BTreeMap::new(),
+            arrived: Answers::new(),
+        }
+    }
+
+    /// Runs a step of the transport, during which answers may arrive.
+    #[inline(always)]
+    pub fn drive<T>(&mut self, step: impl FnOnce(&mut AnyClient, &mut Answers) -> T) -> T {
+        let outcome = step(&mut self.transport, &mut self.arrived);
+        self.file_arrivals();
+        outcome
+    }
+
+    /// Opens a call, whose request `send` passes to the transport under the call's number.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        send: impl FnOnce(&mut AnyClient, u64, &mut Answers) -> Result<()>,
+    ) -> Result<u64> {
+        if self.answered.len() >= MOST_ANSWERED || self.in_flight.len() >= MOST_IN_FLIGHT {
+            return Err(self.too_many());
+        }
+        let call = self.next_call;
+        let sent = send(&mut self.transport, call, &mut self.arrived);
+        // The call is opened before the arrivals are filed, since its own answer may be among them.
+        if sent.is_ok() {
+            self.in_flight.push_back(call);
+            self.next_call += 1;
+        }
+        self.file_arrivals();
+        sent.map(|()| call)
+    }
+
+    /// Waits for the answer to a call, which ends it. After a timeout the call stays open.
+    #[inline(always)]
+    pub fn wait(&mut self, call: u64, deadline: &mut Deadline) -> Result<Message> {
+        while let Some(index) = self.index_of(call) {
+            let received = match &mut self.transport {
+                AnyClient::Shm(client) => client.receive_one(deadline, &mut self.arrived),
+                AnyClient::Other(client) => client.receive(deadline, &mut self.arrived),
+            };
+            // The usual case is the awaited answer alone, which need not go through the map.
+            if received.is_ok()
+                && self.arrived.len() == 1
+                && let Some((_, answer)) = self.arrived.pop_if(|(answered, _)| *answered == call)
+            {
+                self.in_flight.remove(index);
+                return answer;
+            }
+            self.file_arrivals();
+            received?;
+        }
+        self.answered.remove(&call).unwrap_or_else(|| {
+            let error = Error::new(ErrorKind::InvalidData, "this client has no such call open");
+            Err(error.remedy("a call ends when its answer is taken, or it is cancelled"))
+        })
+    }
+
+    /// Opens a call again, with the answer that [`wait`](Self::wait) gave for it.
+    pub fn put_back(&mut self, call: u64, answer: Result<Message>) {
+        if self.index_of(call).is_none() {
+            self.answered.insert(call, answer);
+        }
+    }
+
+    /// Ends a call, and discards its answer whenever that comes.
+    pub fn cancel(&mut self, call: u64) {
+        self.land(call);
+        self.answered.remove(&call);
+        self.transport.forget(call);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.in_flight.is_empty() && self.answered.is_empty()
+    }
+
+    #[inline(always)]
+    fn index_of(&self, call: u64) -> Option<usize> {
+        if self.in_flight.front() == Some(&call) {
+            return Some(0);
+        }
+        self.in_flight.binary_search(&call).ok()
+    }
+
+    /// Takes a call out of those in flight, and says whether it was one.
+    fn land(&mut self, call: u64) -> bool {
+        self.index_of(call).and_then(|index| self.in_flight.remove(index)).is_some()
+    }
+
+    /// Keeps the answers that have arrived, but for those of cancelled calls.
+    #[inline(always)]
+    fn file_arrivals(&mut self) {
+        if self.arrived.is_empty() {
+            return;
+        }
+        let mut arrived = std::mem::take(&mut self.arrived);
+        for (call, answer) in arrived.drain(..) {
+            if self.land(call) {
+                self.answered.insert(call, answer);
+            }
+        }
+        self.arrived = arrived;
+    }
+
+    #[cold]
+    fn too_many(&self) -> Error {
+        let cause = if self.answered.len() >= MOST_ANSWERED {
+            format!("{MOST_ANSWERED} answers have not been collected")
+        } else {
+            format!("{MOST_IN_FLIGHT} calls are open")
+        };
+        Error::new(ErrorKind::Exhausted, cause).remedy("wait for each call, or cancel it")
+    }
+}
+
+impl Fetch for CallTable {
+    /// The oldest call that has its answer.
+    type Item = u64;
+
+    fn fetch(&mut self, deadline: &mut Deadline) -> Result<u64> {
+        loop {
+            if let Some((&call, _)) = self.answered.first_key_value() {
+                return Ok(call);
+            }
+            self.drive(|transport, answers| transport.receive(deadline, answers))?;
+        }
+    }
+}
+
+impl Pollable for CallTable {
+    fn arm(&mut self) -> Option<Wakeup<'_>> {
+        self.transport.arm()
+    }
+
+    fn may_be_ready(&mut self) -> bool {
+        !self.answered.is_empty() || self.transport.may_be_ready()
+    }
+
+    fn shares_cpu(&self) -> Option<bool> {
+        self.transport.shares_cpu()
+    }
+}

@@ -1,0 +1,236 @@
+//! The calling side of request and reply.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::call_table::CallTable;
+use crate::address::Address;
+use crate::end::handle::{Handle, waitable};
+use crate::error::{ErrorKind, Result, unless_timed_out};
+use crate::message::Message;
+use crate::message::limit::Limit;
+use crate::message::loan::Loan;
+use crate::transport::calls::Calling;
+use crate::transport::open::{self, AnyClient};
+use crate::wait::deadline::Deadline;
+use crate::wait::watched::{Fetch, Watched};
+
+/// A connection to a [`Server`](crate::Server): direct, through a broker, or through NATS.
+///
+/// When the server dies or closes, the calls in flight fail at once with
+/// [`PeerLost`](ErrorKind::PeerLost) or [`Closed`](ErrorKind::Closed). Nothing is sent again, and
+/// the next call connects again.
+#[derive(Debug)]
+pub struct Client(pub(crate) Handle<Watched<CallTable>>);
+
+waitable!(Client, 0);
+
+/// A call in flight, from [`Client::start`]. It means something only to that client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Call(pub(crate) u64);
+
+impl Client {
+    /// Connects to a name that a server owns, or will own within 5 seconds (`?connect_timeout`).
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::service(address.as_ref())?;
+        let transport =
+            open::client(&address).map_err(|error| error.at(&address.redacted, "open"))?;
+        Ok(Self(Handle::new(Watched::new(CallTable::new(transport)), address)))
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.0.address
+    }
+
+    /// Sends a request, and waits for its reply.
+    pub fn call(&mut self, request: &[u8]) -> Result<Message> {
+        self.call_by("call", request, Deadline::Never)
+    }
+
+    /// Like [`call`](Self::call), but fails with [`ErrorKind::TimedOut`] after `timeout`. The server
+    /// may still act on the request, and its late reply is discarded.
+    pub fn call_timeout(&mut self, request: &[u8], timeout: Duration) -> Result<Message> {
+        self.call_by("call_timeout", request, Deadline::In(timeout).started())
+    }
+
+    /// Lends `len` bytes to be filled and passed to [`call_loan`](Self::call_loan) or
+    /// [`start_loan`](Self::start_loan). Without a server, it waits for one as a call does.
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.loan_by(len, Deadline::Never)
+    }
+
+    /// Sends a loan as a request, and waits for its reply.
+    pub fn call_loan(&mut self, loan: Loan) -> Result<Message> {
+        let call = self.start_loan(loan)?;
+        self.wait(call).inspect_err(|_| self.cancel(call))
+    }
+
+    /// Sends a request without waiting for its reply. It waits while the server has 512 of this
+    /// client's calls to answer, or no room for the request.
+    pub fn start(&mut self, request: &[u8]) -> Result<Call> {
+        self.start_by("start", request, &mut Deadline::Never)
+    }
+
+    /// Like [`start`](Self::start), but fails with [`ErrorKind::Full`] in place of waiting.
+    pub fn try_start(&mut self, request: &[u8]) -> Result<Call> {
+        self.start_by("try_start", request, &mut Deadline::Now)
+    }
+
+    /// Like [`start`](Self::start), but fails with [`ErrorKind::TimedOut`] after `timeout`. The
+    /// request has then not been sent.
+    pub fn start_timeout(&mut self, request: &[u8], timeout: Duration) -> Result<Call> {
+        self.start_by("start_timeout", request, &mut Deadline::In(timeout).started())
+    }
+
+    /// Like [`start`](Self::start), for a loan. One from before the client connected again is copied.
+    pub fn start_loan(&mut self, mut loan: Loan) -> Result<Call> {
+        self.start_loan_by(&mut loan, Deadline::Never)
+    }
+
+    /// Waits for the reply to a call, which ends it.
+    pub fn wait(&mut self, call: Call) -> Result<Message> {
+        self.wait_by("wait", call, Deadline::Never)
+    }
+
+    /// Takes the reply to a call if it has come. Otherwise the call stays open.
+    pub fn try_wait(&mut self, call: Call) -> Result<Option<Message>> {
+        unless_timed_out(self.wait_by("try_wait", call, Deadline::Now))
+    }
+
+    /// Like [`wait`](Self::wait), but fails with [`ErrorKind::TimedOut`] after `timeout`. The call
+    /// then stays open.
+    pub fn wait_timeout(&mut self, call: Call, timeout: Duration) -> Result<Message> {
+        self.wait_by("wait_timeout", call, Deadline::In(timeout))
+    }
+
+    pub(crate) fn wait_by(
+        &mut self,
+        name: &'static str,
+        call: Call,
+        mut deadline: Deadline,
+    ) -> Result<Message> {
+        self.with(name, 0, |calls| calls.wait(call.0, &mut deadline))
+    }
+
+    /// Waits for any call to be answered or to fail, so that [`wait`](Self::wait) returns at once
+    /// for it. `None` if no call is open.
+    pub fn wait_any(&mut self) -> Result<Option<Call>> {
+        self.wait_any_by(Deadline::Never)
+    }
+
+    /// Like [`wait_any`](Self::wait_any), but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn wait_any_timeout(&mut self, timeout: Duration) -> Result<Option<Call>> {
+        self.wait_any_by(Deadline::In(timeout))
+    }
+
+    pub(crate) fn wait_any_by(&mut self, mut deadline: Deadline) -> Result<Option<Call>> {
+        self.with("wait_any", 0, |calls| {
+            if calls.is_empty() { Ok(None) } else { Ok(Some(Call(calls.fetch(&mut deadline)?))) }
+        })
+    }
+
+    /// A call for which [`wait`](Self::wait) returns at once, if there is one.
+    pub fn try_wait_any(&mut self) -> Result<Option<Call>> {
+        unless_timed_out(self.0.take("try_wait_any", Deadline::Now).map(Call))
+    }
+
+    /// Ends a call and discards its reply. The server is not told.
+    pub fn cancel(&mut self, call: Call) {
+        self.0.inner.ahead = None;
+        if self.0.owner.is_here() {
+            self.0.inner.end.cancel(call.0);
+        }
+    }
+
+    /// A descriptor for another event loop. It is readable until
+    /// [`try_wait_any`](Self::try_wait_any) gives `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.0.descriptor()
+    }
+
+    /// Leaves, as dropping it does. The replies to calls that are still open are discarded.
+    pub fn close(self) -> Result<()> {
+        drop(self);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn call_by(
+        &mut self,
+        name: &'static str,
+        request: &[u8],
+        mut deadline: Deadline,
+    ) -> Result<Message> {
+        let call = self.start_by(name, request, &mut deadline)?;
+        self.0.inner.end.wait(call.0, &mut deadline).map_err(|mut error| {
+            self.cancel(call);
+            if error.kind() == ErrorKind::TimedOut {
+                error = error.remedy("the server may still act on the request");
+            }
+            error.at(&self.0.address.redacted, name)
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_by(
+        &mut self,
+        name: &'static str,
+        request: &[u8],
+        deadline: &mut Deadline,
+    ) -> Result<Call> {
+        let call = self.with(name, request.len(), |calls| {
+            // The match lets the `shm` send be inlined.
+            calls.start(|transport, call, answers| match transport {
+                AnyClient::Shm(client) => client.send(call, request, deadline, answers),
+                AnyClient::Other(client) => client.send(call, request, deadline, answers),
+            })
+        });
+        call.map(Call)
+    }
+
+    pub(crate) fn loan_by(&mut self, len: usize, mut deadline: Deadline) -> Result<Loan> {
+        self.with("loan", len, |calls| {
+            calls.drive(|transport, answers| transport.loan(len, &mut deadline, answers))
+        })
+    }
+
+    /// After a failure the loan is as it was.
+    pub(crate) fn start_loan_by(
+        &mut self,
+        loan: &mut Loan,
+        mut deadline: Deadline,
+    ) -> Result<Call> {
+        let call = self.with("start_loan", loan.len, |calls| {
+            calls.start(|transport, call, answers| {
+                transport.send_loan(call, loan, &mut deadline, answers)
+            })
+        });
+        call.map(Call)
+    }
+
+    /// Runs the public call `name`, whose request has `len` bytes.
+    #[inline(always)]
+    pub(crate) fn with<T>(
+        &mut self,
+        name: &'static str,
+        len: usize,
+        run: impl FnOnce(&mut CallTable) -> Result<T>,
+    ) -> Result<T> {
+        let limit = Limit::of(&self.0.address.options);
+        self.0.call(name, |watched| {
+            limit.check(len)?;
+            // What a wait set fetched is only a call's number, and this call may take that answer.
+            watched.ahead = None;
+            run(watched.stir())
+        })
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.0.owner.give_up() {
+            self.0.inner.end.transport.close();
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A request, and the rules for answering it on every transport.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nearwire_sys::fork::Origin;
+
+use crate::error::{Error, ErrorKind, Result, check_not_forked};
+use crate::message::Message;
+use crate::message::limit::Limit;
+use crate::message::loan::Loan;
+use crate::transport::calls::{Answer, Responder};
+
+/// The longest reason of an error reply, in bytes.
+const LONGEST_REASON: usize = 4096;
+
+/// A call that waits for its answer. It derefs to its bytes.
+///
+/// It may outlive its server, move to another thread, and be answered in any order, once. Dropped
+/// instead, it fails the call with [`Unanswered`](ErrorKind::Unanswered). Answering waits only for
+/// a socket to a broker or to NATS. An answer to a client that has gone is discarded without an
+/// error.
+pub struct Request {
+    message: Message,
+    responder: Responder,
+    is_answered: AtomicBool,
+    origin: Origin,
+    /// The server's `?max_message`.
+    longest_reply: usize,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(super) fn new(message: Message, responder: Responder, longest_reply: usize) -> Self {
+        Self {
+            message,
+            responder,
+            is_answered: false.into(),
+            origin: Origin::here(),
+            longest_reply,
+        }
+    }
+
+    /// Answers the call. If this fails, the call fails too, with the same cause.
+    pub fn reply(&self, reply: &[u8]) -> Result<()> {
+        self.answer(Answer::Reply(reply), reply.len())
+    }
+
+    /// Fails the call with [`Rejected`](ErrorKind::Rejected) and the first 4 KiB of `reason`.
+    pub fn reject(&self, reason: &str) -> Result<()> {
+        self.answer(Answer::Rejected(shortened(reason)), 0)
+    }
+
+    /// Fails the call as dropping the request would, unless it has been answered.
+    pub fn dismiss(&self) {
+        if self.take_turn().is_ok() {
+            let _ = self.responder.send(Answer::Dropped);
+        }
+    }
+
+    /// Lends `len` bytes to be filled and passed to [`reply_loan`](Self::reply_loan).
+    pub fn loan(&self, len: usize) -> Result<Loan> {
+        let lend = || {
+            check_not_forked(self.origin)?;
+            Limit::from_option(self.longest_reply).check(len)?;
+            self.responder.route.loan(len)
+        };
+        lend().map_err(|error| error.at(self.responder.route.address(), "loan"))
+    }
+
+    /// Answers the call with a loan. One that was not made for this client is copied.
+    pub fn reply_loan(&self, loan: Loan) -> Result<()> {
+        let len = loan.len();
+        self.answer(Answer::Loan(loan), len)
+    }
+
+    /// Whether answering may wait for a broker or for NATS.
+    pub(crate) fn may_wait(&self) -> bool {
+        self.responder.route.may_wait()
+    }
+
+    /// Sends an answer, of which `len` bytes count against `?max_message`.
+    #[inline(always)]
+    fn answer(&self, answer: Answer<'_>, len: usize) -> Result<()> {
+        let sent = self.take_turn().and_then(|()| {
+            let allowed = Limit::from_option(self.longest_reply).check(len);
+            let sent = allowed.and_then(|()| self.responder.send(answer));
+            sent.inspect_err(|error| self.tell_client(error))
+        });
+        sent.map_err(|error| error.at(self.responder.route.address(), "reply"))
+    }
+
+    /// Makes the caller the one who answers. Several threads may try, and only the first succeeds.
+    #[inline(always)]
+    fn take_turn(&self) -> Result<()> {
+        check_not_forked(self.origin)?;
+        if self.is_answered.swap(true, Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::InvalidData, "this request has been answered"));
+        }
+        Ok(())
+    }
+
+    /// Fails the call because its answer could not be sent, so that the client does not wait for it.
+    #[cold]
+    fn tell_client(&self, error: &Error) {
+        let reason = format!("it could not send its reply: {}", error.cause());
+        // A reason may need memory, which may be what is lacking. An answer without one needs none.
+        if self.responder.send(Answer::Rejected(shortened(&reason))).is_err() {
+            let _ = self.responder.send(Answer::Dropped);
+        }
+    }
+}
+
+/// As much of `reason` as may be sent, in whole characters.
+fn shortened(reason: &str) -> &str {
+    let end = (0..=LONGEST_REASON.min(reason.len())).rfind(|&end| reason.is_char_boundary(end));
+    &reason[..end.unwrap_or(0)]
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if !*self.is_answered.get_mut() {
+            self.dismiss();
+        }
+    }
+}
+
+impl Deref for Request {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.message
+    }
+}
+
+impl AsRef<[u8]> for Request {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.message).finish()
+    }
+}

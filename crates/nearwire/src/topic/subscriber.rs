@@ -1,0 +1,105 @@
+//! The receiving side of a topic.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::address::Address;
+use crate::end::handle::{Handle, waitable};
+use crate::end::receiving::Receiving;
+use crate::error::{Result, unless_timed_out};
+use crate::message::Message;
+use crate::transport::open::{self, AnySubscriber};
+use crate::wait::deadline::Deadline;
+use crate::wait::watched::Watched;
+
+/// Receives from every [`Publisher`](crate::Publisher) of a topic, present and future.
+///
+/// When it falls behind, it keeps the newest messages, and a receive fails once with
+/// [`Lagged`](crate::ErrorKind::Lagged). With `?depth` or `?overflow=drop` there is no error, and
+/// only [`Message::missed`] tells how many it lost. With `?overflow=block` it loses nothing, and
+/// holds the publishers back.
+///
+/// After a publisher's last message comes [`PeerLost`](crate::ErrorKind::PeerLost) if it died.
+/// [`Closed`](crate::ErrorKind::Closed) comes when no publisher is left and at least one closed
+/// cleanly. Each comes once, and the next receive waits for new publishers.
+#[derive(Debug)]
+pub struct Subscriber(pub(crate) Handle<Watched<Receiving<AnySubscriber>>>);
+
+waitable!(Subscriber, 0);
+
+impl Subscriber {
+    /// Joins a topic, with or without publishers. It gets all that is published after this returns.
+    pub fn open(address: impl AsRef<str>) -> Result<Self> {
+        let address = Address::topic(address.as_ref())?;
+        let transport =
+            open::subscriber(&address).map_err(|error| error.at(&address.redacted, "open"))?;
+        let receiving = Receiving::new(transport, "publisher", &address.options);
+        Ok(Self(Handle::new(Watched::new(receiving), address)))
+    }
+
+    /// The address that this end was opened with.
+    pub fn address(&self) -> &Address {
+        &self.0.address
+    }
+
+    /// How many publishers were connected during the last call. On `nats` it is 0.
+    pub fn publishers(&self) -> usize {
+        self.0.inner.end.transport.senders()
+    }
+
+    /// How many messages were lost before the last receive, from all publishers together.
+    pub fn missed(&self) -> u64 {
+        self.0.inner.end.transport.missed()
+    }
+
+    /// Waits for the next message.
+    #[inline(always)]
+    pub fn recv(&mut self) -> Result<Message> {
+        self.receive("recv", Deadline::Never)
+    }
+
+    /// Takes the next message if there is one.
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Option<Message>> {
+        unless_timed_out(self.receive("try_recv", Deadline::Now))
+    }
+
+    /// Waits for the next message, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after
+    /// `timeout`.
+    #[inline]
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {
+        self.receive("recv_timeout", Deadline::In(timeout))
+    }
+
+    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
+    /// `None`, and again when that may have changed.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.0.descriptor()
+    }
+
+    /// Leaves the topic, as dropping it does. Messages that it has not taken are no loss to report.
+    pub fn close(mut self) -> Result<()> {
+        self.close_in_place()
+    }
+
+    fn close_in_place(&mut self) -> Result<()> {
+        self.0.close(|watched| watched.end.transport.close())
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
+        if self.0.is_direct()
+            && let AnySubscriber::Shm(subscriber) = &mut self.0.inner.end.transport
+            && let Some(message) = subscriber.recv_short(!matches!(deadline, Deadline::Now))
+        {
+            return Ok(message);
+        }
+        self.0.take(call, deadline)
+    }
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        let _ = self.close_in_place();
+    }
+}

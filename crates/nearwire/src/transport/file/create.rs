@@ -1,0 +1,103 @@
+//! Makes queue files. One gets its name only when it is complete, and never replaces another.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use nearwire_sys::fd;
+use nearwire_wire::queue::{self, RING};
+use rustix::fs::{self, AtFlags, CWD, FileType, FsWord, IFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::store::damaged;
+use crate::address::options::Options;
+use crate::error::{Doing, Result};
+
+const ACCESS: OFlags = OFlags::RDWR.union(OFlags::CLOEXEC);
+
+/// Opens the file at the absolute `path`, and first makes an empty queue there if there is none.
+pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
+    let directory = path.parent().unwrap_or(path);
+    match fs::stat(path) {
+        Ok(found) if !FileType::from_raw_mode(found.st_mode).is_file() => {
+            return Err(damaged(queue::Error::Foreign));
+        }
+        Err(Errno::NOENT) => {
+            let draft = Draft::new(directory, options)?;
+            draft.file.sync_all().doing("write the queue to disk")?;
+            let source =
+                draft.name.clone().unwrap_or_else(|| nearwire_sys::file::path_of(&draft.file));
+            match fs::linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
+                Err(Errno::EXIST) => {}
+                linked => linked.doing("name the queue")?,
+            }
+        }
+        _ => {}
+    }
+    if options.sync {
+        fd::open(directory, OFlags::DIRECTORY, Mode::empty())
+            .and_then(fs::fsync)
+            .doing("write the directory to disk")?;
+    }
+    fd::open(path, ACCESS, Mode::empty()).doing("open the queue")
+}
+
+pub fn unnamed(options: &Options) -> Result<OwnedFd> {
+    Ok(Draft::new(&std::env::temp_dir(), options)?
+        .file
+        .try_clone()
+        .doing("duplicate a descriptor")?
+        .into())
+}
+
+/// An empty queue, with a temporary name only where the file system insists on one.
+struct Draft {
+    file: File,
+    name: Option<PathBuf>,
+}
+
+impl Draft {
+    fn new(directory: &Path, options: &Options) -> Result<Self> {
+        let mut name = None;
+        let file = match fd::open(directory, ACCESS | OFlags::TMPFILE, Mode::empty()) {
+            Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
+                let name =
+                    name.insert(directory.join(format!(".nearwire-{:x}", nearwire_sys::random())));
+                fd::open(&*name, ACCESS | OFlags::CREATE | OFlags::EXCL, Mode::empty())
+            }
+            opened => opened,
+        };
+        let draft =
+            Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
+        fs::fchmod(&draft.file, options.permissions()).doing("set the queue's mode")?;
+        rewrite_in_place(&draft.file);
+        let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
+        let reserved = match nearwire_sys::file::reserve(&draft.file, len) {
+            Err(Errno::OPNOTSUPP) => (0..len as u64)
+                .step_by(RING)
+                .try_for_each(|at| draft.file.write_all_at(&[0; RING], at)),
+            reserved => reserved.map_err(Into::into),
+        };
+        let written = reserved.and_then(|()| draft.file.write_all_at(&header, 0));
+        written.doing(format_args!("reserve {len} bytes")).map_err(|error| {
+            error.remedy("free some space, raise ulimit -f, or lower ?capacity")
+        })?;
+        Ok(draft)
+    }
+}
+
+/// On btrfs each rewrite would need new space, and on a full disk raise SIGBUS. The flag against
+/// that can be set only on an empty file. Without it the queue still works.
+fn rewrite_in_place(file: &File) {
+    if fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC as FsWord) {
+        let _ = fs::ioctl_getflags(file)
+            .and_then(|flags| fs::ioctl_setflags(file, flags | IFlags::NOCOW));
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = self.name.as_ref().map(fs::unlink);
+    }
+}

@@ -1,0 +1,75 @@
+//! The `file` scheme: a ring in a mapped file, laid out as in [`nearwire_wire::queue`].
+//!
+//! A record is written first and the tail moved after. A job that is done is passed by the head,
+//! or if an older one is in the way, becomes a gap. Each of these is one store, so the file is a
+//! valid queue at every instruction.
+
+pub mod compact;
+pub mod create;
+pub mod jobs;
+pub mod ledger;
+pub mod locate;
+pub mod moves;
+pub mod reader;
+pub mod store;
+pub mod wait;
+pub mod watch;
+pub mod writer;
+
+use std::os::fd::OwnedFd;
+
+use nearwire_wire::units::format_size;
+
+use self::reader::Reader;
+use self::store::Store;
+use self::writer::Writer;
+use super::{Rx, Transport, Tx};
+use crate::address::Address;
+use crate::address::options::Options;
+use crate::error::{Doing, Error, ErrorKind, Result};
+
+pub struct File;
+
+impl Transport for File {
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let file = create::unnamed(options)?;
+        Ok((file.try_clone().doing("duplicate a descriptor")?, file))
+    }
+
+    fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
+        Ok(Box::new(Writer::new(Store::new(fd, None, options)?, options)?))
+    }
+
+    fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
+        Ok(Box::new(Reader::new(Store::new(fd, None, options)?, options)?))
+    }
+
+    fn open_sender(&self, address: &Address) -> Result<Tx> {
+        let store = open(address)?;
+        check_capacity(&store, address)?;
+        Ok(Box::new(Writer::new(store, &address.options)?))
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        Ok(Box::new(Reader::new(open(address)?, &address.options)?))
+    }
+}
+
+fn open(address: &Address) -> Result<Store> {
+    let path = locate::path(address)?;
+    let file = create::open(&path, &address.options)?;
+    Store::new(file, Some(path), &address.options)
+}
+
+/// Refuses a sender that counts on more room than the file has. A receiver needs no room, and must
+/// always be able to empty the queue.
+fn check_capacity(store: &Store, address: &Address) -> Result<()> {
+    let (asked, found) = (address.options.capacity, store.capacity() as usize);
+    if asked <= found || address.option("capacity").is_none() {
+        return Ok(());
+    }
+    let (asked, found) = (format_size(asked), format_size(found));
+    let cause = format!("the queue exists with a capacity of {found}, and cannot grow to {asked}");
+    Err(Error::new(ErrorKind::InvalidAddress, cause)
+        .remedy("drop ?capacity, or empty the queue and delete its file to start a larger one"))
+}

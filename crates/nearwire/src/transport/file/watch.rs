@@ -1,0 +1,69 @@
+//! Asks the kernel whether an open queue still has its name and its length.
+
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use rustix::fs::{Stat, fstat, stat};
+use rustix::io::Errno;
+
+use crate::error::{Doing, Error, ErrorKind, Result};
+
+/// The file as it was opened.
+#[derive(Debug)]
+pub struct Watch {
+    /// An unnamed queue has none.
+    path: Option<PathBuf>,
+    inode: (u64, u64),
+    len: i64,
+}
+
+impl Watch {
+    pub fn new(path: Option<PathBuf>, opened: &Stat) -> Self {
+        Self { path, inode: (opened.st_dev, opened.st_ino), len: opened.st_size }
+    }
+
+    /// Fails with `Corrupt` if the file is shorter, so that its mapping must not be touched.
+    /// Otherwise it says whether the name still leads to it. That takes one system call.
+    pub fn look(&self, file: BorrowedFd<'_>) -> Result<bool> {
+        let named = self.path.as_ref().map(stat);
+        let (found, has_name) = match named {
+            Some(Ok(found)) if (found.st_dev, found.st_ino) == self.inode => (Ok(found), true),
+            Some(Ok(_) | Err(Errno::NOENT | Errno::NOTDIR)) => (fstat(file), false),
+            // A process that has given up its rights may be unable to follow the path.
+            Some(Err(_)) => {
+                let found = fstat(file);
+                (found, found.is_ok_and(|found| found.st_nlink > 0))
+            }
+            None => (fstat(file), true),
+        };
+        let len = found.doing("examine the queue")?.st_size;
+        if len < self.len {
+            let how = format!("truncated from {} to {len} bytes", self.len);
+            return Err(lost(ErrorKind::Corrupt, &how));
+        }
+        Ok(has_name)
+    }
+
+    /// Says what became of the name.
+    #[cold]
+    pub fn nameless(&self, file: BorrowedFd<'_>) -> Error {
+        let is_linked = fstat(file).is_ok_and(|found| found.st_nlink > 0);
+        let has_successor = self.path.as_ref().is_some_and(|path| path.exists());
+        let how = match (is_linked, has_successor) {
+            (true, _) => "moved away",
+            (false, true) => "replaced",
+            (false, false) => "deleted",
+        };
+        lost(ErrorKind::NotFound, how)
+    }
+}
+
+#[cold]
+pub fn overwritten() -> Error {
+    lost(ErrorKind::Corrupt, "overwritten")
+}
+
+fn lost(kind: ErrorKind, how: &str) -> Error {
+    Error::new(kind, format!("the queue's file was {how} while it was open"))
+        .remedy("open the address again; the jobs that were in that file may have to be sent again")
+}

@@ -1,0 +1,296 @@
+//! A sender to a queue file.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use nearwire_sys::lease::{self, Lease};
+use nearwire_wire::queue::{
+    self, Checksum, DONE_FROM, Header, MOVED, RECORD_HEADER, STALLED, WANTS_DATA, WANTS_ROOM,
+    WAS_FULL, WRITER,
+};
+
+use super::store::{PIECE, Store, damaged};
+use crate::address::options::Options;
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::limit::Limit;
+use crate::transport::Outgoing;
+use crate::transport::abort_flag::AbortFlag;
+use crate::wait::deadline::{Backoff, Deadline};
+use crate::wait::spin::WaitPolicy;
+
+/// Attempts to get the turn before asking whether its holder is alive.
+const SPINS: u32 = 200;
+/// How long even a `try_send` waits for another sender's turn, which is not a full queue.
+const TURN_WAIT: Duration = Duration::from_millis(50);
+
+pub struct Writer {
+    store: Store,
+    /// While the lease lasts, other senders leave a turn with this id alone.
+    identity: (u64, Lease),
+    /// The head when last seen. Where the disk matters, it is on the disk.
+    head: u64,
+    /// The position before which this sender knows every record to be on the disk.
+    flushed: u64,
+    /// Where this sender's jobs were put, from the first that it does not know to be done.
+    pending: Range<u64>,
+    /// Whether a call has said that the file is gone.
+    has_reported_loss: bool,
+    /// Holds a piece of a payload on its way to the ring.
+    buffer: Box<[u8]>,
+    wait_policy: WaitPolicy,
+}
+
+fn identify(store: &Store) -> Result<(u64, Lease)> {
+    loop {
+        // Byte 0 is the receiver's.
+        let id = nearwire_sys::random() % lease::BYTES + 1;
+        if let Some(lease) = Lease::take(store.file(), id)? {
+            return Ok((id, lease));
+        }
+        // Two ids all but never collide, so some other program has locked the whole file.
+        if lease::is_held(store.file(), lease::BYTES + 1)? {
+            return Err(Error::new(ErrorKind::InUse, "another program has locked the file"));
+        }
+    }
+}
+
+impl Writer {
+    pub fn new(store: Store, options: &Options) -> Result<Self> {
+        Ok(Self {
+            identity: identify(&store)?,
+            store,
+            head: 0,
+            flushed: 0,
+            pending: 0..0,
+            has_reported_loss: false,
+            buffer: vec![0; PIECE].into(),
+            wait_policy: WaitPolicy::new(options.wait),
+        })
+    }
+
+    /// Becomes the one sender that may write. A dead holder had published all or nothing, so its
+    /// turn can simply be taken over.
+    fn take_turn(&self, deadline: &mut Deadline) -> Result<()> {
+        let (turn, mut backoff, mut expected) = (self.store.word(WRITER), Backoff::new(), 0);
+        let mut least = Deadline::In(TURN_WAIT);
+        for attempt in 1u32.. {
+            let Err(holder) = turn.compare_exchange(expected, self.identity.0, Acquire, Relaxed)
+            else {
+                break;
+            };
+            expected = 0;
+            if !attempt.is_multiple_of(SPINS) {
+                std::hint::spin_loop();
+            } else if holder > lease::BYTES
+                || holder == 0
+                || !lease::is_held(self.store.file(), holder)?
+            {
+                expected = holder;
+            } else {
+                let pause = backoff.next(deadline).or_else(|| backoff.next(&mut least));
+                std::thread::sleep(pause.ok_or_else(|| deadline.no_room())?);
+                self.store.check()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends a record, or gives the head that it has to wait for.
+    fn append(&mut self, tag: u8, payload: &[u8]) -> Result<Option<u64>> {
+        let (tail, promised) = (self.store.tail()?, self.store.promised());
+        let end = tail + queue::footprint(payload.len());
+        let needed_head = end.saturating_sub(self.store.capacity());
+        if self.head < needed_head.max(promised) {
+            self.follow_head(tail, needed_head, promised)?;
+        }
+        if self.head < needed_head {
+            return Ok(Some(needed_head));
+        }
+        self.write_record(tail, tag, payload)?;
+        let store = &self.store;
+        // The kernel may write the tail to the disk at any moment. While a job that was sent with
+        // `?sync` is in the queue, every sender sees to it that all the records get there first.
+        if store.syncs() || self.head < promised {
+            let start = self.flushed.max(self.head);
+            store.flush(start, end - start)?;
+            self.flushed = end;
+        }
+        if store.syncs() {
+            store.promise(end);
+        }
+        store.set_tail(end);
+        store.notify(WANTS_DATA);
+        let first = if self.pending.is_empty() { tail } else { self.pending.start };
+        self.pending = first..end;
+        Ok(None)
+    }
+
+    /// Takes over the queue's head, if that brings the room that is needed, or frees this sender
+    /// from the promise that another was given.
+    fn follow_head(&mut self, tail: u64, needed_head: u64, promised: u64) -> Result<()> {
+        let store = &self.store;
+        let head = store.head()?;
+        if head > tail || tail - head > store.capacity() {
+            return Err(damaged(queue::Error::Header));
+        }
+        let is_passed = |position| self.head < position && position <= head;
+        if !is_passed(needed_head) && (store.syncs() || !is_passed(promised)) {
+            return Ok(());
+        }
+        // An older head on the disk would point at what is about to be overwritten.
+        if store.syncs() || self.head < promised {
+            store.flush_header()?;
+        }
+        self.head = head;
+        Ok(())
+    }
+
+    /// Another thread of a C or Python program may be changing `payload`. So each byte is read
+    /// once, into a buffer, and both the checksum and the ring get it from there.
+    fn write_record(&mut self, position: u64, tag: u8, payload: &[u8]) -> Result<()> {
+        let len = payload.len() as u32;
+        let mut sum = Checksum::new(position, len, tag);
+        let mut next = position + RECORD_HEADER as u64;
+        for piece in payload.chunks(PIECE) {
+            let copy = &mut self.buffer[..piece.len()];
+            copy.copy_from_slice(piece);
+            // The compiler takes `payload` to be constant, and might otherwise read it twice.
+            let copy = std::hint::black_box(copy);
+            self.store.write(next, copy);
+            sum.update(copy);
+            next += piece.len() as u64;
+            if piece.len() == PIECE {
+                self.store.check()?;
+            }
+        }
+        let mut start = [tag; RECORD_HEADER];
+        start[..8].copy_from_slice(&Header { len, sum: sum.finish() }.to_bytes());
+        self.store.write(position, &start);
+        Ok(())
+    }
+
+    fn put(&mut self, tag: u8, payload: &[u8], deadline: &mut Deadline) -> Result<()> {
+        loop {
+            self.store.check()?;
+            self.store.check_name()?;
+            self.take_turn(deadline)?;
+            let appended = self.append(tag, payload);
+            if !self.store.has_failed() {
+                self.store.word(WRITER).store(0, Release);
+            }
+            match appended? {
+                None if self.store.syncs() => return self.store.flush_header(),
+                None => return Ok(()),
+                Some(head) => self.wait_for_head(head, deadline)?,
+            }
+        }
+    }
+
+    fn wait_for_head(&mut self, needed: u64, deadline: &mut Deadline) -> Result<()> {
+        let store = &self.store;
+        let look = || {
+            let head = store.head()?;
+            if head >= needed {
+                return Ok(Some(()));
+            }
+            store.check_name()?;
+            ask_for_room(store, head).map(|()| None)
+        };
+        let reached = store.wait(WANTS_ROOM, &mut self.wait_policy, deadline, || None, look)?;
+        reached.ok_or_else(|| deadline.no_room())
+    }
+
+    fn wait_until_done(&mut self, deadline: &mut Deadline) -> Result<()> {
+        let (store, pending) = (&self.store, &mut self.pending);
+        store.check_now()?;
+        let look = || is_done(store, pending).map(|is_done| is_done.then_some(()));
+        let done = store.wait(WANTS_ROOM, &mut self.wait_policy, deadline, || None, look)?;
+        done.ok_or(Error::of(ErrorKind::TimedOut))
+    }
+
+    #[inline]
+    fn note(&mut self, result: Result<()>) -> Result<()> {
+        result.inspect_err(|error| {
+            self.has_reported_loss |=
+                matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Corrupt);
+        })
+    }
+}
+
+/// Has the receiver move unfinished jobs out of the way, and fails if it has given up on that.
+fn ask_for_room(store: &Store, head: u64) -> Result<()> {
+    if store.flag(WAS_FULL).load(SeqCst) == 0 {
+        store.flag(WAS_FULL).store(1, SeqCst);
+        store.notify(WANTS_DATA);
+    }
+    // Head and tail only grow, so their sum is the same only while both are.
+    let stalled = store.word(STALLED).load(SeqCst);
+    if stalled == 0 || stalled != head + store.tail()? {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Exhausted,
+        "the queue has no room, because of jobs that keep failing",
+    )
+    .remedy("mend the receiver, or have it put aside a job with many deliveries; then retry"))
+}
+
+/// Drops what is done from the start of a sender's `pending` jobs, and says whether all are. It
+/// fails if some are not, and the file has lost its name.
+fn is_done(store: &Store, pending: &mut Range<u64>) -> Result<bool> {
+    let moved = || store.mark(MOVED).unwrap_or(0);
+    // The receiver stores these two in the other order, so the range between them is always true.
+    let done_until = moved();
+    if store.mark(DONE_FROM).is_some_and(|done_from| done_from <= pending.start) {
+        pending.start = pending.start.max(done_until);
+    }
+    let (head, tail) = store.span()?;
+    let start = pending.start.max(head);
+    let unfinished = store.skip_gaps(start, tail);
+    // The head and the gaps say nothing about a job that has moved on past them.
+    if moved() <= start {
+        pending.start = unfinished;
+    }
+    if pending.is_empty() { Ok(true) } else { store.check_name().map(|()| false) }
+}
+
+impl Outgoing for Writer {
+    fn limit(&self) -> Option<Limit> {
+        let remedy = "split it, or start a new queue with a larger ?capacity";
+        Some(Limit { bytes: queue::longest(self.store.capacity()), remedy })
+    }
+
+    fn send(
+        &mut self,
+        tag: u8,
+        payload: &[u8],
+        _: &[BorrowedFd<'_>],
+        mut deadline: Deadline,
+    ) -> Result<()> {
+        let sent = self.put(tag, payload, &mut deadline);
+        self.note(sent)
+    }
+
+    fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
+        let drained = self.wait_until_done(&mut deadline);
+        self.note(drained)
+    }
+
+    fn close(&mut self) -> Result<()> {
+        if self.has_reported_loss || self.pending.is_empty() {
+            return Ok(());
+        }
+        self.store.check_now()?;
+        is_done(&self.store, &mut self.pending).map(drop)
+    }
+
+    fn abort_flag(&self) -> Option<AbortFlag> {
+        Some(AbortFlag::on(self.store.file()))
+    }
+
+    fn arrive(&mut self) -> Result<()> {
+        identify(&self.store).map(|identity| self.identity = identity)
+    }
+}

@@ -1,0 +1,284 @@
+//! The `sysv` scheme: System V message queues.
+
+use std::io::IoSlice;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use libc::{c_int, c_long};
+use nearwire_sys::fd;
+use nearwire_sys::private::Private;
+use nearwire_sys::socket::{self, Received};
+use nearwire_sys::sysv::{self, TYPE};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{Errno, pread, write};
+use rustix::net::{SocketAddrUnix, SocketType};
+
+use super::{after_handover, second_chunk_receiver};
+use crate::address::Address;
+use crate::address::options::Options;
+use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::message::limit::Limit;
+use crate::transport::abort_flag::AbortFlag;
+use crate::transport::kernel::fan_in::FanIn;
+use crate::transport::kernel::record::{Medium, QUEUE_REPLACED, Reader, Writer};
+use crate::transport::{Rx, Transport, Tx};
+use crate::wait::deadline::{Deadline, await_peer};
+
+/// The type that stands for tag 0, because a type must be positive.
+const UNTAGGED: c_long = 256;
+
+/// A timed wait looks again within this time, and counts as waiting all along.
+const WAITING: Duration = Duration::from_millis(100);
+
+pub struct Sysv;
+
+fn key(address: &Address) -> Result<i32> {
+    let name = address.name().to_ascii_lowercase();
+    let key = match name.strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16).ok().map(u32::cast_signed),
+        None => name.parse().ok().or(name.parse().ok().map(u32::cast_signed)),
+    };
+    key.filter(|&key| key != 0).ok_or_else(|| {
+        Error::new(ErrorKind::InvalidAddress, "a key is a 32-bit number other than 0")
+            .remedy("write it as in sysv://4711 or sysv://0x1267")
+    })
+}
+
+fn find(key: i32) -> Result<Option<c_int>> {
+    match sysv::get(key, None) {
+        Err(Errno::NOENT) => Ok(None),
+        found => found.map(Some).doing("find the queue"),
+    }
+}
+
+/// Also says whether the queue is new.
+fn find_or_create(key: i32, options: &Options) -> Result<(c_int, bool)> {
+    loop {
+        match sysv::get(key, Some(options.permissions().bits())) {
+            Ok(id) => return Ok((id, true)),
+            Err(Errno::EXIST) => {}
+            Err(errno) => {
+                return Err(Error::os("create a queue", errno)
+                    .remedy("remove some queues with ipcrm, or raise kernel.msgmni"));
+            }
+        }
+        if let Some(id) = find(key)? {
+            return Ok((id, false));
+        }
+    }
+}
+
+/// A queue has no descriptor to lock, so its receiver of chunks holds an abstract socket's name.
+fn lock(key: i32) -> Result<Private> {
+    let space = rustix::fs::stat("/proc/self/ns/ipc").map_or(0, |found| found.st_ino);
+    let name = format!("nearwire-sysv-{space}-{key}");
+    let lock = Private::from(socket::new(SocketType::STREAM)?);
+    let name = SocketAddrUnix::new_abstract_name(name.as_bytes());
+    match name.and_then(|name| rustix::net::bind(&lock, &name)) {
+        Err(Errno::ADDRINUSE) => Err(second_chunk_receiver()),
+        bound => bound.map(|()| lock).doing("lock the queue"),
+    }
+}
+
+/// Removes a queue unless it holds a message.
+fn remove_if_empty(id: c_int) {
+    let Some(before) = sysv::status(id).ok().filter(|status| status.queued == 0) else { return };
+    // With no room, no message can slip in between the last look and the removal.
+    let _ = sysv::change(id, |status| status.capacity = 0);
+    if sysv::status(id).is_ok_and(|status| status.queued == 0) {
+        sysv::remove(id);
+    } else {
+        let _ = sysv::change(id, |status| status.capacity = before.capacity);
+    }
+}
+
+/// Gives a queue its room back, if a receiver was killed in [`remove_if_empty`].
+fn unblock(id: c_int) {
+    if let (Ok(sysv::Status { capacity: 0, .. }), Ok((_, usual))) =
+        (sysv::status(id), sysv::limits())
+    {
+        let _ = sysv::change(id, |status| status.capacity = usual);
+    }
+}
+
+/// An unnamed queue's id travels in a memfd, as other schemes' ends are descriptors too.
+fn id_in(file: &OwnedFd) -> Result<c_int> {
+    let mut id = [0; size_of::<c_int>()];
+    pread(file, &mut id, 0).doing("read a queue's id")?;
+    Ok(c_int::from_ne_bytes(id))
+}
+
+impl Transport for Sysv {
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        let file =
+            fd::create(|| memfd_create("nearwire", MemfdFlags::CLOEXEC)).doing("create a memfd")?;
+        let copy = file.try_clone().doing("duplicate a descriptor")?;
+        let (id, _) = find_or_create(libc::IPC_PRIVATE, options)?;
+        write(&file, &id.to_ne_bytes())
+            .inspect_err(|_| sysv::remove(id))
+            .doing("note a queue's id")?;
+        Ok((file, copy))
+    }
+
+    fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
+        Writer::boxed(Queue::new(id_in(&fd)?, options)?, options)
+    }
+
+    fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
+        Ok(FanIn::one(Box::new(Reader::new(Queue::new(id_in(&fd)?, options)?, options)), options))
+    }
+
+    fn open_sender(&self, address: &Address) -> Result<Tx> {
+        let (key, options) = (key(address)?, &address.options);
+        let id = match options.keep {
+            true => Some(find_or_create(key, options)?.0),
+            false => await_peer(&mut Deadline::In(options.connect_timeout), || find(key))?,
+        };
+        Writer::boxed(
+            Queue::new(
+                id.ok_or_else(|| Error::not_found(address.options.connect_timeout))?,
+                options,
+            )?,
+            options,
+        )
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        let (key, options) = (key(address)?, &address.options);
+        let lock = options.chunk.then(|| after_handover(|| lock(key))).transpose()?;
+        let (id, is_maker) = find_or_create(key, options)?;
+        unblock(id);
+        let named = Named { key, is_maker, _lock: lock, found_empty: None, options: *options };
+        let queue = Queue { named: Some(named), ..Queue::new(id, options)? };
+        Ok(FanIn::one(Box::new(Reader::new(queue, options)), options))
+    }
+}
+
+struct Queue {
+    id: c_int,
+    /// For a receiver that opened it by its key.
+    named: Option<Named>,
+    longest: usize,
+    /// What a receiver selects, and what a sender gives to messages without a tag.
+    chosen_type: Option<c_long>,
+    buffer: Vec<u8>,
+}
+
+struct Named {
+    key: i32,
+    is_maker: bool,
+    _lock: Option<Private>,
+    /// When the last look found no message, if it found none.
+    found_empty: Option<Instant>,
+    options: Options,
+}
+
+impl Queue {
+    fn new(id: c_int, options: &Options) -> Result<Self> {
+        // A sender need not be allowed to look. A message that the queue cannot hold would wait for ever.
+        let capacity =
+            sysv::status(id).ok().map(|status| status.capacity).filter(|&bytes| bytes > 0);
+        let (longest, _) = sysv::limits().doing("read the limits")?;
+        let longest = longest.min(capacity.unwrap_or(usize::MAX)).min(64 << 20);
+        Ok(Self { id, named: None, longest, chosen_type: options.chosen_type, buffer: Vec::new() })
+    }
+
+    /// Goes on with a new queue after another program removed this one, which `errno` told of. Gives
+    /// what the receive that found that out reports.
+    fn replace(&mut self, errno: Errno) -> Errno {
+        let owner = self.named.as_mut().filter(|named| named.is_maker || named.options.keep);
+        let Some(owner) = owner else { return errno };
+        let Ok(replaced) = find_or_create(owner.key, &owner.options) else { return errno };
+        (self.id, owner.is_maker) = replaced;
+        // The kernel says EIDRM to a call that was waiting, and so had found the queue empty.
+        let was_waiting = owner.found_empty.is_some_and(|at| at.elapsed() < WAITING);
+        if errno == Errno::IDRM || was_waiting { Errno::AGAIN } else { QUEUE_REPLACED }
+    }
+}
+
+impl Medium for Queue {
+    fn limit(&self) -> Limit {
+        Limit {
+            bytes: self.longest,
+            remedy: "give both ends ?chunk, or raise kernel.msgmax and kernel.msgmnb",
+        }
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn put(
+        &mut self,
+        tag: u8,
+        parts: &[IoSlice<'_>],
+        _: &[BorrowedFd<'_>],
+        block: bool,
+    ) -> Result<(), Errno> {
+        let kind = if tag == 0 { self.chosen_type.unwrap_or(UNTAGGED) } else { tag.into() };
+        self.buffer.clear();
+        self.buffer.extend_from_slice(&kind.to_ne_bytes());
+        parts.iter().for_each(|part| self.buffer.extend_from_slice(part));
+        sysv::send(self.id, &self.buffer, block)
+    }
+
+    fn get(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
+        if self.buffer.is_empty() {
+            // One byte more shows a message that was cut.
+            self.buffer = vec![0; TYPE + self.longest + 1];
+        }
+        let received =
+            match sysv::receive(self.id, &mut self.buffer, self.chosen_type.unwrap_or(0), block) {
+                Err(errno @ (Errno::IDRM | Errno::INVAL)) => Err(self.replace(errno)),
+                received => received,
+            };
+        if let Some(named) = &mut self.named {
+            named.found_empty = (received == Err(Errno::AGAIN)).then(Instant::now);
+        }
+        let len = received?;
+        let kind = c_long::from_ne_bytes(self.buffer.as_chunks().0[0]);
+        let tag = if kind == UNTAGGED { 0 } else { kind.try_into().unwrap_or(u8::MAX) };
+        Ok(Some((tag, Received::bare(len))))
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.buffer[TYPE..]
+    }
+
+    fn is_drained(&self) -> Result<bool> {
+        let failed =
+            |errno| self.explain(errno).unwrap_or_else(|| Error::os("examine the queue", errno));
+        sysv::status(self.id).map(|status| status.queued == 0).map_err(failed)
+    }
+
+    fn explain(&self, errno: Errno) -> Option<Error> {
+        matches!(errno, Errno::IDRM | Errno::INVAL).then(Error::queue_removed)
+    }
+
+    /// A receiver removes a named queue only when it is empty, so its absence proves no loss.
+    fn close_output(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn close_input(&mut self) -> Result<()> {
+        let Some(named) = self.named.take() else {
+            // Nobody else could reach it, or would remove it.
+            let _ = sysv::change(self.id, |status| status.capacity = 0);
+            let is_lost = sysv::status(self.id).is_ok_and(|status| status.queued > 0);
+            sysv::remove(self.id);
+            return if is_lost { Err(Error::untaken()) } else { Ok(()) };
+        };
+        if named.is_maker && !named.options.keep {
+            remove_if_empty(self.id);
+        }
+        Ok(())
+    }
+
+    fn put_back(&mut self, _: u8, len: usize) -> bool {
+        self.named.is_some() && sysv::send(self.id, &self.buffer[..TYPE + len], false).is_ok()
+    }
+
+    fn abort_flag(&self) -> Option<AbortFlag> {
+        Some(AbortFlag::Sysv(self.id))
+    }
+}

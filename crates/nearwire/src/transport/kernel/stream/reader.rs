@@ -1,0 +1,223 @@
+//! The receiving end of one byte stream.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nearwire_sys::socket::{MOST_FDS, Received};
+use nearwire_wire::frame::{self, Decoder, Framing};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::StreamHalf;
+use crate::address::options::Options;
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::limit::Limit;
+use crate::message::{Message, Slots};
+use crate::transport::Event;
+use crate::transport::kernel::socket::{SILENCE_CHECK, means_silence, silent_machine};
+use crate::transport::kernel::source::Source;
+use crate::wait::poller::poll_one;
+use crate::wait::wakeup::Wakeup;
+
+/// Any longer, and a pipe frees and allocates pages in place of reusing two.
+const HEAD_START: Duration = Duration::from_micros(2);
+
+#[derive(Debug)]
+pub struct Reader {
+    pub half: StreamHalf,
+    decoder: Decoder,
+    limit: usize,
+    has_frames: bool,
+    /// The bytes read so far.
+    offset: u64,
+    /// The messages taken since the last read.
+    taken: usize,
+    /// Descriptors, each with the offset at which its read ended. The kernel ends a read inside
+    /// the write that brought descriptors, so they belong to the frame that holds its last byte.
+    fds: VecDeque<(u64, OwnedFd)>,
+    /// Whether descriptors were dropped, which is reported once.
+    lost_fds: bool,
+    /// What to report after the last whole frame.
+    end: Option<Result<()>>,
+}
+
+impl Reader {
+    pub fn new(half: StreamHalf, options: &Options) -> Self {
+        let (decoder, limit) =
+            (Decoder::new(options.framing, options.max_message), options.max_message);
+        Self {
+            half,
+            decoder,
+            limit,
+            has_frames: options.framing == Framing::Frames,
+            offset: 0,
+            taken: 0,
+            fds: VecDeque::new(),
+            lost_fds: false,
+            end: None,
+        }
+    }
+
+    /// Whether the stream ended before its first byte.
+    pub fn was_never_used(&self) -> bool {
+        self.end.is_some() && self.offset == 0
+    }
+
+    fn ending(&self) -> Result<()> {
+        let has_aborted = match (&self.half, self.half.tcp()) {
+            // Only on a network can a reset take bytes that were on their way here.
+            (_, Some(socket)) if socket.was_reset() => {
+                return Err(Error::new(ErrorKind::PeerLost, "the sender reset the connection"));
+            }
+            (_, Some(socket)) => !self.has_frames && socket.had_urgent_byte(self.offset),
+            (StreamHalf::Socket(socket), _) => socket.peer_aborted(),
+            (StreamHalf::Pipe(pipe), _) => pipe.peer_aborted(),
+        };
+        if has_aborted { Err(Error::aborted()) } else { Ok(()) }
+    }
+
+    fn is_abort_sign(&self, fds: &[OwnedFd]) -> bool {
+        matches!(&self.half, StreamHalf::Socket(socket) if socket.note_abort_sign(fds))
+    }
+
+    /// Keep-alive probes pause while this side has bytes under way, so a receiver must look itself.
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.half.tcp().filter(|socket| socket.is_two_way()).map(|_| SILENCE_CHECK)
+    }
+
+    /// Gives the message the descriptors of the frame that was just taken.
+    #[inline]
+    fn deliver(&mut self, mut message: Message) -> Event {
+        self.taken += 1;
+        let frame_end = self.offset - self.decoder.buffered() as u64;
+        let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
+        if count > 0 {
+            message.set_fds(self.fds.drain(..count).map(|(_, fd)| fd).collect());
+        }
+        Event::Message(message)
+    }
+
+    /// Whether a message that was read ahead is lost with this reader.
+    fn holds_message(&mut self) -> bool {
+        // On a network, the rest of a frame may still be with a sender that has closed.
+        let is_midway = |reader: &Self| reader.decoder.buffered() > 0 && !reader.is_ready();
+        if self.half.tcp().is_some() && is_midway(self) {
+            let _ = self.fill(Some(Duration::ZERO));
+            if is_midway(self) {
+                return true;
+            }
+        }
+        while self.decoder.take_abort() {}
+        // A last line needs no LF, and so is whole if its sender closes now.
+        let may_be_line = !self.has_frames && self.end.is_none() && self.decoder.buffered() > 0;
+        may_be_line || !matches!(self.decoder.peek(), Ok(None))
+    }
+}
+
+impl Source for Reader {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.half.as_fd())
+    }
+
+    fn is_connected(&self) -> bool {
+        true
+    }
+
+    fn wakeup(&self) -> Wakeup<'_> {
+        Wakeup::on([self.half.as_fd()]).within(self.longest_sleep())
+    }
+
+    fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
+        if let Some(timeout) = timeout.filter(|timeout| !timeout.is_zero()) {
+            let timeout = self.longest_sleep().map_or(timeout, |longest| longest.min(timeout));
+            poll_one(&self.half, PollFlags::IN, Some(timeout))?;
+        }
+        // A reader at a streaming writer's heels keeps falling asleep, and the writer pays for each
+        // wake-up. Letting it get ahead takes less time than one of those.
+        if timeout.is_none() && self.taken > 1 && self.decoder.buffered() == 0 {
+            let start = Instant::now();
+            while start.elapsed() < HEAD_START {
+                std::hint::spin_loop();
+            }
+        }
+        self.taken = 0;
+        let space = self.decoder.space().map_err(|_| Error::of(ErrorKind::Exhausted))?;
+        match self.half.read(space, timeout.is_none()) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Ok(mut read) if read.len > 0 => {
+                if !self.has_frames && self.is_abort_sign(&read.fds) {
+                    read = Received::bare(read.len - 1);
+                }
+                self.decoder.filled(read.len);
+                self.offset += read.len as u64;
+                // Two frames can have theirs here at once.
+                let room = 2 * MOST_FDS - self.fds.len();
+                self.lost_fds |= read.lost_fds || read.fds.len() > room;
+                self.fds.extend(read.fds.into_iter().take(room).map(|fd| (self.offset, fd)));
+            }
+            Ok(_) | Err(Errno::CONNRESET) => {
+                self.end = Some(self.ending().inspect(|()| self.decoder.finish()));
+            }
+            Err(errno) if means_silence(errno) => self.end = Some(Err(silent_machine())),
+            Err(errno) => {
+                self.end = Some(Err(Error::new(
+                    ErrorKind::PeerLost,
+                    format!("the connection broke: {errno}"),
+                )))
+            }
+        }
+        Ok(true)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.end.is_some() || self.lost_fds || !matches!(self.decoder.peek(), Ok(None))
+    }
+
+    fn turn(&mut self, slots: &mut Slots) -> Result<Event> {
+        if std::mem::take(&mut self.lost_fds) {
+            return Err(Error::lost_fds());
+        }
+        if let Some((tag, buffer, start)) = self.decoder.take_large() {
+            return Ok(self.deliver(slots.adopt_from(tag, buffer, start)));
+        }
+        let message = match (self.decoder.peek(), &self.end) {
+            (Ok(Some((tag, bytes))), _) => slots.copy(tag, bytes)?,
+            (Ok(None), None) => return Ok(Event::Nothing),
+            (Ok(None), Some(Err(error))) => return Ok(Event::Failed(error.clone())),
+            (Ok(None), Some(Ok(()))) if self.decoder.buffered() == 0 => return Ok(Event::Closed),
+            (Ok(None), Some(Ok(()))) => return Ok(Event::Failed(Error::cut_short())),
+            (Err(frame::Error::OutOfMemory), _) => return Err(Error::of(ErrorKind::Exhausted)),
+            (Err(frame::Error::TooLarge { announced }), _) => {
+                let error = |remedy| Limit { bytes: self.limit, remedy }.error(announced);
+                // A pipe cannot drop one of its senders.
+                if let StreamHalf::Pipe(_) = self.half {
+                    if self.decoder.take_abort() {
+                        return Err(Error::aborted());
+                    }
+                    self.decoder.skip();
+                    return Err(error(
+                        "it was skipped; raise ?max_message here, or check the sender's ?framing",
+                    ));
+                }
+                return Ok(Event::Failed(error(
+                    "that sender was dropped; raise ?max_message here, or check its ?framing",
+                )));
+            }
+        };
+        let _ = self.decoder.next_frame();
+        Ok(self.deliver(message))
+    }
+
+    fn close(&mut self) -> Result<()> {
+        let is_lost = self.holds_message() | self.half.close_input();
+        let finished = self.half.tcp().map_or(Ok(()), |socket| {
+            if is_lost && !socket.is_two_way() {
+                // A sender that is still there then learns of it too.
+                socket.reset_on_close();
+            }
+            socket.finish_input()
+        });
+        if is_lost { Err(Error::untaken()) } else { finished }
+    }
+}

@@ -1,0 +1,87 @@
+//! The header that a publisher puts on each message:
+//!
+//! ```text
+//! Nearwire: PUBLISHER NUMBER TAG [depth=N] [overflow=block|drop]
+//! ```
+//!
+//! From the numbers a subscriber counts what it has missed, wherever that was lost. Words that it
+//! does not know are skipped, so that more can be added.
+
+use std::io::Write;
+
+use crate::address::options::{DEEPEST, Options};
+
+pub const MESSAGE_HEADER: &str = "Nearwire";
+/// Of the notice that a publisher has aborted. Its number is the one after the last message's.
+pub const ABORT_HEADER: &str = "Nearwire-Abort";
+const LONGEST_ID: usize = 32;
+
+/// What an end chose for a subscriber that falls behind.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Policy {
+    pub depth: Option<usize>,
+    pub block: Option<bool>,
+}
+
+impl Policy {
+    pub fn of(options: &Options) -> Self {
+        Self { depth: options.depth, block: options.block }
+    }
+
+    pub fn is_chosen(self) -> bool {
+        self != Self::default()
+    }
+
+    pub fn blocks(self) -> bool {
+        self.block == Some(true)
+    }
+
+    /// Whether gaps were asked for, and so are no error.
+    pub fn accepts_gaps(self) -> bool {
+        self.is_chosen() && !self.blocks()
+    }
+}
+
+pub struct Stamp<'a> {
+    pub publisher: &'a str,
+    pub number: u64,
+    pub tag: u8,
+    pub policy: Policy,
+}
+
+impl<'a> Stamp<'a> {
+    pub fn parse(value: &'a [u8]) -> Option<Self> {
+        let mut words = str::from_utf8(value).ok()?.split(' ');
+        let publisher = words.next().filter(|id| id.len() <= LONGEST_ID)?;
+        let number = words.next()?.parse().ok()?;
+        let tag = words.next()?.parse().ok()?;
+        let mut policy = Policy::default();
+        for option in words.filter_map(|word| word.split_once('=')) {
+            match option {
+                ("depth", depth) => {
+                    policy.depth = depth.parse().ok().filter(|depth| (1..=DEEPEST).contains(depth));
+                }
+                ("overflow", "block") => policy.block = Some(true),
+                ("overflow", "drop") => policy.block = Some(false),
+                _ => {}
+            }
+        }
+        Some(Self { publisher, number, tag, policy })
+    }
+
+    /// All of a message's headers, with this one under `name`.
+    pub fn to_headers(&self, name: &str) -> Vec<u8> {
+        let Self { publisher, number, tag, policy } = self;
+        let mut headers = Vec::with_capacity(112);
+        let _ = write!(headers, "NATS/1.0\r\n{name}: {publisher} {number} {tag}");
+        if let Some(depth) = policy.depth {
+            let _ = write!(headers, " depth={depth}");
+        }
+        headers.extend_from_slice(match policy.block {
+            Some(true) => b" overflow=block\r\n\r\n",
+            Some(false) => b" overflow=drop\r\n\r\n",
+            None => b"\r\n\r\n",
+        });
+        headers
+    }
+}

@@ -1,0 +1,54 @@
+//! Answers as a broker and NATS carry them: the bytes of a reply, or the text of a reason.
+
+use std::sync::Arc;
+
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::calls::{Answer, ReplyRoute, Responder};
+
+/// The reason that stands for [`ErrorKind::Unanswered`].
+const UNANSWERED: &str = "the server dropped the request without a reply";
+
+/// A client's error for a reason that a server gave.
+pub fn rejection(reason: &[u8]) -> Error {
+    match String::from_utf8_lossy(reason) {
+        reason if reason == UNANSWERED => Error::of(ErrorKind::Unanswered),
+        reason => Error::rejected(reason.into()),
+    }
+}
+
+/// Answers one request with `send`, which takes a reply or a reason. For `send` a lost connection
+/// is no error, since the client learns of it.
+pub fn responder(
+    address: &Address,
+    send: impl Fn(Result<&[u8], &str>) -> Result<()> + Send + Sync + 'static,
+) -> Responder {
+    Responder {
+        route: Arc::new(Route { address: Arc::clone(&address.redacted), send }),
+        request: 0,
+    }
+}
+
+struct Route<F> {
+    address: Arc<str>,
+    send: F,
+}
+
+impl<F: Fn(Result<&[u8], &str>) -> Result<()> + Send + Sync> ReplyRoute for Route<F> {
+    fn address(&self) -> &Arc<str> {
+        &self.address
+    }
+
+    fn send(&self, _: u64, answer: Answer<'_>) -> Result<()> {
+        match answer {
+            Answer::Reply(reply) => (self.send)(Ok(reply)),
+            Answer::Loan(loan) => (self.send)(Ok(&loan)),
+            Answer::Rejected(reason) => (self.send)(Err(reason)),
+            Answer::Dropped => (self.send)(Err(UNANSWERED)),
+        }
+    }
+
+    fn may_wait(&self) -> bool {
+        true
+    }
+}

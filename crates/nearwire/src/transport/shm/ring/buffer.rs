@@ -1,0 +1,275 @@
+//! A queue of records with one writer and one reader.
+//!
+//! The reader polls the header of the next record, not the writer's position, so a short message
+//! reaches it in one cache line. Each side stores its position after every record. That is cheap
+//! because the line stays its own: the peer reads it only when the ring looks full or stuck.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::memory::layout::{
+    FIRST_LINE, HEADER, Header, LINE, RECEIVER, RING, SENDER, footprint, kind,
+};
+use crate::memory::region::{Access, Shared};
+
+/// How far ahead of itself the writer prefetches.
+const AHEAD: u64 = 48 * LINE as u64;
+
+/// The peer wrote something that the protocol rules out.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+#[derive(Debug)]
+pub struct Writer<S> {
+    memory: S,
+    position: u64,
+    /// A lap past the reader's position when last seen.
+    limit: u64,
+}
+
+impl<S: Shared> Writer<S> {
+    pub fn new(memory: S) -> Self {
+        let limit = memory.view().capacity() as u64;
+        Self { memory, position: 0, limit }
+    }
+
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    #[inline]
+    pub fn taken(&self) -> u64 {
+        self.limit - self.memory.view().capacity() as u64
+    }
+
+    /// Reads the reader's position again.
+    pub fn refresh(&mut self) -> Result<u64, Corrupt> {
+        // Acquire: the reader is done with the bytes before this position.
+        let taken = self.memory.view().load(RECEIVER.position, Acquire);
+        if !(self.taken()..=self.position).contains(&taken) || !taken.is_multiple_of(LINE as u64) {
+            return Err(Corrupt);
+        }
+        self.limit = taken + self.memory.view().capacity() as u64;
+        Ok(taken)
+    }
+
+    /// The position that the reader must reach before a payload of `len` bytes fits.
+    #[inline]
+    pub fn room_at(&self, len: usize) -> u64 {
+        let (size, left) = (footprint(len), self.left_in_lap());
+        let needed = if size <= left { size } else { left + size };
+        (self.position + needed as u64).saturating_sub(self.memory.view().capacity() as u64)
+    }
+
+    /// The position that the reader must reach before `count` records of one line fit.
+    pub fn room_for_lines_at(&self, count: usize) -> u64 {
+        (self.position + (count * LINE) as u64).saturating_sub(self.memory.view().capacity() as u64)
+    }
+
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        if len <= FIRST_LINE {
+            self.position < self.limit
+        } else {
+            self.room_at(len) <= self.taken()
+        }
+    }
+
+    /// Publishes a record and gives the new position, or `None` if there is no room.
+    #[inline(always)]
+    pub fn push(&mut self, kind: u8, tag: u8, payload: &[u8]) -> Option<u64> {
+        if !self.has_room(payload.len()) {
+            return None;
+        }
+        let size = footprint(payload.len());
+        if size > LINE && size > self.left_in_lap() {
+            self.skip();
+        }
+        let (memory, position) = (self.memory.view(), self.position);
+        let (at, next) = (offset(&memory, position), position + size as u64);
+        clear_mark(&memory, next);
+        // The reader polls the first line, so that one is written last and taken from it once.
+        let (first, rest) = payload.split_at(payload.len().min(FIRST_LINE));
+        // SAFETY: there is room, so the reader has left these bytes, and it does not come back to
+        // them before the header is stored.
+        unsafe {
+            if !rest.is_empty() {
+                memory.write(at + LINE, rest);
+            }
+            memory.write(at + HEADER, first);
+        }
+        memory.store(at, Header::new(position, kind, tag, payload.len()).0, Release);
+        memory.store(SENDER.position, next, Release);
+        self.position = next;
+
+        // Lines that the reader used last lap take long to get back, so they are asked for early.
+        if next + AHEAD <= self.limit {
+            for back in 1..=(size / LINE).min(AHEAD as usize / LINE - 1) {
+                memory.prefetch(offset(&memory, next + AHEAD - (back * LINE) as u64));
+            }
+        }
+        Some(next)
+    }
+
+    #[cold]
+    fn skip(&mut self) {
+        let (memory, next) = (self.memory.view(), self.position + self.left_in_lap() as u64);
+        clear_mark(&memory, next);
+        let header = Header::new(self.position, kind::SKIP, 0, 0);
+        memory.store(offset(&memory, self.position), header.0, Release);
+        self.position = next;
+    }
+
+    #[inline]
+    fn left_in_lap(&self) -> usize {
+        RING + self.memory.view().capacity() - offset(&self.memory.view(), self.position)
+    }
+}
+
+/// Makes sure that the ring looks empty at `position`, where the reader will poll next. The word
+/// there may be payload of an earlier lap that happens to look like a header. If the ring is full
+/// it is a header that is still unread, but that has the mark of the last lap and is left alone.
+#[inline(always)]
+fn clear_mark(memory: &impl Access, position: u64) {
+    let stale = memory.load(offset(memory, position), Relaxed);
+    if Header(stale).is_for(position) {
+        memory.store(offset(memory, position), !stale, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub struct Reader<S> {
+    memory: S,
+    position: u64,
+}
+
+/// The place of the next record. It holds all that it needs by value, so that nothing has to be
+/// loaded between a record's arrival and its use.
+pub struct Cursor<'a, S: Shared + 'a> {
+    memory: S::View<'a>,
+    position: u64,
+    reader: &'a mut u64,
+}
+
+/// The next record. It stays in the ring until [`take`](Self::take).
+pub struct Record<'a, S: Shared> {
+    cursor: Cursor<'a, S>,
+    header: Header,
+    size: usize,
+}
+
+impl<S: Shared> Reader<S> {
+    pub fn new(memory: S) -> Self {
+        Self { memory, position: 0 }
+    }
+
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    #[inline(always)]
+    pub fn cursor(&mut self) -> Cursor<'_, S> {
+        Cursor { memory: self.memory.view(), position: self.position, reader: &mut self.position }
+    }
+
+    #[inline]
+    pub fn has_record(&self) -> bool {
+        header_at(&self.memory.view(), self.position).is_some()
+    }
+
+    /// Whether a message waits, perhaps behind records that only tidy the pool.
+    pub fn has_message(&self) -> bool {
+        let memory = self.memory.view();
+        let lap = (self.position..).step_by(LINE).take(memory.capacity() / LINE);
+        let mut headers = lap.map_while(|position| header_at(&memory, position));
+        headers.any(|header| !matches!(header.kind(), kind::ADD_SEGMENT | kind::DROP_SEGMENT))
+    }
+
+    pub fn peek(&mut self) -> Result<Option<Record<'_, S>>, Corrupt> {
+        let cursor = self.cursor();
+        cursor.look().map(|header| cursor.record(header)).transpose()
+    }
+
+    /// Checks that a ring that looks empty is so. A damaged header would hide its record, and all
+    /// that follow, for ever.
+    pub fn audit(&self) -> Result<(), Corrupt> {
+        let written = self.memory.view().load(SENDER.position, Acquire);
+        if written > self.position && !self.has_record() { Err(Corrupt) } else { Ok(()) }
+    }
+
+    /// Whether the reader stands exactly where a writer that has stopped left off.
+    pub fn is_at_end(&self) -> bool {
+        self.memory.view().load(SENDER.position, Acquire) == self.position
+    }
+}
+
+impl<'a, S: Shared> Cursor<'a, S> {
+    #[inline(always)]
+    pub fn look(&self) -> Option<Header> {
+        header_at(&self.memory, self.position)
+    }
+
+    /// Like [`record`](Self::record) for a header that claims a single line. It lends all the
+    /// line's payload bytes to `read`, and gives the reader's new position as well.
+    #[inline(always)]
+    pub fn take_line<T>(self, read: impl FnOnce(&[u8; FIRST_LINE]) -> T) -> (T, u64) {
+        let record = Record { cursor: self, header: Header(FIRST_LINE as u64), size: LINE };
+        (read(&record.payload().as_chunks().0[0]), record.take())
+    }
+
+    /// The record whose header [`look`](Self::look) gave.
+    #[inline(always)]
+    pub fn record(self, header: Header) -> Result<Record<'a, S>, Corrupt> {
+        let left = RING + self.memory.capacity() - offset(&self.memory, self.position);
+        if header.len() > FIRST_LINE && footprint(header.len()) > left {
+            return Err(Corrupt);
+        }
+        let size = if header.kind() == kind::SKIP { left } else { footprint(header.len()) };
+        Ok(Record { cursor: self, header, size })
+    }
+}
+
+impl<S: Shared> Record<'_, S> {
+    #[inline]
+    pub fn header(&self) -> Header {
+        self.header
+    }
+
+    #[inline(always)]
+    pub fn payload(&self) -> &[u8] {
+        let Cursor { memory, position, .. } = &self.cursor;
+        // SAFETY: the bytes are inside this record, which the writer leaves alone until `take`,
+        // and that ends the borrow.
+        unsafe { memory.bytes(offset(memory, *position) + HEADER, self.header.len()) }
+    }
+
+    /// A payload of numbers. Each is read once, so the peer cannot change it after a check.
+    pub fn words<const N: usize>(&self) -> Result<[u64; N], Corrupt> {
+        let Cursor { memory, position, .. } = &self.cursor;
+        let at = offset(memory, *position) + HEADER;
+        let read = |index| memory.load(at + index * 8, Relaxed);
+        if self.header.len() == N * 8 { Ok(std::array::from_fn(read)) } else { Err(Corrupt) }
+    }
+
+    /// Frees the record, and gives the reader's new position.
+    #[inline(always)]
+    pub fn take(self) -> u64 {
+        let next = self.cursor.position + self.size as u64;
+        *self.cursor.reader = next;
+        self.cursor.memory.store(RECEIVER.position, next, Release);
+        next
+    }
+}
+
+#[inline(always)]
+fn header_at(memory: &impl Access, position: u64) -> Option<Header> {
+    let header = Header(memory.load(offset(memory, position), Acquire));
+    header.is_for(position).then_some(header)
+}
+
+#[inline]
+fn offset(memory: &impl Access, position: u64) -> usize {
+    RING + (position as usize & (memory.capacity() - 1) & !(LINE - 1))
+}

@@ -1,0 +1,150 @@
+//! Who takes part in a topic.
+//!
+//! Each participant owns a name in the topic's directory, and that name says what it is:
+//! `pub.ID`, or `sub.ID.DEPTH.BYTES.OVERFLOW`. A participant listens first and reads the directory
+//! second, so of any two, at least one finds the other.
+
+use std::path::PathBuf;
+
+use nearwire_sys::fork::Origin;
+use rustix::fs;
+
+use super::spool::SPOOL;
+use super::terms::{Overflow, Terms};
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::shm::names::directory;
+use crate::transport::shm::names::name::{Claim, Name, TOPIC};
+use crate::wait::deadline::{Deadline, retry};
+
+/// How long a join is tried again, while other participants make or remove the directory.
+const JOIN_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Publisher,
+    /// With the terms that it chose, if it did.
+    Subscriber(Option<Terms>),
+}
+
+impl Role {
+    fn file(self, id: u64) -> String {
+        match self {
+            Self::Publisher => format!("pub.{id:016x}"),
+            Self::Subscriber(chosen) => {
+                let Terms { depth, bytes, overflow } = chosen.unwrap_or(Terms::DEFAULT);
+                let overflow = match overflow {
+                    Overflow::Report => "default",
+                    Overflow::Drop => "drop",
+                    Overflow::Block => "block",
+                };
+                format!("sub.{id:016x}.{depth}.{bytes}.{overflow}")
+            }
+        }
+    }
+
+    fn parse(file: &str) -> Option<Self> {
+        match file.split('.').collect::<Vec<_>>()[..] {
+            ["pub", _] => Some(Self::Publisher),
+            ["sub", _, _, _, "default"] => Some(Self::Subscriber(None)),
+            ["sub", _, depth, bytes, overflow] => {
+                let overflow = if overflow == "block" { Overflow::Block } else { Overflow::Drop };
+                let terms = Terms::clamped(depth.parse().ok()?, bytes.parse().ok()?, overflow);
+                Some(Self::Subscriber(Some(terms)))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A participant's view of the directory. The last to drop one removes it.
+#[derive(Debug)]
+pub struct Members {
+    topic: Name,
+    directory: PathBuf,
+    origin: Origin,
+}
+
+impl Members {
+    pub fn of(topic: &str) -> Result<Self> {
+        let topic = Name::resolve(topic)?;
+        Ok(Self { directory: topic.path(TOPIC), topic, origin: Origin::here() })
+    }
+
+    pub fn join(&self, role: Role) -> Result<Claim> {
+        let mut failure = Error::of(ErrorKind::TimedOut);
+        let claim = retry(&mut Deadline::In(JOIN_WAIT), || {
+            let name = member(&self.topic, &role.file(nearwire_sys::random()));
+            // The last to leave may remove the directory, another user may not have opened it up
+            // yet, and a participant may take a lock file that is not locked yet for stale.
+            match self
+                .topic
+                .directory
+                .create_subdirectory(&self.directory)
+                .and_then(|()| name.claim())
+            {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::InUse | ErrorKind::PermissionDenied)
+                        || error.raw_os_error() == Some(libc::ENOENT) =>
+                {
+                    failure = error;
+                    Ok(None)
+                }
+                claim => claim.map(Some),
+            }
+        });
+        claim?.ok_or(failure)
+    }
+
+    pub fn members(&self) -> Result<Vec<(Name, Role)>> {
+        members(&self.topic)
+    }
+
+    /// Whether a member lives. What a dead one left is removed.
+    pub fn is_live(member: &Name) -> Result<bool> {
+        match member.owner() {
+            Ok(None) => {
+                if let Ok(_claim) = member.clone().claim() {
+                    let _ = std::fs::remove_dir_all(member.path(SPOOL));
+                }
+            }
+            // Another user's file, which it has not opened up yet.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+            owner => return owner.map(|_| true),
+        }
+        Ok(false)
+    }
+}
+
+impl Drop for Members {
+    fn drop(&mut self) {
+        if !self.origin.is_here() {
+            return;
+        }
+        // A spool is made after its subscriber's lock file, so one with none is of no use.
+        for file in directory::list(&self.directory).unwrap_or_default() {
+            if let Some((owner, SPOOL)) = file.rsplit_once('.')
+                && !member(&self.topic, owner).path("lock").exists()
+            {
+                let _ = std::fs::remove_dir_all(self.directory.join(&file));
+            }
+        }
+        // One that lives will tidy up when it leaves.
+        let members = self.members().unwrap_or_default();
+        if !members.iter().any(|(name, _)| Self::is_live(name).unwrap_or(true)) {
+            let _ = fs::rmdir(&self.directory);
+        }
+    }
+}
+
+fn member(topic: &Name, file: &str) -> Name {
+    topic.beside(format!("{}.{TOPIC}/{file}", topic.file()))
+}
+
+/// Every participant of a topic, living or not.
+pub fn members(topic: &Name) -> Result<Vec<(Name, Role)>> {
+    let parse = |file: &String| {
+        let file = file.strip_suffix(".lock")?;
+        Some((member(topic, file), Role::parse(file)?))
+    };
+    Ok(directory::list(&topic.path(TOPIC))?.iter().filter_map(parse).collect())
+}

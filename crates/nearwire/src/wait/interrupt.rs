@@ -1,0 +1,146 @@
+//! Lets the caller of a blocking call end it early.
+//!
+//! Every wait asks its [`Deadline`] how long is left, and that asks here. No sleep inside a scope
+//! lasts longer than [`SLICE`], so the question comes up at least that often.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use super::deadline::Deadline;
+use crate::error::Result;
+
+const SLICE: Duration = Duration::from_millis(100);
+
+struct Scope<'a> {
+    should_stop: &'a mut dyn FnMut() -> bool,
+    /// When to ask next. The clock is first read when the call has to wait.
+    due: Option<Instant>,
+    stops_at_pause: bool,
+    has_stopped: bool,
+}
+
+thread_local! {
+    static SCOPE: Cell<Option<NonNull<Scope<'static>>>> = const { Cell::new(None) };
+}
+
+/// Puts a scope back when dropped, also by a panic.
+struct Restore(Option<NonNull<Scope<'static>>>);
+
+impl Drop for Restore {
+    #[inline]
+    fn drop(&mut self) {
+        SCOPE.set(self.0);
+    }
+}
+
+#[inline]
+fn enter<T>(mut scope: Scope<'_>, call: impl FnOnce() -> T) -> T {
+    let _outer = Restore(SCOPE.replace(Some(NonNull::from(&mut scope).cast())));
+    call()
+}
+
+#[inline]
+fn with_scope<T>(look: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
+    let mut scope = SCOPE.get()?;
+    let _own = Restore(SCOPE.take());
+    // SAFETY: `enter` keeps the scope alive for as long as this thread can find it. It cannot be
+    // found while `look` runs, so this reference is the only one.
+    Some(look(unsafe { scope.as_mut() }))
+}
+
+/// Runs `call` so that `should_stop` can end its waits.
+///
+/// While a Nearwire call inside waits, it asks `should_stop` every 100 ms, and sooner after a
+/// signal. After a yes, every wait in `call` ends as if its time were up. What has come by then is
+/// still given. `should_stop` may use any end but those that `call` uses.
+///
+/// ```
+/// let (_tx, mut rx) = nearwire::channel("shm")?;
+/// let stopped = nearwire::embed::interruptible(|| true, || rx.recv());
+/// assert_eq!(stopped.unwrap_err().kind(), nearwire::ErrorKind::TimedOut);
+/// # Ok::<(), nearwire::Error>(())
+/// ```
+#[inline]
+pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, call: impl FnOnce() -> T) -> T {
+    let should_stop = &mut should_stop;
+    enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: false }, call)
+}
+
+/// Runs `call` up to its first [`pause`], where it is stopped. It also says whether that happened.
+pub fn until_pause<T>(call: impl FnOnce() -> T) -> (T, bool) {
+    let should_stop = &mut || false;
+    let scope = Scope { should_stop, due: None, stops_at_pause: true, has_stopped: false };
+    enter(scope, || (call(), has_stopped()))
+}
+
+/// Runs `call` as if it had been [stopped](interruptible) already, so that it waits for nothing.
+pub fn without_waiting<T>(call: impl FnOnce() -> T) -> T {
+    let should_stop = &mut || true;
+    enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: true }, call)
+}
+
+#[inline]
+pub fn is_possible() -> bool {
+    SCOPE.get().is_some()
+}
+
+/// It may run the caller's code, so no lock that another end needs may be held.
+#[inline]
+pub fn has_stopped() -> bool {
+    is_possible() && ask()
+}
+
+#[inline(never)]
+fn ask() -> bool {
+    with_scope(|scope| {
+        let now = Instant::now();
+        if !scope.has_stopped && now >= *scope.due.get_or_insert(now + SLICE) {
+            scope.has_stopped = (scope.should_stop)();
+            scope.due = Some(Instant::now() + SLICE);
+        }
+        scope.has_stopped
+    })
+    .unwrap_or(false)
+}
+
+/// A signal has ended a sleep, and its handler may want the call to stop.
+pub fn signalled() {
+    with_scope(|scope| scope.due = Some(Instant::now()));
+}
+
+/// Shortens a sleep whose caller looks at its deadline afterwards.
+#[inline]
+pub fn cap(timeout: Option<Duration>) -> Option<Duration> {
+    if is_possible() { Some(timeout.map_or(SLICE, |timeout| timeout.min(SLICE))) } else { timeout }
+}
+
+/// Sleeps for `timeout`, or until `sleep` says that it was woken, or the call is stopped. So the
+/// slices do not show, and a waiter does not spin again after each.
+#[inline]
+pub fn sliced(
+    timeout: Option<Duration>,
+    mut sleep: impl FnMut(Option<Duration>) -> Result<bool>,
+) -> Result<()> {
+    if cap(timeout) == timeout {
+        return sleep(timeout).map(drop);
+    }
+    let mut deadline = Deadline::from(timeout);
+    while !sleep(Some(deadline.within(SLICE)))? && !deadline.passed() {}
+    Ok(())
+}
+
+/// Sleeps between two attempts to reach a peer that is not there.
+pub fn pause(length: Duration) {
+    let stops = with_scope(|scope| {
+        scope.has_stopped |= scope.stops_at_pause;
+        scope.has_stopped
+    });
+    if stops != Some(true) {
+        let _ = sliced(Some(length), |slice| {
+            std::thread::sleep(slice.unwrap_or_default());
+            Ok(false)
+        });
+    }
+}

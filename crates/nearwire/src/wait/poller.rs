@@ -1,0 +1,124 @@
+//! Waiting for descriptors. A signal ends a wait early with no events, and callers loop.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+use super::interrupt;
+use crate::error::{Doing, Result};
+
+/// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
+const BATCH: usize = 256;
+
+/// Waits up to `timeout` for any of `fds`.
+pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
+    let mut any = false;
+    interrupt::sliced(timeout, |timeout| {
+        match rustix::event::poll(fds, timeout.map(timespec).as_ref()) {
+            Err(Errno::INTR) => return signalled(),
+            ready => any = ready.doing("poll")? > 0,
+        }
+        Ok(any)
+    })?;
+    Ok(any)
+}
+
+fn signalled() -> Result<bool> {
+    interrupt::signalled();
+    Ok(true)
+}
+
+/// Waits up to `timeout` for `flags` on one descriptor, and gives what happened to it.
+pub fn poll_one(fd: impl AsFd, flags: PollFlags, timeout: Option<Duration>) -> Result<PollFlags> {
+    let mut fds = [PollFd::new(&fd, flags)];
+    poll(&mut fds, timeout)?;
+    Ok(fds[0].revents())
+}
+
+/// Whether a read would find something now: data, a caller, an end or an error.
+pub fn is_readable(fd: impl AsFd) -> Result<bool> {
+    Ok(!poll_one(fd, PollFlags::IN, Some(Duration::ZERO))?.is_empty())
+}
+
+/// Caps a timeout at a day, which every kernel interface can express.
+pub fn timespec(timeout: Duration) -> Timespec {
+    Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos() as _ }
+}
+
+/// A level-triggered epoll set of readable descriptors.
+#[derive(Debug)]
+pub struct Poller {
+    epoll: OwnedFd,
+    keys: Vec<usize>,
+}
+
+impl Poller {
+    pub fn new() -> Result<Self> {
+        let epoll = nearwire_sys::fd::create(|| epoll::create(CreateFlags::CLOEXEC))
+            .doing("create an epoll set")?;
+        Ok(Self { epoll, keys: Vec::new() })
+    }
+
+    pub fn add(&self, fd: impl AsFd, key: usize) -> Result<()> {
+        epoll::add(&self.epoll, fd, EventData::new_u64(key as u64), EventFlags::IN)
+            .doing("watch a descriptor")
+    }
+
+    /// Watches a descriptor for reading or writing, until a wait has reported it once.
+    pub fn add_once(&self, fd: impl AsFd, writes: bool) -> Result<()> {
+        let flags = EventFlags::ONESHOT | if writes { EventFlags::OUT } else { EventFlags::IN };
+        match epoll::modify(&self.epoll, &fd, EventData::new_u64(0), flags) {
+            Err(Errno::NOENT) => epoll::add(&self.epoll, &fd, EventData::new_u64(0), flags),
+            modified => modified,
+        }
+        .doing("watch a descriptor")
+    }
+
+    /// Closing a descriptor is not enough: a forked child's copy would keep it in the set.
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
+    /// False if there may be more than it took.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<bool> {
+        self.keys.clear();
+        interrupt::sliced(timeout, |timeout| self.sleep(timeout))?;
+        Ok(self.keys.len() < BATCH)
+    }
+
+    /// False if the time ran out.
+    fn sleep(&mut self, mut timeout: Option<Duration>) -> Result<bool> {
+        // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
+        if let Some(left) = &mut timeout {
+            if left.as_millis() == 0 && !left.is_zero() {
+                poll_one(&self.epoll, PollFlags::IN, Some(*left))?;
+            }
+            *left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
+        }
+        let timeout = timeout.map(timespec);
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            Err(Errno::INTR) => return signalled(),
+            ready => {
+                let (events, _) = ready.doing("wait on an epoll set")?;
+                self.keys.extend(events.iter().rev().map(|event| event.data.u64() as usize));
+            }
+        }
+        Ok(!self.keys.is_empty())
+    }
+
+    pub fn next_key(&mut self) -> Option<usize> {
+        self.keys.pop()
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
