@@ -47,7 +47,7 @@ impl Address {
     /// Checks an address. An unknown scheme or option is an error that suggests the nearest.
     pub fn parse(text: &str) -> Result<Self> {
         // A byte-order mark or a line end comes along when an address is read from a file.
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = text.trim_start_matches(nearwire_wire::text::BYTE_ORDER_MARK).trim();
         if text.len() > LONGEST {
             let start = redact(text).chars().take(40).chain(['…']).collect::<String>();
             let error = invalid(format!("an address has at most {LONGEST} bytes"));

@@ -26,10 +26,11 @@ mod form {
             let invalid = |cause| Error::new(ErrorKind::InvalidAddress, cause);
             let certificates = match address.option("ca").map(decode) {
                 Some(path) => {
-                    let text = std::fs::read(&path)
+                    let bytes = std::fs::read(&path)
                         .map_err(|error| invalid(format!("cannot read {path:?}: {error}")))?;
-                    let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text);
-                    CertificateDer::pem_slice_iter(text).flatten().collect()
+                    // The comments between certificates may be in any encoding.
+                    let text = nearwire_wire::text::decode(&bytes).unwrap_or_else(|it| it.lossy);
+                    CertificateDer::pem_slice_iter(text.as_bytes()).flatten().collect()
                 }
                 None => rustls_native_certs::load_native_certs().certs,
             };
