@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nearwire_proactor::Bytes;
-use nearwire_wire::frame::{LONGEST_LEAD, lead};
+use nearwire_sys::page;
 
 /// From this size on, a message's buffer is pooled, and the socket is read straight into it.
 pub const LARGE: usize = 32 << 10;
@@ -31,12 +31,12 @@ impl Pool {
             return Some((Vec::with_capacity(len), 0));
         }
         // Rounding up lets messages of about the same size use each other's buffers.
-        let len = len.next_multiple_of(4096) + LONGEST_LEAD;
+        let len = len.next_multiple_of(4096) + page::MAX_PADDING;
         let mut kept = self.kept();
         let fit = kept.iter().rposition(|buffer| (len..2 * len).contains(&buffer.capacity()));
         let mut buffer = fit.map_or_else(Vec::new, |index| kept.remove(index));
         buffer.try_reserve_exact(len).ok()?;
-        let padding = lead(&mut buffer);
+        let padding = page::pad(&mut buffer);
         Some((buffer, padding))
     }
 

@@ -1,10 +1,9 @@
 //! Runs the command of `nearwire reply` for one request.
-#![allow(unsafe_code)]
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -41,20 +40,11 @@ pub fn reap_orphans() {
     while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}
 }
 
-/// The job gets a session of its own, so that a signal for this process's whole group, as Ctrl-C
-/// is, leaves it to finish. Nothing else would then end it with this process, so the kernel does.
+/// The command is kept from Ctrl-C, so that it can finish its request.
 fn start(program: &OsStr, arguments: &[OsString]) -> io::Result<Child> {
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let parent = process::getpid();
-    let detach = move || {
-        process::setsid()?;
-        process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        // A parent that has died already sends no signal.
-        if process::getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
-    };
-    // SAFETY: `detach` only makes system calls. It takes no lock and allocates nothing.
-    unsafe { command.pre_exec(detach) }.spawn()
+    nearwire_sys::child::spawn_in_session(&mut command)
 }
 
 struct Job {

@@ -12,7 +12,6 @@ mod acceptor;
 mod error;
 mod listen;
 mod outbox;
-mod send_queue;
 pub mod settings;
 mod stopper;
 mod stream;

@@ -112,7 +112,7 @@ impl Stream {
 
     /// How many bytes the kernel holds that the peer has not acknowledged. This is a system call.
     pub fn undelivered(&self) -> usize {
-        crate::send_queue::len(&self.socket)
+        nearwire_sys::socket::queued(&self.socket).unwrap_or(0)
     }
 
     /// Whether a write is under way. Right after a flush, that is whether anything is unsent.

@@ -4,7 +4,7 @@
 //! would be 2, and the next stray warning would land in a queue file or on a peer's socket.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -45,6 +45,15 @@ pub fn raise(fd: OwnedFd) -> Result<OwnedFd, Errno> {
 /// Opens a path. No new program inherits the descriptor.
 pub fn open(path: impl AsRef<Path>, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
     create(|| rustix::fs::open(path.as_ref(), flags | OFlags::CLOEXEC, mode))
+}
+
+/// Closes a descriptor and, unlike dropping it, reports an error. It is closed either way.
+pub fn close(fd: OwnedFd) -> Result<(), Errno> {
+    // SAFETY: the descriptor was owned, so nothing else uses its number.
+    match unsafe { libc::close(fd.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(crate::error::last_errno()),
+    }
 }
 
 /// An eventfd that does not block, and starts at `count`.

@@ -7,6 +7,7 @@
 #![allow(missing_docs, clippy::len_without_is_empty)]
 
 pub mod barrier;
+pub mod child;
 pub mod clock;
 pub mod error;
 pub mod fd;
@@ -17,12 +18,14 @@ pub mod lease;
 pub mod mapping;
 pub mod mode;
 pub mod mq;
+pub mod page;
 pub mod private;
 pub mod process;
 mod random;
 pub mod signals;
 pub mod sigpipe;
 pub mod socket;
+pub mod stop;
 pub mod sysv;
 pub mod tcp;
 

@@ -80,19 +80,6 @@ impl Header {
     }
 }
 
-/// How much room [`lead`] can take.
-pub const LONGEST_LEAD: usize = 4096;
-
-/// Pads an empty buffer so that what follows starts in the middle of a page, and gives the padding.
-///
-/// A socket's data lies at the start of the kernel's pages, and a large allocation starts 16 bytes
-/// into one. AMD's Zen 3 copies four times slower to a place that is 1 to 31 bytes further into its
-/// page than the source is.
-pub fn lead(buffer: &mut Vec<u8>) -> usize {
-    buffer.resize((LONGEST_LEAD / 2).wrapping_sub(buffer.as_ptr().addr()) % LONGEST_LEAD, 0);
-    buffer.len()
-}
-
 /// Why a [`Decoder`] cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {

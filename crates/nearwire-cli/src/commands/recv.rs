@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use nearwire::{Error, ErrorKind, Message, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
+use rustix::io::Errno;
 
 use crate::error::report;
 use crate::output::{Output, is_reader_gone};
@@ -125,7 +126,7 @@ impl Session<'_> {
             _ if address.scheme() == Scheme::File => false,
             ErrorKind::Exhausted => {
                 // Senders that are connected give descriptors back when they leave.
-                let lacks_descriptors = error.raw_os_error() == Some(libc::EMFILE);
+                let lacks_descriptors = error.raw_os_error() == Some(Errno::MFILE.raw_os_error());
                 if self.args.follow || (lacks_descriptors && self.rx.senders() > 0) {
                     return self.receiving.pause_after(error);
                 }

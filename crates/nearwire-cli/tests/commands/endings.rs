@@ -313,12 +313,7 @@ fn remove_kernel_queue(address: &str) {
     if let Some(key) = address.strip_prefix("sysv://") {
         Command::new("ipcrm").args(["-Q", key]).output().unwrap();
     } else if let Some(name) = address.strip_prefix("mq://") {
-        let name = std::ffi::CString::new(name).unwrap();
-        #[allow(unsafe_code)]
-        // SAFETY: the name is a C string that outlives the call.
-        unsafe {
-            libc::mq_unlink(name.as_ptr())
-        };
+        nearwire_sys::mq::unlink(&std::ffi::CString::new(name).unwrap());
     }
 }
 

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io::IoSlice;
-use std::os::fd::{AsFd, IntoRawFd};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -145,9 +145,5 @@ fn write(fd: &Fd, parts: &[Bytes], offset: Option<u64>, more: bool) -> Result<us
 
 fn close(fd: Option<Fd>) -> Result<usize, Errno> {
     let fd = fd.and_then(|fd| fd.try_unwrap().ok()).ok_or(Errno::BUSY)?;
-    // SAFETY: nothing else owns the descriptor.
-    match unsafe { libc::close(fd.into_raw_fd()) } {
-        0 => Ok(0),
-        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
-    }
+    nearwire_sys::fd::close(fd).map(|()| 0)
 }

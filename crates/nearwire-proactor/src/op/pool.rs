@@ -7,9 +7,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::{fmt, io, slice};
 
+use nearwire_sys::page;
 use rustix::io::Errno;
-
-const PAGE: usize = 4096;
 
 /// Equal buffers in one allocation. Each id is in one place: the free list, the kernel's ring, or
 /// a [`Chunk`].
@@ -23,7 +22,8 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(count: u16, size: usize) -> io::Result<Rc<Self>> {
-        let total = size.checked_mul(count.into()).and_then(|total| total.checked_add(PAGE));
+        let total =
+            size.checked_mul(count.into()).and_then(|total| total.checked_add(page::MAX_PADDING));
         let layout = total.and_then(|total| Layout::array::<u8>(total).ok());
         let layout = layout.ok_or(io::ErrorKind::InvalidInput)?;
         // SAFETY: the layout is not empty.
@@ -38,9 +38,8 @@ impl Pool {
 
     pub fn address(&self, id: u16) -> *mut u8 {
         assert!(id < self.count);
-        // Some processors copy from a socket several times slower to just past the start of a page.
-        let lead = (PAGE / 2).wrapping_sub(self.memory.addr().get()) % PAGE;
-        self.memory.as_ptr().wrapping_add(lead + usize::from(id) * self.size)
+        let start = self.memory.as_ptr();
+        start.wrapping_add(page::padding(start) + usize::from(id) * self.size)
     }
 
     /// # Safety

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use nearwire_sys::fork::Origin;
-use nearwire_wire::frame::{Header, LONGEST_LEAD, lead};
+use nearwire_sys::page;
+use nearwire_wire::frame::Header;
 
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
@@ -209,8 +210,8 @@ impl Stream {
             }
             Some((len, tag, head)) if head + len as usize > BUFFER => {
                 let mut bytes = Vec::new();
-                reserve(&mut bytes, len as usize + LONGEST_LEAD)?;
-                let start = lead(&mut bytes);
+                reserve(&mut bytes, len as usize + page::MAX_PADDING)?;
+                let start = page::pad(&mut bytes);
                 bytes.extend_from_slice(&rest[head..]);
                 (self.long, self.start) =
                     (Some((tag, start..start + len as usize, bytes)), self.buffer.len());
