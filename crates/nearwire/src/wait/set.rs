@@ -143,18 +143,21 @@ impl WaitSet {
         if !self.asked.contains(&false) || sources.len() > MOST_SPUN {
             return None;
         }
-        let (mut spin, mut turn) = (self.wait_policy.begin(0, deadline)?, 0u32);
-        while spin
-            .pause(deadline, || sources.iter().any(|source| source.shares_cpu() == Some(true)))
-        {
-            turn += 1;
-            if let Some(index) = self.search(sources, turn.is_multiple_of(ASK_EVERY)) {
-                self.wait_policy.hit(&spin);
-                return Some(index);
-            }
-        }
-        self.wait_policy.miss();
-        None
+        // The spin borrows all of `self`, so it works on a copy of the policy.
+        let mut policy = self.wait_policy;
+        let mut polls = 0u32;
+        let found = policy.spin(
+            sources,
+            0,
+            deadline,
+            |sources| sources.iter().any(|source| source.shares_cpu() == Some(true)),
+            |sources| {
+                polls += 1;
+                self.search(sources, polls.is_multiple_of(ASK_EVERY))
+            },
+        );
+        self.wait_policy = policy;
+        found
     }
 
     /// Sleeps until a source stirs, and notes which to ask.

@@ -53,14 +53,10 @@ impl Store {
             if deadline.passed() {
                 return Ok(None);
             }
-            if let Some(mut spin) = wait_policy.begin(0, deadline) {
-                while spin.pause(deadline, || false) {
-                    if let Some(found) = look()? {
-                        wait_policy.hit(&spin);
-                        return Ok(Some(found));
-                    }
-                }
-                wait_policy.miss();
+            let found =
+                wait_policy.spin(&mut look, 0, deadline, |_| false, |look| look().transpose());
+            if let Some(found) = found {
+                return found.map(Some);
             }
             if !wait_policy.sleeps() {
                 std::thread::yield_now();

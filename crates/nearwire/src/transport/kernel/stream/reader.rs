@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nearwire_sys::socket::{MOST_FDS, Received};
 use nearwire_wire::frame::{self, Decoder, Framing};
@@ -18,10 +18,8 @@ use crate::transport::Event;
 use crate::transport::kernel::socket::{SILENCE_CHECK, means_silence, silent_machine};
 use crate::transport::kernel::source::Source;
 use crate::wait::poller::poll_one;
+use crate::wait::spin::let_stream_writer_get_ahead;
 use crate::wait::wakeup::Wakeup;
-
-/// Any longer, and a pipe frees and allocates pages in place of reusing two.
-const HEAD_START: Duration = Duration::from_micros(2);
 
 #[derive(Debug)]
 pub struct Reader {
@@ -133,13 +131,9 @@ impl Source for Reader {
             let timeout = self.longest_sleep().map_or(timeout, |longest| longest.min(timeout));
             poll_one(&self.half, PollFlags::IN, Some(timeout))?;
         }
-        // A reader at a streaming writer's heels keeps falling asleep, and the writer pays for each
-        // wake-up. Letting it get ahead takes less time than one of those.
-        if timeout.is_none() && self.taken > 1 && self.decoder.buffered() == 0 {
-            let start = Instant::now();
-            while start.elapsed() < HEAD_START {
-                std::hint::spin_loop();
-            }
+        let writer_streams = self.taken > 1 && self.decoder.buffered() == 0;
+        if timeout.is_none() && writer_streams {
+            let_stream_writer_get_ahead();
         }
         self.taken = 0;
         let space = self.decoder.space().map_err(|_| Error::of(ErrorKind::Exhausted))?;

@@ -16,7 +16,7 @@ use crate::message::{Message, Slots, reserve};
 use crate::transport::remote::socket::{Socket, lost};
 use crate::transport::{Event, Rx, Tx};
 use crate::wait::deadline::Deadline;
-use crate::wait::spin::{Spin, WaitPolicy};
+use crate::wait::spin::WaitPolicy;
 use crate::wait::wakeup::Wakeup;
 
 /// The size of reads. A longer message is read straight into its own buffer.
@@ -123,16 +123,16 @@ impl Reader {
             Self::Stream(stream) => return stream.recv(deadline),
             Self::Memory(receiver, patience) => (receiver, patience),
         };
-        while let Some(mut spin) = patience.begin(0, deadline) {
-            while spin.pause(deadline, || true) {
-                if receiver.0.may_be_ready()
-                    && let Some(message) = unless_timed_out(receiver.recv(&mut Deadline::Now))?
-                {
-                    patience.hit(&spin);
-                    return Ok(message);
+        loop {
+            let poll = |receiver: &mut ShmReader| {
+                if !receiver.0.may_be_ready() {
+                    return None;
                 }
+                unless_timed_out(receiver.recv(&mut Deadline::Now)).transpose()
+            };
+            if let Some(received) = patience.spin(receiver, 0, deadline, |_| true, poll) {
+                return received;
             }
-            patience.miss();
             if patience.sleeps() || deadline.passed() {
                 break;
             }
@@ -156,35 +156,44 @@ impl Reader {
 
 impl Stream {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        let (mut spin, mut may_spin, mut sleeps): (Option<Spin>, _, _) = (None, true, false);
         loop {
             if let Some(message) = self.take()? {
                 self.last_len = message.len();
                 return Ok(message);
             }
+            self.fill(deadline)?;
+        }
+    }
+
+    /// Reads at least one byte.
+    fn fill(&mut self, deadline: &mut Deadline) -> Result<()> {
+        let socket = &self.socket;
+        let into = self.long.as_mut().map_or(&mut self.buffer, |long| &mut long.2);
+        let mut read = || {
             // What the broker has said before closing matters more than a write that fails.
-            let flushed = self.socket.flush();
-            if std::mem::take(&mut may_spin) {
-                spin = self.patience.begin(self.last_len, deadline);
+            let flushed = socket.flush();
+            match socket.read(into) {
+                Ok(false) => flushed.err().map(Err),
+                read => Some(read.map(drop)),
             }
-            if sleeps {
-                self.socket.wait(true, false, deadline.left());
+        };
+        let mut spins = true;
+        loop {
+            let mut outcome = read();
+            if outcome.is_none() && spins {
+                outcome =
+                    self.patience.spin(&mut read, self.last_len, deadline, |_| true, |read| read());
             }
-            let into = self.long.as_mut().map_or(&mut self.buffer, |long| &mut long.2);
-            if self.socket.read(into).map_err(lost)? {
-                spin.take().inspect(|spin| self.patience.hit(spin));
-                (may_spin, sleeps) = (true, false);
-                continue;
+            if let Some(outcome) = outcome {
+                return outcome.map_err(lost);
             }
-            flushed.map_err(lost)?;
-            if spin.as_mut().is_some_and(|spin| spin.pause(deadline, || true)) {
-                continue;
-            }
-            spin.take().inspect(|_| self.patience.miss());
             if deadline.passed() {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
-            sleeps = self.patience.sleeps();
+            if self.patience.sleeps() {
+                spins = false;
+                socket.wait(true, false, deadline.left());
+            }
         }
     }
 

@@ -20,7 +20,7 @@ use crate::transport::shm::pool::lent_chunks::LentChunks;
 use crate::transport::shm::ring::buffer::Writer;
 use crate::transport::shm::ring::wake_flag::{Recheck, WakeFlag};
 use crate::wait::deadline::Deadline;
-use crate::wait::spin::{BATCH_WAIT, LOOK_EVERY, WaitPolicy};
+use crate::wait::spin::{BATCH_WAIT, WaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
 /// The bytes of pooled messages that may wait for the receiver, unless `capacity` is more. Two
@@ -334,20 +334,14 @@ impl RingSender {
 
     fn spin_until(&mut self, position: u64, deadline: &mut Deadline) -> Result<bool> {
         let last_len = self.queued.back().map_or(0, |&(_, len)| len);
-        let Some(mut spin) = self.wait_policy.begin(last_len, deadline) else { return Ok(false) };
-        let (mut turn, mut crowded) = (0u32, false);
-        while spin.pause(deadline, || {
-            crowded = share_cpu(&self.link.region, SENDER, RECEIVER);
-            crowded
-        }) {
-            turn += 1;
-            if (crowded || turn.is_multiple_of(LOOK_EVERY)) && self.refresh()? >= position {
-                self.wait_policy.hit(&spin);
-                return Ok(true);
-            }
-        }
-        self.wait_policy.miss();
-        Ok(false)
+        // The spin borrows all of `self`, so it works on a copy of the policy.
+        let mut policy = self.wait_policy;
+        let shares_cpu = |sender: &Self| share_cpu(&sender.link.region, SENDER, RECEIVER);
+        let reached = policy.spin_for_room(self, last_len, deadline, shares_cpu, |sender| {
+            sender.refresh().map(|taken| (taken >= position).then_some(())).transpose()
+        });
+        self.wait_policy = policy;
+        Ok(reached.transpose()?.is_some())
     }
 
     /// Sends descriptors ahead of their record, and gives the bit that makes it ask for them.

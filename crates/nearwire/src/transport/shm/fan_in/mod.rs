@@ -223,20 +223,23 @@ impl<T: Track> FanIn<T> {
 
     #[inline(always)]
     fn spin(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
-        let Some(mut spin) = self.wait_policy.begin(self.last_len, deadline) else {
-            return Ok(None);
-        };
-        while spin.pause(deadline, || self.is_crowded()) {
-            if let Some(key) = self.scan() {
-                self.wait_policy.hit(&spin);
-                return Ok(Some(key));
-            }
-            if self.parked_are_due() {
-                self.sweep(Some(Duration::ZERO))?;
-            }
-        }
-        self.wait_policy.miss();
-        Ok(None)
+        // The spin borrows all of `self`, so it works on a copy of the policy.
+        let mut policy = self.wait_policy;
+        let found = policy.spin(
+            self,
+            self.last_len,
+            deadline,
+            Self::is_crowded,
+            #[inline(always)]
+            |fan_in| match fan_in.scan() {
+                None if fan_in.parked_are_due() => {
+                    fan_in.sweep(Some(Duration::ZERO)).err().map(Err)
+                }
+                key => key.map(Ok),
+            },
+        );
+        self.wait_policy = policy;
+        found.transpose()
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {

@@ -29,7 +29,7 @@ use crate::transport::shm::ring::wake_flag::Recheck;
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
-use crate::wait::spin::{BATCH_WAIT, LOOK_EVERY, WaitPolicy};
+use crate::wait::spin::{BATCH_WAIT, WaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
 /// The door's key in the poller.
@@ -274,20 +274,14 @@ impl ShmPublisher {
     }
 
     fn spin(&mut self, key: usize, position: u64, deadline: &mut Deadline) -> bool {
-        let Some(mut spin) = self.wait_policy.begin(0, deadline) else { return false };
-        let (feed, mut turn, mut crowded) = (&mut self.feeds[key], 0u32, false);
-        while spin.pause(deadline, || {
-            crowded = share_cpu(&feed.link.region, SENDER, RECEIVER);
-            crowded
-        }) {
-            turn += 1;
-            if (crowded || turn.is_multiple_of(LOOK_EVERY)) && feed.has_reached(position) {
-                self.wait_policy.hit(&spin);
-                return true;
-            }
-        }
-        self.wait_policy.miss();
-        false
+        let reached = self.wait_policy.spin_for_room(
+            &mut self.feeds[key],
+            0,
+            deadline,
+            |feed| share_cpu(&feed.link.region, SENDER, RECEIVER),
+            |feed| feed.has_reached(position).then_some(()),
+        );
+        reached.is_some()
     }
 
     /// Asks a subscriber for a bell at `position`. True if it is there already.
