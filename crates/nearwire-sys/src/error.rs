@@ -1,6 +1,6 @@
 //! A failed system call, with what it was for.
 
-use std::fmt;
+use std::{fmt, io};
 
 use rustix::io::Errno;
 
@@ -30,6 +30,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.errno.kind(), error)
+    }
+}
 
 /// Says what a failed system call was for.
 pub(crate) trait Doing<T> {

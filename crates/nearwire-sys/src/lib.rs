@@ -25,6 +25,7 @@ mod random;
 pub mod signals;
 pub mod sigpipe;
 pub mod socket;
+pub mod socket_file;
 pub mod spin;
 pub mod stop;
 pub mod sysv;

@@ -1,12 +1,59 @@
-//! What the kernel knows of a TCP connection, and options that rustix lacks.
+//! TCP: finding a host, dialling it, and what the kernel knows of a connection.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::fd;
 use crate::socket::{get_option, set_option};
+
+/// The addresses of `HOST:PORT`, with those of IPv4 first. A program that knows only one family
+/// mostly knows that one, so a name such as `localhost` should lead to it at both ends.
+pub fn resolve(host_and_port: &str) -> io::Result<Vec<SocketAddr>> {
+    let mut found: Vec<_> = host_and_port.to_socket_addrs()?.collect();
+    found.sort_by_key(SocketAddr::is_ipv6);
+    Ok(found)
+}
+
+/// A new TCP socket of the family of `address`. No new program inherits it.
+pub fn socket(address: SocketAddr, flags: SocketFlags) -> Result<OwnedFd, Errno> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    fd::create(|| net::socket_with(family, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None))
+}
+
+/// Starts to connect, and gives a socket that does not block. It turns writable when the attempt
+/// has ended, and `SO_ERROR` or the first call on it then tells of a failure.
+pub fn dial(address: SocketAddr) -> Result<OwnedFd, Errno> {
+    let socket = socket(address, SocketFlags::NONBLOCK)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
+        Err(errno) => return Err(errno),
+    }
+    // If nobody listens on a port of this machine, the kernel can give the socket that very port
+    // as its own, and the socket then connects to itself.
+    let reached_itself = net::getsockname(&socket)?.try_into() == Ok(address);
+    if reached_itself { Err(Errno::CONNREFUSED) } else { Ok(socket) }
+}
+
+/// Makes the kernel probe the peer after `idle` without traffic, and again at every `interval`.
+pub fn keep_alive(socket: impl AsFd, idle: Duration, interval: Duration) -> Result<(), Errno> {
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, idle)?;
+    sockopt::set_tcp_keepintvl(&socket, interval)
+}
+
+/// Makes the kernel end the connection when the peer has acknowledged nothing for two minutes,
+/// because its machine has vanished or because it reads nothing. A broker and its clients both ask
+/// for this. On a listener, it holds for the connections that it accepts.
+pub fn drop_unresponsive_peer(socket: impl AsFd) -> Result<(), Errno> {
+    keep_alive(&socket, Duration::from_secs(15), Duration::from_secs(5))?;
+    sockopt::set_tcp_user_timeout(&socket, 120_000)
+}
 
 /// Some of `struct tcp_info`. The kernel only ever adds to its end.
 #[derive(Clone, Copy, Debug)]

@@ -1,14 +1,13 @@
 //! The network schemes: `tcp` and `udp`.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use nearwire_sys::fd;
+use nearwire_sys::{fd, tcp};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::after_handover;
 use super::sockets::SocketFamily;
@@ -24,18 +23,14 @@ const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 /// The least and most time for one attempt, so that a silent address leaves time for the others.
 const ATTEMPT: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
 
-/// The host's addresses, IPv4 first: programs that know only one family mostly know that one.
 fn resolve(address: &Address) -> Result<Vec<SocketAddr>> {
     let form = "write host:port, as in 127.0.0.1:4000, [::1]:4000 or localhost:4000";
-    let found = address.name().to_socket_addrs().map_err(|error| match error.kind() {
+    tcp::resolve(address.name()).map_err(|error| match error.kind() {
         io::ErrorKind::InvalidInput => {
             Error::new(ErrorKind::InvalidAddress, error.to_string()).remedy(form)
         }
         _ => Error::new(ErrorKind::NotFound, format!("cannot find the host: {error}")).remedy(form),
-    });
-    let mut found: Vec<_> = found?.collect();
-    found.sort_by_key(SocketAddr::is_ipv6);
-    Ok(found)
+    })
 }
 
 /// Binds the first of the host's addresses that this machine has, and notes a port that was 0.
@@ -91,8 +86,6 @@ impl SocketFamily for Tcp {
         let connected = await_peer(&mut deadline, || {
             for place in &places {
                 match dial(place, each.within(ATTEMPT[1]).max(ATTEMPT[0])) {
-                    // A socket can be given the very port that it calls, and reach itself.
-                    Ok(stream) if stream.local_addr().ok() == Some(*place) => {}
                     Ok(stream) => return Ok(Some(stream.into())),
                     Err(error) => match Err::<(), _>(error).doing("connect") {
                         Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
@@ -149,14 +142,7 @@ impl SocketFamily for Udp {
 
 /// Like `TcpStream::connect_timeout`, whose wait could not be stopped.
 fn dial(place: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-    let family = if place.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let stream =
-        TcpStream::from(fd::create(|| net::socket_with(family, SocketType::STREAM, flags, None))?);
-    match net::connect(&stream, place) {
-        Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {}
-        Err(errno) => return Err(errno.into()),
-    }
+    let stream = TcpStream::from(tcp::dial(*place)?);
     let mut deadline = Deadline::In(timeout);
     while poll_one(&stream, PollFlags::OUT, deadline.left())?.is_empty() {
         if deadline.passed() {
