@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use nearwire_sys::fork::Origin;
 use nearwire_sys::private::Private;
-use nearwire_sys::{fd, socket};
+use nearwire_sys::{socket, tcp};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
 use super::tls::Session;
 use crate::error::{Error, ErrorKind};
@@ -59,20 +59,10 @@ impl Socket {
 
     /// Starts to connect. A machine that vanishes, or takes nothing, ends the connection in 2 minutes.
     pub fn dial(place: SocketAddr) -> io::Result<Self> {
-        let family = if place.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let fd = fd::create(|| net::socket_with(family, SocketType::STREAM, flags, None))?;
+        let fd = tcp::dial(place)?;
         sockopt::set_tcp_nodelay(&fd, true)?;
-        sockopt::set_socket_keepalive(&fd, true)?;
-        sockopt::set_tcp_keepidle(&fd, Duration::from_secs(15))?;
-        sockopt::set_tcp_keepintvl(&fd, Duration::from_secs(5))?;
-        sockopt::set_tcp_user_timeout(&fd, 120_000)?;
-        match net::connect(&fd, &place) {
-            // A socket can be given the very port that it calls, and reach itself.
-            _ if net::getsockname(&fd)?.try_into() == Ok(place) => Err(Errno::CONNREFUSED.into()),
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Self::new(fd)),
-            Err(errno) => Err(errno.into()),
-        }
+        tcp::drop_unresponsive_peer(&fd)?;
+        Ok(Self::new(fd))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
