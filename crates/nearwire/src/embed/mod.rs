@@ -27,7 +27,7 @@ use crate::wait::{descriptor, interrupt};
 pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
-pub use crate::message::RawMessage;
+pub use crate::message::raw::RawMessage;
 pub use crate::transport::kernel::access::Access;
 pub use crate::wait::interrupt::{interruptible, without_waiting};
 pub use nearwire_sys::fork::PerProcess;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use super::alloc::zeroed;
 use crate::error::Result;
 use crate::memory::pool::Chunk;
 
@@ -28,7 +29,7 @@ impl Loan {
     }
 
     pub(crate) fn private(len: usize) -> Result<Self> {
-        Ok(Self { space: Space::Private(super::zeroed(len)?), len, tag: 0 })
+        Ok(Self { space: Space::Private(zeroed(len)?), len, tag: 0 })
     }
 
     pub(crate) fn chunk(&self) -> Option<&Chunk> {

@@ -46,7 +46,7 @@ impl Receipt {
     }
 
     /// Leaves a job that nobody has seen as if it had not been delivered.
-    pub fn abandon(self) {
+    pub fn put_back(self) {
         let _ = self.settle(|queue| queue.put_back(self.id));
     }
 
@@ -58,6 +58,7 @@ impl Receipt {
         self.is_open.load(Ordering::Relaxed)
     }
 
+    /// Tells the queue the job's outcome, unless it has been told one.
     fn settle(&self, outcome: impl FnOnce(&dyn JobQueue) -> Result<()>) -> Result<()> {
         check_not_forked(self.origin)?;
         let is_first = self.is_open.swap(false, Ordering::Relaxed);
@@ -71,9 +72,10 @@ impl Drop for Receipt {
             return;
         }
         // After a failure here, the worst is a job that is delivered again.
-        let _ = match std::thread::panicking() {
-            true => self.queue.nack(self.id),
-            false => self.queue.ack(self.id),
+        let _ = if std::thread::panicking() {
+            self.queue.nack(self.id)
+        } else {
+            self.queue.ack(self.id)
         };
     }
 }

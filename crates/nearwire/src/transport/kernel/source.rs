@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use crate::error::Result;
-use crate::message::Slots;
+use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::abort_flag::AbortFlag;
 use crate::wait::wakeup::Wakeup;

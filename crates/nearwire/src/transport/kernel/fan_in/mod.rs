@@ -17,7 +17,7 @@ use super::socket::Socket;
 use crate::address::options::{Options, Wait};
 use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
-use crate::message::Slots;
+use crate::message::slots::Slots;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::source::Source;
 use crate::transport::{Accepting, Event, Incoming, Rx};

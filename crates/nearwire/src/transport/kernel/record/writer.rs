@@ -127,7 +127,7 @@ impl<M: Medium> Outgoing for Writer<M> {
         let mut kept = Vec::new();
         if !deadline.is_endless() {
             // After the first piece it would be too late to refuse the message.
-            crate::message::reserve(&mut kept, payload.len())?;
+            crate::message::alloc::reserve(&mut kept, payload.len())?;
         }
         match self.send_pieces(&mut piece, payload, fds, &mut deadline) {
             // The descriptors could not be kept for the last piece.

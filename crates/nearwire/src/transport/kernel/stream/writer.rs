@@ -180,7 +180,7 @@ impl Outgoing for Writer {
         } else {
             if !deadline.is_endless() {
                 // After a partial write it would be too late to refuse the message.
-                crate::message::reserve(&mut self.pending, len)?;
+                crate::message::alloc::reserve(&mut self.pending, len)?;
             }
             self.out.write(&mut parts.map(IoSlice::new), fds, &mut written, &mut deadline)
         };

@@ -11,8 +11,10 @@ use nearwire_wire::frame::Header;
 
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
+use crate::message::Message;
+use crate::message::alloc::reserve;
 use crate::message::limit::Limit;
-use crate::message::{Message, Slots, reserve};
+use crate::message::slots::Slots;
 use crate::transport::remote::socket::{Socket, lost};
 use crate::transport::{Event, Rx, Tx};
 use crate::wait::deadline::Deadline;

@@ -22,10 +22,10 @@ impl ShmReceiver {
 
     #[inline(always)]
     fn take_short(&mut self, key: usize, waits: bool) -> Option<Message> {
-        let (vacancy, receiver) = (self.slots.vacancy()?, self.receivers.get_mut(key)?);
+        let (free_slot, receiver) = (self.slots.free_slot()?, self.receivers.get_mut(key)?);
         let (wait_policy, limit) =
             (waits.then_some(&mut self.wait_policy), self.options.max_message);
-        let copy = |header: Header, line: &_| vacancy.copy_line(header.tag(), line, header.len());
+        let copy = |header: Header, line: &_| free_slot.copy_line(header.tag(), line, header.len());
         self.board.counting(
             waits,
             #[inline(always)]

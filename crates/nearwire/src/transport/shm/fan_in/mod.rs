@@ -17,7 +17,7 @@ use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{MESSAGES, PEERS, SENDER};
 use crate::memory::region::Region;
-use crate::message::Slots;
+use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::memory::held::{Held, Returns, enrol};
 use crate::memory::layout::{RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
 use crate::memory::region::{Access, Region, Shared};
-use crate::message::{Message, Slots};
+use crate::message::Message;
+use crate::message::slots::Slots;
 use crate::transport::shm::connection::control::Control;
 
 #[derive(Debug)]

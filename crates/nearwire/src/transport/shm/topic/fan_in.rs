@@ -26,11 +26,11 @@ impl FanIn<Tap> {
                 receiver.take_large(&self.options, wait_policy, &mut self.slots)
             });
         }
-        let (vacancy, limit) = (self.slots.vacancy()?, self.options.max_message);
+        let (free_slot, limit) = (self.slots.free_slot()?, self.options.max_message);
         self.board.counting(
             waits,
             #[inline(always)]
-            || receiver.take_short(limit, wait_policy, vacancy),
+            || receiver.take_short(limit, wait_policy, free_slot),
         )
     }
 

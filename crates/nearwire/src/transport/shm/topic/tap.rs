@@ -12,8 +12,9 @@ use crate::memory::layout::{
     CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SENDER, Stamp, form, greeting, packet,
 };
 use crate::memory::region::{Access, Region, Shared};
+use crate::message::Message;
 use crate::message::limit::Limit;
-use crate::message::{Message, Slots, Vacancy};
+use crate::message::slots::{FreeSlot, Slots};
 use crate::transport::Event;
 use crate::transport::shm::connection::control::{Packet, Watcher};
 use crate::transport::shm::connection::link::share_cpu;
@@ -202,14 +203,14 @@ impl RingReceiver<Tap> {
         &mut self,
         limit: usize,
         wait_policy: Option<&mut WaitPolicy>,
-        vacancy: Vacancy<'_>,
+        free_slot: FreeSlot<'_>,
     ) -> Option<Message> {
         let stamp = self.await_stamp(wait_policy)?;
         if stamp.form() != form::INLINE || stamp.len() > limit.min(FIRST_LINE) {
             return None;
         }
         let message =
-            vacancy.copy_line(stamp.tag(), &bytes(self.ring.wheel.read(stamp)?), stamp.len());
+            free_slot.copy_line(stamp.tag(), &bytes(self.ring.wheel.read(stamp)?), stamp.len());
         self.advance();
         Some(message)
     }

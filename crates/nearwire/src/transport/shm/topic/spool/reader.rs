@@ -9,8 +9,10 @@ use rustix::io::Errno;
 use super::{Header, LaneId, Part, Spool, kind};
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::message::Message;
+use crate::message::alloc::zeroed;
 use crate::message::limit::Limit;
-use crate::message::{Message, Slots, zeroed};
+use crate::message::slots::Slots;
 use crate::transport::shm::topic::leftovers::Leftover;
 use crate::transport::shm::topic::terms::Terms;
 

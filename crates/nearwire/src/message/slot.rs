@@ -1,0 +1,93 @@
+//! The storage behind one received message.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::receipt::Receipt;
+use crate::memory::held::Held;
+
+/// The longest message whose buffer stays in its slot, to be used again.
+pub const LONGEST_KEPT: usize = 64 << 10;
+
+#[repr(C, align(64))]
+pub struct Slot {
+    /// Belongs to the message while `lent` is set, and otherwise to the slot's owner.
+    pub content: UnsafeCell<Content>,
+    pub lent: AtomicBool,
+    /// Holds the message itself, as a `RawMessage`, while another language has it.
+    pub raw: UnsafeCell<RawSpace>,
+}
+
+pub type RawSpace = MaybeUninit<[u64; 7]>;
+
+/// A message's bytes are in one of the first three fields.
+#[repr(C)]
+pub struct Content {
+    pub line: [u8; 64],
+    pub buffer: Vec<u8>,
+    /// Shared memory that is read in place.
+    pub held: Option<Held>,
+    pub fds: Vec<OwnedFd>,
+    pub receipt: Option<Receipt>,
+}
+
+impl Content {
+    /// Drops all that must not outlast its message.
+    #[inline]
+    pub fn release(&mut self) {
+        self.held = None;
+        self.receipt = None;
+        self.fds.clear();
+        // A buffer that grows by doubling can be twice as large as the longest message it held.
+        if self.buffer.capacity() > 2 * LONGEST_KEPT {
+            self.buffer = Vec::new();
+        }
+    }
+}
+
+/// Owns a slot's allocation. Unlike a `Box`, it lets a message point into the slot. It must not be
+/// dropped while such a message is left.
+#[derive(Debug)]
+pub struct SlotBox(pub NonNull<Slot>);
+
+// SAFETY: the content is `Send`, and the owner touches it only while the slot is not lent.
+unsafe impl Send for SlotBox {}
+// SAFETY: a shared reference is used only to read the atomic `lent`.
+unsafe impl Sync for SlotBox {}
+
+impl SlotBox {
+    pub fn new() -> Self {
+        let content = Content {
+            line: [0; 64],
+            buffer: Vec::new(),
+            held: None,
+            fds: Vec::new(),
+            receipt: None,
+        };
+        let slot = Slot {
+            content: UnsafeCell::new(content),
+            lent: AtomicBool::new(false),
+            raw: UnsafeCell::new(MaybeUninit::uninit()),
+        };
+        Self(NonNull::from(Box::leak(Box::new(slot))))
+    }
+
+    #[inline(always)]
+    pub fn is_free(&self) -> bool {
+        // SAFETY: the slot lives as long as `self`.
+        let slot = unsafe { self.0.as_ref() };
+        // Pairs with the store in a message's drop, which follows its last use of the content.
+        !slot.lent.load(Ordering::Acquire)
+    }
+}
+
+impl Drop for SlotBox {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and no message is left that uses it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
