@@ -8,7 +8,7 @@ use nearwire::tokio::{
     Async, Client, Publisher, Receiver, Sender, Server, Subscriber, connect, listen,
 };
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Runs a test on one thread, so that a call that blocks it hangs the test.
 fn run<T>(test: impl Future<Output = T>) -> T {
@@ -16,7 +16,7 @@ fn run<T>(test: impl Future<Output = T>) -> T {
     runtime.block_on(async {
         tokio::select! {
             biased;
-            () = tokio::time::sleep(PATIENCE) => panic!("it hung"),
+            () = tokio::time::sleep(TIMEOUT) => panic!("it hung"),
             done = test => done,
         }
     })
@@ -61,7 +61,7 @@ fn every_reliable_scheme_carries_more_than_it_holds_on_one_thread() {
 
 #[test]
 fn a_receive_that_is_cancelled_as_its_message_arrives_leaves_it_for_the_next() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = nearwire::Sender::open(address).unwrap();
         for number in 0..3000 {
             tx.send(&numbered(number, 8)).unwrap();
@@ -162,9 +162,9 @@ fn listeners_accept_and_publishers_wait_for_subscribers() {
 
 #[test]
 fn a_killed_peer_wakes_a_waiting_task() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let _ends = nearwire::connect(address).unwrap();
-        await_cue();
+        wait_to_proceed();
     });
     run(async {
         let name = Name::shm();
@@ -206,7 +206,7 @@ fn thousands_of_tasks_call_through_one_client() {
             task.await.unwrap();
         }
     };
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, calls).await }).unwrap();
+    runtime.block_on(async { tokio::time::timeout(TIMEOUT, calls).await }).unwrap();
 }
 
 #[test]
@@ -233,7 +233,7 @@ fn calls_past_the_limit_in_flight_start_as_answers_come() {
 
 #[test]
 fn an_async_client_fails_with_its_server_and_finds_the_next() {
-    let server = role(|address| {
+    let server = program(|address| {
         let _request = nearwire::Server::open(address).unwrap().recv().unwrap();
         rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
             .unwrap();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Scheme, Sender, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Every scheme in every wait mode, and the options that change how messages travel.
 fn unnamed() -> Vec<String> {
@@ -164,7 +164,7 @@ fn a_value_of_the_wrong_type_or_depth_is_an_error_and_the_next_arrives() {
 
 #[test]
 fn a_message_past_the_ring_arrives_and_one_past_the_limit_is_refused_at_once() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         let limit = tx.max_message();
         assert_eq!(limit, can(address).max_message, "the table assumes the kernel's usual limits");
@@ -183,7 +183,7 @@ fn a_message_past_the_ring_arrives_and_one_past_the_limit_is_refused_at_once() {
         let mut sender = sender.start(&name);
         assert!(next(&mut rx) == pattern(1, limit.min(5 << 20)), "{scheme}");
         assert_eq!(next(&mut rx), b"small");
-        let largest = rx.recv_timeout(PATIENCE).unwrap();
+        let largest = rx.recv_timeout(TIMEOUT).unwrap();
         assert_eq!((largest.len(), largest.last()), (limit, Some(&9)));
         sender.succeeds();
     }
@@ -222,7 +222,7 @@ fn room_for_one_message_is_enough_to_unblock_a_sender() {
     for wait in WAITS {
         let (mut tx, mut rx) = channel(format!("shm?{wait}")).unwrap();
         while tx.try_send(b"x").is_ok() {}
-        let sender = std::thread::spawn(move || tx.send_timeout(b"y", PATIENCE).map(|()| tx));
+        let sender = std::thread::spawn(move || tx.send_timeout(b"y", TIMEOUT).map(|()| tx));
         assert_eq!(next(&mut rx), b"x");
         sender.join().unwrap().unwrap();
     }
@@ -278,7 +278,7 @@ fn drain_on_a_connection_tells_when_the_peer_stops_reading() {
             tx.send(b"unread").unwrap();
             let _their_tx = keeps_sending.then_some(listener.accept().unwrap().0);
             (!keeps_sending).then(|| assert_eq!(failure(&mut rx), Closed));
-            assert_eq!(kind(tx.drain_timeout(PATIENCE)), Closed, "{scheme}");
+            assert_eq!(kind(tx.drain_timeout(TIMEOUT)), Closed, "{scheme}");
         }
     }
 }
@@ -379,7 +379,7 @@ fn exchange(mut tx: Sender, mut rx: Receiver) {
 
 #[test]
 fn a_connection_carries_both_ways_at_once() {
-    let client = role(|address| echo(nearwire::connect(address).unwrap(), EXCHANGED));
+    let client = program(|address| echo(nearwire::connect(address).unwrap(), EXCHANGED));
     for scheme in schemes(|can| can.duplex) {
         for wait in WAITS {
             let name = Name::new(scheme);
@@ -397,14 +397,14 @@ fn a_connection_carries_both_ways_at_once() {
 
 #[test]
 fn a_spawned_program_finds_its_parent_once() {
-    let child = role(|_| {
+    let child = program(|_| {
         let ends = nearwire::parent().unwrap();
         assert_eq!(kind(nearwire::parent()), InUse);
         echo(ends, EXCHANGED);
     });
     for address in schemes(|_| true).into_iter().chain(["shm?memory=posix&wait=sleep"]) {
         let (child, tx, rx) = nearwire::spawn(child.command(""), address).unwrap();
-        let mut child = Actor::new(child);
+        let mut child = Process::new(child);
         exchange(tx, rx);
         child.succeeds();
     }

@@ -4,7 +4,7 @@
 use nearwire::ErrorKind::*;
 use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber, WaitSet};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn a_sender_that_aborts_is_lost_after_its_last_message() {
@@ -134,7 +134,7 @@ fn an_option_that_means_nothing_to_a_pattern_is_refused_by_name_at_both_ends() {
 
 #[test]
 fn no_descriptor_takes_the_number_of_a_closed_standard_stream() {
-    alone(|| {
+    in_own_process(|| {
         let passed = std::fs::File::open("/dev/null").unwrap();
         let report = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), 3).unwrap();
         std::panic::set_hook(Box::new(move |panic| {

@@ -7,7 +7,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Where the region's control words are: positions, flags, marks, returns and record headers.
 fn control_word(random: &mut fastrand::Rng) -> usize {
@@ -21,7 +21,7 @@ fn control_word(random: &mut fastrand::Rng) -> usize {
 
 #[test]
 fn noise_over_the_control_words_gives_corrupt_or_wrong_bytes_and_never_a_crash() {
-    alone(|| {
+    in_own_process(|| {
         let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
         let mut noticed = 0;
         for seed in 0..1500 {
@@ -50,7 +50,7 @@ fn noise_over_the_control_words_gives_corrupt_or_wrong_bytes_and_never_a_crash()
             }
             drop(tx);
             while !errors.ends_with(&[Closed]) {
-                match rx.recv_timeout(PATIENCE) {
+                match rx.recv_timeout(TIMEOUT) {
                     Ok(message) => received += [message.to_vec()].len(),
                     Err(error) => errors.push(error.kind()),
                 }
@@ -72,10 +72,10 @@ fn socket_of(directory: &str) -> (std::os::fd::OwnedFd, SocketAddrUnix) {
     (socket, SocketAddrUnix::new(format!("{directory}/a.sock")).unwrap())
 }
 
-fn in_own_directory(role: &Role) {
+fn in_own_directory(program: &Program) {
     let directory = tempfile::tempdir().unwrap();
-    Actor::start(
-        role.command(directory.path().to_str().unwrap()).env("NEARWIRE_DIR", directory.path()),
+    Process::start(
+        program.command(directory.path().to_str().unwrap()).env("NEARWIRE_DIR", directory.path()),
     )
     .succeeds();
 }
@@ -88,12 +88,12 @@ fn assert_names_both_versions(error: nearwire::Error) {
 
 #[test]
 fn another_layout_version_is_named_by_either_side() {
-    in_own_directory(&role(|directory| {
+    in_own_directory(&program(|directory| {
         let mut rx = Receiver::open("shm://a").unwrap();
         let (stranger, address) = socket_of(directory);
         net::connect(&stranger, &address).unwrap();
         net::send(&stranger, b"H\0\0\0\x4dand more", SendFlags::empty()).unwrap();
-        assert_names_both_versions(rx.recv_timeout(PATIENCE).unwrap_err());
+        assert_names_both_versions(rx.recv_timeout(TIMEOUT).unwrap_err());
         let mut answer = [0; 5];
         rustix::io::read(&stranger, &mut answer)
             .or_else(|_| rustix::io::read(&stranger, &mut answer))
@@ -116,7 +116,7 @@ fn another_layout_version_is_named_by_either_side() {
 
 #[test]
 fn a_caller_that_sends_nonsense_or_nothing_holds_nobody_up() {
-    in_own_directory(&role(|directory| {
+    in_own_directory(&program(|directory| {
         let mut rx = Receiver::open("shm://a").unwrap();
         let mut tx = Sender::open("shm://a").unwrap();
         let call = || {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nearwire::ErrorKind::*;
 use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Kills in one survivor's life, so that each stays well within its parent's patience.
 const BATCH: u64 = 200;
@@ -20,7 +20,7 @@ fn setting(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |value| value.parse().expect(variable))
 }
 
-fn in_batches(survivor: &Role) {
+fn in_batches(survivor: &Program) {
     let (kills, seed) = (setting("NEARWIRE_KILLS", 1600) / 4, setting("NEARWIRE_SEED", 1));
     for batch in 0..kills.div_ceil(BATCH) {
         survivor.start(&(seed << 32 | batch).to_string()).succeeds();
@@ -81,12 +81,12 @@ impl Ledger {
 }
 
 fn assert_no_leak(fds: usize, mappings: usize) {
-    // The threads that read the actors' output close their pipes a moment later.
+    // The threads that read the processes' output close their pipes a moment later.
     until(|| (open_fds() == fds).then_some(()));
     assert_eq!(shared_mappings().len(), mappings);
 }
 
-/// Starts `BATCH` actors one after another, three at a time, and kills each at a random moment.
+/// Starts `BATCH` processes one after another, three at a time, and kills each at a random moment.
 fn massacre(
     random: &mut fastrand::Rng,
     mut command: impl FnMut(&mut fastrand::Rng) -> Command,
@@ -96,7 +96,7 @@ fn massacre(
     std::thread::spawn(move || {
         let mut living = Vec::new();
         for command in &mut commands {
-            living.push(Actor::start(command));
+            living.push(Process::start(command));
             living[living.len() - 1].hear();
             let most = chance.choice([300, 8000]).unwrap();
             std::thread::sleep(Duration::from_micros(chance.u64(..most)));
@@ -104,18 +104,18 @@ fn massacre(
                 living.swap_remove(chance.usize(..3)).kill();
             }
         }
-        living.iter_mut().for_each(Actor::kill);
+        living.iter_mut().for_each(Process::kill);
     })
 }
 
 #[test]
 fn killed_senders_never_tear_repeat_reorder_or_leak() {
-    let sender = role(|argument| {
+    let sender = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         say("opening");
         panic!("{}", pour(Sender::open(address).unwrap(), id.parse().unwrap()));
     });
-    in_batches(&role(|seed| {
+    in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let name = Name::shm();
         let mut rx = Receiver::open(name.with(&options(&mut random))).unwrap();
@@ -148,14 +148,14 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
 
 #[test]
 fn killed_receivers_never_hang_their_senders_or_leak() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let (mut rx, mut ledger) = (Receiver::open(address).unwrap(), Ledger::default());
         say("open");
         loop {
             ledger.enter(&rx.recv().unwrap());
         }
     });
-    in_batches(&role(|seed| {
+    in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let (name, fds) = (Name::shm(), open_fds());
         for _ in 0..BATCH {
@@ -189,7 +189,7 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
         }
         .unwrap();
     }
-    let victim = role(|argument| {
+    let victim = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         let id: u64 = id.parse().unwrap();
         say("opening");
@@ -213,7 +213,7 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
             }
         }
     });
-    in_batches(&role(|seed| {
+    in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let (name, fds) = (Name::shm(), open_fds());
         let survivors = ["overflow=block", "depth=2"].map(|terms| {
@@ -221,7 +221,7 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
             std::thread::spawn(move || {
                 let (mut ledger, mut deaths) = (Ledger::default(), 0);
                 loop {
-                    match subscriber.recv_timeout(PATIENCE) {
+                    match subscriber.recv_timeout(TIMEOUT) {
                         Ok(message) => ledger.enter(&message),
                         Err(error) if error.kind() == PeerLost => deaths += 1,
                         Err(error) => break assert_eq!(error.kind(), Closed, "{error}"),
@@ -291,7 +291,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
             let calls = [(); 3]
                 .map(|()| requests.next().map(|bytes| (client.start(&bytes), bytes)).unwrap());
             let outcomes = calls.map(|(call, bytes)| {
-                match call.and_then(|call| client.wait_timeout(call, PATIENCE)) {
+                match call.and_then(|call| client.wait_timeout(call, TIMEOUT)) {
                     Ok(reply) => {
                         assert!(*reply == bytes, "another call's reply");
                         None
@@ -309,16 +309,16 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
             }
         }
     }
-    let client = role(|address| {
+    let client = program(|address| {
         say("opening");
         panic!("{:?}", pester(&mut Client::open(address).unwrap(), fastrand::u64(..)));
     });
-    let server = role(|address| {
+    let server = program(|address| {
         let server = Server::open(address).unwrap();
         say("open");
         serve(server, || false);
     });
-    in_batches(&role(|seed| {
+    in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let (name, fds) = (Name::shm(), open_fds());
         if seed.parse::<u64>().unwrap().is_multiple_of(2) {

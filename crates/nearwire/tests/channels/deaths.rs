@@ -6,15 +6,15 @@ use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender};
 use rustix::process::Signal;
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn a_killed_sender_is_reported_once_after_its_last_message() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         (0..10).for_each(|n| tx.send(&pattern(n, n * 3000)).unwrap());
         say("sent");
-        await_cue();
+        wait_to_proceed();
     });
     for options in WAITS.into_iter().chain(["memory=posix"]) {
         let name = Name::shm();
@@ -38,10 +38,10 @@ fn a_killed_sender_is_reported_once_after_its_last_message() {
 
 #[test]
 fn a_killed_receiver_frees_a_sender_that_waits_on_a_full_channel() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         say(rx.recv().unwrap().len());
-        await_cue();
+        wait_to_proceed();
     });
     for wait in WAITS {
         for size in [10, 1 << 20] {
@@ -63,10 +63,10 @@ fn a_killed_receiver_frees_a_sender_that_waits_on_a_full_channel() {
 
 #[test]
 fn a_sender_with_room_left_does_not_go_on_sending_to_the_dead() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         say(rx.recv().unwrap().len());
-        await_cue();
+        wait_to_proceed();
     });
     let name = Name::shm();
     let mut receiver = receiver.start(&name);
@@ -81,12 +81,12 @@ fn a_sender_with_room_left_does_not_go_on_sending_to_the_dead() {
 
 #[test]
 fn no_part_of_a_half_written_loan_is_delivered() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         let mut loan = tx.loan(1 << 20).unwrap();
         loan[..1 << 19].fill(1);
         tx.send(b"whole").unwrap();
-        await_cue();
+        wait_to_proceed();
     });
     let name = Name::shm();
     let mut rx = Receiver::open(&name).unwrap();
@@ -100,12 +100,12 @@ fn no_part_of_a_half_written_loan_is_delivered() {
 fn a_peer_that_is_stopped_for_five_seconds_loses_nothing() {
     const COUNT: usize = 5000;
     let size = |n: usize| if n.is_multiple_of(100) { 500_000 } else { 200 };
-    let echo = role(|_| {
+    let echo = program(|_| {
         let (mut tx, mut rx) = nearwire::parent().unwrap();
         (0..COUNT).for_each(|_| tx.send(&rx.recv().unwrap()).unwrap());
     });
     let (child, mut tx, mut rx) = nearwire::spawn(echo.command(""), "shm").unwrap();
-    let mut echo = Actor::new(child);
+    let mut echo = Process::new(child);
     let sender =
         std::thread::spawn(move || (0..COUNT).for_each(|n| tx.send(&pattern(n, size(n))).unwrap()));
     std::thread::scope(|scope| {

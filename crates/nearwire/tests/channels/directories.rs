@@ -8,17 +8,17 @@ use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber};
 use rustix::fs::{FlockOperation, flock};
 
 use crate::restarts::{Event, story};
-use crate::stage::*;
+use crate::support::*;
 use crate::topics::{self, publish};
 
 /// Runs a test in a process of its own, with a directory of its own.
 #[track_caller]
 fn in_own_directory(test: impl FnOnce(&Path)) {
-    let role = role(|directory| test(Path::new(directory)));
+    let program = program(|directory| test(Path::new(directory)));
     let root = tempfile::tempdir().unwrap();
     let directory = root.path().join("names");
-    let mut command = role.command(directory.to_str().unwrap());
-    Actor::start(command.env("NEARWIRE_DIR", &directory)).succeeds();
+    let mut command = program.command(directory.to_str().unwrap());
+    Process::start(command.env("NEARWIRE_DIR", &directory)).succeeds();
 }
 
 fn files_under(directory: &Path) -> Vec<PathBuf> {
@@ -40,10 +40,10 @@ fn every_kind_of_name_comes_back_after_a_cleaner() {
         let before = ids();
         let is_closed = |error: nearwire::Error| error.kind() == Closed || panic!("{error}");
         let mut owners: [&mut (dyn FnMut() + Send); 4] = [
-            &mut || while rx.recv_timeout(PATIENCE).is_err_and(is_closed) {},
-            &mut || drop(listener.accept_timeout(PATIENCE).unwrap()),
-            &mut || server.recv_timeout(PATIENCE).unwrap().reply(b"pong").unwrap(),
-            &mut || while subscriber.recv_timeout(PATIENCE).is_err_and(is_closed) {},
+            &mut || while rx.recv_timeout(TIMEOUT).is_err_and(is_closed) {},
+            &mut || drop(listener.accept_timeout(TIMEOUT).unwrap()),
+            &mut || server.recv_timeout(TIMEOUT).unwrap().reply(b"pong").unwrap(),
+            &mut || while subscriber.recv_timeout(TIMEOUT).is_err_and(is_closed) {},
         ];
         std::thread::scope(|scope| {
             let (done, finished) = std::sync::mpsc::channel();
@@ -71,7 +71,7 @@ fn every_kind_of_name_comes_back_after_a_cleaner() {
                 assert_eq!(&*Client::open("shm://echo").unwrap().call(b"ping").unwrap(), b"pong");
                 Publisher::open("shm://news").unwrap().send(b"news").unwrap();
                 assert_eq!(&*topics::next(&mut Subscriber::open("shm://state").unwrap()), b"kept");
-                (0..4).for_each(|_| finished.recv_timeout(PATIENCE).unwrap());
+                (0..4).for_each(|_| finished.recv_timeout(TIMEOUT).unwrap());
             }
         });
     });
@@ -176,7 +176,7 @@ fn become_staff(user: &str) {
 
 #[test]
 fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_killed() {
-    let owner = role(|user| {
+    let owner = program(|user| {
         become_staff(user);
         let (mut rx, mut server) =
             (Receiver::open("shm://jobs").unwrap(), Server::open("shm://echo").unwrap());
@@ -185,13 +185,13 @@ fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_kill
         state.send(&[7; 20_000]).unwrap();
         say("open");
         assert_eq!(next(&mut rx), b"job");
-        server.recv_timeout(PATIENCE).unwrap().reply(b"pong").unwrap();
-        await_cue();
+        server.recv_timeout(TIMEOUT).unwrap().reply(b"pong").unwrap();
+        wait_to_proceed();
         (0..30).for_each(|run| assert_eq!(number(&topics::next(&mut subscriber)), run));
         say("served");
-        await_cue();
+        wait_to_proceed();
     });
-    let guest = role(|user| {
+    let guest = program(|user| {
         become_staff(user);
         Sender::open("shm://jobs").unwrap().send(b"job").unwrap();
         assert_eq!(&*Client::open("shm://echo").unwrap().call(b"ping").unwrap(), b"pong");
@@ -215,14 +215,14 @@ fn users_share_every_pattern_through_a_directory_also_after_one_of_them_was_kill
         let directory = tempfile::tempdir().unwrap();
         chown(&directory, Some(user), Some(group)).unwrap();
         std::fs::set_permissions(&directory, PermissionsExt::from_mode(mode)).unwrap();
-        let start = |role: &Role, user: u32| {
-            Actor::start(role.command(&user.to_string()).env("NEARWIRE_DIR", directory.path()))
+        let start = |program: &Program, user: u32| {
+            Process::start(program.command(&user.to_string()).env("NEARWIRE_DIR", directory.path()))
         };
         for (owning, visiting) in [(one, other), (other, one), (one, other)] {
             let mut owner = start(&owner, owning);
             assert_eq!(owner.hear(), "open", "{mode:o}");
             start(&guest, visiting).succeeds();
-            owner.cue();
+            owner.proceed();
             assert_eq!(owner.hear(), "served", "{mode:o}");
             owner.kill();
         }

@@ -7,7 +7,7 @@ use nearwire::ErrorKind::{self, *};
 use nearwire::{Receiver, Sender};
 use rustix::mm::{MapFlags, ProtFlags};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Written by format version 1. It has wrapped, and its first two messages are released.
 const VERSION_1: &[u8] = include_bytes!("../fixtures/version-1.queue");
@@ -58,7 +58,7 @@ fn a_version_1_queue_opens_whole_and_takes_more() {
 
 #[test]
 fn a_version_1_queue_is_whole_after_a_kill_at_any_step_of_its_upgrade() {
-    let receiver = role(|address| drop(Receiver::open(address)));
+    let receiver = program(|address| drop(Receiver::open(address)));
     for (call, reached) in [("pwrite64", 1), ("msync", 2)] {
         let name = Name::new("file");
         std::fs::write(name.place(), VERSION_1).unwrap();
@@ -71,7 +71,7 @@ fn a_version_1_queue_is_whole_after_a_kill_at_any_step_of_its_upgrade() {
 
 #[test]
 fn a_version_1_job_is_moved_only_in_step_with_the_disk() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         let [_held, _also_held, done] = [(); 3].map(|()| rx.recv().unwrap());
         assert!(done.ack().unwrap_err().to_string().contains("write the queue to disk"));
@@ -79,7 +79,7 @@ fn a_version_1_job_is_moved_only_in_step_with_the_disk() {
     let name = Name::new("file");
     std::fs::write(name.place(), VERSION_1).unwrap();
     drop(Receiver::open(&name).unwrap());
-    Actor::start(&mut receiver.wrapped(&refusing("msync", "EIO"), &name)).succeeds();
+    Process::start(&mut receiver.wrapped(&refusing("msync", "EIO"), &name)).succeeds();
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn a_truncated_foreign_or_newer_file_is_named_as_such_and_left_as_it_is() {
 
 #[test]
 fn damage_anywhere_gives_an_error_or_changes_nothing() {
-    alone(|| {
+    in_own_process(|| {
         let (name, mut random) = (Name::new("file"), fastrand::Rng::with_seed(1));
         let mut noticed = 0;
         for _ in 0..2000 {
@@ -192,12 +192,12 @@ fn a_job_that_is_damaged_between_two_deliveries_is_reported_once() {
     overwrite(&name, b"fails", 9, b"#");
     // Moving it out of the way must not give the damaged bytes a good checksum.
     for _ in 0..8 {
-        tx.send_timeout(&[0; 1000], PATIENCE).unwrap();
+        tx.send_timeout(&[0; 1000], TIMEOUT).unwrap();
         next(&mut rx);
     }
     job.nack().unwrap();
     assert_eq!(failure(&mut rx), Corrupt);
-    tx.drain_timeout(PATIENCE).unwrap();
+    tx.drain_timeout(TIMEOUT).unwrap();
 }
 
 #[test]
@@ -227,7 +227,7 @@ fn the_record_after_megabytes_that_look_like_headers_is_found_in_time() {
 #[test]
 fn a_payload_that_changes_during_the_send_is_stored_with_its_own_checksum() {
     const LEN: usize = 1 << 20;
-    let painter = role(|path| {
+    let painter = program(|path| {
         let file = std::fs::File::options().write(true).open(path).unwrap();
         say("painting");
         for shade in (0..=255).cycle() {
@@ -253,15 +253,15 @@ fn a_payload_that_changes_during_the_send_is_stored_with_its_own_checksum() {
 
 #[test]
 fn a_killed_receivers_successor_gets_only_the_jobs_that_were_not_done() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         let [first, _handled, third] = [(); 3].map(|()| rx.recv().unwrap());
         drop((third, first));
-        fork(await_cue);
+        fork(wait_to_proceed);
         say("handling");
-        await_cue();
+        wait_to_proceed();
     });
-    alone(|| {
+    in_own_process(|| {
         let name = Name::new("file");
         Sender::open(&name).unwrap().send_batch(&["a", "b", "c", "d"]).unwrap();
         let mut receiver = receiver.start(&name);
@@ -282,18 +282,18 @@ fn whatever_was_sent_is_there_after_either_end_is_killed_at_any_point() {
     let message =
         |id: u8, n: usize| [&[id][..], &n.to_le_bytes(), &pattern(n, n * 7919 % 20_000)].concat();
     let number = |bytes: &[u8]| usize::from_le_bytes(*bytes[1..].first_chunk().unwrap());
-    let sender = role(|argument| {
+    let sender = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         let mut tx = Sender::open(address).unwrap();
         // The child must not keep a dead sender's turn alive.
-        fork(await_cue);
+        fork(wait_to_proceed);
         say("open");
         for n in 0.. {
             tx.send(&message(id.parse().unwrap(), n)).unwrap();
             say(n + 1);
         }
     });
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         say("open");
         loop {
@@ -306,19 +306,19 @@ fn whatever_was_sent_is_there_after_either_end_is_killed_at_any_point() {
     let address = name.with("capacity=256KiB");
     let (mut sent, mut handled) = ([0; 120], [0; 120]);
     for first in (0..120).step_by(2) {
-        let mut actors = [
+        let mut processes = [
             sender.start(&format!("{first} {address}")),
             sender.start(&format!("{} {address}", first + 1)),
             receiver.start(&address),
         ];
-        actors.iter().for_each(|actor| assert_eq!(actor.hear(), "open"));
+        processes.iter().for_each(|process| assert_eq!(process.hear(), "open"));
         let mut order = [0, 1, 2];
         random.shuffle(&mut order);
         for index in order {
             std::thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
-            actors[index].kill();
+            processes[index].kill();
         }
-        let [a, b, receiver] = actors.map(Actor::last_words);
+        let [a, b, receiver] = processes.map(Process::hear_rest);
         sent[first..first + 2].copy_from_slice(&[a.len(), b.len()]);
         for (line, text) in receiver.iter().enumerate() {
             let (id, n) = text
@@ -340,7 +340,7 @@ fn whatever_was_sent_is_there_after_either_end_is_killed_at_any_point() {
 
 #[test]
 fn with_sync_the_record_is_on_disk_before_the_tail_and_a_failure_is_reported() {
-    let sender = role(|argument| {
+    let sender = program(|argument| {
         let (stored, address) = argument.split_once(' ').unwrap();
         let error = Sender::open(address).unwrap().send(b"durable").unwrap_err();
         assert!(error.to_string().contains("write the queue to disk"), "{error}");
@@ -352,19 +352,19 @@ fn with_sync_the_record_is_on_disk_before_the_tail_and_a_failure_is_reported() {
     for (failing, stored) in [("EIO:when=1", false), ("EIO:when=2", true)] {
         let name = Name::new("file");
         let argument = format!("{stored} {}", name.with("sync&capacity=4KiB"));
-        Actor::start(&mut sender.wrapped(&refusing("msync", failing), &argument)).succeeds();
+        Process::start(&mut sender.wrapped(&refusing("msync", failing), &argument)).succeeds();
     }
 }
 
 #[test]
 fn a_sender_without_sync_waits_for_the_disk_only_while_anothers_promise_is_at_stake() {
-    let plain = role(|address| {
+    let plain = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         say(tx.send(b"plain").map_or_else(|error| error.to_string(), |()| "sent".into()));
     });
     let name = Name::new("file");
     let send_without_disk =
-        |when| Actor::start(&mut plain.wrapped(&refusing("msync", when), &name)).hear();
+        |when| Process::start(&mut plain.wrapped(&refusing("msync", when), &name)).hear();
     assert_eq!(send_without_disk("EIO"), "sent");
     Sender::open(name.with("sync")).unwrap().send(b"promised").unwrap();
     // Its record must be on the disk before a tail that covers it.
@@ -379,7 +379,7 @@ fn a_sender_without_sync_waits_for_the_disk_only_while_anothers_promise_is_at_st
 
 #[test]
 fn a_receiver_without_sync_moves_a_promised_job_only_in_step_with_the_disk() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         let [_held, done] = [(); 2].map(|()| rx.recv().unwrap());
         assert!(done.ack().unwrap_err().to_string().contains("write the queue to disk"));
@@ -391,7 +391,7 @@ fn a_receiver_without_sync_moves_a_promised_job_only_in_step_with_the_disk() {
         let mut tx = Sender::open(name.with("sync&capacity=4KiB")).unwrap();
         tx.send_batch(&[&b"promised"[..], &[0; 2000]]).unwrap();
         let failing = refusing("msync", &format!("EIO:when={step}"));
-        Actor::start(&mut receiver.wrapped(&failing, &name)).succeeds();
+        Process::start(&mut receiver.wrapped(&failing, &name)).succeeds();
         assert_eq!(contents(&name), (vec![(0, b"promised".to_vec())], vec![]));
     }
 }
@@ -436,7 +436,7 @@ fn only_a_sender_that_asks_for_more_capacity_than_the_file_has_is_refused() {
 
 #[test]
 fn a_queue_on_overlayfs_has_one_receiver() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         let rx = Receiver::open("file:///dev/shm/root/queue").unwrap();
         assert_eq!(kind(Receiver::open(rx.address())), InUse);
         drop(rx);
@@ -444,7 +444,7 @@ fn a_queue_on_overlayfs_has_one_receiver() {
     });
     let script = r#"mount -t tmpfs tmpfs /dev/shm && cd /dev/shm && mkdir low up work root &&
         mount -t overlay -o lowerdir=low,upperdir=up,workdir=work overlay root && exec "$0" "$@""#;
-    Actor::start(
+    Process::start(
         &mut tenant.wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script], ""),
     )
     .succeeds();

@@ -4,27 +4,27 @@ use std::process::{Command, Stdio};
 
 use nearwire::{Receiver, Sender};
 
-use crate::stage::*;
+use crate::support::*;
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/foreign");
 
-fn start(command: &mut Command) -> Actor {
-    Actor::start(command.stdout(Stdio::piped()))
+fn start(command: &mut Command) -> Process {
+    Process::start(command.stdout(Stdio::piped()))
 }
 
 #[test]
 fn a_c_program_shares_posix_and_system_v_queues() {
     let directory = tempfile::tempdir().unwrap();
-    let program = directory.path().join("queues");
+    let executable = directory.path().join("queues");
     let mut compiler = Command::new("cc");
     compiler.args(["-Wall", "-Wextra", "-Werror", &format!("{PROGRAMS}/queues.c"), "-lrt", "-o"]);
-    start(compiler.arg(&program)).succeeds();
+    start(compiler.arg(&executable)).succeeds();
     for scheme in ["mq", "sysv"] {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
         Sender::open(&name).unwrap().send_tagged(5, b"from rust").unwrap();
-        start(Command::new(&program).args([scheme, name.place()])).succeeds();
-        let answer = rx.recv_timeout(PATIENCE).unwrap();
+        start(Command::new(&executable).args([scheme, name.place()])).succeeds();
+        let answer = rx.recv_timeout(TIMEOUT).unwrap();
         assert_eq!((answer.tag(), &*answer), (6, &b"FROM RUST"[..]));
     }
 }

@@ -3,11 +3,11 @@
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn a_forked_child_cannot_use_its_parents_ends_and_dropping_them_harms_nothing() {
-    alone(|| {
+    in_own_process(|| {
         for scheme in ["shm", "unix"] {
             let (name, other) = (Name::new(scheme), Name::new(scheme));
             let mut rx = Receiver::open(&name).unwrap();
@@ -37,12 +37,12 @@ fn a_forked_child_cannot_use_its_parents_ends_and_dropping_them_harms_nothing() 
 
 #[test]
 fn a_killed_owner_is_lost_though_its_forked_child_lives_on() {
-    let owner = role(|address| {
+    let owner = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         rx.recv().unwrap();
-        fork(await_cue);
+        fork(wait_to_proceed);
         say("forked");
-        await_cue();
+        wait_to_proceed();
     });
     for wait in WAITS {
         let name = Name::shm();
@@ -53,7 +53,7 @@ fn a_killed_owner_is_lost_though_its_forked_child_lives_on() {
         let waiting = Sender::open(name.with(wait)).unwrap();
         owner.kill();
         for mut tx in [accepted, waiting] {
-            assert_eq!(kind(tx.send(b"").and_then(|()| tx.drain_timeout(PATIENCE))), PeerLost);
+            assert_eq!(kind(tx.send(b"").and_then(|()| tx.drain_timeout(TIMEOUT))), PeerLost);
         }
         // The child still has the listening socket, but that is no owner.
         assert_eq!(kind(Sender::open(name.with("connect_timeout=20ms"))), NotFound);
@@ -65,15 +65,15 @@ fn a_killed_owner_is_lost_though_its_forked_child_lives_on() {
 
 #[test]
 fn a_killed_sender_is_lost_though_its_forked_child_lives_on() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = match address {
             "" => nearwire::parent().unwrap().0,
             _ => Sender::open(address).unwrap(),
         };
-        fork(await_cue);
+        fork(wait_to_proceed);
         tx.send(b"forked").unwrap();
         say("sent");
-        await_cue();
+        wait_to_proceed();
     });
     for wait in WAITS {
         for accepted in [true, false] {
@@ -81,7 +81,8 @@ fn a_killed_sender_is_lost_though_its_forked_child_lives_on() {
             let (child, _tx, spawned) =
                 nearwire::spawn(sender.command(""), format!("shm?{wait}")).unwrap();
             let named = Receiver::open(name.with(wait)).unwrap();
-            for (mut sender, mut rx) in [(Actor::new(child), spawned), (sender.start(&name), named)]
+            for (mut sender, mut rx) in
+                [(Process::new(child), spawned), (sender.start(&name), named)]
             {
                 assert_eq!(sender.hear(), "sent");
                 (!accepted).then(|| sender.kill());
@@ -95,7 +96,7 @@ fn a_killed_sender_is_lost_though_its_forked_child_lives_on() {
 
 #[test]
 fn a_token_carries_an_end_across_a_fork() {
-    alone(|| {
+    in_own_process(|| {
         for address in schemes(|_| true).into_iter().chain(["shm?memory=anon", "shm?memory=posix"])
         {
             let ((mut tx, requests), (replies, mut rx)) =
@@ -119,7 +120,7 @@ fn a_token_carries_an_end_across_a_fork() {
 
 #[test]
 fn two_children_keep_their_channel_after_its_maker_has_gone() {
-    let maker = role(|_| {
+    let maker = program(|_| {
         let (tx, rx) = channel("shm?memory=anon").unwrap();
         let (mut tx, mut rx) = (Some(tx.into_token().unwrap()), Some(rx.into_token().unwrap()));
         fork(|| {
@@ -130,24 +131,24 @@ fn two_children_keep_their_channel_after_its_maker_has_gone() {
         // The first child keeps a copy of this token, so only a pidfd can tell of the death.
         fork(|| {
             let mut tx = tx.take().unwrap().open().unwrap();
-            await_cue();
+            wait_to_proceed();
             tx.send(b"late").unwrap();
             std::mem::forget(tx);
         });
     });
     let mut maker = maker.start("");
     maker.succeeds();
-    maker.cue();
+    maker.proceed();
     assert_eq!([maker.hear(), maker.hear()], ["4", "PeerLost"]);
 }
 
 #[test]
 fn a_token_for_a_spawned_program_outlives_the_spawner() {
-    let late = role(|_| {
-        await_cue();
+    let late = program(|_| {
+        wait_to_proceed();
         nearwire::parent().unwrap().0.send(b"late").unwrap();
     });
-    let spawner = role(|_| {
+    let spawner = program(|_| {
         let mut command = late.command("");
         command.stdin(std::process::Stdio::inherit()).stdout(std::process::Stdio::null());
         let (_child, _tx, rx) = nearwire::spawn(command, "shm").unwrap();
@@ -162,13 +163,13 @@ fn a_token_for_a_spawned_program_outlives_the_spawner() {
     let mut spawner = spawner.start("");
     spawner.succeeds();
     assert_eq!(spawner.hear(), "true");
-    spawner.cue();
+    spawner.proceed();
     assert_eq!(spawner.hear(), "4");
 }
 
 #[test]
 fn a_token_opens_once_and_only_for_an_end_that_can_move() {
-    alone(|| {
+    in_own_process(|| {
         let (tx, _rx) = channel("shm").unwrap();
         let mut token = Some(tx.into_token().unwrap());
         join(fork(|| drop(token.take().unwrap().open().unwrap())));

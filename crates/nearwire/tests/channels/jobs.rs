@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nearwire::ErrorKind::*;
 use nearwire::{Message, Receiver, Sender, WaitSet};
 
-use crate::stage::*;
+use crate::support::*;
 
 fn small_queue() -> (Name, Sender, Receiver) {
     let name = Name::new("file");
@@ -16,7 +16,7 @@ fn small_queue() -> (Name, Sender, Receiver) {
 }
 
 fn job(rx: &mut Receiver) -> Message {
-    rx.recv_timeout(PATIENCE).unwrap()
+    rx.recv_timeout(TIMEOUT).unwrap()
 }
 
 /// The jobs that a new receiver gets, each with its count of deliveries.
@@ -54,7 +54,7 @@ fn a_job_whose_handler_panics_wakes_its_receiver() {
     });
     assert_eq!(next(&mut rx), b"again");
     assert!(handler.join().is_err());
-    tx.drain_timeout(PATIENCE).unwrap();
+    tx.drain_timeout(TIMEOUT).unwrap();
 }
 
 #[test]
@@ -73,10 +73,10 @@ fn a_failed_job_comes_again_after_a_growing_pause() {
 
 #[test]
 fn a_job_that_kills_its_receivers_is_counted() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let job = Receiver::open(address).unwrap().recv().unwrap();
         say(job.deliveries());
-        await_cue();
+        wait_to_proceed();
     });
     let name = Name::new("file");
     Sender::open(&name).unwrap().send_batch(&["deadly", "unseen"]).unwrap();
@@ -114,7 +114,7 @@ fn a_job_that_fails_or_is_held_holds_up_no_sender() {
         let lens = lens.clone();
         move || {
             for (n, len) in lens.into_iter().enumerate() {
-                tx.send_timeout(&pattern(n, len), PATIENCE).unwrap();
+                tx.send_timeout(&pattern(n, len), TIMEOUT).unwrap();
             }
             tx
         }
@@ -136,7 +136,7 @@ fn a_job_that_fails_or_is_held_holds_up_no_sender() {
 fn a_sender_is_told_when_only_a_failing_job_is_in_its_way() {
     let (_name, mut tx, mut rx) = small_queue();
     tx.send(&[0; 3000]).unwrap();
-    let sender = std::thread::spawn(move || (tx.send_timeout(&[1; 3000], PATIENCE), tx));
+    let sender = std::thread::spawn(move || (tx.send_timeout(&[1; 3000], TIMEOUT), tx));
     until(|| {
         rx.try_recv().unwrap().inspect(|job| job.nack().unwrap());
         sender.is_finished().then_some(())
@@ -233,7 +233,7 @@ fn a_message_that_outlives_its_receiver_still_finishes_its_job() {
     assert_eq!(next(&mut successor), b"c");
     again.nack().unwrap();
     drop((a, c));
-    tx.drain_timeout(PATIENCE).unwrap();
+    tx.drain_timeout(TIMEOUT).unwrap();
     assert_eq!(kind(successor.recv_timeout(Duration::from_millis(300))), TimedOut);
 
     tx.send(&[0; 4000]).unwrap();
@@ -328,7 +328,7 @@ fn random_calls_lose_no_job_and_bring_back_none_that_is_done() {
 #[test]
 fn jobs_that_are_being_moved_survive_a_kill_once_each_and_in_order() {
     const KEPT: u64 = 5;
-    let worker = role(|address| {
+    let worker = program(|address| {
         let (mut tx, mut rx) = (Sender::open(address).unwrap(), Receiver::open(address).unwrap());
         let _kept: Vec<_> = (0..KEPT).map(|_| rx.recv().unwrap()).collect();
         say("holding");

@@ -7,7 +7,7 @@ use nearwire::ErrorKind::*;
 use nearwire::embed::without_waiting;
 use nearwire::{Receiver, Sender, channel, io};
 
-use crate::stage::*;
+use crate::support::*;
 
 const SHOW_AN_ABORT: [&str; 11] = [
     "pipe",
@@ -89,7 +89,7 @@ fn an_abort_on_a_full_channel_needs_no_receiver_and_loses_nothing() {
 
 #[test]
 fn tcp_has_room_for_an_abort_when_its_buffer_has_grown_past_what_may_be_asked_for() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         let (mut tx, mut rx) = channel("tcp").unwrap();
         let count = fill(&mut tx, &[7; 100_000]);
         without_waiting(|| tx.abort());
@@ -98,7 +98,7 @@ fn tcp_has_room_for_an_abort_when_its_buffer_has_grown_past_what_may_be_asked_fo
     let setup = r#"ip link set lo up &&
         echo 4096 33554432 33554432 >/proc/sys/net/ipv4/tcp_wmem && exec "$0" "$@""#;
     let wrapper = ["unshare", "--map-root-user", "--net", "sh", "-c", setup];
-    Actor::start(&mut tenant.wrapped(&wrapper, "")).succeeds();
+    Process::start(&mut tenant.wrapped(&wrapper, "")).succeeds();
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_fifo_goes_on_after_an_abort() {
 /// The bytes of a stream, and whether it was complete.
 fn read_stream(rx: Receiver) -> (Vec<u8>, bool, Receiver) {
     let (mut reader, mut bytes) = (io::Reader::new(rx).unwrap(), Vec::new());
-    reader.set_timeout(Some(PATIENCE));
+    reader.set_timeout(Some(TIMEOUT));
     let read = reader.read_to_end(&mut bytes);
     if let Err(error) = &read {
         assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "{error}");

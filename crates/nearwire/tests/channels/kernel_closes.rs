@@ -6,7 +6,7 @@ use nearwire::ErrorKind::*;
 use nearwire::embed::without_waiting;
 use nearwire::{Receiver, Sender, WaitSet, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 const CONNECTED: [&str; 3] = ["unix", "tcp", "seqpacket"];
 
@@ -190,11 +190,11 @@ fn closed_comes_after_the_expected_number_of_senders_however_the_receiver_waits(
             } else {
                 tx.close().unwrap()
             }
-            set.wait_timeout(&mut [&mut rx.descriptor().unwrap()], PATIENCE).unwrap();
+            set.wait_timeout(&mut [&mut rx.descriptor().unwrap()], TIMEOUT).unwrap();
             assert_eq!(next(&mut rx), [number]);
             (number == 1).then(|| assert_eq!(failure(&mut rx), PeerLost));
         }
-        set.wait_timeout(&mut [&mut rx], PATIENCE).unwrap();
+        set.wait_timeout(&mut [&mut rx], TIMEOUT).unwrap();
         assert_eq!(failure(&mut rx), Closed);
         assert!(rx.try_recv().unwrap().is_none());
     }
@@ -234,15 +234,15 @@ fn a_message_that_races_with_the_removal_of_its_queue_is_kept_or_reported() {
 /// It takes 25 s, all of which it sleeps.
 #[test]
 fn tcp_notices_a_silent_machine_but_waits_for_a_slow_receiver() {
-    let slow = role(|_| {
+    let slow = program(|_| {
         let (mut tx, mut rx) = channel("tcp").unwrap();
         let sender = std::thread::spawn(move || tx.send(&pattern(1, 30 << 20)).and(tx.close()));
         say("sending");
-        await_cue();
+        wait_to_proceed();
         assert!(next(&mut rx) == pattern(1, 30 << 20));
         sender.join().unwrap().unwrap();
     });
-    let cut_off = role(|_| {
+    let cut_off = program(|_| {
         let mut listener = nearwire::listen("tcp://127.0.0.1:0").unwrap();
         let address = listener.address().clone();
         let calls: [fn(Sender, Receiver) -> nearwire::Result<()>; 4] = [
@@ -276,7 +276,7 @@ fn tcp_notices_a_silent_machine_but_waits_for_a_slow_receiver() {
     slow.hear();
     let setup = r#"ip link set lo up && exec "$0" "$@""#;
     let wrapper = ["unshare", "--map-root-user", "--net", "sh", "-c", setup];
-    Actor::start(&mut cut_off.wrapped(&wrapper, "")).succeeds();
-    slow.cue();
+    Process::start(&mut cut_off.wrapped(&wrapper, "")).succeeds();
+    slow.proceed();
     slow.succeeds();
 }

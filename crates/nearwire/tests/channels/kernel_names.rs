@@ -9,7 +9,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, WaitSet, channel};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::stage::*;
+use crate::support::*;
 
 const SOCKETS: [&str; 3] = ["unix", "seqpacket", "dgram"];
 const PATHS: [&str; 4] = ["unix", "seqpacket", "dgram", "fifo"];
@@ -20,16 +20,16 @@ fn abstract_name(scheme: &str) -> String {
 
 #[test]
 fn an_abstract_name_admits_only_those_whom_its_mode_allows() {
-    let guest = role(|argument| {
+    let guest = program(|argument| {
         let (address, ids) = argument.split_once(' ').unwrap();
         become_user(ids);
         Sender::open(address).unwrap().send(b"guest").unwrap();
     });
-    let squatter = role(|address| {
+    let squatter = program(|address| {
         become_user("60001 60001");
         let _rx = Receiver::open(address).unwrap();
         say("open");
-        await_cue();
+        wait_to_proceed();
     });
     if !can_act_as_others() {
         return;
@@ -76,7 +76,7 @@ fn a_path_is_percent_decoded() {
 
 #[test]
 fn a_forked_child_keeps_no_name_of_a_parent_that_closed_or_was_killed() {
-    let owner = role(|address| {
+    let owner = program(|address| {
         let rx = Receiver::open(address).unwrap();
         fork(|| {
             say("forked");
@@ -86,7 +86,7 @@ fn a_forked_child_keeps_no_name_of_a_parent_that_closed_or_was_killed() {
                 [rustix::event::PollFd::new(&input, rustix::event::PollFlags::empty())];
             rustix::event::poll(&mut closed, None).unwrap();
         });
-        await_cue();
+        wait_to_proceed();
         rx.close().unwrap();
     });
     for is_killed in [false, true] {
@@ -100,7 +100,7 @@ fn a_forked_child_keeps_no_name_of_a_parent_that_closed_or_was_killed() {
             if is_killed {
                 owner.kill();
             } else {
-                owner.cue();
+                owner.proceed();
                 owner.succeeds();
             }
             let mut rx = Receiver::open(&address).unwrap();
@@ -112,7 +112,7 @@ fn a_forked_child_keeps_no_name_of_a_parent_that_closed_or_was_killed() {
 
 #[test]
 fn a_forked_child_keeps_no_connection_of_its_parent() {
-    alone(|| {
+    in_own_process(|| {
         let mut ends: Vec<_> = ["pipe", "fifo", "unix", "tcp", "seqpacket"]
             .map(|s| [s, s].map(|s| channel(s).unwrap()))
             .into();
@@ -141,7 +141,7 @@ fn a_forked_child_keeps_no_connection_of_its_parent() {
 
 #[test]
 fn a_file_that_a_child_puts_in_the_place_of_an_inherited_end_reaches_its_own_children() {
-    alone(|| {
+    in_own_process(|| {
         let number = std::os::fd::AsRawFd::as_raw_fd(&std::fs::File::open("/dev/null").unwrap());
         let _ends = channel("pipe").unwrap();
         let path = format!("/proc/self/fd/{number}");
@@ -165,7 +165,7 @@ fn a_deleted_path_comes_back_while_its_owner_waits_and_earlier_senders_go_on() {
         |rx| rx.recv().unwrap().to_vec(),
         next,
         |rx| {
-            WaitSet::new().wait_timeout(&mut [rx], PATIENCE).unwrap();
+            WaitSet::new().wait_timeout(&mut [rx], TIMEOUT).unwrap();
             next(rx)
         },
     ];
@@ -183,7 +183,7 @@ fn a_deleted_path_comes_back_while_its_owner_waits_and_earlier_senders_go_on() {
                 let receiver = std::thread::spawn(move || {
                     (0..3).for_each(|_| taken.send(wait(&mut rx)).unwrap());
                 });
-                let hear = || was_taken.recv_timeout(PATIENCE).unwrap();
+                let hear = || was_taken.recv_timeout(TIMEOUT).unwrap();
                 assert_eq!(hear(), b"first");
                 std::fs::remove_file(name.place()).unwrap();
                 let mut later = Sender::open(format!("{address}&connect_timeout=60s")).unwrap();
@@ -209,7 +209,7 @@ fn a_listener_puts_its_path_back_and_says_when_another_has_taken_it() {
     std::fs::remove_file(name.place()).unwrap();
     assert!(listener.try_accept().unwrap().is_none());
     let _ends = nearwire::connect(&name).unwrap();
-    listener.accept_timeout(PATIENCE).unwrap();
+    listener.accept_timeout(TIMEOUT).unwrap();
     for scheme in PATHS {
         let name = Name::new(scheme);
         let mut rx = Receiver::open(&name).unwrap();
@@ -241,7 +241,7 @@ fn a_queue_that_another_program_removes_is_made_again() {
 
 #[test]
 fn a_receiver_at_its_descriptor_limit_says_so_now_and_then_and_loses_no_sender() {
-    alone(|| {
+    in_own_process(|| {
         for scheme in ["unix", "tcp", "seqpacket"] {
             let name = Name::new(scheme);
             let mut rx = Receiver::open(&name).unwrap();
@@ -268,7 +268,7 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     };
-    alone(|| {
+    in_own_process(|| {
         // SAFETY: the call takes no memory. Without it, malloc holds on to large blocks that were freed.
         unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
         let message = vec![b'x'; 40 << 20];
@@ -290,7 +290,7 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
 
 #[test]
 fn parent_never_takes_a_descriptor_that_the_program_opened_itself() {
-    let child = role(|path| {
+    let child = program(|path| {
         // Unlike most, such a copy does not close on exec, and so looks inherited.
         let copies: Vec<_> =
             (0..50).map(|_| rustix::io::dup(std::fs::File::open(path).unwrap()).unwrap()).collect();
@@ -301,5 +301,5 @@ fn parent_never_takes_a_descriptor_that_the_program_opened_itself() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let value = format!("40:{} unix", file.as_file().metadata().unwrap().ino());
     let mut command = child.command(file.path().to_str().unwrap());
-    Actor::start(command.env("NEARWIRE_PARENT", value)).succeeds();
+    Process::start(command.env("NEARWIRE_PARENT", value)).succeeds();
 }

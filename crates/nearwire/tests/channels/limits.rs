@@ -7,9 +7,9 @@ use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::stage::*;
+use crate::support::*;
 
-/// Runs a role with a `/dev/shm` and queues of its own, and with no privileges on the machine.
+/// Runs a program with a `/dev/shm` and queues of its own, and with no privileges on the machine.
 const CONTAINER: [&str; 7] = [
     "unshare",
     "--map-root-user",
@@ -46,7 +46,7 @@ fn assert_exhausted<T: std::fmt::Debug>(result: nearwire::Result<T>, remedy: &st
 
 #[test]
 fn a_small_dev_shm_is_an_error_for_posix_memory_and_no_limit_for_memfds() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         let large = vec![7; 100 << 20];
         let mut rx = Receiver::open("shm://tenant").unwrap();
         let mut tx = Sender::open("shm://tenant").unwrap();
@@ -61,12 +61,12 @@ fn a_small_dev_shm_is_an_error_for_posix_memory_and_no_limit_for_memfds() {
         tx.send(&large[..50 << 20]).unwrap();
         assert!(*rx.recv().unwrap() == large[..50 << 20]);
     });
-    Actor::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+    Process::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
 }
 
 #[test]
 fn the_default_directory_must_be_private() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         let directory = "/dev/shm/nearwire-0";
         drop(Receiver::open("shm://a").unwrap());
         assert_eq!(std::fs::metadata(directory).unwrap().permissions().mode() & 0o777, 0o700);
@@ -78,12 +78,12 @@ fn the_default_directory_must_be_private() {
         std::fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();
         assert_eq!(kind(Sender::open("shm://a")), PermissionDenied);
     });
-    Actor::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+    Process::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
 }
 
 #[test]
 fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
-    alone(|| {
+    in_own_process(|| {
         let before = open_fds();
         for scheme in schemes(|can| can.duplex) {
             let outcomes = (0..20).map(|spare| {
@@ -105,13 +105,13 @@ fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
 
 #[test]
 fn a_receiver_out_of_descriptors_loses_nothing() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         tx.send(b"small").unwrap();
         tx.send(&pattern(1, 50_000)).unwrap();
         tx.send_with_fds(b"fds", &[std::io::stdin().as_fd(); 5]).unwrap();
     });
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut rx = Receiver::open(&name).unwrap();
         sender.start(&name).succeeds();
@@ -119,9 +119,9 @@ fn a_receiver_out_of_descriptors_loses_nothing() {
             [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (4, b"fds".to_vec(), 5)]
         {
             with_fds(spare, || {
-                (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(PATIENCE), "ulimit -n"))
+                (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(TIMEOUT), "ulimit -n"))
             });
-            let mut message = rx.recv_timeout(PATIENCE).unwrap();
+            let mut message = rx.recv_timeout(TIMEOUT).unwrap();
             assert!(*message == bytes && message.take_fds().len() == fds);
         }
         assert_eq!(failure(&mut rx), Closed);
@@ -130,7 +130,7 @@ fn a_receiver_out_of_descriptors_loses_nothing() {
 
 #[test]
 fn descriptors_that_a_socket_loses_at_the_limit_are_reported() {
-    alone(|| {
+    in_own_process(|| {
         for scheme in ["unix", "seqpacket", "dgram"] {
             let (mut tx, mut rx) = channel(scheme).unwrap();
             tx.send_with_fds(b"bare", &[std::io::stdin().as_fd()]).unwrap();
@@ -143,27 +143,27 @@ fn descriptors_that_a_socket_loses_at_the_limit_are_reported() {
 
 #[test]
 fn enobufs_only_holds_a_sender_back() {
-    let sender = role(|_| {
+    let sender = program(|_| {
         let (mut tx, mut rx) = channel("dgram").unwrap();
         assert_eq!(kind(tx.try_send(b"refused")), Full);
         tx.send(b"sent").unwrap();
         assert_eq!(next(&mut rx), b"sent");
     });
-    Actor::start(&mut sender.wrapped(&refusing("sendto", "ENOBUFS:when=1..4"), "")).succeeds();
+    Process::start(&mut sender.wrapped(&refusing("sendto", "ENOBUFS:when=1..4"), "")).succeeds();
 }
 
 #[test]
 fn a_full_disk_is_an_error_when_a_queue_is_made_and_leaves_nothing() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         assert_exhausted(Sender::open("file:///dev/shm/queue?capacity=128MiB"), "lower ?capacity");
         assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
     });
-    Actor::start(&mut tenant.wrapped(&CONTAINER, "")).succeeds();
+    Process::start(&mut tenant.wrapped(&CONTAINER, "")).succeeds();
 }
 
 #[test]
 fn no_scheme_leaves_anything_behind() {
-    let tenant = role(|_| {
+    let tenant = program(|_| {
         let before = open_fds();
         for scheme in schemes(|_| true) {
             drop(channel(scheme).unwrap());
@@ -179,12 +179,12 @@ fn no_scheme_leaves_anything_behind() {
         assert_eq!(std::fs::read_to_string("/proc/sysvipc/msg").unwrap().lines().count(), 1);
         assert_eq!(kind(Sender::open("mq:///a?connect_timeout=0")), NotFound);
     });
-    Actor::start(tenant.wrapped(&CONTAINER, "").env("TMPDIR", "/dev/shm")).succeeds();
+    Process::start(tenant.wrapped(&CONTAINER, "").env("TMPDIR", "/dev/shm")).succeeds();
 }
 
 #[test]
 fn too_many_descriptors_in_flight_only_hold_the_sender_back() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         limited(Resource::Nofile, 32, || {
             for n in 0..100 {
@@ -195,9 +195,9 @@ fn too_many_descriptors_in_flight_only_hold_the_sender_back() {
     let name = Name::shm();
     let mut rx = Receiver::open(&name).unwrap();
     // Root is exempt from this limit, but not in a namespace of its own.
-    let mut sender = Actor::start(&mut sender.wrapped(&["unshare", "--map-current-user"], &name));
+    let mut sender = Process::start(&mut sender.wrapped(&["unshare", "--map-current-user"], &name));
     for n in 0..100 {
-        let mut message = rx.recv_timeout(PATIENCE).unwrap();
+        let mut message = rx.recv_timeout(TIMEOUT).unwrap();
         assert_eq!((message[0], message.take_fds().len()), (n, 10));
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
@@ -206,7 +206,7 @@ fn too_many_descriptors_in_flight_only_hold_the_sender_back() {
 
 #[test]
 fn a_small_address_space_is_an_error_that_loses_nothing() {
-    alone(|| {
+    in_own_process(|| {
         let in_use = || {
             let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
             pages.split(' ').next().unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
@@ -226,12 +226,14 @@ fn a_small_address_space_is_an_error_that_loses_nothing() {
 
 #[test]
 fn a_file_size_limit_is_an_error_and_not_a_signal() {
-    alone(|| assert_exhausted(limited(Resource::Fsize, 4096, || channel("shm")), "ulimit -f"));
+    in_own_process(|| {
+        assert_exhausted(limited(Resource::Fsize, 4096, || channel("shm")), "ulimit -f")
+    });
 }
 
 #[test]
 fn a_peer_without_membarrier_loses_no_wake_up() {
-    let echo = role(|_| {
+    let echo = program(|_| {
         let (mut tx, mut rx) = nearwire::parent().unwrap();
         while let Ok(message) = rx.recv() {
             tx.send(&message).unwrap();
@@ -239,7 +241,7 @@ fn a_peer_without_membarrier_loses_no_wake_up() {
     });
     let command = echo.wrapped(&refusing("membarrier", "ENOSYS"), "");
     let (child, mut tx, mut rx) = nearwire::spawn(command, "shm?wait=sleep").unwrap();
-    let mut echo = Actor::new(child);
+    let mut echo = Process::new(child);
     for burst in 0..200 {
         (0..burst * 5).for_each(|n| tx.send(&pattern(n, 9)).unwrap());
         (0..burst * 5).for_each(|n| assert_eq!(next(&mut rx), pattern(n, 9)));
@@ -250,7 +252,7 @@ fn a_peer_without_membarrier_loses_no_wake_up() {
 
 #[test]
 fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
-    let pair = role(|address| {
+    let pair = program(|address| {
         let (mut tx, mut rx) = channel(address).unwrap();
         say("start");
         for _ in 0..1000 {
@@ -262,7 +264,7 @@ fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
     for scheme in schemes(|can| can.name != "shm") {
         let log = tempfile::NamedTempFile::new().unwrap();
         let strace = ["strace", "-f", "-o", log.path().to_str().unwrap()];
-        Actor::start(&mut pair.wrapped(&strace, scheme)).succeeds();
+        Process::start(&mut pair.wrapped(&strace, scheme)).succeeds();
         let log = std::fs::read_to_string(&log).unwrap();
         let (_, traced) = log.split_once("said: start").unwrap();
         let (traced, _) = traced.split_once("said: end").unwrap();

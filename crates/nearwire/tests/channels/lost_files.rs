@@ -6,7 +6,7 @@ use std::time::Duration;
 use nearwire::ErrorKind::{self, *};
 use nearwire::{Receiver, Sender};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Longer than a timer tick, within which an end does not look at its file again.
 const IDLE: Duration = Duration::from_millis(25);
@@ -75,7 +75,7 @@ fn an_idle_senders_next_send_drain_or_close_says_what_happened() {
         senders.iter_mut().for_each(|tx| tx.send(b"job").unwrap());
         let [mut sending, mut draining, closing] = senders;
         mishap.2(&queue.path());
-        assert_names(draining.drain_timeout(PATIENCE), mishap);
+        assert_names(draining.drain_timeout(TIMEOUT), mishap);
         assert_names(closing.close(), mishap);
         std::thread::sleep(IDLE);
         assert_names(sending.send(b"unreachable"), mishap);
@@ -93,9 +93,9 @@ fn a_blocked_end_is_woken_with_the_cause() {
         draining.send(&[0; 4000]).unwrap();
         let _held = rx.recv().unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| assert_names(sending.send_timeout(&[0; 4000], PATIENCE), mishap));
-            scope.spawn(|| assert_names(draining.drain_timeout(PATIENCE), mishap));
-            scope.spawn(|| assert_names(rx.recv_timeout(PATIENCE), mishap));
+            scope.spawn(|| assert_names(sending.send_timeout(&[0; 4000], TIMEOUT), mishap));
+            scope.spawn(|| assert_names(draining.drain_timeout(TIMEOUT), mishap));
+            scope.spawn(|| assert_names(rx.recv_timeout(TIMEOUT), mishap));
             until(|| (sleepers_on(&queue.path()) == 3).then_some(()));
             mishap.2(&queue.path());
         });
@@ -136,7 +136,7 @@ fn a_job_whose_file_is_gone_can_be_finished_or_dropped_without_a_signal() {
 
 #[test]
 fn a_receive_that_waited_for_another_threads_ack_notices_a_truncation() {
-    let worker = role(|path| {
+    let worker = program(|path| {
         let address = format!("file://{path}");
         let mut tx = Sender::open(&address).unwrap();
         tx.send(b"first").unwrap();
@@ -146,7 +146,7 @@ fn a_receive_that_waited_for_another_threads_ack_notices_a_truncation() {
         std::thread::scope(|scope| {
             scope.spawn(|| assert_eq!(kind(first.ack()), Corrupt));
             // From here on the ack waits for the disk, and keeps the receiver's other threads out.
-            tx.drain_timeout(PATIENCE).unwrap();
+            tx.drain_timeout(TIMEOUT).unwrap();
             let (tell, told) = std::sync::mpsc::channel();
             scope.spawn(move || {
                 tell.send(fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
@@ -160,7 +160,7 @@ fn a_receive_that_waited_for_another_threads_ack_notices_a_truncation() {
     let queue = Queue::new();
     drop(queue.sender());
     let slow_disk = refusing("msync", "EIO:delay_enter=3s");
-    Actor::start(&mut worker.wrapped(&slow_disk, &queue.path())).succeeds();
+    Process::start(&mut worker.wrapped(&slow_disk, &queue.path())).succeeds();
 }
 
 #[test]
@@ -190,7 +190,7 @@ fn an_older_copy_of_the_same_queue_is_noticed() {
 
 #[test]
 fn a_relative_path_outlasts_a_change_of_directory() {
-    alone(|| {
+    in_own_process(|| {
         let queue = Queue::new();
         std::env::set_current_dir(&queue.directory).unwrap();
         let mut tx = Sender::open("file://queue").unwrap();

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 struct Counting;
 
@@ -100,7 +100,7 @@ fn the_warm_chunk_is_used_again() {
 
 #[test]
 fn the_pool_stays_flat_under_growing_messages_and_is_given_back_when_idle() {
-    alone(|| {
+    in_own_process(|| {
         let (mut tx, mut rx) = channel("shm").unwrap();
         let (rings, fds) = (mapped(), open_fds());
         for megabytes in 1..=40 {

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn a_name_opens_again_after_its_owner_is_killed_at_any_point() {
-    let owner = role(|address| {
+    let owner = program(|address| {
         say("starting");
         loop {
             drop(Receiver::open(address).unwrap());
@@ -35,15 +35,15 @@ fn a_name_opens_again_after_its_owner_is_killed_at_any_point() {
 
 #[test]
 fn of_eight_processes_exactly_one_gets_a_stale_name() {
-    let rival = role(|address| {
+    let rival = program(|address| {
         say("ready");
-        await_cue();
+        wait_to_proceed();
         let opened = Receiver::open(address);
         say(format_args!("{:?}", opened.as_ref().map(drop).map_err(nearwire::Error::kind)));
         if let Ok(mut rx) = opened {
             let len = rx.recv().unwrap().len();
             say(len);
-            await_cue();
+            wait_to_proceed();
         }
     });
     for scheme in ["shm", "unix", "dgram", "file"] {
@@ -52,8 +52,8 @@ fn of_eight_processes_exactly_one_gets_a_stale_name() {
         for _ in 0..8 {
             let mut rivals = [(); 8].map(|()| rival.start(&name));
             rivals.iter().for_each(|rival| assert_eq!(rival.hear(), "ready"));
-            rivals.iter_mut().for_each(Actor::cue);
-            let outcomes = rivals.each_ref().map(Actor::hear);
+            rivals.iter_mut().for_each(Process::proceed);
+            let outcomes = rivals.each_ref().map(Process::hear);
             assert_eq!(
                 outcomes.iter().filter(|outcome| *outcome == "Err(InUse)").count(),
                 7,
@@ -70,7 +70,7 @@ fn of_eight_processes_exactly_one_gets_a_stale_name() {
 
 #[test]
 fn a_guest_removes_nothing_and_a_refused_rival_disturbs_nothing() {
-    let guest = role(|address| {
+    let guest = program(|address| {
         assert_eq!(kind(Receiver::open(address)), InUse);
         Sender::open(address).unwrap().send(b"guest").unwrap();
     });
@@ -108,7 +108,7 @@ fn a_sender_may_start_first_and_gives_up_after_its_timeout() {
 
 #[test]
 fn names_live_in_nearwire_dir_under_its_permissions_and_leave_nothing() {
-    let owner = role(|directory| {
+    let owner = program(|directory| {
         for name in
             ["shm://camera/front", "shm://..", "shm://größe", &format!("shm://{}", "n".repeat(80))]
         {
@@ -129,7 +129,7 @@ fn names_live_in_nearwire_dir_under_its_permissions_and_leave_nothing() {
     for (file_mode, next_directory_mode) in
         [("600", 0o755), ("600", 0o770), ("660", 0o1777), ("666", 0o700)]
     {
-        let mut owner = Actor::start(
+        let mut owner = Process::start(
             owner.command(directory.to_str().unwrap()).env("NEARWIRE_DIR", &directory),
         );
         assert_eq!(owner.hear(), file_mode);
@@ -167,18 +167,18 @@ fn what_is_not_a_name_is_refused_with_the_reason() {
 
 #[test]
 fn every_name_works_again_after_either_end_is_killed() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         say("open");
         let len = rx.recv().unwrap().len();
         say(len);
-        await_cue();
+        wait_to_proceed();
     });
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         tx.send(b"sent").unwrap();
         say("sent");
-        await_cue();
+        wait_to_proceed();
     });
     for scheme in schemes(|can| can.named) {
         let name = Name::new(scheme);

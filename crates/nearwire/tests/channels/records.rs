@@ -3,7 +3,7 @@
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn a_record_over_the_receivers_limit_is_an_error_and_never_a_shorter_message() {
@@ -44,7 +44,7 @@ fn a_refusal_names_the_limit_and_the_way_past_it() {
 
 #[test]
 fn a_plain_record_or_half_a_message_is_reported_to_a_receiver_of_chunks() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         tx.try_send(&vec![0; 10 << 20]).unwrap();
         std::mem::forget(tx);

@@ -4,7 +4,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{ErrorKind, Publisher, Subscriber};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::stage::*;
+use crate::support::*;
 use crate::topics::{SIZES, next, publish};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -146,7 +146,7 @@ fn a_live_publisher_is_not_starved_by_those_that_come_and_go() {
 
 #[test]
 fn a_subscriber_that_sleeps_through_many_runs_fails_no_publisher_and_gets_the_newest() {
-    alone(|| {
+    in_own_process(|| {
         // Root has no limit on descriptors in flight, but it would show in the subscriber's count.
         setrlimit(Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
         let name = Name::shm();
@@ -167,7 +167,7 @@ fn a_subscriber_that_sleeps_through_many_runs_fails_no_publisher_and_gets_the_ne
         }
         assert_eq!(sleeper.publishers(), 1);
         drop(live);
-        assert_eq!(kind(sleeper.recv_timeout(PATIENCE)), Closed);
+        assert_eq!(kind(sleeper.recv_timeout(TIMEOUT)), Closed);
     });
 }
 
@@ -184,7 +184,7 @@ fn a_blocking_subscriber_that_sleeps_through_many_runs_holds_them_back_and_loses
         scope.spawn(move || publish(&mut waiting, sent..500, 1000));
         (0..500).for_each(|number| assert!(*next(&mut sleeper) == numbered(number, 1000)));
     });
-    assert_eq!((kind(sleeper.recv_timeout(PATIENCE)), sleeper.missed()), (Closed, 0));
+    assert_eq!((kind(sleeper.recv_timeout(TIMEOUT)), sleeper.missed()), (Closed, 0));
 }
 
 #[test]
@@ -200,14 +200,14 @@ fn a_publisher_that_may_drop_never_drops_what_a_blocking_one_left_for_a_sleeper(
 
 #[test]
 fn messages_kept_from_publishers_that_have_gone_cost_no_descriptors() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let (mut subscriber, mut kept) = (Subscriber::open(&name).unwrap(), Vec::new());
         let before = open_fds();
         for run in 0..50 {
             runs(&name, run..run + 1, 20_000);
             kept.push(next(&mut subscriber));
-            assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+            assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), Closed);
         }
         assert_eq!(open_fds(), before);
         assert!(kept.iter().zip(0..).all(|(message, run)| **message == numbered(run, 20_000)));
@@ -217,17 +217,17 @@ fn messages_kept_from_publishers_that_have_gone_cost_no_descriptors() {
 #[test]
 fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it() {
     const LEN: usize = 4 << 20;
-    let camera = role(|first| {
+    let camera = program(|first| {
         let first: u64 = first.parse().unwrap();
         let mut camera = Publisher::open("shm://camera").unwrap();
         publish(&mut camera, first..first + 40, LEN);
         say("sent");
-        await_cue();
+        wait_to_proceed();
     });
-    let viewer = role(|_| {
+    let viewer = program(|_| {
         let mut viewer = Subscriber::open("shm://camera").unwrap();
         say("open");
-        await_cue();
+        wait_to_proceed();
         let events = story(&mut viewer);
         assert_accounted(&events, 200);
         assert!(events.ends_with(&[Got(199), Ended(PeerLost)]), "{events:?}");
@@ -235,10 +235,11 @@ fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it()
         assert!(events.len() < 32 + 32 + 8, "{events:?}");
     });
     let directory = tempfile::tempdir().unwrap();
-    let start = |role: &Role, argument: &str| {
-        let actor = Actor::start(role.command(argument).env("NEARWIRE_DIR", directory.path()));
-        actor.hear();
-        actor
+    let start = |program: &Program, argument: &str| {
+        let process =
+            Process::start(program.command(argument).env("NEARWIRE_DIR", directory.path()));
+        process.hear();
+        process
     };
     let mut viewer = start(&viewer, "");
     for run in 0..5 {
@@ -246,7 +247,7 @@ fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it()
         assert!(bytes_under(directory.path()) <= 129 << 20);
     }
     assert!(bytes_under(directory.path()) >= 64 << 20);
-    viewer.cue();
+    viewer.proceed();
     viewer.succeeds();
     assert_eq!(directory.path().read_dir().unwrap().count(), 0);
 }
@@ -275,7 +276,7 @@ fn runs_that_race_a_slow_subscriber_stay_in_order_and_are_all_accounted_for() {
                 if random.u8(..) == 0 {
                     std::thread::sleep(std::time::Duration::from_millis(random.u64(..40)));
                 }
-                match subscriber.recv_timeout(PATIENCE) {
+                match subscriber.recv_timeout(TIMEOUT) {
                     Ok(message) => events.push(Got(number(&message))),
                     Err(error) if error.kind() == Closed => {}
                     Err(error) => events.push(Lag(error.missed().expect("only a gap"))),

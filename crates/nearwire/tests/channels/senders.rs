@@ -4,7 +4,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn senders_with_a_backlog_are_served_in_turn() {
@@ -97,7 +97,7 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
         )
         .unwrap();
     }
-    let crowd = role(|address| {
+    let crowd = program(|address| {
         allow_fds(open_fds() + 2 * 1000 + 4);
         let mut senders: Vec<_> = (0..1000).map(|_| Sender::open(address).unwrap()).collect();
         for round in 0..20 {
@@ -105,23 +105,23 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
                 tx.send_tagged(round, &id.to_le_bytes()).unwrap();
             }
         }
-        await_cue();
+        wait_to_proceed();
     });
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut rx = Receiver::open(&name).unwrap();
         let (mut crowd, board) = (crowd.start(&name), shared_mappings());
         allow_fds(open_fds() + 2 * 1000 + 4);
         let mut rounds = [0; 1000];
         for _ in 0..20 * 1000 {
-            let message = rx.recv_timeout(PATIENCE).unwrap();
+            let message = rx.recv_timeout(TIMEOUT).unwrap();
             let round = &mut rounds[usize::from(u16::from_le_bytes([message[0], message[1]]))];
             assert_eq!(message.tag(), std::mem::replace(round, message.tag() + 1));
         }
         let mappings = shared_mappings();
         assert_eq!((mappings.len(), rx.senders()), (1000 + board.len(), 1000));
         assert!(mappings.iter().all(|mapping| mapping.len() <= 256 << 10));
-        crowd.cue();
+        crowd.proceed();
         assert_eq!(failure(&mut rx), Closed);
         assert_eq!(shared_mappings(), board);
     });
@@ -133,11 +133,11 @@ fn the_messages_of_several_processes_never_mix() {
     let message = |id: u8, n: usize, most: usize| {
         [&[id][..], &pattern(n, n * 7919 % most.min(50_000))].concat()
     };
-    let sender = role(|argument| {
+    let sender = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         let mut tx = Sender::open(address).unwrap();
         say(tx.max_message());
-        await_cue();
+        wait_to_proceed();
         (0..COUNT)
             .for_each(|n| tx.send(&message(id.parse().unwrap(), n, tx.max_message())).unwrap());
     });
@@ -152,8 +152,8 @@ fn the_messages_of_several_processes_never_mix() {
         let mut rx = Receiver::open(name.with(options)).unwrap();
         let mut senders =
             [0, 1, 2, 3].map(|id| sender.start(&format!("{id} {}", name.with(options))));
-        let most = senders.each_ref().map(Actor::hear)[0].parse().unwrap();
-        senders.iter_mut().for_each(Actor::cue);
+        let most = senders.each_ref().map(Process::hear)[0].parse().unwrap();
+        senders.iter_mut().for_each(Process::proceed);
         let mut counts = [0; 4];
         for _ in 0..4 * COUNT {
             let bytes = next(&mut rx);
@@ -161,7 +161,7 @@ fn the_messages_of_several_processes_never_mix() {
             assert!(bytes == message(bytes[0], *count, most), "{scheme}?{options}");
             *count += 1;
         }
-        senders.iter_mut().for_each(Actor::succeeds);
+        senders.iter_mut().for_each(Process::succeeds);
         assert_ended(&mut rx);
     }
 }

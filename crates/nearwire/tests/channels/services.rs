@@ -5,11 +5,11 @@ use std::time::Duration;
 use nearwire::ErrorKind::*;
 use nearwire::{Client, Request, Server};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[track_caller]
 fn next(server: &mut Server) -> Request {
-    server.recv_timeout(PATIENCE).unwrap()
+    server.recv_timeout(TIMEOUT).unwrap()
 }
 
 fn echo(request: Request) {
@@ -22,7 +22,7 @@ fn pair(name: &Name) -> (Server, Client) {
 
 #[test]
 fn many_clients_each_get_their_own_replies() {
-    let client = role(|address| {
+    let client = program(|address| {
         let (mut client, seed) = (Client::open(address).unwrap(), std::process::id() as usize);
         for len in (0..300).map(|n| [0, 56, 57, 8192, 8193, 300_000][n % 6]) {
             assert!(*client.call(&pattern(seed, len)).unwrap() == pattern(seed, len));
@@ -34,7 +34,7 @@ fn many_clients_each_get_their_own_replies() {
         .collect();
     let mut server = Server::open(&name).unwrap();
     (0..12 * 300).for_each(|_| echo(next(&mut server)));
-    clients.iter_mut().for_each(Actor::succeeds);
+    clients.iter_mut().for_each(Process::succeeds);
     assert!(server.try_recv().unwrap().is_none());
     assert_eq!(kind(Server::open(&name)), InUse);
 }
@@ -161,14 +161,14 @@ fn a_late_reply_is_never_taken_for_a_later_calls() {
 
 #[test]
 fn killing_the_server_fails_a_call_that_has_no_timeout_and_the_client_goes_on() {
-    let server = role(|address| {
+    let server = program(|address| {
         let mut server = Server::open(address).unwrap();
         say("open");
         loop {
             let request = server.recv().unwrap();
             say(String::from_utf8_lossy(&request));
             if *request == *b"hang" {
-                await_cue();
+                wait_to_proceed();
             }
             echo(request);
         }
@@ -193,7 +193,7 @@ fn killing_the_server_fails_a_call_that_has_no_timeout_and_the_client_goes_on() 
             std::thread::sleep(Duration::from_millis(20));
             assert_eq!(&*client.call(b"again").unwrap(), b"again");
             server.kill();
-            assert_eq!(server.last_words(), ["again"]);
+            assert_eq!(server.hear_rest(), ["again"]);
         }
     }
 }
@@ -220,7 +220,7 @@ fn a_request_can_be_answered_after_its_server_has_closed() {
     let [taken, left] = [b"taken", b"left!"].map(|bytes| client.start(bytes).unwrap());
     let request = next(&mut server);
     drop(server);
-    assert_eq!(kind(client.wait_timeout(left, PATIENCE)), Closed);
+    assert_eq!(kind(client.wait_timeout(left, TIMEOUT)), Closed);
     let mut server = Server::open(&name).unwrap();
     let later = client.start(b"later").unwrap();
     echo(next(&mut server));
@@ -231,8 +231,8 @@ fn a_request_can_be_answered_after_its_server_has_closed() {
 
 #[test]
 fn a_dead_client_costs_the_server_nothing() {
-    let client = role(|address| drop(Client::open(address).unwrap().call(&[0; 100_000])));
-    alone(|| {
+    let client = program(|address| drop(Client::open(address).unwrap().call(&[0; 100_000])));
+    in_own_process(|| {
         let name = Name::shm();
         let mut server = Server::open(&name).unwrap();
         let before = (open_fds(), shared_mappings());
@@ -250,7 +250,7 @@ fn a_dead_client_costs_the_server_nothing() {
 
 #[test]
 fn a_forked_child_cannot_use_or_disturb_a_service() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let (mut server, mut client) = pair(&name);
         let calls = [b"a", b"b"].map(|bytes| client.start(bytes).unwrap());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nearwire::ErrorKind::*;
 use nearwire::{Scheme, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 static HANDLED: AtomicUsize = AtomicUsize::new(0);
 static THREAD: AtomicUsize = AtomicUsize::new(0);
@@ -31,7 +31,7 @@ extern "C" fn handle(_: libc::c_int) {
 #[test]
 fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
     let size = |n: usize| n * n % 90_000;
-    let victim = role(|_| {
+    let victim = program(|_| {
         // SAFETY: the handler is fit for signals. Without SA_RESTART it interrupts every call.
         unsafe {
             THREAD.store(libc::pthread_self() as usize, Ordering::Relaxed);
@@ -51,7 +51,7 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
         (0..1000).for_each(|n| tx.send(&pattern(n, size(n))).unwrap());
         (0..1000).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
         tx.send(b"done").unwrap();
-        await_cue();
+        wait_to_proceed();
     });
     let chunked = schemes(|can| can.options.contains(&"chunk"))
         .into_iter()
@@ -60,7 +60,7 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
     for address in whole.chain(["shm?wait=sleep", "shm?wait=spin"]).map(String::from).chain(chunked)
     {
         let (child, mut tx, mut rx) = nearwire::spawn(victim.command(""), address).unwrap();
-        let mut victim = Actor::new(child);
+        let mut victim = Process::new(child);
         assert_eq!(next(&mut rx), b"ready");
         let peer = std::thread::spawn(move || {
             (0..1000).for_each(|n| assert!(next(&mut rx) == pattern(n, size(n))));
@@ -72,7 +72,7 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
             peer.is_finished().then_some(())
         });
         peer.join().unwrap();
-        victim.cue();
+        victim.proceed();
         victim.succeeds();
     }
 }
@@ -94,18 +94,18 @@ fn send_to_the_departed() {
 
 #[test]
 fn sigpipe_is_never_raised() {
-    alone(send_to_the_departed);
+    in_own_process(send_to_the_departed);
 }
 
 #[test]
 fn sigpipe_is_never_raised_on_a_kernel_without_rwf_nosignal() {
-    let sender = role(|_| send_to_the_departed());
-    Actor::start(&mut sender.wrapped(&refusing("pwritev2", "EOPNOTSUPP"), "")).succeeds();
+    let sender = program(|_| send_to_the_departed());
+    Process::start(&mut sender.wrapped(&refusing("pwritev2", "EOPNOTSUPP"), "")).succeeds();
 }
 
 #[test]
 fn no_handler_is_installed_and_no_thread_is_started() {
-    alone(|| {
+    in_own_process(|| {
         let state = || {
             let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
             let wanted = |line: &&str| {

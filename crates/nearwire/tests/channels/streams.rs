@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use nearwire::ErrorKind::*;
 use nearwire::{Receiver, Sender, channel};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[test]
 fn the_bytes_on_a_socket_are_the_documented_frames() {
@@ -99,11 +99,11 @@ fn a_fifo_takes_one_sender_at_a_time_unless_they_share_it() {
 
 #[test]
 fn a_frame_that_a_killed_sender_left_in_a_fifo_never_joins_the_next_senders() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let mut tx = Sender::open(address).unwrap();
         tx.try_send(&[1; 1 << 20]).unwrap();
         say("cut");
-        await_cue();
+        wait_to_proceed();
     });
     let name = Name::new("fifo");
     let mut rx = Receiver::open(&name).unwrap();

@@ -4,7 +4,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{Publisher, Subscriber};
 use rustix::process::Signal;
 
-use crate::stage::*;
+use crate::support::*;
 use crate::topics::{FRAME, SIZES, all, next, publish};
 
 /// The shared memory that has pages behind it, in bytes.
@@ -16,7 +16,7 @@ fn resident() -> usize {
 
 #[test]
 fn a_large_payload_is_written_once_and_mapped_read_only() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut subscribers = [(); 8].map(|()| Subscriber::open(&name).unwrap());
         let mut publisher = Publisher::open(&name).unwrap();
@@ -39,7 +39,7 @@ fn a_large_payload_is_written_once_and_mapped_read_only() {
 
 #[test]
 fn a_message_stays_as_it_is_after_its_subscriber_has_closed() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let (mut subscriber, mut publisher) =
             (Subscriber::open(&name).unwrap(), Publisher::open(&name).unwrap());
@@ -60,21 +60,21 @@ fn a_message_stays_as_it_is_after_its_subscriber_has_closed() {
 
 #[test]
 fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
-    let stopped = role(|address| {
+    let stopped = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
-        await_cue();
+        wait_to_proceed();
         assert_eq!(subscriber.recv().unwrap_err().missed(), Some(272));
         let kept = all(&mut subscriber);
         say(format!("{:?} {:?}", kept[0], kept[kept.len() - 1]));
     });
-    let hoarder = role(|address| {
+    let hoarder = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
         let hoard: Vec<_> = (0..400).map(|_| next(&mut subscriber)).collect();
         assert!(
             hoard.iter().zip(0..).all(|(message, number)| **message == numbered(number, 1 << 20))
         );
     });
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let (mut stopped, mut publisher) = (stopped.start(&name), Publisher::open(&name).unwrap());
         publisher.wait_for_subscribers(1).unwrap();
@@ -82,7 +82,7 @@ fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
         publish(&mut publisher, 0..400, 1 << 20);
         assert!(mapped() < (128 + 20) << 20, "{} bytes", mapped());
         stopped.signal(Signal::CONT);
-        stopped.cue();
+        stopped.proceed();
         assert_eq!(stopped.hear(), "(272, 272) (399, 0)");
         stopped.succeeds();
 
@@ -96,7 +96,7 @@ fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
 
 #[test]
 fn memory_that_the_publisher_gives_back_is_freed_though_a_subscriber_is_idle() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut subscriber = Subscriber::open(name.with("depth=1")).unwrap();
         let mut publisher = Publisher::open(&name).unwrap();
@@ -115,7 +115,7 @@ fn memory_that_the_publisher_gives_back_is_freed_though_a_subscriber_is_idle() {
 #[test]
 fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
     use std::os::unix::fs::FileExt;
-    alone(|| {
+    in_own_process(|| {
         let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
         let (name, mut noticed) = (Name::shm(), 0);
         for seed in 0..400 {
@@ -150,7 +150,7 @@ fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
             }
             drop(publisher);
             while errors.is_empty() {
-                errors.extend(subscriber.recv_timeout(PATIENCE).err().map(|error| error.kind()));
+                errors.extend(subscriber.recv_timeout(TIMEOUT).err().map(|error| error.kind()));
             }
             assert!(matches!(errors[0], Corrupt | Closed | PeerLost), "seed {seed}: {errors:?}");
             noticed += usize::from(errors[0] == Corrupt);
@@ -164,7 +164,7 @@ fn a_held_message_stays_as_it_is_after_its_connection_is_damaged() {
     use std::os::unix::fs::FileExt;
     // The subscriber's position, which the publisher reads, and the next stamp.
     const WORDS: [usize; 2] = [256, 12_288 + 64];
-    alone(|| {
+    in_own_process(|| {
         for word in WORDS {
             let name = Name::shm();
             let mut subscriber = Subscriber::open(name.with("depth=1&overflow=block")).unwrap();
@@ -190,13 +190,13 @@ fn a_held_message_stays_as_it_is_after_its_connection_is_damaged() {
 
 #[test]
 fn a_publisher_without_descriptors_says_so_and_loses_nothing() {
-    let subscriber = role(|address| {
+    let subscriber = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
         say("open");
-        await_cue();
+        wait_to_proceed();
         assert_eq!(all(&mut subscriber), [(0, 0)]);
     });
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut publisher = Publisher::open(&name).unwrap();
         let mut subscriber = subscriber.start(&name);
@@ -213,7 +213,7 @@ fn a_publisher_without_descriptors_says_so_and_loses_nothing() {
             assert!(errors.iter().all(|error| error.kind() == Exhausted), "{}", errors[0]);
             hoard.pop().unwrap();
         }
-        subscriber.cue();
+        subscriber.proceed();
         subscriber.succeeds();
     });
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nearwire::ErrorKind::*;
 use nearwire::{Message, Publisher, Subscriber};
 
-use crate::stage::*;
+use crate::support::*;
 
 /// In the line, copied from the pool, and read in the pool.
 pub const SIZES: [usize; 3] = [8, 1000, 20_000];
@@ -13,7 +13,7 @@ pub const FRAME: usize = 1920 * 1080 * 3;
 
 #[track_caller]
 pub fn next(subscriber: &mut Subscriber) -> Message {
-    subscriber.recv_timeout(PATIENCE).unwrap()
+    subscriber.recv_timeout(TIMEOUT).unwrap()
 }
 
 /// The number of each message that is there now, and how many were missed before it.
@@ -53,7 +53,7 @@ fn every_subscriber_gets_every_publishers_messages_whoever_came_first() {
     }
     drop(publishers);
     for subscriber in &mut subscribers {
-        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), Closed);
         assert!(subscriber.try_recv().unwrap().is_none());
     }
 }
@@ -94,7 +94,7 @@ fn of_100_000_unpaced_messages_each_is_received_or_counted() {
     const COUNT: u64 = 100_000;
     let len =
         |number: u64| if number.is_multiple_of(5) { SIZES[number as usize / 5 % 3] } else { 32 };
-    let subscriber = role(|address| {
+    let subscriber = program(|address| {
         let (mut subscriber, mut expected, mut received) =
             (Subscriber::open(address).unwrap(), 0, 0);
         loop {
@@ -120,15 +120,15 @@ fn of_100_000_unpaced_messages_each_is_received_or_counted() {
     ];
     let subscribers = terms.map(|terms| subscriber.start(&name.with(terms)));
     let mut publisher = Publisher::open(&name).unwrap();
-    publisher.wait_for_subscribers_timeout(terms.len(), PATIENCE).unwrap();
+    publisher.wait_for_subscribers_timeout(terms.len(), TIMEOUT).unwrap();
     (0..COUNT).for_each(|number| publisher.send(&numbered(number, len(number))).unwrap());
     drop(publisher);
-    assert_eq!(subscribers.each_ref().map(Actor::hear)[..2], ["100000"; 2]);
+    assert_eq!(subscribers.each_ref().map(Process::hear)[..2], ["100000"; 2]);
 }
 
 #[test]
 fn fifteen_messages_of_a_publisher_that_exits_at_once_all_arrive() {
-    let publisher = role(|argument| {
+    let publisher = program(|argument| {
         let (len, address) = argument.split_once(' ').unwrap();
         let mut publisher = Publisher::open(address).unwrap();
         say("open");
@@ -142,18 +142,18 @@ fn fifteen_messages_of_a_publisher_that_exits_at_once_all_arrive() {
         let mut subscriber = Subscriber::open(&name).unwrap();
         publisher.succeeds();
         (0..15).for_each(|number| assert!(*next(&mut subscriber) == numbered(number, len)));
-        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), Closed);
     }
 }
 
 #[test]
 fn a_killed_publisher_is_reported_and_its_successor_is_picked_up() {
-    let publisher = role(|address| {
+    let publisher = program(|address| {
         let mut publisher = Publisher::open(address).unwrap();
         publish(&mut publisher, 0..1, 20_000);
         publisher.loan(20_000).unwrap().fill(9);
         say("sent");
-        await_cue();
+        wait_to_proceed();
     });
     for wait in WAITS {
         let name = Name::shm();
@@ -163,7 +163,7 @@ fn a_killed_publisher_is_reported_and_its_successor_is_picked_up() {
             publisher.hear();
             let killer = std::thread::spawn(move || publisher.kill());
             let message = next(&mut subscriber);
-            let error = subscriber.recv_timeout(PATIENCE).unwrap_err();
+            let error = subscriber.recv_timeout(TIMEOUT).unwrap_err();
             assert!(
                 error.kind() == PeerLost && error.to_string().contains("the publisher (process")
             );
@@ -175,14 +175,14 @@ fn a_killed_publisher_is_reported_and_its_successor_is_picked_up() {
 
 #[test]
 fn killing_and_restarting_one_of_three_subscribers_costs_the_others_nothing() {
-    let victim = role(|argument| {
+    let victim = program(|argument| {
         let (hoard, address) = argument.split_once(' ').unwrap();
         let mut subscriber = Subscriber::open(address).unwrap();
         let _held: Vec<_> = (0..hoard.parse().unwrap()).map(|_| next(&mut subscriber)).collect();
         say("holding");
         while subscriber.recv().is_ok() {}
     });
-    let steady = role(|address| {
+    let steady = program(|address| {
         let (mut subscriber, mut received) = (Subscriber::open(address).unwrap(), 0);
         while let Ok(message) = subscriber.recv() {
             assert!(*message == numbered(received, 100_000));
@@ -190,7 +190,7 @@ fn killing_and_restarting_one_of_three_subscribers_costs_the_others_nothing() {
         }
         say(received);
     });
-    alone(|| {
+    in_own_process(|| {
         let (name, mut random) = (Name::shm(), fastrand::Rng::with_seed(1));
         let steady = [(); 2].map(|()| steady.start(&name.with("overflow=block&depth=8")));
         let mut publisher = Publisher::open(&name).unwrap();
@@ -216,7 +216,7 @@ fn killing_and_restarting_one_of_three_subscribers_costs_the_others_nothing() {
         }
         until(|| (open_fds() < fds + 10).then_some(()));
         drop(publisher);
-        assert_eq!(steady.each_ref().map(Actor::hear), [(); 2].map(|()| sent.to_string()));
+        assert_eq!(steady.each_ref().map(Process::hear), [(); 2].map(|()| sent.to_string()));
     });
 }
 
@@ -242,12 +242,12 @@ fn a_blocking_subscriber_holds_the_publisher_back_and_nobody_gets_a_refused_mess
 
 #[test]
 fn a_blocked_publisher_goes_on_when_its_subscriber_dies_or_closes() {
-    let subscriber = role(|address| {
+    let subscriber = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
         let _held = next(&mut subscriber);
-        await_cue();
+        wait_to_proceed();
         drop(subscriber);
-        await_cue();
+        wait_to_proceed();
     });
     for (wait, dies) in WAITS.into_iter().flat_map(|wait| [(wait, true), (wait, false)]) {
         let name = Name::shm();
@@ -256,10 +256,10 @@ fn a_blocked_publisher_goes_on_when_its_subscriber_dies_or_closes() {
         publisher.wait_for_subscribers(1).unwrap();
         publish(&mut publisher, 0..2, 20_000);
         std::thread::scope(|scope| {
-            scope.spawn(|| if dies { subscriber.kill() } else { subscriber.cue() });
+            scope.spawn(|| if dies { subscriber.kill() } else { subscriber.proceed() });
             let start = std::time::Instant::now();
-            publisher.send_timeout(b"next", PATIENCE).unwrap();
-            assert!(start.elapsed() < PATIENCE);
+            publisher.send_timeout(b"next", TIMEOUT).unwrap();
+            assert!(start.elapsed() < TIMEOUT);
         });
         assert_eq!(publisher.subscribers().unwrap(), 0);
     }
@@ -267,13 +267,13 @@ fn a_blocked_publisher_goes_on_when_its_subscriber_dies_or_closes() {
 
 #[test]
 fn late_joiners_get_the_retained_messages_from_an_idle_publisher() {
-    let publisher = role(|address| {
+    let publisher = program(|address| {
         let mut publisher = Publisher::open(address).unwrap();
         (0..10).for_each(|number| {
             publish(&mut publisher, number..number + 1, SIZES[number as usize % 3])
         });
         say("idle");
-        await_cue();
+        wait_to_proceed();
         publish(&mut publisher, 10..11, 8);
     });
     let name = Name::shm();
@@ -287,7 +287,7 @@ fn late_joiners_get_the_retained_messages_from_an_idle_publisher() {
         }
         subscriber
     });
-    publisher.cue();
+    publisher.proceed();
     for mut subscriber in subscribers {
         assert_eq!((number(&next(&mut subscriber)), subscriber.missed()), (10, 0));
     }
@@ -296,7 +296,7 @@ fn late_joiners_get_the_retained_messages_from_an_idle_publisher() {
 
 #[test]
 fn only_retain_starts_a_thread() {
-    alone(|| {
+    in_own_process(|| {
         let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
         let (name, before) = (Name::shm(), threads());
         let _plain = (Publisher::open(&name).unwrap(), Subscriber::open(&name).unwrap());
@@ -329,7 +329,7 @@ fn limits_and_wrong_addresses_are_named() {
 
 #[test]
 fn a_forked_child_cannot_use_or_disturb_a_topic() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let mut ends = Some((
             Publisher::open(name.with("retain=1")).unwrap(),
@@ -348,32 +348,33 @@ fn a_forked_child_cannot_use_or_disturb_a_topic() {
 
 #[test]
 fn the_last_to_leave_removes_the_topic_with_what_the_killed_left() {
-    let victim = role(|address| {
+    let victim = program(|address| {
         let _ends = (Publisher::open(address).unwrap(), Subscriber::open(address).unwrap());
         say("open");
-        await_cue();
+        wait_to_proceed();
     });
-    let visitor = role(|address| {
+    let visitor = program(|address| {
         for _ in 0..100 {
             drop((Subscriber::open(address).unwrap(), Publisher::open(address).unwrap()));
         }
     });
     let directory = tempfile::tempdir().unwrap();
-    let start =
-        |role: &Role| Actor::start(role.command("shm://a/b").env("NEARWIRE_DIR", directory.path()));
+    let start = |program: &Program| {
+        Process::start(program.command("shm://a/b").env("NEARWIRE_DIR", directory.path()))
+    };
     let mut victim = start(&victim);
     victim.hear();
     victim.kill();
-    [(); 4].map(|()| start(&visitor)).iter_mut().for_each(Actor::succeeds);
+    [(); 4].map(|()| start(&visitor)).iter_mut().for_each(Process::succeeds);
     assert_eq!(directory.path().read_dir().unwrap().count(), 0);
 }
 
 #[test]
 fn a_publisher_that_has_sent_nothing_counts_until_it_closes_or_dies() {
-    let idle = role(|address| {
+    let idle = program(|address| {
         let _publisher = Publisher::open(address).unwrap();
         say("open");
-        await_cue();
+        wait_to_proceed();
     });
     for dies in [false, true] {
         let name = Name::shm();
@@ -384,12 +385,12 @@ fn a_publisher_that_has_sent_nothing_counts_until_it_closes_or_dies() {
         assert_eq!(kind(subscriber.recv_timeout(Duration::from_millis(20))), TimedOut);
         if dies {
             idle.kill();
-            assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), PeerLost);
+            assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), PeerLost);
         } else {
-            idle.cue();
+            idle.proceed();
             idle.succeeds();
         }
-        assert_eq!(kind(subscriber.recv_timeout(PATIENCE)), Closed);
+        assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), Closed);
         assert!(subscriber.try_recv().unwrap().is_none());
     }
 }

@@ -11,12 +11,12 @@ use nearwire::{
 };
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::stage::*;
+use crate::support::*;
 
 #[track_caller]
 fn ready(set: &mut WaitSet, sources: &mut [&mut dyn Waitable]) -> usize {
-    let (start, index) = (Instant::now(), set.wait_timeout(sources, PATIENCE).unwrap());
-    assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+    let (start, index) = (Instant::now(), set.wait_timeout(sources, TIMEOUT).unwrap());
+    assert!(start.elapsed() < TIMEOUT, "a wake-up was lost");
     index
 }
 
@@ -97,7 +97,7 @@ fn every_scheme_works_in_a_wait_set_and_through_its_descriptor() {
         // One receive for each event, so the descriptor must stay readable while more is there.
         let mut take = || loop {
             match polled {
-                true => assert!(is_readable(rx.descriptor().unwrap(), PATIENCE), "{scheme}"),
+                true => assert!(is_readable(rx.descriptor().unwrap(), TIMEOUT), "{scheme}"),
                 false => assert_eq!(ready(&mut set, &mut [&mut rx]), 0),
             }
             match rx.try_recv().transpose() {
@@ -142,7 +142,7 @@ fn servers_clients_and_listeners_have_descriptors_too() {
     assert!(!is_readable(listener.descriptor().unwrap(), Duration::ZERO));
     let (mut client, _ends) = (Client::open(&name).unwrap(), connect(&other).unwrap());
     assert!(
-        is_readable(listener.descriptor().unwrap(), PATIENCE)
+        is_readable(listener.descriptor().unwrap(), TIMEOUT)
             && listener.try_accept().unwrap().is_some()
     );
     // The second round is on a new connection, behind the same descriptor.
@@ -152,9 +152,9 @@ fn servers_clients_and_listeners_have_descriptors_too() {
             client.try_wait_any().unwrap().is_none()
                 && !is_readable(client.descriptor().unwrap(), Duration::ZERO)
         );
-        assert!(is_readable(server.descriptor().unwrap(), PATIENCE));
+        assert!(is_readable(server.descriptor().unwrap(), TIMEOUT));
         server.try_recv().unwrap().unwrap().reply(b"").unwrap();
-        assert!(is_readable(client.descriptor().unwrap(), PATIENCE));
+        assert!(is_readable(client.descriptor().unwrap(), TIMEOUT));
         assert_eq!(client.try_wait_any().unwrap(), Some(call));
         client.wait(call).unwrap();
         drop(server);
@@ -164,10 +164,10 @@ fn servers_clients_and_listeners_have_descriptors_too() {
 
 #[test]
 fn a_death_wakes_a_wait_set_and_a_descriptor() {
-    let sender = role(|address| {
+    let sender = program(|address| {
         let _tx = Sender::open(address).unwrap();
         say("open");
-        await_cue();
+        wait_to_proceed();
     });
     let name = Name::shm();
     let (mut rx, mut set) = (Receiver::open(&name).unwrap(), WaitSet::new());
@@ -180,7 +180,7 @@ fn a_death_wakes_a_wait_set_and_a_descriptor() {
         let killer = std::thread::spawn(move || sender.kill());
         let error = until(|| {
             assert!(if polled {
-                is_readable(rx.descriptor().unwrap(), PATIENCE)
+                is_readable(rx.descriptor().unwrap(), TIMEOUT)
             } else {
                 ready(&mut set, &mut [&mut rx]) == 0
             });
@@ -222,7 +222,7 @@ fn an_edge_triggered_loop_never_misses_a_message() {
     let (mut received, mut events) = (0, [std::mem::MaybeUninit::uninit(); 1]);
     while received < 100_000 {
         let (events, _) =
-            epoll::wait(&set, &mut events, Some(&PATIENCE.try_into().unwrap())).unwrap();
+            epoll::wait(&set, &mut events, Some(&TIMEOUT.try_into().unwrap())).unwrap();
         assert_eq!(events.len(), 1, "a wake-up was lost");
         received += std::iter::from_fn(|| rx.try_recv().unwrap()).count();
     }

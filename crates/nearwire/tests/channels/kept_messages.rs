@@ -4,7 +4,7 @@
 use nearwire::ErrorKind::*;
 use nearwire::{Message, Publisher, Subscriber};
 
-use crate::stage::*;
+use crate::support::*;
 use crate::topics::{self, publish};
 
 /// The memory of one kind that has pages behind it, in bytes.
@@ -23,7 +23,7 @@ fn assert_intact(messages: &[Message]) {
 
 #[test]
 fn a_forked_childs_messages_stay_as_they_are_whatever_its_parent_does() {
-    alone(|| {
+    in_own_process(|| {
         let name = Name::shm();
         let (mut subscriber, mut publisher) =
             (Subscriber::open(&name).unwrap(), Publisher::open(&name).unwrap());
@@ -59,7 +59,7 @@ fn a_forked_childs_messages_stay_as_they_are_whatever_its_parent_does() {
 
 #[test]
 fn forks_share_one_copy_which_goes_with_the_message() {
-    alone(|| {
+    in_own_process(|| {
         let (mut tx, mut rx) = nearwire::channel("shm").unwrap();
         tx.loan(64 << 20).and_then(|loan| tx.send_loan(loan)).unwrap();
         let (before, message) = (resident("RssAnon"), rx.recv().unwrap());
@@ -72,7 +72,7 @@ fn forks_share_one_copy_which_goes_with_the_message() {
 
 #[test]
 fn a_small_message_does_not_keep_a_live_senders_large_segment() {
-    alone(|| {
+    in_own_process(|| {
         let (mut tx, mut rx) = nearwire::channel("shm").unwrap();
         let large = numbered(1, 64 << 20);
         tx.send(&large).unwrap();
@@ -96,7 +96,7 @@ fn a_small_message_does_not_keep_a_live_senders_large_segment() {
 
 #[test]
 fn a_small_message_does_not_keep_the_segment_of_a_sender_that_has_gone() {
-    alone(|| {
+    in_own_process(|| {
         for large_goes_last in [false, true] {
             let (mut tx, mut rx) = nearwire::channel("shm").unwrap();
             drop(tx.loan(64 << 20).unwrap());

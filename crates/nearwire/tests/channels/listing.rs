@@ -3,7 +3,7 @@
 use nearwire::{Client, Kind, Publisher, Receiver, Sender, Server, Subscriber};
 use rustix::process::Signal;
 
-use crate::stage::*;
+use crate::support::*;
 
 /// Each row of a name: its kind and process, and its peers, messages, backlog and drops.
 fn rows(name: &Name) -> Vec<(Kind, u32, [u64; 4])> {
@@ -16,11 +16,11 @@ fn rows(name: &Name) -> Vec<(Kind, u32, [u64; 4])> {
 
 #[test]
 fn a_stopped_receivers_backlog_shows_and_a_dead_one_does_not() {
-    let receiver = role(|address| {
+    let receiver = program(|address| {
         let mut rx = Receiver::open(address).unwrap();
         (0..3).for_each(|_| drop(rx.recv().unwrap()));
         say("taken");
-        await_cue();
+        wait_to_proceed();
     });
     for options in ["capacity=4KiB", "memory=posix"] {
         let name = Name::shm();
@@ -63,7 +63,8 @@ fn a_topic_shows_each_participant_with_its_drops() {
 
 #[test]
 fn servers_and_listeners_show_and_looking_leaves_them_their_names() {
-    let rival = role(|address| assert_eq!(kind(Server::open(address)), nearwire::ErrorKind::InUse));
+    let rival =
+        program(|address| assert_eq!(kind(Server::open(address)), nearwire::ErrorKind::InUse));
     let (name, pid) = (Name::shm(), std::process::id());
     let (mut server, mut client) = (Server::open(&name).unwrap(), Client::open(&name).unwrap());
     (0..3).for_each(|_| _ = client.start(b"").unwrap());

@@ -6,7 +6,7 @@ use nearwire::ErrorKind;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::stage::pattern;
+use crate::support::pattern;
 
 #[derive(Clone, Debug)]
 enum Step {

@@ -12,31 +12,31 @@ use rustix::process::{Pid, Signal};
 use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const WAITS: [&str; 3] = ["wait=auto", "wait=spin", "wait=sleep"];
 
 /// Code that runs in a process of its own.
-pub struct Role(u32);
+pub struct Program(u32);
 
-/// Declares a role, at the top of a test. An actor runs the same test again, and stops here.
+/// Declares a program, at the top of a test. A process runs the same test again, and stops here.
 #[track_caller]
-pub fn role(play: impl FnOnce(&str)) -> Role {
+pub fn program(play: impl FnOnce(&str)) -> Program {
     let line = std::panic::Location::caller().line();
-    if std::env::var("ROLE") == Ok(line.to_string()) {
-        play(&std::env::var("ROLE_ARGUMENT").unwrap());
+    if std::env::var("TEST_PROGRAM") == Ok(line.to_string()) {
+        play(&std::env::var("TEST_PROGRAM_ARGUMENT").unwrap());
         std::process::exit(0);
     }
-    Role(line)
+    Program(line)
 }
 
 /// Runs `test` in a process of its own, for what is counted or limited by the process.
 #[track_caller]
-pub fn alone(test: impl FnOnce()) {
-    role(|_| test()).start("").succeeds();
+pub fn in_own_process(test: impl FnOnce()) {
+    program(|_| test()).start("").succeeds();
 }
 
-impl Role {
-    /// The command that plays the role, through the programs in `wrapper`.
+impl Program {
+    /// The command that plays the program, through the programs in `wrapper`.
     pub fn wrapped(&self, wrapper: &[&str], argument: &str) -> Command {
         let mut words = wrapper.iter().map(Into::into).chain([std::env::current_exe().unwrap()]);
         let mut command = Command::new(words.next().unwrap());
@@ -45,7 +45,7 @@ impl Role {
             "--nocapture",
             std::thread::current().name().unwrap(),
         ]);
-        command.env("ROLE", self.0.to_string()).env("ROLE_ARGUMENT", argument);
+        command.env("TEST_PROGRAM", self.0.to_string()).env("TEST_PROGRAM_ARGUMENT", argument);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command
     }
@@ -54,18 +54,18 @@ impl Role {
         self.wrapped(&[], argument)
     }
 
-    pub fn start(&self, argument: &str) -> Actor {
-        Actor::start(&mut self.command(argument))
+    pub fn start(&self, argument: &str) -> Process {
+        Process::start(&mut self.command(argument))
     }
 }
 
-/// A running role. Dropping it kills it.
-pub struct Actor {
+/// A running program. Dropping it kills it.
+pub struct Process {
     child: Child,
     lines: mpsc::Receiver<String>,
 }
 
-impl Actor {
+impl Process {
     pub fn start(command: &mut Command) -> Self {
         Self::new(command.spawn().unwrap())
     }
@@ -85,20 +85,20 @@ impl Actor {
         Pid::from_child(&self.child)
     }
 
-    /// The next thing that the actor passed to [`say`].
+    /// The next thing that the process passed to [`say`].
     #[track_caller]
     pub fn hear(&self) -> String {
-        self.lines.recv_timeout(PATIENCE).expect("the actor says something")
+        self.lines.recv_timeout(TIMEOUT).expect("the process says something")
     }
 
-    /// All that an actor that has ended said and was not yet heard.
-    pub fn last_words(mut self) -> Vec<String> {
+    /// All that a process that has ended said and was not yet heard.
+    pub fn hear_rest(mut self) -> Vec<String> {
         drop(self.child.stdin.take());
         self.lines.iter().collect()
     }
 
-    /// Lets the actor past one [`await_cue`].
-    pub fn cue(&mut self) {
+    /// Lets the process past one [`wait_to_proceed`].
+    pub fn proceed(&mut self) {
         writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
     }
 
@@ -106,7 +106,7 @@ impl Actor {
         rustix::process::kill_process(self.pid(), signal).unwrap();
     }
 
-    /// Kills the actor, which must not have failed by itself.
+    /// Kills the process, which must not have failed by itself.
     #[track_caller]
     pub fn kill(&mut self) {
         self.child.kill().unwrap();
@@ -129,7 +129,7 @@ impl Actor {
     }
 }
 
-impl Drop for Actor {
+impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
@@ -141,8 +141,8 @@ pub fn say(text: impl std::fmt::Display) {
     rustix::io::write(std::io::stdout(), format!("said: {text}\n").as_bytes()).unwrap();
 }
 
-/// Waits for [`Actor::cue`], or until the test is over.
-pub fn await_cue() {
+/// Waits for [`Process::proceed`], or until the test is over.
+pub fn wait_to_proceed() {
     rustix::io::retry_on_intr(|| rustix::io::read(std::io::stdin(), &mut [0])).unwrap();
 }
 
@@ -154,14 +154,14 @@ pub fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "it never happened");
+        assert!(start.elapsed() < TIMEOUT, "it never happened");
         std::thread::sleep(Duration::from_micros(500));
     }
 }
 
 /// Runs `child` in a forked process, and gives its id.
 pub fn fork(child: impl FnOnce()) -> Pid {
-    // SAFETY: only actors fork, whose other thread just waits and so holds no lock.
+    // SAFETY: only processes fork, whose other thread just waits and so holds no lock.
     match unsafe { libc::fork() } {
         0 => {
             let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_ok();
@@ -255,8 +255,8 @@ impl Drop for Name {
 /// A receive that only its own timeout brought to an end has missed a wake-up.
 #[track_caller]
 fn promptly(rx: &mut Receiver) -> nearwire::Result<nearwire::Message> {
-    let (start, received) = (Instant::now(), rx.recv_timeout(PATIENCE));
-    assert!(start.elapsed() < PATIENCE, "{rx:?} hung, and then gave {received:?}");
+    let (start, received) = (Instant::now(), rx.recv_timeout(TIMEOUT));
+    assert!(start.elapsed() < TIMEOUT, "{rx:?} hung, and then gave {received:?}");
     received
 }
 
