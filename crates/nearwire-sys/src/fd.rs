@@ -7,12 +7,8 @@
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
-
-use crate::error::{Doing, Result};
 
 /// The lowest number that is not a standard stream's.
 pub const LOWEST: RawFd = 3;
@@ -54,18 +50,6 @@ pub fn close(fd: OwnedFd) -> Result<(), Errno> {
         0 => Ok(()),
         _ => Err(crate::error::last_errno()),
     }
-}
-
-/// An eventfd that does not block, and starts at `count`.
-pub fn event(count: u32) -> Result<OwnedFd> {
-    create(|| eventfd(count, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
-        .doing("create an eventfd")
-}
-
-/// A timer on the monotonic clock that does not block, and is not set.
-pub fn timer() -> Result<OwnedFd> {
-    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-    create(|| timerfd_create(TimerfdClockId::Monotonic, flags)).doing("create a timer")
 }
 
 /// Takes up the numbers of closed standard streams, so that a new descriptor does not get one even

@@ -10,6 +10,7 @@ pub mod barrier;
 pub mod child;
 pub mod clock;
 pub mod error;
+pub mod event;
 pub mod fd;
 pub mod file;
 pub mod fork;

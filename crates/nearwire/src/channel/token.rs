@@ -1,8 +1,6 @@
 //! How an end changes hands across a `fork`.
 
-use std::os::fd::OwnedFd;
-
-use nearwire_sys::fd;
+use nearwire_sys::event::EventFd;
 use nearwire_sys::private::Pass;
 
 use crate::end::handle::Handle;
@@ -19,16 +17,17 @@ pub struct Token<End> {
     pub(super) pass: Option<Pass>,
     pub(super) end: End,
     /// An eventfd that can be read once, by whichever process opens the token first.
-    pub(super) claim: OwnedFd,
+    pub(super) claim: EventFd,
 }
 
 /// Has the transport `prepare` for the move, and makes the end nobody's. Gives the token's claim.
 pub(super) fn depart<T>(
     handle: &mut Handle<T>,
     prepare: impl FnOnce(&mut T) -> Result<()>,
-) -> Result<OwnedFd> {
+) -> Result<EventFd> {
     let claim = handle.call("into_token", |inner| {
-        let claim = fd::event(1)?;
+        let claim = EventFd::new()?;
+        claim.set();
         prepare(inner).map(|()| claim)
     })?;
     handle.owner = Owner::Nobody;
@@ -38,10 +37,10 @@ pub(super) fn depart<T>(
 /// Makes the end this process's, unless another was first, and has the transport `resume` here.
 pub(super) fn arrive<T>(
     handle: &mut Handle<T>,
-    claim: &OwnedFd,
+    claim: &EventFd,
     resume: impl FnOnce(&mut T) -> Result<()>,
 ) -> Result<()> {
-    if rustix::io::read(claim, &mut [0; 8]).is_err() {
+    if !claim.take() {
         let error = Error::new(ErrorKind::InUse, "another process has opened this token")
             .remedy("open it on one side of the fork, and drop it on the other");
         return Err(error.at(&handle.address.redacted, "open"));

@@ -1,27 +1,24 @@
 //! One descriptor that stands for a [`Wakeup`], for event loops that want nothing else.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use nearwire_sys::fd;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use nearwire_sys::event::{EventFd, TimerFd};
 
-use super::poller::{Poller, is_readable, timespec};
+use super::poller::{Poller, is_readable};
 use super::wakeup::Wakeup;
-use crate::error::{Doing, Result};
+use crate::error::Result;
 
 /// Turns readable when its wakeup is over.
 pub struct Alarm {
     poller: Poller,
-    timer: OwnedFd,
+    timer: TimerFd,
     timed: bool,
 }
 
 impl Alarm {
     pub fn new() -> Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = fd::create(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags));
-        let (poller, timer) = (Poller::new()?, timer.doing("create a timer")?);
+        let (poller, timer) = (Poller::new()?, TimerFd::new()?);
         poller.add(&timer, 0)?;
         Ok(Self { poller, timer, timed: false })
     }
@@ -31,13 +28,7 @@ impl Alarm {
         self.poller.wait(Some(Duration::ZERO))?;
         wakeup.fds().try_for_each(|fd| self.poller.add_once(fd, wakeup.writes))?;
         if std::mem::replace(&mut self.timed, wakeup.limit.is_some()) || self.timed {
-            // Zero stops the timer.
-            let limit =
-                wakeup.limit.map_or(Duration::ZERO, |limit| limit.max(Duration::from_nanos(1)));
-            let time =
-                Itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(limit) };
-            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time)
-                .doing("set a timer")?;
+            self.timer.set(wakeup.limit, None)?;
         }
         Ok(())
     }
@@ -53,27 +44,27 @@ impl AsFd for Alarm {
 /// for each event misses none.
 pub struct PollDescriptor {
     alarm: Alarm,
-    lamp: OwnedFd,
+    lamp: EventFd,
     lit: bool,
 }
 
 impl PollDescriptor {
     pub fn new() -> Result<Self> {
-        let (alarm, lamp) = (Alarm::new()?, fd::event(0)?);
+        let (alarm, lamp) = (Alarm::new()?, EventFd::new()?);
         alarm.poller.add(&lamp, 0)?;
         Ok(Self { alarm, lamp, lit: false })
     }
 
     pub fn light(&mut self) {
         if !std::mem::replace(&mut self.lit, true) {
-            let _ = rustix::io::write(&self.lamp, &1u64.to_ne_bytes());
+            self.lamp.set();
         }
     }
 
     /// Call after a fetch found nothing, with what arming the end gave.
     pub fn follow(&mut self, wakeup: Option<Wakeup<'_>>) -> Result<()> {
         if std::mem::take(&mut self.lit) {
-            let _ = rustix::io::read(&self.lamp, &mut [0; 8]);
+            self.lamp.take();
         }
         let set = wakeup.map(|wakeup| self.alarm.set(wakeup)).transpose();
         // An edge-triggered loop would wait in vain for what is readable already.

@@ -4,8 +4,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use nearwire_sys::event::timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::interrupt;
@@ -42,11 +43,6 @@ pub fn poll_one(fd: impl AsFd, flags: PollFlags, timeout: Option<Duration>) -> R
 /// Whether a read would find something now: data, a caller, an end or an error.
 pub fn is_readable(fd: impl AsFd) -> Result<bool> {
     Ok(!poll_one(fd, PollFlags::IN, Some(Duration::ZERO))?.is_empty())
-}
-
-/// Caps a timeout at a day, which every kernel interface can express.
-pub fn timespec(timeout: Duration) -> Timespec {
-    Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos() as _ }
 }
 
 /// A level-triggered epoll set of readable descriptors.

@@ -76,7 +76,7 @@ impl Store {
     fn sleep(&self, flag: usize, longest: Duration) -> Result<()> {
         let mut was_woken = false;
         interrupt::sliced(Some(longest), |timeout| {
-            let timeout = timeout.map(crate::wait::poller::timespec);
+            let timeout = timeout.map(nearwire_sys::event::timespec);
             // On a truncated file this fails with EFAULT, and raises no signal.
             let slept = futex::wait(self.flag(flag), futex::Flags::empty(), 1, timeout.as_ref());
             (slept == Err(Errno::INTR)).then(interrupt::signalled);

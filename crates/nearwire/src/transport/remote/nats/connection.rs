@@ -1,11 +1,12 @@
 //! A handle's side of its connection to NATS. The [pump](super::pump) has the other side.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use nearwire_sys::event::EventFd;
 use nearwire_sys::fork::Origin;
-use nearwire_sys::{fd, signals};
+use nearwire_sys::signals;
 use nearwire_wire::nats::Message;
 
 use super::pump::Pump;
@@ -75,9 +76,9 @@ pub struct Shared<R> {
     state: Mutex<State<R>>,
     changed: Condvar,
     /// For a handle that waits in another event loop.
-    ready: OwnedFd,
+    ready: EventFd,
     /// For the pump.
-    pub nudge: OwnedFd,
+    pub nudge: EventFd,
 }
 
 pub type Guard<'a, R> = MutexGuard<'a, State<R>>;
@@ -85,10 +86,6 @@ pub type Guard<'a, R> = MutexGuard<'a, State<R>>;
 pub struct Connection<R: Role> {
     pub shared: Arc<Shared<R>>,
     origin: Origin,
-}
-
-pub fn ring(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
 }
 
 impl<R: Role> State<R> {
@@ -116,7 +113,7 @@ impl<R: Role> Shared<R> {
     pub fn announce(&self, mut state: Guard<'_, R>) {
         if (state.role.is_ready() || state.trouble.is_some()) && std::mem::take(&mut state.is_armed)
         {
-            ring(&self.ready);
+            self.ready.set();
         }
         drop(state);
         self.changed.notify_all();
@@ -155,8 +152,8 @@ impl<R: Role> Connection<R> {
             address: address.clone(),
             state,
             changed,
-            ready: fd::event(0)?,
-            nudge: fd::event(0)?,
+            ready: EventFd::new()?,
+            nudge: EventFd::new()?,
         });
         let mut pump = Pump::new(Arc::clone(&shared), place)?;
         let session = pump.first()?;
@@ -179,7 +176,7 @@ impl<R: Role> Connection<R> {
             let was_full = state.role.is_full();
             if let Some(value) = found(&mut state) {
                 if was_full && !state.role.is_full() {
-                    ring(&self.shared.nudge);
+                    self.shared.nudge.set();
                 }
                 return Ok(value);
             }
@@ -195,7 +192,7 @@ impl<R: Role> Connection<R> {
 
     pub fn arm(&self) -> Option<Wakeup<'_>> {
         let mut state = self.shared.lock();
-        let _ = rustix::io::read(&self.shared.ready, &mut [0; 8]);
+        self.shared.ready.take();
         state.is_armed = true;
         (!state.role.is_ready() && state.trouble.is_none())
             .then(|| Wakeup::on([self.shared.ready.as_fd()]))
@@ -250,7 +247,7 @@ impl<R: Role> Connection<R> {
         };
         socket.queue(parts, taken);
         if !was_behind && socket.unsent() > 0 {
-            ring(&self.shared.nudge);
+            self.shared.nudge.set();
         }
         state.confirming_ping = state.pings + 1;
         true
@@ -302,6 +299,6 @@ impl<R: Role> Drop for Connection<R> {
         let mut state = self.shared.lock();
         state.is_closed = true;
         state.socket.take().inspect(|socket| socket.shut_down());
-        ring(&self.shared.nudge);
+        self.shared.nudge.set();
     }
 }

@@ -96,7 +96,7 @@ impl<R: Role> Pump<R> {
     fn again(&mut self) -> Option<Session> {
         let (since, mut pause, mut has_told) = (Instant::now(), PAUSES[0], false);
         loop {
-            let _ = rustix::io::read(&self.shared.nudge, &mut [0; 8]);
+            self.shared.nudge.take();
             if self.shared.lock().is_closed {
                 return None;
             }
@@ -264,7 +264,7 @@ impl<R: Role> Pump<R> {
             poll(&mut fds, Some(due.saturating_duration_since(Instant::now())))?;
             let [happened, nudged] = fds.map(|fd| fd.revents());
             if !nudged.is_empty() {
-                let _ = rustix::io::read(&self.shared.nudge, &mut [0; 8]);
+                self.shared.nudge.take();
             }
             let has_come = !(happened - PollFlags::OUT).is_empty() && self.read(session)?;
             if happened.contains(PollFlags::OUT) {

@@ -6,13 +6,13 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
 
-use nearwire_sys::{fd, socket};
+use nearwire_sys::event::TimerFd;
+use nearwire_sys::socket;
 use rustix::net::Shutdown;
-use rustix::time::{Itimerspec, TimerfdTimerFlags, timerfd_settime};
 
 use super::name::Claim;
 use crate::error::{Error, ErrorKind, Result};
-use crate::wait::poller::{Poller, is_readable, timespec};
+use crate::wait::poller::{Poller, is_readable};
 
 /// How often the name is looked at. It must be back within a second.
 const CHECK_EVERY: Duration = Duration::from_millis(750);
@@ -23,7 +23,7 @@ const RETRY: Duration = Duration::from_millis(50);
 pub struct NamedSocket {
     /// The last has the name. Earlier ones have lost it, and stay while peers are queued on them.
     sockets: Vec<OwnedFd>,
-    timer: OwnedFd,
+    timer: TimerFd,
     /// The key of the sockets and the timer in the owner's poller.
     key: usize,
     /// The socket file's time, which is this owner's [key](super::name::Name::key) for life.
@@ -39,7 +39,7 @@ impl NamedSocket {
     /// [`keep_name`](Self::keep_name).
     pub fn open(claim: Claim, poller: &Poller, key: usize) -> Result<Self> {
         let born = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (timer, _protection) = (fd::timer()?, claim.name.directory.protect());
+        let (timer, _protection) = (TimerFd::new()?, claim.name.directory.protect());
         poller.add(&timer, key)?;
         let mut listener =
             Self { sockets: Vec::new(), timer, key, born, failures: 0, _protection, claim };
@@ -57,8 +57,7 @@ impl NamedSocket {
 
     /// Sets when the poller next reports the key by itself.
     pub fn check_in(&self, delay: Duration) {
-        let time = Itimerspec { it_interval: timespec(CHECK_EVERY), it_value: timespec(delay) };
-        let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
+        let _ = self.timer.set(Some(delay), Some(CHECK_EVERY));
     }
 
     pub fn has_callers(&self) -> Result<bool> {
@@ -76,7 +75,7 @@ impl NamedSocket {
     /// If it is time, looks at the name and puts it back. True if it had to. When that keeps
     /// failing, the error comes once.
     pub fn keep_name(&mut self, poller: &Poller) -> Result<bool> {
-        if rustix::io::read(&self.timer, &mut [0; 8]).is_err() {
+        if !self.timer.take() {
             return Ok(false);
         }
         if self.sockets.len() > 1 && !is_readable(&self.sockets[0])? {

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_sys::{fd, signals};
+use nearwire_sys::event::EventFd;
+use nearwire_sys::signals;
 use rustix::event::{PollFd, PollFlags};
 
 use super::publisher::ShmPublisher;
@@ -33,7 +34,7 @@ struct Shared {
     /// A copy of the publisher's epoll descriptor, which can be slept on without the lock.
     events: OwnedFd,
     /// Turns readable when the thread should end.
-    stop: OwnedFd,
+    stop: EventFd,
 }
 
 impl Shared {
@@ -47,7 +48,8 @@ impl Shared {
             if has_failed {
                 let _ = poll_one(&self.stop, PollFlags::IN, Some(PAUSE));
             }
-            let mut fds = [&self.stop, &self.events].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let mut fds =
+                [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&self.events, PollFlags::IN)];
             let _ = poll(&mut fds, has_failed.then_some(Duration::ZERO));
             if !fds[0].revents().is_empty() {
                 return;
@@ -61,7 +63,7 @@ impl Shared {
 impl LateJoinerThread {
     pub fn start(mut publisher: ShmPublisher) -> Result<Self> {
         let events = publisher.events().try_clone_to_owned().doing("copy a descriptor");
-        let fds = events.and_then(|events| Ok((events, fd::event(0)?)));
+        let fds = events.and_then(|events| Ok((events, EventFd::new()?)));
         let (events, stop) = fds.inspect_err(|_| publisher.abort())?;
         let shared = Arc::new(Shared { publisher: Mutex::new(publisher), events, stop });
         let for_thread = Arc::clone(&shared);
@@ -74,7 +76,7 @@ impl LateJoinerThread {
 
     /// Ends the thread, and gives the publisher.
     fn stop(&mut self) -> MutexGuard<'_, ShmPublisher> {
-        let _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());
+        self.shared.stop.set();
         let _ = self.thread.take().map(JoinHandle::join);
         self.shared.lock()
     }
