@@ -21,7 +21,7 @@ const SHORT_POLL: Duration = Duration::from_millis(1);
 /// How often to check a pipe of one page, to see whether a slow reader makes progress.
 const LONG_POLL: Duration = Duration::from_millis(100);
 
-/// How many messages [`Output::print_paced`] hands over singly, and how long it waits for them in all.
+/// How many messages [`Output::print_paced`] writes singly, and how long it waits for them in all.
 const PACED_MESSAGES: usize = 1024;
 const PACED_TIME: Duration = Duration::from_millis(250);
 
@@ -56,8 +56,8 @@ struct Pacing {
     time: Duration,
 }
 
-/// Tells when a reader has taken nothing for [`STALL_TIMEOUT`]. It has the last count of unread bytes,
-/// and since when that has stood.
+/// Tells when a reader has taken nothing for [`STALL_TIMEOUT`]. It has the last count of unread
+/// bytes, and since when that has stood.
 #[derive(Default)]
 struct StallTimer(Option<(u64, Instant)>);
 

@@ -12,7 +12,8 @@
 //! config.hosts[0].root = root.path().into();
 //! let server = Server::start(config)?;
 //!
-//! let (mut client, mut reply) = (std::net::TcpStream::connect(server.addresses()[0])?, String::new());
+//! let mut client = std::net::TcpStream::connect(server.addresses()[0])?;
+//! let mut reply = String::new();
 //! client.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
 //! client.read_to_string(&mut reply)?;
 //! assert!(reply.starts_with("HTTP/1.1 200 OK") && reply.ends_with("hello"));

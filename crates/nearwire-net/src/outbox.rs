@@ -2,8 +2,6 @@
 
 use nearwire_proactor::Bytes;
 
-/// Below this size, a copy costs less than one more part in a vectored write.
-const SHARED_FROM: usize = 2048;
 /// Copied bytes are gathered in parts of about this size, so that growing never moves many.
 const PART: usize = 64 << 10;
 
@@ -19,6 +17,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    /// Fewer bytes than this are copied, which costs less than one more part in a vectored write.
+    pub const SHARED_FROM: usize = 2048;
+
     /// How many bytes it has.
     pub fn len(&self) -> usize {
         self.in_parts + self.tail.len()
@@ -46,7 +47,7 @@ impl Outbox {
 
     /// Appends bytes, without a copy unless they are few.
     pub fn share(&mut self, bytes: Bytes) {
-        if bytes.len() < SHARED_FROM {
+        if bytes.len() < Self::SHARED_FROM {
             return self.write(&bytes);
         }
         self.seal();

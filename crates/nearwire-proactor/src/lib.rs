@@ -13,7 +13,8 @@
 //! let (left, right) = (Fd::new(left)?, Fd::new(right)?);
 //! let mut proactor = Proactor::new()?;
 //! let io = proactor.handle();
-//! let (written, received) = proactor.block_on(join(io.write_all(&left, "hello"), io.receive(&right)))?;
+//! let both = join(io.write_all(&left, "hello"), io.receive(&right));
+//! let (written, received) = proactor.block_on(both)?;
 //! written?;
 //! assert_eq!(&*received?, b"hello");
 //! # Ok::<(), std::io::Error>(())

@@ -58,7 +58,10 @@ pub trait Transport {
 }
 
 pub fn write_frame(outbox: &mut Outbox, tag: u8, payload: Bytes) {
-    outbox.reserve(10 + payload.len().min(2048)).extend(Header::new(payload.len(), tag).as_bytes());
+    let header = Header::new(payload.len(), tag);
+    // The outbox copies a small payload behind its header, so make room for both at once.
+    let room = header.as_bytes().len() + payload.len().min(Outbox::SHARED_FROM);
+    outbox.reserve(room).extend(header.as_bytes());
     outbox.share(payload);
 }
 

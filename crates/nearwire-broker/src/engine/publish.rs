@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nearwire_net::Outbox;
 use nearwire_proactor::Bytes;
 use nearwire_wire::nats::{Message, NO_RESPONDERS, error_headers, is_pattern, tokens};
 use nearwire_wire::units::format_count;
@@ -14,8 +15,6 @@ use crate::router::{Origin, Outcome, PeerId};
 
 /// The limit for each connection.
 const MAX_SUBSCRIPTIONS: usize = 1_000_000;
-/// A smaller payload is copied for each subscriber.
-const SHARED_FROM: usize = 2048;
 /// Publishers are slowed down only for a subscriber that has read within this time.
 const ACTIVE_WITHIN: Duration = Duration::from_millis(50);
 
@@ -89,7 +88,7 @@ impl<T: Transport> Engine<T> {
         let mut route = std::mem::take(&mut session.route);
         let wants_status = session.no_responders;
         let skipped = (!session.echo).then_some(id);
-        let is_large = message.payload.len() >= SHARED_FROM;
+        let is_large = message.payload.len() >= Outbox::SHARED_FROM;
         let shared = is_large.then(|| source.share(message.payload, &self.pool));
         self.find(message.subject, &mut route);
         let (mut count, is_behind) = self.fan_out(&route, message, shared.as_ref(), skipped);
@@ -232,7 +231,7 @@ impl<T: Transport> Engine<T> {
         let (sid, outbox) = (&*subscription.sid, peer.transport.outbox());
         let head =
             message.subject.len() + sid.len() + message.reply.len() + message.headers.len() + 32;
-        match shared.filter(|payload| payload.len() >= SHARED_FROM) {
+        match shared.filter(|payload| payload.len() >= Outbox::SHARED_FROM) {
             Some(payload) => {
                 message.write_head(Some(sid), outbox.reserve(head));
                 outbox.share(payload.clone());

@@ -1,4 +1,4 @@
-//! The two kinds of connection, as the engine writes to them. `socket.rs` and `shm.rs` do their I/O.
+//! The two kinds of connection. `socket.rs` and `shm.rs` do their I/O.
 
 use std::collections::VecDeque;
 use std::io;

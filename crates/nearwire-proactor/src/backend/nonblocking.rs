@@ -25,7 +25,7 @@ pub fn try_now(work: &mut Work, pool: &Rc<Pool>) -> Option<Outcome> {
     loop {
         match call(work, pool) {
             Err(errno) if should_retry(work, errno) => {}
-            // No event tells when a Unix socket's backlog has room, so a connect cannot wait for it.
+            // No event tells when a Unix socket's backlog has room, so a connect cannot wait.
             Err(Errno::AGAIN) if matches!(work, Work::Connect { .. }) => {
                 return Some(Err(Errno::AGAIN));
             }

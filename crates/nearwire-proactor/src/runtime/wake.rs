@@ -87,7 +87,7 @@ impl Wake for QueueWaker {
         state.woken.insert(self.target);
         let was_asleep = std::mem::take(&mut state.asleep);
         if was_asleep && let Some(eventfd) = &state.eventfd {
-            // The write fails only if the counter is full, and then the eventfd is readable already.
+            // The write fails only if the counter is full, and then the eventfd is readable.
             let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
         }
     }

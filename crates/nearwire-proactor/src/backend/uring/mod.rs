@@ -244,7 +244,7 @@ impl Uring {
             (..0, _) => Err(Errno::from_raw_os_error(-result)),
             _ if slot.stage == Stage::Parked => return table.queue(key),
             (_, Some(chunk)) => Ok(Value::Chunk(chunk)),
-            // SAFETY: the slot is lent, so this is the result of what was built for it.
+            // SAFETY: the slot is `InKernel`, so this is the result of what was built for it.
             (_, None) => Ok(unsafe { entry::value(slot, result) }),
         };
         if cqueue::more(completion.flags()) {
