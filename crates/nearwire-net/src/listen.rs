@@ -1,10 +1,11 @@
 //! Listening on TCP.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use nearwire_sys::tcp;
+use rustix::net::{self, SocketFlags, sockopt};
 
 use crate::error::context;
 
@@ -23,10 +24,7 @@ pub fn host_and_port(text: &str) -> Result<String, &'static str> {
 /// Gives `copies` listeners on `HOST:PORT`, among which the kernel spreads connections.
 pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
     let bind = || {
-        let found: Vec<_> = address.to_socket_addrs()?.collect();
-        // Most clients try IPv4 for a name such as localhost, and some try nothing else.
-        let wanted = found.iter().find(|address| address.is_ipv4()).or(found.first());
-        let wanted = *wanted.ok_or(io::ErrorKind::NotFound)?;
+        let wanted = *tcp::resolve(address)?.first().ok_or(io::ErrorKind::NotFound)?;
         // The first is bound without `SO_REUSEPORT`, so that it fails if another server has the
         // port. With that option, the two would share the port unnoticed.
         let first = when_free(|| listen(wanted, false))?;
@@ -53,8 +51,7 @@ pub fn when_free<T>(mut listen: impl FnMut() -> io::Result<T>) -> io::Result<T> 
 }
 
 fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let socket = tcp::socket(address, SocketFlags::empty())?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     sockopt::set_socket_reuseport(&socket, shared)?;
     if address.is_ipv6() {

@@ -2,17 +2,14 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::time::Duration;
 
 use nearwire::embed::Access;
 use nearwire::{Address, Scheme};
 use nearwire_net::{Acceptor, Tls, context};
 use nearwire_proactor::{Fd, OpId};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use nearwire_sys::socket_file::{self, SocketFile};
+use rustix::fs::Mode;
+use rustix::net::{self, SocketAddrUnix, SocketType};
 
 use crate::config::{Config, mode};
 use crate::engine::peer::Protocol;
@@ -21,13 +18,6 @@ use crate::engine::state::ServerInfo;
 /// What a peer is told when there is no descriptor for it, in each protocol.
 const FULL_NATS: &[u8] = b"-ERR 'maximum connections exceeded'\r\n";
 const FULL_FRAMES: &[u8] = b"\x1c\x01maximum connections exceeded";
-
-/// Keep-alive probes begin after this much silence, and follow each other at the interval.
-const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(15);
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5);
-/// A connection ends when its peer has acknowledged nothing for this long, also if its machine has
-/// vanished. The request that it had as a worker then goes to another.
-const USER_TIMEOUT_MS: u32 = 120_000;
 
 pub enum Listener {
     Socket {
@@ -83,11 +73,8 @@ impl Listeners {
 
     fn add_tcp(&mut self, address: &str, protocol: Protocol, tls: Option<Tls>) -> io::Result<()> {
         let socket = nearwire_net::bind(address, 1)?.remove(0);
-        // Accepted sockets inherit these.
-        sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, KEEP_ALIVE_IDLE)?;
-        sockopt::set_tcp_keepintvl(&socket, KEEP_ALIVE_INTERVAL)?;
-        sockopt::set_tcp_user_timeout(&socket, USER_TIMEOUT_MS)?;
+        // So the request of a worker whose machine has vanished goes to another.
+        nearwire_sys::tcp::drop_unresponsive_peer(&socket)?;
         let address = socket.local_addr()?;
         if protocol == Protocol::Nats {
             self.info.address = address;
@@ -129,42 +116,16 @@ impl Listeners {
     }
 }
 
-/// Removes a socket's file when it is dropped, unless another has taken its place.
-pub struct SocketFile(PathBuf, u64);
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        if self.0.symlink_metadata().is_ok_and(|found| found.ino() == self.1) {
-            let _ = std::fs::remove_file(&self.0);
-        }
-    }
-}
-
-/// A file that a dead broker left is replaced.
+/// A file that a dead broker left is replaced. An abstract socket has no file.
 fn unix(address: &Address) -> io::Result<(OwnedFd, Option<SocketFile>)> {
     let listen = || {
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let (path, mut file) = (&address.path(), None);
+        let socket = nearwire_sys::socket::new(SocketType::STREAM)?;
+        let mut file = None;
         if let Some(name) = address.name().strip_prefix('@') {
             net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         } else {
-            let is_stale = || {
-                path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
-                    && UnixStream::connect(path)
-                        .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-            };
-            let target = SocketAddrUnix::new(path)?;
-            match net::bind(&socket, &target) {
-                Err(Errno::ADDRINUSE) if is_stale() => {
-                    std::fs::remove_file(path)?;
-                    net::bind(&socket, &target)?;
-                }
-                bound => bound?,
-            }
-            file = Some(SocketFile(std::path::absolute(path)?, path.symlink_metadata()?.ino()));
-            let mode = mode(address.as_ref()).unwrap_or(0o600);
-            std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode))?;
+            let mode = Mode::from_raw_mode(mode(address.as_ref()).unwrap_or(0o600));
+            file = Some(socket_file::bind(&socket, &address.path(), mode)?);
         }
         net::listen(&socket, i32::MAX)?;
         Ok((socket, file))
