@@ -9,6 +9,7 @@
 pub mod barrier;
 pub mod child;
 pub mod clock;
+pub mod contention;
 pub mod error;
 pub mod event;
 pub mod fd;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use nearwire_net::{Stopper, Warning};
 use nearwire_proactor::{Done, Handler, Interest, Io, Op, OpId};
+use nearwire_sys::contention::Contention;
 
 use super::listen::Listener;
 use super::shm::{self, Check};
@@ -20,9 +21,8 @@ const STOP: u64 = FIRST_ID - 2;
 const AGAIN: u64 = FIRST_ID - 3;
 /// How long a peer on shared memory stays busy after a message.
 const BUSY: Duration = Duration::from_micros(200);
-/// A yield that takes this long gave the CPU to a program that keeps it. Then nobody stays busy
-/// for 50 times as long.
-const CROWDED: Duration = Duration::from_millis(2);
+/// A yield that takes this long gave the CPU to a program that keeps it.
+const SLOW_YIELD: Duration = Duration::from_millis(2);
 
 pub struct EventLoop {
     engine: Engine<Connection>,
@@ -32,7 +32,7 @@ pub struct EventLoop {
     timer: Option<(Instant, OpId)>,
     /// Peers on shared memory whose rings are checked in every turn.
     busy: Vec<PeerId>,
-    resting_until: Instant,
+    contention: Contention,
     /// Wakes this handler, so that the proactor does not sleep while a peer is busy.
     again: Waker,
     scratch: Vec<u8>,
@@ -93,12 +93,12 @@ impl Handler for EventLoop {
 impl EventLoop {
     pub fn new(engine: Engine<Connection>, listeners: Vec<Listener>, stopper: Stopper) -> Self {
         Self {
-            resting_until: engine.now,
             engine,
             listeners,
             stopper,
             timer: None,
             busy: Vec::new(),
+            contention: Contention::new(SLOW_YIELD),
             again: Waker::noop().clone(),
             scratch: Vec::new(),
             in_batch: false,
@@ -145,11 +145,14 @@ impl EventLoop {
         }
     }
 
+    /// One step of a spin on the busy peers' rings. The proactor's turns are the loop around it, so
+    /// that sockets are served between the steps.
     fn check_busy(&mut self, io: &Io) {
         let now = self.engine.now;
-        let quiet_since =
-            now.checked_sub(BUSY).filter(|_| now >= self.resting_until).unwrap_or(now);
-        let (mut busy, mut found_any) = (std::mem::take(&mut self.busy), false);
+        let budget = if self.contention.allows_spin(now) { BUSY } else { Duration::ZERO };
+        let quiet_since = now.checked_sub(budget).unwrap_or(now);
+        let mut busy = std::mem::take(&mut self.busy);
+        let mut found_any = false;
         busy.retain(|&id| match shm::check(&mut self.engine, id, io, quiet_since) {
             Some(Check::Messages) => {
                 found_any = true;
@@ -165,10 +168,7 @@ impl EventLoop {
         if !found_any && !busy.is_empty() {
             // The peer may be waiting for this very CPU.
             std::thread::yield_now();
-            let taken = now.elapsed();
-            if taken >= CROWDED {
-                self.resting_until = now + 50 * taken.min(10 * CROWDED);
-            }
+            self.contention.record(now, now.elapsed());
         }
         self.busy = busy;
     }

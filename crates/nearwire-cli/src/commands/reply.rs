@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
             Some((program, arguments)) => {
                 match subprocess::run(program, arguments, &request, limit) {
                     Ok(reply) => interruptible(stop::is_urgent, || request.reply(&reply)),
-                    // Dropping the request would reject it. If it stays unanswered, a broker gives
+                    // Dropping the request would fail the call. If it is kept, a broker gives
                     // it to another worker.
                     Err(error) if error.is::<Stopped>() => {
                         std::mem::forget(request);

@@ -208,25 +208,24 @@ impl Kernel {
         behind || !table.done.is_empty() || !table.queued.is_empty()
     }
 
+    /// Like [`collect`](Self::collect), but polls for a while before it sleeps.
     fn wait(&mut self, table: &mut Table, timeout: Duration, spin: &mut Spin) -> io::Result<()> {
-        // What is ready at once says nothing of how long waits are.
-        self.collect(table, Duration::ZERO)?;
+        let mut poll = || match self.collect(table, Duration::ZERO) {
+            Ok(()) if !self.is_busy(table) => None,
+            result => Some(result),
+        };
+        // What is ready at once is not a wait, and must not count as a spin that paid.
+        if let Some(result) = poll() {
+            return result;
+        }
+        let start = Instant::now();
+        if let Some(result) = spin.run(start, timeout, poll) {
+            return result;
+        }
+        self.collect(table, timeout.saturating_sub(start.elapsed()))?;
         if self.is_busy(table) {
-            return Ok(());
+            spin.woke_after(start.elapsed());
         }
-        let (start, mut polled) = (Instant::now(), Duration::ZERO);
-        let budget = spin.budget(start).min(timeout);
-        while polled < budget && !self.is_busy(table) {
-            // The peer may be waiting for this very CPU.
-            std::thread::yield_now();
-            self.collect(table, Duration::ZERO)?;
-            polled = start.elapsed();
-        }
-        if !self.is_busy(table) {
-            self.collect(table, timeout.saturating_sub(polled))?;
-        }
-        let now = Instant::now();
-        spin.learn(now, if self.is_busy(table) { now - start } else { Duration::MAX }, polled);
         Ok(())
     }
 }

@@ -1,40 +1,54 @@
-//! Decides whether to poll before sleeping.
+//! Polling before a sleep, by the shared policy and with the budget of `Options::spin`.
 
 use std::time::{Duration, Instant};
 
-/// One short wait pays for this many long ones. Requests and their replies make them alternate.
-const CREDIT: u8 = 3;
-/// A poll that overruns by this much gave its CPU to a program that keeps it.
-const CROWDED: Duration = Duration::from_millis(1);
-/// How many times that delay to leave polling alone for.
-const REST: u32 = 50;
+use nearwire_sys::contention::Contention;
+use nearwire_sys::spin::{Mode, Policy};
+
+/// A spin that overruns its budget by this much has yielded to a program that keeps the CPU.
+const OVERRUN: Duration = Duration::from_millis(1);
 
 pub struct Spin {
-    limit: Duration,
-    credit: u8,
-    resting_until: Option<Instant>,
+    budget: Duration,
+    policy: Policy,
+    contention: Contention,
 }
 
 impl Spin {
-    pub fn new(limit: Duration) -> Self {
-        Self { limit, credit: 0, resting_until: None }
+    pub fn new(budget: Duration) -> Self {
+        let contention = Contention::new(budget + OVERRUN);
+        Self { budget, policy: Policy::new(Mode::Adaptive), contention }
     }
 
     pub fn is_off(&self) -> bool {
-        self.limit.is_zero()
+        self.budget.is_zero()
     }
 
-    /// How long to poll in a wait that begins now.
-    pub fn budget(&self, now: Instant) -> Duration {
-        let resting = self.resting_until.is_some_and(|until| now < until);
-        if self.credit == 0 || resting { Duration::ZERO } else { self.limit }
+    /// Calls `poll` until it gives a value, in a wait that began at `start`. `None` means that the
+    /// caller should sleep for the rest of `timeout`.
+    pub fn run<T>(
+        &mut self,
+        start: Instant,
+        timeout: Duration,
+        mut poll: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        if !self.contention.allows_spin(start) {
+            return None;
+        }
+        let budget = || self.budget.min(timeout);
+        // Nothing tells where a socket's peer runs, so it may always be waiting for this CPU.
+        let shares_cpu = |(): &()| true;
+        let found = self.policy.spin(&mut (), 1, budget, shares_cpu, |()| poll());
+        self.contention.record(start, start.elapsed());
+        found
     }
 
-    /// Takes in a wait that has just ended, and how much of it was polling.
-    pub fn learn(&mut self, now: Instant, waited: Duration, polled: Duration) {
-        self.credit = if waited <= self.limit { CREDIT } else { self.credit.saturating_sub(1) };
-        if polled > self.limit + CROWDED {
-            self.resting_until = Some(now + polled.min(20 * CROWDED) * REST);
+    /// Records that a completion ended a sleep. If a spin would have caught it, the next waits spin
+    /// again. A server's long waits for requests alternate with short ones for replies, and the
+    /// policy's rare tries could all fall on long ones.
+    pub fn woke_after(&mut self, waited: Duration) {
+        if waited <= self.budget {
+            self.policy = Policy::new(Mode::Adaptive);
         }
     }
 }
@@ -43,19 +57,26 @@ impl Spin {
 mod tests {
     use super::*;
 
+    const BUDGET: Duration = Duration::from_secs(600);
+
+    fn miss(spin: &mut Spin) {
+        assert_eq!(spin.run(Instant::now(), Duration::ZERO, || None::<()>), None);
+    }
+
+    fn polls(spin: &mut Spin) -> bool {
+        spin.run(Instant::now(), BUDGET, || Some(())).is_some()
+    }
+
     #[test]
     fn it_polls_while_waits_are_short_and_the_cpu_is_its_own() {
-        let (now, micros) = (Instant::now(), Duration::from_micros);
-        let mut spin = Spin::new(micros(100));
-        let mut after = |waited, polled| {
-            spin.learn(now, micros(waited), micros(polled));
-            [now, now + micros(1_000_000)].map(|then| !spin.budget(then).is_zero())
-        };
-        assert_eq!(after(5000, 0), [false; 2]);
-        assert_eq!(after(30, 0), [true; 2]);
-        assert_eq!([0; 3].map(|_| after(5000, 100)[0]), [true, true, false]);
-        after(30, 0);
-        after(3000, 3000);
-        assert_eq!(after(30, 0), [false, true]);
+        let mut spin = Spin::new(BUDGET);
+        (0..3).for_each(|_| miss(&mut spin));
+        spin.woke_after(2 * BUDGET);
+        assert!(!polls(&mut spin));
+        (0..10).for_each(|_| miss(&mut spin));
+        spin.woke_after(BUDGET);
+        assert!(polls(&mut spin));
+        spin.contention.record(Instant::now(), 2 * BUDGET);
+        assert!(!polls(&mut spin));
     }
 }
