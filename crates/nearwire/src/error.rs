@@ -194,6 +194,9 @@ impl Error {
 
     /// For a name that got no owner within `waited`.
     pub(crate) fn not_found(waited: Duration) -> Self {
+        if waited.is_zero() {
+            return Self::new(ErrorKind::NotFound, "nobody has opened this name");
+        }
         Self::new(ErrorKind::NotFound, format!("nobody opened this name within {waited:?}"))
     }
 

@@ -29,8 +29,9 @@ use super::sender::Sender;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
-use crate::wait::deadline::{Deadline, left_after, linger};
+use crate::wait::deadline::Deadline;
 use crate::wait::interrupt::{interruptible, without_waiting};
+use crate::wait::linger::{left_after, linger};
 
 /// The most bytes that a [`Writer`] puts in one message.
 const PIECE: usize = 64 << 10;

@@ -82,10 +82,10 @@ macro_rules! waitable {
     ($end:ty, $handle:tt $(, $released:ident)?) => {
         impl $crate::wait::set::Waitable for $end {}
 
-        impl $crate::wait::set::Sealed for $end {
-            fn look(&mut self, thorough: bool) -> bool {
+        impl $crate::wait::set::WaitSource for $end {
+            fn is_ready(&mut self, asks_kernel: bool) -> bool {
                 $(self.$released = None;)?
-                !self.$handle.owner.is_here() || self.$handle.inner.look(thorough)
+                !self.$handle.owner.is_here() || self.$handle.inner.is_ready(asks_kernel)
             }
 
             fn shares_cpu(&self) -> Option<bool> {

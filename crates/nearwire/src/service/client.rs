@@ -222,7 +222,7 @@ impl Client {
             limit.check(len)?;
             // What a wait set fetched is only a call's number, and this call may take that answer.
             watched.ahead = None;
-            run(watched.stir())
+            run(watched.disarm())
         })
     }
 }

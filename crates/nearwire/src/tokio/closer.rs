@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::stopped;
 use crate::address::scheme::Scheme;
 use crate::error::Result;
-use crate::wait::deadline::{left_after, linger};
+use crate::wait::linger::{left_after, linger};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leaving {

@@ -11,7 +11,7 @@ use super::{Async, Listener, Receiver, Sender, Server, Sleeper, Subscriber, open
 use crate::error::{ErrorKind, Result};
 use crate::message::Message;
 use crate::service::request::Request;
-use crate::wait::set::Sealed;
+use crate::wait::set::WaitSource;
 
 macro_rules! receives {
     ($end:ident, $item:ty) => {
@@ -68,7 +68,7 @@ impl Listener {
 
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Sender, Receiver)>> {
         self.sleeper.poll_take(cx, &mut *self.end, |listener| {
-            if !listener.look(true) {
+            if !listener.is_ready(true) {
                 return Ok(None);
             }
             // Made first: at the descriptor limit, the connection then waits in the listener.

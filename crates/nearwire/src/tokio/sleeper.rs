@@ -13,7 +13,7 @@ use super::stopped;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::wait::descriptor::Alarm;
 use crate::wait::poller::is_readable;
-use crate::wait::set::Sealed;
+use crate::wait::set::WaitSource;
 use crate::wait::wakeup::Wakeup;
 
 pub struct Sleeper(ManuallyDrop<AsyncFd<Registered>>, Origin);
@@ -83,7 +83,7 @@ impl Sleeper {
         }
     }
 
-    pub fn poll_take<End: Sealed, T>(
+    pub fn poll_take<End: WaitSource, T>(
         &mut self,
         cx: &mut Context<'_>,
         end: &mut End,

@@ -9,26 +9,30 @@ use super::poller::{Poller, is_readable};
 use super::wakeup::Wakeup;
 use crate::error::Result;
 
-/// Turns readable when its wakeup is over.
+/// An epoll set that turns readable when a [`Wakeup`] is due: one of its descriptors is ready, or its
+/// time limit has passed.
 pub struct Alarm {
     poller: Poller,
     timer: TimerFd,
-    timed: bool,
+    is_timer_set: bool,
 }
 
 impl Alarm {
     pub fn new() -> Result<Self> {
-        let (poller, timer) = (Poller::new()?, TimerFd::new()?);
+        let poller = Poller::new()?;
+        let timer = TimerFd::new()?;
         poller.add(&timer, 0)?;
-        Ok(Self { poller, timer, timed: false })
+        Ok(Self { poller, timer, is_timer_set: false })
     }
 
     pub fn set(&mut self, wakeup: Wakeup<'_>) -> Result<()> {
-        // An earlier wakeup's descriptors may be closed, and so past removing. This silences them.
+        // The descriptors of an earlier wakeup may be closed by now, and then cannot be removed from
+        // the set. But each reports only once, so taking the pending events silences them.
         self.poller.wait(Some(Duration::ZERO))?;
         wakeup.fds().try_for_each(|fd| self.poller.add_once(fd, wakeup.writes))?;
-        if std::mem::replace(&mut self.timed, wakeup.limit.is_some()) || self.timed {
+        if self.is_timer_set || wakeup.limit.is_some() {
             self.timer.set(wakeup.limit, None)?;
+            self.is_timer_set = wakeup.limit.is_some();
         }
         Ok(())
     }
@@ -40,38 +44,47 @@ impl AsFd for Alarm {
     }
 }
 
-/// An alarm that also stays readable while its end is not armed. So a loop that takes one message
-/// for each event misses none.
+/// What an end's `descriptor` call gives: an alarm that is also readable whenever the end is not armed.
+/// So an event loop that takes only one message for each event misses none.
 pub struct PollDescriptor {
     alarm: Alarm,
-    lamp: EventFd,
-    lit: bool,
+    /// A member of the alarm's epoll set, which is set to keep the alarm readable.
+    flag: EventFd,
+    /// Mirrors `flag`, to save system calls.
+    is_flag_set: bool,
 }
 
 impl PollDescriptor {
     pub fn new() -> Result<Self> {
-        let (alarm, lamp) = (Alarm::new()?, EventFd::new()?);
-        alarm.poller.add(&lamp, 0)?;
-        Ok(Self { alarm, lamp, lit: false })
+        let alarm = Alarm::new()?;
+        let flag = EventFd::new()?;
+        alarm.poller.add(&flag, 0)?;
+        Ok(Self { alarm, flag, is_flag_set: false })
     }
 
-    pub fn light(&mut self) {
-        if !std::mem::replace(&mut self.lit, true) {
-            self.lamp.set();
+    /// Makes it readable until the next [`arm`](Self::arm).
+    pub fn keep_readable(&mut self) {
+        if !self.is_flag_set {
+            self.flag.set();
+            self.is_flag_set = true;
         }
     }
 
-    /// Call after a fetch found nothing, with what arming the end gave.
-    pub fn follow(&mut self, wakeup: Option<Wakeup<'_>>) -> Result<()> {
-        if std::mem::take(&mut self.lit) {
-            self.lamp.take();
+    /// Makes it readable only when `wakeup` is due, or with none, at once. Call this after a fetch
+    /// found nothing, with what arming the end gave.
+    pub fn arm(&mut self, wakeup: Option<Wakeup<'_>>) -> Result<()> {
+        if self.is_flag_set {
+            self.flag.take();
+            self.is_flag_set = false;
         }
-        let set = wakeup.map(|wakeup| self.alarm.set(wakeup)).transpose();
-        // An edge-triggered loop would wait in vain for what is readable already.
-        if !matches!(set, Ok(Some(()))) || is_readable(&self.alarm).unwrap_or(true) {
-            self.light();
+        let set = wakeup.map(|wakeup| self.alarm.set(wakeup));
+        // If the alarm is readable already, an edge-triggered loop may have seen its last edge.
+        // Setting the flag makes a new one.
+        let will_notify = matches!(set, Some(Ok(()))) && !is_readable(&self.alarm).unwrap_or(true);
+        if !will_notify {
+            self.keep_readable();
         }
-        set.map(drop)
+        set.unwrap_or(Ok(()))
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {

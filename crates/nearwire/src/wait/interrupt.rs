@@ -1,27 +1,30 @@
 //! Lets the caller of a blocking call end it early.
 //!
-//! Every wait asks its [`Deadline`] how long is left, and that asks here. No sleep inside a scope
-//! lasts longer than [`SLICE`], so the question comes up at least that often.
+//! The caller runs the call in a *scope*, with a function that says whether to stop. Every wait asks
+//! its deadline how long is left, and the deadline first asks [`has_stopped`]. No sleep inside a
+//! scope lasts longer than [`SLICE`], so that question comes up at least that often.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use super::deadline::Deadline;
 use crate::error::Result;
 
 const SLICE: Duration = Duration::from_millis(100);
 
 struct Scope<'a> {
     should_stop: &'a mut dyn FnMut() -> bool,
-    /// When to ask next. The clock is first read when the call has to wait.
+    /// When to call `should_stop` next. It is `None` until the call first has to wait, so that a call
+    /// that never waits does not read the clock.
     due: Option<Instant>,
+    /// Whether reaching a [`pause`] stops the call.
     stops_at_pause: bool,
     has_stopped: bool,
 }
 
 thread_local! {
+    /// The innermost scope of this thread. It lives on the stack of [`enter`].
     static SCOPE: Cell<Option<NonNull<Scope<'static>>>> = const { Cell::new(None) };
 }
 
@@ -41,13 +44,15 @@ fn enter<T>(mut scope: Scope<'_>, call: impl FnOnce() -> T) -> T {
     call()
 }
 
+/// Runs `run` on this thread's scope, if there is one. Meanwhile the thread has none, so any Nearwire
+/// call that `should_stop` makes is outside the scope.
 #[inline]
-fn with_scope<T>(look: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
+fn with_scope<T>(run: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
     let mut scope = SCOPE.get()?;
-    let _own = Restore(SCOPE.take());
-    // SAFETY: `enter` keeps the scope alive for as long as this thread can find it. It cannot be
-    // found while `look` runs, so this reference is the only one.
-    Some(look(unsafe { scope.as_mut() }))
+    let _restore = Restore(SCOPE.take());
+    // SAFETY: `enter` keeps the scope alive for as long as `SCOPE` points to it. `SCOPE` is empty
+    // while `run` runs, so no second reference can be made.
+    Some(run(unsafe { scope.as_mut() }))
 }
 
 /// Runs `call` so that `should_stop` can end its waits.
@@ -81,12 +86,14 @@ pub fn without_waiting<T>(call: impl FnOnce() -> T) -> T {
     enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: true }, call)
 }
 
+/// Whether this thread is in a scope.
 #[inline]
 pub fn is_possible() -> bool {
     SCOPE.get().is_some()
 }
 
-/// It may run the caller's code, so no lock that another end needs may be held.
+/// Whether the current call was stopped. This may run `should_stop`, which may use other ends, so the
+/// caller must hold no lock that another end needs.
 #[inline]
 pub fn has_stopped() -> bool {
     is_possible() && ask()
@@ -96,7 +103,8 @@ pub fn has_stopped() -> bool {
 fn ask() -> bool {
     with_scope(|scope| {
         let now = Instant::now();
-        if !scope.has_stopped && now >= *scope.due.get_or_insert(now + SLICE) {
+        let due = *scope.due.get_or_insert(now + SLICE);
+        if !scope.has_stopped && now >= due {
             scope.has_stopped = (scope.should_stop)();
             scope.due = Some(Instant::now() + SLICE);
         }
@@ -105,19 +113,21 @@ fn ask() -> bool {
     .unwrap_or(false)
 }
 
-/// A signal has ended a sleep, and its handler may want the call to stop.
+/// Notes that a signal has ended a sleep. Its handler may want the call to stop, so the next
+/// [`has_stopped`] asks at once.
 pub fn signalled() {
     with_scope(|scope| scope.due = Some(Instant::now()));
 }
 
-/// Shortens a sleep whose caller looks at its deadline afterwards.
+/// Inside a scope, shortens a sleep to one slice. The caller must check its deadline afterwards.
 #[inline]
 pub fn cap(timeout: Option<Duration>) -> Option<Duration> {
     if is_possible() { Some(timeout.map_or(SLICE, |timeout| timeout.min(SLICE))) } else { timeout }
 }
 
-/// Sleeps for `timeout`, or until `sleep` says that it was woken, or the call is stopped. So the
-/// slices do not show, and a waiter does not spin again after each.
+/// Sleeps for `timeout`, or until `sleep` says that it was woken, or the call is stopped. Inside a
+/// scope it calls `sleep` once for each slice, and hides that from the caller, which would otherwise
+/// take each slice for a wake-up and spin again.
 #[inline]
 pub fn sliced(
     timeout: Option<Duration>,
@@ -126,9 +136,15 @@ pub fn sliced(
     if cap(timeout) == timeout {
         return sleep(timeout).map(drop);
     }
-    let mut deadline = Deadline::from(timeout);
-    while !sleep(Some(deadline.within(SLICE)))? && !deadline.passed() {}
-    Ok(())
+    let start = Instant::now();
+    let left = || timeout.unwrap_or(Duration::MAX).saturating_sub(start.elapsed());
+    loop {
+        let slice = if has_stopped() { Duration::ZERO } else { left().min(SLICE) };
+        let was_woken = sleep(Some(slice))?;
+        if was_woken || has_stopped() || left().is_zero() {
+            return Ok(());
+        }
+    }
 }
 
 /// Sleeps between two attempts to reach a peer that is not there.

@@ -15,7 +15,7 @@ use crate::error::{Doing, Result};
 /// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
 const BATCH: usize = 256;
 
-/// Waits up to `timeout` for any of `fds`.
+/// Waits up to `timeout` for any of `fds`, and says whether one is ready.
 pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
     let mut any = false;
     interrupt::sliced(timeout, |timeout| {
@@ -28,6 +28,7 @@ pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
     Ok(any)
 }
 
+/// The outcome of a sleep that a signal has ended: it counts as woken.
 fn signalled() -> Result<bool> {
     interrupt::signalled();
     Ok(true)
@@ -40,7 +41,7 @@ pub fn poll_one(fd: impl AsFd, flags: PollFlags, timeout: Option<Duration>) -> R
     Ok(fds[0].revents())
 }
 
-/// Whether a read would find something now: data, a caller, an end or an error.
+/// Whether a read would find something now: data, a connection, the end or an error.
 pub fn is_readable(fd: impl AsFd) -> Result<bool> {
     Ok(!poll_one(fd, PollFlags::IN, Some(Duration::ZERO))?.is_empty())
 }
@@ -49,6 +50,7 @@ pub fn is_readable(fd: impl AsFd) -> Result<bool> {
 #[derive(Debug)]
 pub struct Poller {
     epoll: OwnedFd,
+    /// The keys that the last wait reported and that are not yet taken, last first.
     keys: Vec<usize>,
 }
 
@@ -80,7 +82,7 @@ impl Poller {
     }
 
     /// Waits up to `timeout`. [`next_key`](Self::next_key) then gives what is readable.
-    /// False if there may be more than it took.
+    /// False if the batch was full, so that more descriptors may be readable.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<bool> {
         self.keys.clear();
         interrupt::sliced(timeout, |timeout| self.sleep(timeout))?;

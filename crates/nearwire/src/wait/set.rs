@@ -12,31 +12,34 @@ use super::wakeup::Wakeup;
 use crate::address::options::Wait;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
 
-/// Spins between looks at the sources that need a system call.
-const ASK_EVERY: u32 = 256;
-/// With more sources than this, looking at them all takes as long as a wake-up.
-const MOST_SPUN: usize = 256;
+/// During a spin, only one poll in this many includes the sources that need a system call.
+const ASK_KERNEL_EVERY: u32 = 256;
+/// A larger set does not spin, since polling it once takes as long as a wake-up.
+const MOST_SOURCES_TO_SPIN: usize = 256;
 
 /// What a [`WaitSet`] can wait for: a [`Receiver`](crate::Receiver) on any scheme, a
 /// [`Subscriber`](crate::Subscriber), [`Server`](crate::Server), [`Client`](crate::Client) or
 /// [`Listener`](crate::Listener), and anything with a descriptor that turns readable.
-pub trait Waitable: Sealed {}
+pub trait Waitable: WaitSource {}
 
-pub trait Sealed {
-    /// Whether the source is ready. Unless `thorough`, it may miss what only the kernel knows.
-    fn look(&mut self, thorough: bool) -> bool;
+/// The methods behind [`Waitable`]. Programs cannot name this trait, and so cannot implement either.
+pub trait WaitSource {
+    /// Whether the source is ready. Unless it `asks_kernel`, it sees only what shared memory shows.
+    fn is_ready(&mut self, asks_kernel: bool) -> bool;
 
-    /// `None` unless spinning pays. Otherwise, whether a peer needs this very CPU.
+    /// Whether a peer needs the CPU that this thread is on. `None` if a spin could not see this source
+    /// turn ready.
     fn shares_cpu(&self) -> Option<bool>;
 
+    /// What to sleep on after it was found not ready. `None` if it is worth checking again at once.
     fn arm(&mut self) -> Option<Wakeup<'_>>;
 }
 
 impl<T: AsFd> Waitable for T {}
 
-impl<T: AsFd> Sealed for T {
-    fn look(&mut self, thorough: bool) -> bool {
-        thorough && is_readable(&*self).unwrap_or(true)
+impl<T: AsFd> WaitSource for T {
+    fn is_ready(&mut self, asks_kernel: bool) -> bool {
+        asks_kernel && is_readable(&*self).unwrap_or(true)
     }
 
     fn shares_cpu(&self) -> Option<bool> {
@@ -70,8 +73,8 @@ pub struct WaitSet {
     /// Where the next search starts.
     next: usize,
     wait_policy: WaitPolicy,
-    /// For each source, whether it must be asked with a system call.
-    asked: Vec<bool>,
+    /// For each source, whether the next search needs a system call to tell if it is ready.
+    needs_kernel: Vec<bool>,
 }
 
 impl Default for WaitSet {
@@ -85,7 +88,7 @@ type Sources<'a, 'b> = &'a mut [&'b mut dyn Waitable];
 impl WaitSet {
     /// A set that has not waited yet.
     pub fn new() -> Self {
-        Self { next: 0, wait_policy: WaitPolicy::new(Wait::Auto), asked: Vec::new() }
+        Self { next: 0, wait_policy: WaitPolicy::new(Wait::Auto), needs_kernel: Vec::new() }
     }
 
     /// Waits for a source to be ready, and gives its index.
@@ -111,15 +114,16 @@ impl WaitSet {
     }
 
     fn wait_by(&mut self, sources: Sources<'_, '_>, deadline: &mut Deadline) -> Result<usize> {
-        self.asked.clear();
-        self.asked.extend(sources.iter().map(|source| source.shares_cpu().is_none()));
+        self.needs_kernel.clear();
+        self.needs_kernel.extend(sources.iter().map(|source| source.shares_cpu().is_none()));
         if let Some(index) = self.search(sources, true).or_else(|| self.spin(sources, deadline)) {
             return Ok(index);
         }
         loop {
             let left = deadline.left();
             match left {
-                Some(Duration::ZERO) => self.asked.fill(true),
+                // Before giving up, ask the kernel about every source.
+                Some(Duration::ZERO) => self.needs_kernel.fill(true),
                 _ => self.sleep(sources, left)?,
             }
             if let Some(index) = self.search(sources, true) {
@@ -131,16 +135,19 @@ impl WaitSet {
         }
     }
 
-    fn search(&mut self, sources: Sources<'_, '_>, asks: bool) -> Option<usize> {
+    /// Finds a ready source. It starts after the last one found, so that a busy one starves no other.
+    fn search(&mut self, sources: Sources<'_, '_>, may_ask_kernel: bool) -> Option<usize> {
         let start = self.next.min(sources.len());
         let mut order = (start..sources.len()).chain(0..start);
-        let found = order.find(|&index| sources[index].look(asks && self.asked[index]))?;
+        let found = order
+            .find(|&index| sources[index].is_ready(may_ask_kernel && self.needs_kernel[index]))?;
         self.next = found + 1;
         Some(found)
     }
 
     fn spin(&mut self, sources: Sources<'_, '_>, deadline: &mut Deadline) -> Option<usize> {
-        if !self.asked.contains(&false) || sources.len() > MOST_SPUN {
+        let has_shared_memory = self.needs_kernel.contains(&false);
+        if !has_shared_memory || sources.len() > MOST_SOURCES_TO_SPIN {
             return None;
         }
         // The spin borrows all of `self`, so it works on a copy of the policy.
@@ -153,24 +160,26 @@ impl WaitSet {
             |sources| sources.iter().any(|source| source.shares_cpu() == Some(true)),
             |sources| {
                 polls += 1;
-                self.search(sources, polls.is_multiple_of(ASK_EVERY))
+                self.search(sources, polls.is_multiple_of(ASK_KERNEL_EVERY))
             },
         );
         self.wait_policy = policy;
         found
     }
 
-    /// Sleeps until a source stirs, and notes which to ask.
+    /// Arms every source, sleeps until one's wakeup is due, and notes which those may be.
     fn sleep(&mut self, sources: Sources<'_, '_>, timeout: Option<Duration>) -> Result<()> {
-        let arm = |source| Sealed::arm(source).unwrap_or(Wakeup::timed(Duration::ZERO));
+        let arm = |source| WaitSource::arm(source).unwrap_or(Wakeup::timed(Duration::ZERO));
         let wakeups: Vec<_> = sources.iter_mut().map(|source| arm(&mut **source)).collect();
         let all = wakeups.iter().flat_map(Wakeup::fds);
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        poll(&mut fds, wakeups.iter().filter_map(|wakeup| wakeup.limit).chain(timeout).min())?;
-        let mut events = fds.iter().map(|fd| !fd.revents().is_empty());
-        for (wakeup, asked) in wakeups.iter().zip(&mut self.asked) {
-            *asked = wakeup.fds().zip(&mut events).filter(|&(_, event)| event).count() > 0
-                || wakeup.limit.is_some();
+        let shortest = wakeups.iter().filter_map(|wakeup| wakeup.limit).chain(timeout).min();
+        poll(&mut fds, shortest)?;
+        let mut polled = &fds[..];
+        for (wakeup, needs_kernel) in wakeups.iter().zip(&mut self.needs_kernel) {
+            let (own, rest) = polled.split_at(wakeup.fds().count());
+            polled = rest;
+            *needs_kernel = wakeup.limit.is_some() || own.iter().any(|fd| !fd.revents().is_empty());
         }
         Ok(())
     }

@@ -12,12 +12,14 @@ use super::write_retry::RECHECK;
 #[derive(Clone, Copy, Default)]
 pub struct Wakeup<'a> {
     fds: [Option<BorrowedFd<'a>>; 2],
+    /// Whether to wait for the descriptors to turn writable, instead of readable.
     pub writes: bool,
+    /// The longest sleep.
     pub limit: Option<Duration>,
 }
 
 impl<'a> Wakeup<'a> {
-    /// How soon to look again at something that gives no notice.
+    /// How soon to check again on something that gives no notice.
     pub const RETRY: Duration = Duration::from_millis(5);
 
     /// Until one of up to two descriptors is readable.
@@ -32,15 +34,17 @@ impl<'a> Wakeup<'a> {
 
     /// Until a kernel object that refused a write may take one.
     pub fn for_room(fd: Option<BorrowedFd<'a>>) -> Self {
-        // One that is writable and yet refuses will give no notice.
-        let full =
-            |fd: &_| poll_one(fd, PollFlags::OUT, Some(Duration::ZERO)).is_ok_and(|e| e.is_empty());
-        match fd.filter(full) {
+        // A descriptor that is writable and yet refuses the write will give no notice of room.
+        let is_full = |fd: &_| {
+            poll_one(fd, PollFlags::OUT, Some(Duration::ZERO)).is_ok_and(|events| events.is_empty())
+        };
+        match fd.filter(is_full) {
             Some(fd) => Self { writes: true, ..Self::on([fd]) }.within(Some(RECHECK)),
             None => Self::timed(Duration::from_millis(1)),
         }
     }
 
+    /// The same, but for no longer than `limit`.
     pub fn within(self, limit: Option<Duration>) -> Self {
         Self { limit: self.limit.into_iter().chain(limit).min(), ..self }
     }

@@ -1,7 +1,7 @@
 //! Waiting for an end from outside it: in a wait set, or in another event loop.
 //!
-//! Every such wait has the same three steps. Try without waiting; arm the end, which gives a
-//! [`Wakeup`]; sleep on that; and begin again.
+//! Every such wait repeats three steps: try a fetch without waiting; *arm* the end, which asks its
+//! peers for a wake-up and gives a [`Wakeup`]; and sleep on that.
 
 use std::os::fd::BorrowedFd;
 
@@ -34,7 +34,8 @@ pub trait Fetch: Pollable {
     /// Fails with `TimedOut` if nothing comes in time.
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Self::Item>;
 
-    /// Whether an item may be fetched before the program has asked for one.
+    /// Whether an item may be fetched before the program has asked for one. Not if that takes it from
+    /// a queue that outlives the end, since it would be lost if the end were then dropped.
     fn may_fetch_unasked(&self) -> bool {
         true
     }
@@ -43,7 +44,7 @@ pub trait Fetch: Pollable {
 /// An end, with what it needs to be waited for from outside.
 pub struct Watched<E: Fetch> {
     pub end: E,
-    /// What a wait set fetched to be sure that the end is ready.
+    /// What was fetched ahead, to be sure that the end is ready. The next take gives it.
     pub ahead: Option<Box<Result<E::Item>>>,
     descriptor: Option<Box<PollDescriptor>>,
 }
@@ -53,16 +54,20 @@ impl<E: Fetch> Watched<E> {
         Self { end, ahead: None, descriptor: None }
     }
 
-    /// Whether the end may be used directly.
+    /// Whether a fetch may go straight to the end: nothing was fetched ahead, and there is no
+    /// descriptor to keep up to date.
     #[inline]
     pub fn is_plain(&self) -> bool {
         self.ahead.is_none() && self.descriptor.is_none()
     }
 
-    /// The end, for a call that may leave something to fetch.
+    /// Gives the end, for a call that may use up its wake-up or leave something to fetch. The
+    /// descriptor then stays readable until a take finds nothing.
     #[inline]
-    pub fn stir(&mut self) -> &mut E {
-        self.descriptor.iter_mut().for_each(|descriptor| descriptor.light());
+    pub fn disarm(&mut self) -> &mut E {
+        if let Some(descriptor) = &mut self.descriptor {
+            descriptor.keep_readable();
+        }
         &mut self.end
     }
 
@@ -72,16 +77,18 @@ impl<E: Fetch> Watched<E> {
             return self.end.fetch(deadline);
         }
         let taken = self.ahead.take().map_or_else(|| self.end.fetch(deadline), |ahead| *ahead);
-        if let Some(descriptor) = &mut self.descriptor {
-            if is_empty(&taken) { descriptor.follow(self.end.arm())? } else { descriptor.light() }
+        match &mut self.descriptor {
+            Some(descriptor) if is_empty(&taken) => descriptor.arm(self.end.arm())?,
+            Some(descriptor) => descriptor.keep_readable(),
+            None => {}
         }
         taken
     }
 
-    /// Whether the next [`take`](Self::take) returns at once. Unless `thorough`, it may miss what
-    /// only the kernel knows.
-    pub fn look(&mut self, thorough: bool) -> bool {
-        if self.ahead.is_none() && (self.stir().may_be_ready() || thorough) {
+    /// Whether the next [`take`](Self::take) returns at once. Unless it `asks_kernel`, it sees only
+    /// what shared memory shows.
+    pub fn is_ready(&mut self, asks_kernel: bool) -> bool {
+        if self.ahead.is_none() && (self.disarm().may_be_ready() || asks_kernel) {
             let fetched = self.end.fetch(&mut Deadline::Now);
             self.ahead = (!is_empty(&fetched)).then(|| Box::new(fetched));
         }
@@ -91,9 +98,9 @@ impl<E: Fetch> Watched<E> {
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         if self.descriptor.is_none() {
             let mut descriptor = Box::new(PollDescriptor::new()?);
-            // What it fetched from a kernel queue would be lost if the end were then dropped.
-            let quiet = self.end.may_fetch_unasked() && !self.look(true);
-            descriptor.follow(quiet.then(|| self.end.arm()).flatten())?;
+            // An end that cannot be tried starts out readable, so that the program tries it.
+            let is_idle = self.end.may_fetch_unasked() && !self.is_ready(true);
+            descriptor.arm(if is_idle { self.end.arm() } else { None })?;
             self.descriptor = Some(descriptor);
         }
         Ok(self.descriptor.as_ref().expect("it was just made").fd())

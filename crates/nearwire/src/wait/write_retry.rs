@@ -6,14 +6,17 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::deadline::{Backoff, Deadline};
+use super::deadline::Deadline;
 use super::poller::poll_one;
+use super::retry::Backoff;
 use crate::address::options::Wait;
 use crate::error::{Error, Result};
 
-/// A peer that only stops reading, or removes its queue, raises no event. So no wait is longer.
+/// The longest wait for room before the write is tried again. A peer that shuts its reading side
+/// down, or removes its queue, raises no event, so only a write can find that out.
 pub const RECHECK: Duration = Duration::from_millis(100);
 
+/// The waits of one send.
 pub struct WriteRetry<'a> {
     spins: bool,
     deadline: &'a mut Deadline,
@@ -26,7 +29,7 @@ impl<'a> WriteRetry<'a> {
         Self { spins: wait == Wait::Spin, deadline, backoff: Backoff::new() }
     }
 
-    /// Whether the write itself should do the waiting.
+    /// Whether the write should be a blocking one, which saves a `poll`.
     #[inline]
     pub fn blocks(&self) -> bool {
         self.deadline.is_endless() && !self.spins
@@ -43,7 +46,7 @@ impl<'a> WriteRetry<'a> {
             (Errno::AGAIN, Some(fd)) => {
                 poll_one(fd, PollFlags::OUT, Some(self.deadline.within(RECHECK)))?;
             }
-            // Back-pressure whose end `poll` does not report.
+            // `poll` does not report when kernel buffers or descriptors in flight are freed.
             (Errno::AGAIN | Errno::NOBUFS | Errno::TOOMANYREFS, _) => {
                 std::thread::sleep(self.backoff.next(self.deadline).unwrap_or_default());
             }

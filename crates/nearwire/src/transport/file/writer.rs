@@ -17,7 +17,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::transport::Outgoing;
 use crate::transport::abort_flag::AbortFlag;
-use crate::wait::deadline::{Backoff, Deadline};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::Backoff;
 use crate::wait::spin::WaitPolicy;
 
 /// Attempts to get the turn before asking whether its holder is alive.

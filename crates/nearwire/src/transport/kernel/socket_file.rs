@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use super::schemes::after_handover;
 use crate::address::Address;
 use crate::error::{Doing, Error, ErrorKind, Result};
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::await_peer;
 
 const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b' ');
 

@@ -1,33 +1,24 @@
 //! How long a close waits for a server that has yet to take what was sent.
 
-use std::time::Duration;
-
 use super::socket::Socket;
 use crate::error::{Error, ErrorKind, Result};
-use crate::wait::deadline::{Deadline, LINGER};
+use crate::wait::deadline::Deadline;
+use crate::wait::linger::left_after;
 
-/// How often progress is looked for, of which there is no notice.
-const LOOK: Duration = Duration::from_millis(100);
-
-/// Repeats `wait`, which may time out, until the server has taken nothing for [`LINGER`].
-pub fn linger<T>(socket: &Socket, mut wait: impl FnMut(&mut Deadline) -> Result<T>) -> Result<T> {
-    // Pings that are sent meanwhile, and that a stopped server's kernel takes, are no progress.
-    let owed = socket.taken();
-    let progress = || socket.delivered().min(owed);
-    let (mut delivered, mut patience) = (progress(), Deadline::In(LINGER));
-    loop {
-        match wait(&mut Deadline::In(patience.within(LOOK))) {
-            Err(error) if error.is_wait() => {}
-            outcome => return outcome,
+/// Repeats `wait`, which may time out, for as long as the server takes what was sent.
+pub fn linger(socket: &Socket, mut wait: impl FnMut(&mut Deadline) -> Result<()>) -> Result<()> {
+    // Only bytes from before now count. A stopped server's kernel would go on taking pings.
+    let sent = socket.taken();
+    let lingered = crate::wait::linger::linger(|deadline| {
+        let waited = wait(deadline);
+        left_after(waited, sent.saturating_sub(socket.delivered()) as usize)
+    });
+    lingered.map_err(|error| {
+        if !error.is_wait() {
+            return error;
         }
-        if progress() > delivered {
-            (delivered, patience) = (progress(), Deadline::In(LINGER));
-        }
-        if patience.passed() {
-            let cause = "the server has not taken all that was sent, and the rest may be lost";
-            let remedy =
-                "a close waits until the server has taken nothing for 5 s; check the server";
-            return Err(Error::new(ErrorKind::TimedOut, cause).remedy(remedy));
-        }
-    }
+        let cause = "the server has not taken all that was sent, and the rest may be lost";
+        Error::new(ErrorKind::TimedOut, cause)
+            .remedy("a close waits until the server has taken nothing for 5 s; check the server")
+    })
 }

@@ -13,7 +13,9 @@ use crate::message::limit::Limit;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::room::Room;
 use crate::transport::{Batch, Outgoing, Tx, send_each};
-use crate::wait::deadline::{Deadline, left_after, linger, until_drained};
+use crate::wait::deadline::Deadline;
+use crate::wait::linger::{left_after, linger};
+use crate::wait::retry::until_drained;
 use crate::wait::write_retry::WriteRetry;
 
 /// Larger pieces are no faster, and this size fits a peer whose socket has the default buffer.

@@ -26,8 +26,9 @@ use crate::transport::kernel::socket_file::SocketFile;
 use crate::transport::kernel::source::Source;
 use crate::transport::kernel::stream::{ABORTED, Pipe, Reader, StreamHalf, Writer};
 use crate::transport::{Batch, Event, Outgoing, Rx, Transport, Tx};
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
 use crate::wait::poller::poll_one;
+use crate::wait::retry::await_peer;
 use crate::wait::wakeup::Wakeup;
 
 pub struct Fifo;

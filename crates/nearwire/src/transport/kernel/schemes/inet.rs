@@ -16,8 +16,9 @@ use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::transport::kernel::listener::SocketListener;
 use crate::transport::{Rx, Transport};
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
 use crate::wait::poller::poll_one;
+use crate::wait::retry::await_peer;
 
 const LOOPBACK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 /// The least and most time for one attempt, so that a silent address leaves time for the others.

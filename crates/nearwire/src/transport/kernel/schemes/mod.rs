@@ -11,7 +11,8 @@ pub mod unix;
 use nearwire_sys::lease::HANDOVER;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::wait::deadline::{Deadline, retry};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::retry;
 
 pub use self::unix::{datagram_source, listening_socket};
 

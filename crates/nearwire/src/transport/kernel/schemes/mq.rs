@@ -21,7 +21,8 @@ use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::record::{Medium, Reader, Writer};
 use crate::transport::{Rx, Transport, Tx};
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::await_peer;
 use crate::wait::write_retry::RECHECK;
 
 pub struct Mq;

@@ -22,7 +22,8 @@ use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::record::{Medium, QUEUE_REPLACED, Reader, Writer};
 use crate::transport::{Rx, Transport, Tx};
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::await_peer;
 
 /// The type that stands for tag 0, because a type must be positive.
 const UNTAGGED: c_long = 256;

@@ -14,8 +14,9 @@ use rustix::net::{Shutdown, sockopt};
 use super::{Socket, silent_machine};
 use crate::address::scheme::Scheme;
 use crate::error::{Error, Result};
-use crate::wait::deadline::{linger, retry};
+use crate::wait::linger::linger;
 use crate::wait::poller::poll_one;
+use crate::wait::retry::retry;
 
 /// How many reads throw input away between two looks at the output.
 const DISCARDS: usize = 64;

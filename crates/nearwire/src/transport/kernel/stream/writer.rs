@@ -14,7 +14,9 @@ use crate::message::limit::Limit;
 use crate::transport::kernel::room::Room;
 use crate::transport::kernel::socket::{means_silence, silent_machine};
 use crate::transport::{Batch, Outgoing};
-use crate::wait::deadline::{Deadline, left_after, linger, until_drained};
+use crate::wait::deadline::Deadline;
+use crate::wait::linger::{left_after, linger};
+use crate::wait::retry::until_drained;
 use crate::wait::write_retry::WriteRetry;
 
 /// Up to this length, joining a frame's parts here is cheaper than a vectored write.

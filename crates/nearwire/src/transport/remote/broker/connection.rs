@@ -20,8 +20,9 @@ use crate::transport::remote::servers::{Credentials, Place, decode};
 use crate::transport::remote::socket::{Socket, lost};
 use crate::transport::remote::tls::Trust;
 use crate::transport::{Rx, Tx};
-use crate::wait::deadline::{Deadline, until_drained};
+use crate::wait::deadline::Deadline;
 use crate::wait::interrupt;
+use crate::wait::retry::until_drained;
 use crate::wait::spin::WaitPolicy;
 use crate::wait::wakeup::Wakeup;
 

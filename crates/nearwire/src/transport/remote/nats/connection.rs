@@ -281,7 +281,10 @@ impl<R: Role> Connection<R> {
             return Ok(false);
         }
         drop(state);
-        let settled = linger(&socket, |deadline| self.confirm(ping, deadline));
+        let mut is_confirmed = false;
+        let settled =
+            linger(&socket, |deadline| self.confirm(ping, deadline).map(|it| is_confirmed = it))
+                .map(|()| is_confirmed);
         self.shared.lock().has_given_up = settled.as_ref().is_err_and(Error::is_wait);
         settled
     }

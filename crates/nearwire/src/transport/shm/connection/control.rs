@@ -13,8 +13,9 @@ use rustix::process::{Pid, getpid};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{VERSION, packet};
-use crate::wait::deadline::{Backoff, Deadline, retry};
+use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, is_readable, poll, poll_one};
+use crate::wait::retry::{Backoff, retry};
 
 /// How long a full socket may hold up the news that an end has moved.
 const MOVE_WAIT: Duration = Duration::from_secs(5);

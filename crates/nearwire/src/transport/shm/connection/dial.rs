@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 use crate::memory::layout::shape;
 use crate::transport::shm::names::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
 use crate::transport::shm::names::statistics::Label;
-use crate::wait::deadline::{Deadline, await_peer};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::await_peer;
 
 /// An outgoing link, and for a two-way connection an incoming one.
 pub type Links = (Link, Option<Link>);

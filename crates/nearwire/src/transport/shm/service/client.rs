@@ -16,8 +16,10 @@ use crate::transport::shm::fan_in::FanIn;
 use crate::transport::shm::names::name::{Name, SERVICE};
 use crate::transport::shm::names::statistics::Board;
 use crate::transport::{Event, Outgoing};
-use crate::wait::deadline::{Deadline, retry};
+use crate::wait::absence::Absence;
+use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
+use crate::wait::retry::retry;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
@@ -128,14 +130,12 @@ impl ShmClient {
         self.collect(answers)?;
         self.hold = Hold::Server;
         let options = self.address.options;
-        let mut patience = Deadline::In(options.connect_timeout).started();
-        let mut wait =
-            Deadline::In(deadline.within(patience.within(options.connect_timeout))).started();
+        let absence = Absence::begin(&options);
+        let mut wait = Deadline::In(absence.time_left(deadline)).started();
         let mut offer_wait = wait;
         match retry(&mut wait, || dial(&self.name, true, &options, &mut offer_wait))? {
             Some(links) => self.begin(links),
-            None if patience.passed() => Err(not_found(&self.address, &self.name)),
-            None => Err(Error::new(deadline.no_room().kind(), "no server came in time")),
+            None => absence.fail(*deadline, "server", not_found(&self.address, &self.name)),
         }
     }
 

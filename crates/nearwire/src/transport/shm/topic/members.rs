@@ -14,7 +14,8 @@ use super::terms::{Overflow, Terms};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::shm::names::directory;
 use crate::transport::shm::names::name::{Claim, Name, TOPIC};
-use crate::wait::deadline::{Deadline, retry};
+use crate::wait::deadline::Deadline;
+use crate::wait::retry::retry;
 
 /// How long a join is tried again, while other participants make or remove the directory.
 const JOIN_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
