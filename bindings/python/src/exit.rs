@@ -1,7 +1,7 @@
 //! Closes or aborts what is still open when the process exits, by its exit status.
 //!
 //! The status is known only after the interpreter has gone, so nothing that runs then uses Python.
-//! `nearwire._endings` reports the endings that the C library does not see.
+//! `nearwire._exit_hooks` reports the endings that the C library does not see.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -16,9 +16,8 @@ use nearwire::embed::PerProcess;
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
 
-use crate::message::Message;
+use crate::interpreter::{modules, threads};
 use crate::outcome::Outcome;
-use crate::{helpers, threads};
 
 /// How long an exit may be held up before a sender that waits for its status is closed. A thread
 /// or an `atexit` function may be waiting for that very close.
@@ -26,10 +25,11 @@ const STATUS_WAIT: Duration = Duration::from_secs(2);
 
 /// An end that may be open when the process exits.
 pub trait OpenEnd: Send + Sync {
-    /// Decides how this end leaves, unless that is decided, and makes a blocked call return.
+    /// Decides whether this end closes or aborts, unless that is decided already, and makes a
+    /// blocked call return.
     fn stop(&self, outcome: Outcome);
 
-    /// Lets go of an end that has been stopped, and reports what that loses.
+    /// Closes or aborts an end that has been stopped, and reports what that loses.
     fn finish(&self);
 
     /// Makes this end abort if it was last used by `thread`, and no other goes on to use it.
@@ -39,36 +39,37 @@ pub trait OpenEnd: Send + Sync {
     fn is_local_source(&self) -> bool;
 }
 
+/// What is left for the exit to do, and what it must know.
 #[derive(Default)]
-struct Remains {
+struct Pending {
     /// By their numbers, and so in the order in which they were opened.
     ends: BTreeMap<u64, Arc<dyn OpenEnd>>,
-    /// Each settles a job.
+    /// Each settles one job by the outcome of the program.
     jobs: Vec<Box<dyn FnOnce(Outcome) + Send>>,
     /// Whether the program was interrupted, which its exit status may not show.
     is_interrupted: bool,
     /// Whether a signal handler may have ended the program, with work on its jobs unfinished.
     keeps_jobs: bool,
-    /// Whether a close has failed with nobody to raise to.
+    /// Whether a close has failed where no exception could be raised.
     has_lost: bool,
 }
 
-fn remains() -> MutexGuard<'static, Remains> {
-    static REMAINS: PerProcess<Mutex<Remains>> = PerProcess::new();
-    REMAINS.get().lock()
+fn pending() -> MutexGuard<'static, Pending> {
+    static PENDING: PerProcess<Mutex<Pending>> = PerProcess::new();
+    PENDING.get().lock()
 }
 
 fn open_ends() -> Vec<Arc<dyn OpenEnd>> {
-    remains().ends.values().cloned().collect()
+    pending().ends.values().cloned().collect()
 }
 
 pub fn add_end(number: u64, end: Arc<dyn OpenEnd>) {
-    remains().ends.insert(number, end);
+    pending().ends.insert(number, end);
 }
 
 pub fn remove_end(number: u64) {
-    let removed = remains().ends.remove(&number);
-    // An end's drop can wait, so it comes after the lock's.
+    let removed = pending().ends.remove(&number);
+    // Dropping an end can wait, so that is done only now that the lock is released.
     drop(removed);
 }
 
@@ -77,7 +78,8 @@ pub fn defer_end(end: Arc<dyn OpenEnd>) {
     if threads::is_finalizing() {
         return;
     }
-    // Without this thread the end is still finished, unless the exit waits for that.
+    // If the thread cannot start, the exit still finishes the end. Only a program that waits for
+    // this very close before it exits would then hang.
     let _ = std::thread::Builder::new().name("nearwire-exit".into()).spawn(move || {
         std::thread::sleep(STATUS_WAIT);
         if !threads::is_finalizing() {
@@ -89,99 +91,71 @@ pub fn defer_end(end: Arc<dyn OpenEnd>) {
 
 /// Leaves a job that the program has dropped to be settled by the exit status.
 pub fn defer_job(settle: impl FnOnce(Outcome) + Send + 'static) {
-    remains().jobs.push(Box::new(settle));
+    pending().jobs.push(Box::new(settle));
 }
 
-/// Reports a close that failed with nobody to raise to. The exit status will not be 0.
+/// Reports a close that failed where no exception can be raised. The exit status will not be 0.
 pub fn report_loss(error: &nearwire::Error) {
-    remains().has_lost = true;
+    pending().has_lost = true;
     let _ = std::io::stderr().write_all(format!("nearwire: {error}\n").as_bytes());
 }
 
 /// Finishes all that remains, and gives the status to exit with.
 fn finish(status: c_int) -> c_int {
-    let outcome = Outcome::failed_if(status != 0 || remains().is_interrupted);
-    let jobs = std::mem::take(&mut remains().jobs);
-    let of_jobs = if remains().keeps_jobs { Outcome::Failed } else { outcome };
-    jobs.into_iter().for_each(|settle| settle(of_jobs));
+    let outcome = Outcome::failed_if(status != 0 || pending().is_interrupted);
+    let jobs = std::mem::take(&mut pending().jobs);
+    let job_outcome = if pending().keeps_jobs { Outcome::Failed } else { outcome };
+    jobs.into_iter().for_each(|settle| settle(job_outcome));
 
     let mut ends = open_ends();
     ends.iter().for_each(|end| end.stop(outcome));
-    // A sender would wait in vain for a receiver of this process to make room.
+    // Receivers whose senders are in this process go first. Otherwise those senders would wait in
+    // vain for them to make room.
     ends.sort_by_cached_key(|end| !end.is_local_source());
     ends.iter().for_each(|end| end.finish());
-    if status == 0 && remains().has_lost { 1 } else { status }
+    if status == 0 && pending().has_lost { 1 } else { status }
 }
 
-/// Runs after the interpreter has gone. Python then ends an interrupted program with SIGINT, and
-/// so without the C library's `exit`.
+/// Runs after the interpreter has gone, and finishes in the two cases in which the handler for the
+/// exit status will not run: Python ends an interrupted program with SIGINT and not with `exit`,
+/// and only glibc has such handlers.
 extern "C" fn after_interpreter() {
-    if remains().is_interrupted || cfg!(not(target_env = "gnu")) {
+    if pending().is_interrupted || cfg!(not(target_env = "gnu")) {
         finish(0);
     }
-}
-
-/// Only glibc shows the exit status to a handler.
-#[cfg(target_env = "gnu")]
-fn watch_status() {
-    use std::ffi::c_void;
-
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-    }
-
-    extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-        let amended = finish(status);
-        if amended != status {
-            // SAFETY: glibc lets a handler call `exit`. It runs the handlers that remain, and
-            // ends the process with the later status.
-            unsafe { libc::exit(amended) }
-        }
-    }
-
-    // SAFETY: Python never unloads an extension, so the handler stays.
-    unsafe { on_exit(at_exit, std::ptr::null_mut()) };
 }
 
 pub fn install(_attached: Python<'_>) {
     // SAFETY: the handler does not use Python, which never unloads an extension.
     unsafe { pyo3::ffi::Py_AtExit(Some(after_interpreter)) };
     #[cfg(target_env = "gnu")]
-    watch_status();
+    nearwire_sys::exit::on_exit(finish);
 }
 
 /// Like `os._exit`, but it first finishes all that remains. It keeps the GIL, so that no daemon
-/// thread gets to complain of its closed end.
+/// thread runs on and prints an error about its closed end.
 #[pyfunction]
 pub fn _finish_and_exit(status: c_int) {
-    let status = finish(status);
-    // SAFETY: it only ends the process.
-    unsafe { libc::_exit(status) }
+    nearwire_sys::exit::exit_now(finish(status))
 }
 
 /// Makes the exit a failure, whatever its status.
 #[pyfunction]
 pub fn _set_interrupted() {
-    remains().is_interrupted = true;
+    pending().is_interrupted = true;
 }
 
 /// Makes the jobs that are left at the exit stay in their queues, whatever its status.
 #[pyfunction]
 pub fn _keep_jobs_at_exit() {
-    remains().keeps_jobs = true;
+    pending().keeps_jobs = true;
 }
 
-/// Leaves a job that the program still has to be settled by the exit status.
-#[pyfunction]
-pub fn _settle_at_exit(job: Py<Message>) {
-    defer_job(move |outcome| job.get().settle_at_exit(outcome));
-}
-
-/// Has the program looked at once, before its first job, for what `nearwire._endings` needs.
+/// Before the program's first job, has `nearwire._signals` note its signal handlers.
 pub fn prepare_for_jobs(py: Python<'_>) -> PyResult<()> {
     static IS_PREPARED: AtomicBool = AtomicBool::new(false);
     if !IS_PREPARED.load(Relaxed) {
-        helpers::signals(py)?.getattr("program")?.call_method0("watch")?;
+        modules::signals(py)?.getattr("program")?.call_method0("watch")?;
         IS_PREPARED.store(true, Relaxed);
     }
     Ok(())

@@ -1,5 +1,4 @@
 //! Whether the code that used an end or a job ended well, as far as Python lets that be seen.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 
@@ -7,20 +6,25 @@ use pyo3::exceptions::{PyGeneratorExit, PyStopIteration, PySystemExit};
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
-use crate::{helpers, threads, traceback};
+use crate::interpreter::frames::{self, Instruction};
+use crate::interpreter::{modules, native_stack, threads};
 
+/// `Done` closes a sender and acknowledges a job. `Failed` aborts the one and keeps the other.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
     Done,
     Failed,
 }
 
-/// An instruction: its code and its offset.
-pub type Step = (Py<PyAny>, i64);
-
 thread_local! {
     /// Set once an exception has ended this thread's code.
     static THREAD_OUTCOME: Cell<Option<Outcome>> = const { Cell::new(None) };
+}
+
+/// Asks `nearwire._settling` a question about `argument`. `None` if that itself fails.
+fn ask<'py>(py: Python<'py>, question: &str, argument: impl IntoPyObject<'py>) -> Option<bool> {
+    let answer = modules::settling(py).ok()?.call_method1(question, (argument,)).ok()?;
+    answer.is_truthy().ok()
 }
 
 impl Outcome {
@@ -28,7 +32,7 @@ impl Outcome {
         if has_failed { Self::Failed } else { Self::Done }
     }
 
-    /// Of code that ended with `error`, which is an exception or `None`.
+    /// The outcome of code that ended with `error`, which is an exception or `None`.
     pub fn of(error: &Bound<'_, PyAny>) -> Self {
         threads::allow_exit();
         let is_zero = |code: Bound<'_, PyAny>| {
@@ -40,40 +44,46 @@ impl Outcome {
         Self::failed_if(!is_done)
     }
 
-    /// Of the work on a job, which two exceptions that are no failures can yet cut short.
+    /// The outcome of the work on a job. It is stricter than [`of`](Self::of), because a
+    /// `GeneratorExit` or a signal handler's `sys.exit(0)` can cut that work short.
     pub fn of_job(error: &Bound<'_, PyAny>) -> Self {
         let py = error.py();
         if error.is_instance_of::<PyGeneratorExit>() {
-            // A generator is closed both when its consumer has had enough and when that has raised.
             return Self::of_consumer(py, Some(error));
         }
         if error.is_instance_of::<PySystemExit>() && Self::of(error) == Self::Done {
-            let ask = || helpers::holders(py)?.call_method1("is_from_signal_handler", (error,));
-            return Self::failed_if(ask().and_then(|answer| answer.is_truthy()).unwrap_or(true));
+            return Self::failed_if(ask(py, "is_from_signal_handler", error) != Some(false));
         }
         Self::of(error)
     }
 
-    /// Of a loop over jobs whose iterator is being dropped, with `error` on its way up. `step` is
-    /// the instruction that took the jobs. In doubt it has failed.
-    pub fn of_loop(py: Python<'_>, error: Option<&Bound<'_, PyAny>>, step: Option<&Step>) -> Self {
+    /// The outcome of a loop over jobs whose iterator is being dropped. `error` is the exception
+    /// that is leaving the loop, and `next` the instruction that asked for each job. In doubt the
+    /// loop has failed.
+    pub fn of_loop(
+        py: Python<'_>,
+        error: Option<&Bound<'_, PyAny>>,
+        next: Option<&Instruction>,
+    ) -> Self {
         if let Some(error) = error {
             return Self::of_job(error);
         }
-        let freeing = traceback::freeing(py);
+        let freeing = native_stack::freeing(py);
         if freeing.generator {
             return Self::of_consumer(py, None);
         }
-        let ask = || helpers::holders(py)?.call_method1("is_end_of_loop", (step,))?.is_truthy();
-        Self::failed_if(freeing.traceback || threads::is_finalizing() || !ask().unwrap_or(false))
+        let has_failed = freeing.traceback
+            || threads::is_finalizing()
+            || ask(py, "is_end_of_loop", next) != Some(true);
+        Self::failed_if(has_failed)
     }
 
-    /// Of the consumer of a generator that is being closed. In doubt it has failed.
-    fn of_consumer(py: Python<'_>, closing: Option<&Bound<'_, PyAny>>) -> Self {
-        let ask = || helpers::holders(py)?.call_method1("is_consumer_raising", (closing,));
+    /// The outcome of the code that consumed a generator which is being closed. Python closes one
+    /// both when its consumer has had enough and when that has raised. In doubt it has failed.
+    fn of_consumer(py: Python<'_>, generator_exit: Option<&Bound<'_, PyAny>>) -> Self {
         let has_failed = threads::is_finalizing()
-            || traceback::freeing(py).traceback
-            || ask().and_then(|answer| answer.is_truthy()).unwrap_or(true);
+            || native_stack::freeing(py).traceback
+            || ask(py, "is_consumer_raising", generator_exit) != Some(false);
         Self::failed_if(has_failed)
     }
 
@@ -84,7 +94,7 @@ impl Outcome {
 
 /// Why an object has lost its last reference.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Release {
+pub enum DropReason {
     /// The code that had it has ended, or has let go of it.
     Ended(Outcome),
     /// A function that had it raised, and the program has caught the exception. Or a generator
@@ -94,19 +104,20 @@ pub enum Release {
     Exit,
 }
 
-impl Release {
-    /// Of the object that is being dropped. `judge` is for an exception that is on its way up.
-    pub fn now(py: Python<'_>, judge: fn(&Bound<'_, PyAny>) -> Outcome) -> Self {
+impl DropReason {
+    /// The reason for the drop that is under way. If an exception is propagating, `judge` gives
+    /// its outcome.
+    pub fn find(py: Python<'_>, judge: fn(&Bound<'_, PyAny>) -> Outcome) -> Self {
         while_dropping(py, |raised| {
             if let Some(error) = raised {
                 return Self::Ended(judge(error));
             }
-            let freeing = traceback::freeing(py);
+            let freeing = native_stack::freeing(py);
             if freeing.traceback {
-                Self::by_traceback(py)
+                Self::of_freed_traceback(py)
             } else if freeing.generator {
                 Self::Caught
-            } else if threads::is_finalizing() && current_frame(py).is_none() {
+            } else if threads::is_finalizing() && frames::current(py).is_none() {
                 Self::Exit
             } else {
                 Self::Ended(Outcome::Done)
@@ -114,23 +125,24 @@ impl Release {
         })
     }
 
-    /// Of the job that is being dropped.
-    pub fn of_job(py: Python<'_>) -> Self {
+    /// Like [`find`](Self::find), for a job.
+    pub fn find_for_job(py: Python<'_>) -> Self {
         let is_unwinding = |frame| {
-            let ask = || helpers::flow(py)?.call_method1("is_unwinding", (frame,))?.is_truthy();
-            ask().unwrap_or(true)
+            let ask = || modules::control_flow(py)?.call_method1("is_unwinding", (frame,));
+            ask().and_then(|answer| answer.is_truthy()).unwrap_or(true)
         };
-        let release = Self::now(py, Outcome::of_job);
-        let is_in_doubt = release == Self::Ended(Outcome::Done)
-            && while_dropping(py, |_| current_frame(py).is_some_and(is_unwinding));
-        if is_in_doubt { Self::Caught } else { release }
+        let reason = Self::find(py, Outcome::of_job);
+        let is_in_doubt = reason == Self::Ended(Outcome::Done)
+            && while_dropping(py, |_| frames::current(py).is_some_and(is_unwinding));
+        if is_in_doubt { Self::Caught } else { reason }
     }
 
-    fn by_traceback(py: Python<'_>) -> Self {
+    /// The reason for a drop that is part of freeing a traceback, whose exception is over.
+    fn of_freed_traceback(py: Python<'_>) -> Self {
         if let Some(outcome) = THREAD_OUTCOME.get() {
             return Self::Ended(outcome);
         }
-        let is_uncaught = !threads::is_finalizing() && is_past_program(py);
+        let is_uncaught = !threads::is_finalizing() && has_left_program(py);
         match (is_uncaught, threads::is_main()) {
             (false, _) => Self::Caught,
             // Python frees an uncaught `SystemExit` before anything can look at its code.
@@ -146,13 +158,15 @@ pub fn _is_failure(error: &Bound<'_, PyAny>) -> bool {
     Outcome::of(error) == Outcome::Failed
 }
 
-/// Runs the part of a drop that uses Python, and shows it the exception that is on its way up.
+/// Runs the part of a drop that uses Python. An exception that is propagating is put aside
+/// meanwhile, and shown to `run`.
 pub fn while_dropping<T>(py: Python<'_>, run: impl FnOnce(Option<&Bound<'_, PyAny>>) -> T) -> T {
     threads::allow_exit();
     let raised = PyErr::take(py);
-    // Only this way of getting the exception gives it its traceback so far.
+    // Unlike `value`, `into_value` attaches the traceback to the exception.
     let error = raised.as_ref().map(|raised| raised.clone_ref(py).into_value(py).into_bound(py));
-    // An iterator that ends raises this too, but only a failure gets as far as a Python frame.
+    // Every iterator ends with `StopIteration`. That is a failure only if it has passed through a
+    // Python frame, which gives it a traceback.
     let error = error.filter(|error| {
         !error.is_instance_of::<PyStopIteration>()
             || error.getattr("__traceback__").is_ok_and(|traceback| !traceback.is_none())
@@ -164,16 +178,11 @@ pub fn while_dropping<T>(py: Python<'_>, run: impl FnOnce(Option<&Bound<'_, PyAn
     result
 }
 
-/// The frame of the Python code that this thread is running.
-pub fn current_frame(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
-    // SAFETY: the thread is attached, and the call gives a borrowed frame or null.
-    unsafe { Bound::from_borrowed_ptr_or_opt(py, pyo3::ffi::PyEval_GetFrame().cast()) }
-}
-
-/// Whether this thread has left the program's own code for good.
-fn is_past_program(py: Python<'_>) -> bool {
+/// Whether this thread has left the program's own code for good: it runs no Python code, or only
+/// the function with which `multiprocessing` starts and ends a worker.
+fn has_left_program(py: Python<'_>) -> bool {
     let is_bootstrap = |frame: Bound<'_, PyAny>| {
-        frame.getattr("f_code")?.getattr("co_qualname")?.eq("BaseProcess._bootstrap")
+        frames::code(&frame)?.getattr("co_qualname")?.eq("BaseProcess._bootstrap")
     };
-    current_frame(py).is_none_or(|frame| is_bootstrap(frame).unwrap_or(false))
+    frames::current(py).is_none_or(|frame| is_bootstrap(frame).unwrap_or(false))
 }

@@ -4,26 +4,34 @@ use nearwire::Result;
 use nearwire::embed::interruptible;
 use pyo3::prelude::*;
 
-use crate::error::raise;
-use crate::threads;
+use crate::error::OrRaise;
+use crate::interpreter::threads;
 
-/// Runs Python's signal handlers from inside a wait, and keeps what one of them raises.
+/// Runs Python's signal handlers from inside a wait.
 #[derive(Default)]
-pub struct Signals(pub Option<PyErr>);
+pub struct Signals {
+    /// What a handler has raised. The waiting call must raise it in place of its own result.
+    pub raised: Option<PyErr>,
+}
 
 impl Signals {
-    pub fn have_raised(&mut self) -> bool {
-        if self.0.is_none() && threads::is_main() {
-            self.0 = Python::try_attach(|py| py.check_signals().err()).flatten();
+    /// Runs the handlers of pending signals. True if one has raised, now or earlier.
+    pub fn run_handlers(&mut self) -> bool {
+        if self.raised.is_none() && threads::is_main() {
+            self.raised = Python::try_attach(|py| py.check_signals().err()).flatten();
         }
-        self.0.is_some()
+        self.raised.is_some()
     }
 }
 
-/// Makes a call that needs no handle. What it gives is dropped if a signal handler raises.
+/// Makes a call that uses no shared end, without the GIL. If a signal handler raises, the call's
+/// result is dropped.
 pub fn blocking<T: Send>(py: Python<'_>, call: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     threads::allow_exit();
     let mut signals = Signals::default();
-    let result = py.detach(|| interruptible(|| signals.have_raised(), call));
-    signals.0.map_or_else(|| result.map_err(|error| raise(py, error)), Err)
+    let result = py.detach(|| interruptible(|| signals.run_handlers(), call));
+    match signals.raised {
+        Some(raised) => Err(raised),
+        None => result.or_raise(py),
+    }
 }

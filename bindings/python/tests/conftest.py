@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import tempfile
@@ -94,3 +95,16 @@ def blocked():
         return future
 
     return start
+
+
+@pytest.fixture
+def interrupt():
+    """Runs a signal handler in this thread, a moment from now."""
+    before = signal.getsignal(signal.SIGUSR1)
+
+    def soon(handler):
+        signal.signal(signal.SIGUSR1, lambda *_: handler())
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+
+    yield soon
+    signal.signal(signal.SIGUSR1, before)

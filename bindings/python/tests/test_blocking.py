@@ -16,6 +16,11 @@ BLOCKED = {
     **{f"recv {s}": f"tx, end = nearwire.channel('{s}'); call = end.recv" for s in SCHEMES},
     **{f"send {s}": f"end, rx = nearwire.channel('{s}')" + FILL for s in SCHEMES},
     "named": "end = nearwire.Receiver(f'unix://{names}/a'); call = end.recv",
+    "batch": "end, rx = nearwire.channel('unix')\n"
+    "call = lambda: end.send_batch([bytes(1000)] * 10_000)",
+    "stream": "tx, rx = nearwire.channel(); end = nearwire.io.Reader(rx); call = end.read",
+    "wait set": "tx, end = nearwire.channel()\n"
+    "call = lambda: nearwire.WaitSet().wait([end]).recv()",
     "drain": "end, rx = nearwire.channel(); end.send(b''); call = end.drain",
     "accept": "end = nearwire.listen('shm://a'); call = end.accept",
     "accept tcp": "end = nearwire.listen('tcp://127.0.0.1:0'); call = end.accept",
@@ -63,19 +68,6 @@ def test_other_threads_run_and_ctrl_c_is_a_plain_keyboard_interrupt(setup, pytho
     child.send_signal(signal.SIGINT)
     assert child.stdout.read() == "KeyboardInterrupt() None None\n"
     assert (child.wait(), child.stderr.read()) == (0, "")
-
-
-@pytest.fixture
-def interrupt():
-    """Runs a signal handler in this thread, a moment from now."""
-    before = signal.getsignal(signal.SIGUSR1)
-
-    def soon(handler):
-        signal.signal(signal.SIGUSR1, lambda *_: handler())
-        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
-
-    yield soon
-    signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_message_that_comes_as_a_handler_raises_is_kept(interrupt, scheme):

@@ -36,7 +36,7 @@ PRELUDE = """
 import contextlib, os, signal, sys, threading, time, nearwire
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-address, kept = sys.argv[1], []
+address, kept, waiting = sys.argv[1], [], nearwire.WaitSet()
 
 def handle(job):
     if job == b"2":
@@ -56,6 +56,7 @@ LOOPS = {
     "for, with a copy": "for job in rx: handle(bytes(job))",
     "enumerate": "for index, job in enumerate(rx): handle(job)",
     "recv": "while True:\n job = rx.recv()\n handle(bytes(job))",
+    "wait set": "while True:\n job = waiting.wait([rx]).recv()\n handle(bytes(job))",
     "with": "while True:\n with rx.recv() as job: handle(job)",
     "generator": "for data in jobs(rx): handle(data)",
     "generator of recv": "def each():\n while True:\n  job = rx.recv()\n  yield bytes(job)\n"
@@ -141,6 +142,18 @@ CAUGHT = {
     "break": "while True:\n try:\n  job = rx.recv()\n  handle(job)\n except ValueError: break",
     "own block": "@contextlib.contextmanager\ndef quiet():\n try: yield\n except ValueError: pass\n"
     "with quiet():\n while True:\n  job = rx.recv()\n  handle(job)",
+    "wrapper with a variable": "def take():\n job = rx.recv()\n return job\n"
+    "try:\n while True:\n  job = take()\n  handle(job)\nexcept ValueError: pass",
+    "wrapper with a block": "def take():\n with threading.Lock(): return rx.recv()\n"
+    "try:\n while True:\n  job = take()\n  handle(job)\nexcept ValueError: pass",
+    "wrapper that retries": "def take():\n while True:\n  try: job = rx.recv()\n"
+    "  except nearwire.Corrupt: continue\n  return job.tag, job\n"
+    "try:\n while True:\n  tag, job = take()\n  handle(job)\nexcept ValueError: pass",
+    "wait set": "try:\n while True:\n  waiting.wait([rx])\n  job = rx.recv()\n  handle(job)\n"
+    "except ValueError: pass",
+    "wait within the work": "try:\n while True:\n  job = rx.recv()\n"
+    "  if job == b'2': rx.recv().nack(); waiting.try_wait([rx]); raise ValueError\n"
+    "except ValueError: pass",
     "our error": "try:\n while True:\n  job = rx.recv()\n"
     "  if job == b'2': nearwire.Receiver('shm://other').recv(0)\nexcept nearwire.TimedOut: pass",
     "await": "async def loop(rx):\n try:\n  while True:\n   job = await rx.recv()\n   handle(job)\n"
@@ -172,6 +185,13 @@ FINISHED = {
     " except Exception: continue",
     "receive alone": "while True:\n try: job = rx.recv()\n except Exception: break\n"
     " if job == b'3': break",
+    "wrapper": "def take():\n job = rx.recv(0)\n return job\n"
+    "try:\n while True: job = take()\nexcept Exception: pass",
+    "wait set": "try:\n while True:\n  waiting.wait([rx], 0)\n  job = rx.recv()\n"
+    "except Exception: pass",
+    "wait set with a stop": "tx, stop = nearwire.channel()\ntry:\n"
+    " while waiting.wait([rx, stop]) is rx:\n  job = rx.recv()\n  if job == b'3': tx.send(b'')\n"
+    "except Exception: pass",
     "no loop": "rx.recv(); rx.recv()\ntry:\n job = rx.recv()\n len(job)\nexcept Exception: pass",
     "comprehension": "[bytes(job) for _, job in zip(range(3), rx)]",
     "islice": "import itertools; batch = list(itertools.islice(rx, 3))",
@@ -310,6 +330,11 @@ WAITING = {
     "recv with two clauses": "while True:\n try: job = rx.recv(0.01)\n"
     " except nearwire.TimedOut: continue\n except Exception: job.nack()",
     "comprehensions": "for job in rx: [job[i] for i in [0]]; sum(job[i] for i in [0])",
+    "wait set": "while True:\n if waiting.wait([rx]) is rx: job = rx.recv(); array = job.array",
+    "wait set in a try": "try:\n while waiting.wait([rx]) is rx: job = rx.recv()\n"
+    "except KeyboardInterrupt: pass",
+    "wait set beside a busy source": "zero = open('/dev/zero')\nwhile True:\n"
+    " if waiting.wait([rx, zero]) is rx: job = rx.recv()",
     "recv_array": "while True: array = rx.recv_array()",
     "async for": "async def loop():\n async for job in aio.Receiver(rx): array = job.array\n"
     "asyncio.run(loop())",
@@ -388,6 +413,25 @@ def test_a_job_that_is_used_after_a_timeout_is_not_taken_for_done(queue):
                 with job:
                     raise ValueError from None
     assert rest(queue) == "1"
+
+
+def test_a_job_that_is_used_after_a_wait_set_is_not_taken_for_done(queue):
+    fill(queue, "1")
+    waiting = nearwire.WaitSet()
+    with nearwire.Receiver(queue) as rx:
+        while waiting.try_wait([rx]) is rx:
+            job = rx.recv()
+        assert job.awaits_ack
+        job.nack()
+        assert not job.awaits_ack
+    assert rest(queue) == "1"
+
+
+def test_a_job_that_a_wait_set_fetched_and_nobody_took_stays(queue):
+    fill(queue)
+    with nearwire.Receiver(queue) as rx:
+        assert nearwire.WaitSet().wait([rx], 30) is rx
+    assert rest(queue) == "123"
 
 
 SHARED = {

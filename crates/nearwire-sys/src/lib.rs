@@ -12,6 +12,7 @@ pub mod clock;
 pub mod contention;
 pub mod error;
 pub mod event;
+pub mod exit;
 pub mod fd;
 pub mod file;
 pub mod fork;

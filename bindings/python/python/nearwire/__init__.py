@@ -4,12 +4,13 @@ with nearwire.Receiver("shm://jobs") as rx, nearwire.Sender("shm://jobs") as tx:
     tx.send(b"hello")
     print(bytes(rx.recv(timeout=1.0)))
 
-The address chooses the mechanism and carries the options. `nearwire.aio` has the ends for asyncio.
+The address chooses the mechanism and carries the options. `nearwire.aio` has the ends for asyncio,
+and `nearwire.io` makes them into binary files.
 """
 
 from typing import TYPE_CHECKING
 
-from . import _endings
+from . import _exit_hooks
 from ._errors import (
     Closed,
     Corrupt,
@@ -32,6 +33,7 @@ from ._errors import (
     Unanswered,
     Unsupported,
 )
+from ._info import SCHEMES, Address, Capabilities, Status, capabilities, names
 from ._native import (
     Client,
     Listener,
@@ -44,6 +46,7 @@ from ._native import (
     Server,
     Subscriber,
     Token,
+    WaitSet,
     __version__,
     channel,
     connect,
@@ -52,20 +55,24 @@ from ._native import (
     spawn,
 )
 
-_endings.install()
+_exit_hooks.install()
 
 if TYPE_CHECKING:
     from . import aio as aio
+    from . import io as io
 else:
 
     def __getattr__(name: str) -> object:
-        # Importing asyncio takes far longer than importing this package.
-        if name == "aio":
-            return __import__("nearwire.aio", fromlist=["aio"])
+        # These are imported on first use. Importing asyncio takes far longer than this package.
+        if name in ("aio", "io"):
+            return __import__(f"nearwire.{name}", fromlist=[name])
         raise AttributeError(f"module 'nearwire' has no attribute {name!r}")
 
 
 __all__ = [
+    "SCHEMES",
+    "Address",
+    "Capabilities",
     "Client",
     "Closed",
     "Corrupt",
@@ -91,16 +98,20 @@ __all__ = [
     "Request",
     "Sender",
     "Server",
+    "Status",
     "Subscriber",
     "TimedOut",
     "Token",
     "TooLarge",
     "Unanswered",
     "Unsupported",
+    "WaitSet",
     "__version__",
+    "capabilities",
     "channel",
     "connect",
     "listen",
+    "names",
     "parent",
     "spawn",
 ]

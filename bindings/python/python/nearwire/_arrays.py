@@ -15,14 +15,14 @@ try:
 except ImportError as error:
     raise ImportError("Nearwire's arrays need NumPy: pip install numpy", name="numpy") from error
 
-from ._conversion import exact_array
+from ._exact_array import exact_array
 
-# Nothing else reaches NumPy's parser, so no peer can ask for Python objects.
+# Only text of this form reaches NumPy's parser, so no peer can ask for an array of Python objects.
 _PLAIN = re.compile(r"[<>|][biufcmMSUV][0-9]{1,9}(\[\w+\])?", re.ASCII)
 _RECORD = ("names", "offsets", "titles", "itemsize")
 
 
-# Only these are cached, since a record's dtype can be changed in place.
+# Only plain dtypes are cached, since a record's dtype can be changed in place.
 @functools.lru_cache(maxsize=256)
 def _plain_text(dtype: np.dtype[Any]) -> str:
     if not _PLAIN.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
@@ -62,11 +62,13 @@ def _decode(value: Any) -> np.dtype[Any]:
         return _plain_dtype(value)
     # NumPy's own checks of sizes can overflow, so they are made here, on Python's integers.
     if isinstance(value, list):
-        base, shape = _decode(value[0]), tuple(map(operator.index, value[1]))
-        size, spec = base.itemsize * math.prod(shape), (base, shape)
-        dtype: np.dtype[Any] = np.dtype(spec)
+        base = _decode(value[0])
+        shape = tuple(map(operator.index, value[1]))
+        size = base.itemsize * math.prod(shape)
+        dtype: np.dtype[Any] = np.dtype((base, shape))
     else:
-        formats, size = [_decode(field) for field in value["formats"]], value["itemsize"]
+        formats = [_decode(field) for field in value["formats"]]
+        size = value["itemsize"]
         fields = zip(value["offsets"], formats, strict=True)
         if not all(0 <= offset <= size - field.itemsize for offset, field in fields):
             raise ValueError("a field lies outside its record")
@@ -78,7 +80,7 @@ def _decode(value: Any) -> np.dtype[Any]:
 
 
 def examine(array: Any) -> tuple[np.ndarray[Any, Any], bool, tuple[str, int, Sequence[int]]]:
-    """A plain array, whether its buffer can be copied as it lies, and what `describe` gives."""
+    """The value as an `ndarray`, whether its buffer can be copied as it is, and its description."""
     if type(array) is not np.ndarray:
         array = exact_array(array)
     dtype = array.dtype
@@ -92,9 +94,11 @@ def describe(
 ) -> tuple[str, int, list[int]]:
     """The text of a dtype, the size of its items, and the shape."""
     items: np.dtype[Any] = np.dtype(dtype)
-    lengths = [*map(operator.index, shape if isinstance(shape, tuple | Iterable) else [shape])]
+    dimensions = shape if isinstance(shape, tuple | Iterable) else [shape]
+    lengths = [*map(operator.index, dimensions)]
     if lengths and min(lengths) < 0:
         raise ValueError(f"an array cannot have the shape {tuple(lengths)}")
+    # A dtype such as "3f4" is itself an array, whose dimensions are added to the shape.
     while items.shape:
         items, lengths = items.base, [*lengths, *items.shape]
     value = _encode(items)

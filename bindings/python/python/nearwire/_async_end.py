@@ -9,22 +9,22 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from . import _native
+from ._async_wait import Waiters
 from ._errors import Closed, NotFound, TimedOut
-from ._waiting import Waiters
 
 _T = TypeVar("_T")
 _E = TypeVar("_E", bound="_native._End")
 
 # The pause between attempts to open, in seconds.
-_RETRY = 0.01
+_OPEN_RETRY_PAUSE = 0.01
 # An end that is always ready lets other tasks run after this many calls.
-_BUDGET = 64
+_CALLS_BEFORE_YIELD = 64
 
 
-async def _opened(attempt: Callable[[float], _T | None]) -> _T:
+async def _retry_open(attempt: Callable[[float], _T | None]) -> _T:
     start = time.monotonic()
     while (opened := attempt(time.monotonic() - start)) is None:
-        await asyncio.sleep(_RETRY)
+        await asyncio.sleep(_OPEN_RETRY_PAUSE)
     return opened
 
 
@@ -70,7 +70,7 @@ class _End(Generic[_E]):
         if timeout is None or timeout == math.inf:
             return await call(*args)
         if not timeout > 0:
-            # Giving way to other tasks would use up a time of none.
+            # The count is reset so that this call does not yield, which would time it out untried.
             timeout = self._calls = 0
         try:
             async with asyncio.timeout(timeout):
@@ -83,9 +83,9 @@ class _End(Generic[_E]):
 
     async def _ready(self) -> _E:
         self._calls += 1
-        if self._calls % _BUDGET == 0:
+        if self._calls % _CALLS_BEFORE_YIELD == 0:
             await asyncio.sleep(0)
-        return self._end or await _opened(self._attempt)
+        return self._end or await _retry_open(self._attempt)
 
     def _attempt(self, waited: float) -> _E | None:
         if self._closed:
@@ -110,7 +110,7 @@ class _End(Generic[_E]):
 
 
 class _Outgoing(_End[_E]):
-    """Tasks take turns, in the order in which they came."""
+    """An end that sends. The tasks that share it take turns, in the order in which they came."""
 
     def __init__(self, end: str | _E) -> None:
         super().__init__(end)
@@ -120,7 +120,8 @@ class _Outgoing(_End[_E]):
     def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
         raise NotImplementedError
 
-    async def _persist(self, attempt: Callable[[_E], _T]) -> _T:
+    async def _retry(self, attempt: Callable[[_E], _T]) -> _T:
+        """Repeats `attempt`, which must not wait, each time that there may be room for it."""
         began = time.monotonic()
         async with self._turn:
             end = await self._ready()

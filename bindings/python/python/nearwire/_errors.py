@@ -1,4 +1,4 @@
-"""One exception for each kind of the library's errors, which finds it by name."""
+"""One exception for each kind of the library's errors. The native half finds them by name."""
 
 from typing import TYPE_CHECKING
 
@@ -63,11 +63,14 @@ class Unanswered(Error):
 
 
 class TimedOut(Error, TimeoutError):
-    """The timeout passed. Nothing was sent or received."""
+    """The timeout passed. Nothing was sent or received, except as `sent` says."""
+
+    sent: int = 0
+    """How many messages of a `send_batch`, or bytes of a stream's `write`, had been taken."""
 
 
 class Full(TimedOut, BlockingIOError):
-    """A call with `timeout=0` found no room. Nothing was sent."""
+    """A `try_` call, or one with `timeout=0`, found no room."""
 
 
 class TooLarge(Error, ValueError):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from types import FrameType
 
-from ._variables import has_returned, stack, variables
+from ._frames import has_returned, stack, variables
 
 
 def has_handler_among(frames: Iterable[FrameType]) -> bool:
@@ -16,14 +16,14 @@ def has_handler_among(frames: Iterable[FrameType]) -> bool:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """A handler is given the frame that it interrupts. That shows one that has been removed."""
+    """Recognises a handler that has removed itself: its argument is the frame it interrupted."""
     values = [*variables(frame).values()]
     values += [each for value in values if type(value) is tuple for each in value]
     return frame.f_back is not None and any(value is frame.f_back for value in values)
 
 
 def _handlers() -> list[object]:
-    """The program's own. Those that Python and asyncio have for Ctrl-C never exit with 0."""
+    """The program's signal handlers, less Python's and asyncio's, which never exit with 0."""
     handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
     return [
         each
@@ -41,15 +41,16 @@ class _Program:
         self._main: FrameType | None = None
 
     def watch(self) -> None:
-        """For the first job. A handler may have been removed by the time of the exit."""
+        """Notes the handlers at the first job, since one may be removed before the exit."""
         self._had_handler = bool(_handlers())
-        # A variable that kept this very frame would be a cycle, and keep its callers' variables.
+        # The stack gets no variable of its own. That would refer to this very frame, and the cycle
+        # would keep the variables of all its callers alive.
         for frame in stack(sys._current_frames().get(threading.main_thread().ident or 0)):
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
                 self._main = frame
 
     def may_be_ending_by_signal(self) -> bool:
-        """For the exit. It lets go of the main module, which Python is about to free."""
+        """Called once, at the exit. It drops the main module's frame, which Python will free."""
         main, self._main = self._main, None
         has_run_to_end = main is not None and has_returned(main)
         return not has_run_to_end and (self._had_handler or bool(_handlers()))

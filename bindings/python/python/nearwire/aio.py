@@ -17,19 +17,19 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _native
-from ._async_end import _End, _opened, _Outgoing
-from ._errors import Closed, Error, PeerLost, TimedOut
+from ._async_end import _End, _Outgoing, _retry_open
+from ._async_wait import IdleChecks, TracebackSearches, Waiters, expects_timeout
+from ._errors import Closed, Error, Full, PeerLost, TimedOut
 from ._native import Loan, Message, Request
-from ._waiting import Looks, Searches, Waiters, expects_timeout
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-    from ._native import _Buffer, _Shape
+    from ._native import _Buffer, _Descriptors, _Shape
 
 __all__ = [
     "Client",
@@ -63,7 +63,7 @@ def _is_in_task() -> bool:
 class _Source(_End[_E], Generic[_E, _T]):
     def __init__(self, end: str | _E) -> None:
         super().__init__(end)
-        self._searches = Searches()
+        self._searches = TracebackSearches()
 
     def _try_take(self) -> _T | None:
         raise NotImplementedError
@@ -75,13 +75,13 @@ class _Source(_End[_E], Generic[_E, _T]):
 
     async def _take(self, can_time_out: Callable[[], bool]) -> _T:
         end: Any = await self._ready()
-        looks = None
+        checks = None
         # Nothing is awaited between a take and the return, so a cancellation loses nothing.
         while (taken := self._try_take()) is None:
             self._calls = 0
             if _native._has_unsettled() and end._source:
-                looks = looks or Looks(end._source, can_time_out())
-                await looks.readable(self._waiters, end.fileno())
+                checks = checks or IdleChecks(end._source, can_time_out())
+                await checks.readable(self._waiters, end.fileno())
             else:
                 await self._waiters.readable(end.fileno())
         if end._source:
@@ -94,7 +94,7 @@ class _Source(_End[_E], Generic[_E, _T]):
 
     async def __anext__(self) -> _T:
         try:
-            # A loop that goes on is through with its last item, whatever ends this wait.
+            # A loop that asks for the next item has finished with its last, even if this times out.
             return await self._take(lambda: False)
         except Closed:
             raise StopAsyncIteration from None
@@ -130,9 +130,13 @@ class _Messages(_Source[_Out, Message]):
         """Waits for the next message."""
         return await self._receive(timeout)
 
+    def try_recv(self) -> Message | None:
+        """Takes the next message if it is there, and otherwise gives `None`."""
+        return self._try_take()
+
     async def recv_array(self, timeout: float | None = None) -> NDArray[Any]:
         """Receives a read-only array, without a copy."""
-        # A missing NumPy must not cost a message.
+        # NumPy is imported first. If it is missing, no message has been taken yet.
         from . import _arrays  # noqa: F401
 
         return (await self.recv(timeout)).array
@@ -162,6 +166,10 @@ class Server(_Source[_native.Server, Request]):
         """Waits for the next request."""
         return await self._receive(timeout)
 
+    def try_recv(self) -> Request | None:
+        """Takes the next request if it is there, and otherwise gives `None`."""
+        return self._try_take()
+
 
 class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
     """An async `nearwire.Listener`."""
@@ -176,10 +184,14 @@ class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
         """Waits for the next connection."""
         return await self._receive(timeout)
 
+    def try_accept(self) -> tuple[Sender, Receiver] | None:
+        """Takes the next connection if it is there, and otherwise gives `None`."""
+        return self._try_take()
+
 
 class _Sink(_Outgoing[_In]):
     # Whether a call has told the program that the other side has gone.
-    _knows_of_loss = False
+    _has_reported_loss = False
 
     def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
         self.end._set_alarm(alarm)
@@ -189,14 +201,48 @@ class _Sink(_Outgoing[_In]):
 
     async def _call(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
         try:
-            await self._run(timeout, self._persist, attempt)
+            await self._run(timeout, self._retry, attempt)
         except (Closed, PeerLost):
-            self._knows_of_loss = True
+            self._has_reported_loss = True
             raise
 
     async def send(self, data: _Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends any buffer, and waits for room."""
         await self._send(lambda end: end.send(data, tag=tag, timeout=0), timeout)
+
+    def try_send(self, data: _Buffer, *, tag: int = 0) -> None:
+        """Like `send`, but raises `Full` instead of waiting."""
+        self._try_send(lambda end: end.try_send(data, tag=tag))
+
+    def _try_send(self, attempt: Callable[[_In], None]) -> None:
+        if self._turn.locked() and not self._closed:
+            _native._count_error()
+            raise Full(f"{self.end}: an earlier send is waiting for room")
+        try:
+            attempt(self.end)
+        except (Closed, PeerLost):
+            self._has_reported_loss = True
+            raise
+
+    async def send_batch(
+        self, messages: Sequence[_Buffer], *, timeout: float | None = None
+    ) -> None:
+        """Sends each buffer as a message, with no other task's in between.
+
+        If one is too large, none is sent. After a timeout, `TimedOut.sent` says how many went.
+        """
+        batch = _native._Batch(messages)
+        try:
+            await self._send(lambda end: end._try_send_batch(batch), timeout)
+        except (TimedOut, asyncio.CancelledError) as error:
+            if batch.sent:
+                self._finish_later()
+            if isinstance(error, TimedOut):
+                error.sent = batch.sent
+            raise
+
+    def _finish_later(self) -> None:
+        """Has a task send the rest of a message of which a byte stream took only a part."""
 
     async def send_loan(self, loan: Loan, *, tag: int = 0, timeout: float | None = None) -> None:
         """Sends a loan, and waits for room."""
@@ -224,13 +270,14 @@ class _Sink(_Outgoing[_In]):
         return self.end.loan_array(shape, dtype)
 
     async def flush(self, timeout: float | None = None) -> None:
-        """As the blocking end's `flush`."""
+        """Finishes a message that was cut short. On nats://, waits until a server has all."""
         await self._call(lambda end: end.flush(0), timeout)
 
     async def _flush(self) -> None:
-        await self._persist(lambda end: end.flush(0))
+        await self._retry(lambda end: end.flush(0))
 
-    async def _settle(self) -> None:
+    async def _hand_over(self) -> None:
+        """Does the waiting that a close would do."""
         await self._flush()
 
     def abort(self) -> None:
@@ -240,45 +287,45 @@ class _Sink(_Outgoing[_In]):
             self._end.abort()
 
     async def aclose(self) -> None:
-        await self._leave(_LINGER, has_failed=False)
+        await self._close_within(_LINGER, has_failed=False)
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
-            await self._leave(_native._INTERRUPTED_LINGER, has_failed=True)
+            await self._close_within(_native._INTERRUPTED_LINGER, has_failed=True)
         elif isinstance(error, GeneratorExit) and not _is_in_task():
             await super().__aexit__(kind, error, traceback)
         else:
-            await self._leave(_LINGER, _native._is_failure(error))
+            await self._close_within(_LINGER, _native._is_failure(error))
 
-    async def _leave(self, linger: float, has_failed: bool) -> None:
+    async def _close_within(self, linger: float, has_failed: bool) -> None:
         if self._is_sending():
-            # The send that this stops raises for what is lost.
+            # The waiting send will raise `Closed`, which reports the loss.
             with contextlib.suppress(Error):
-                self._leave_now(has_failed)
+                self._close_now(has_failed)
             return
         try:
             if self._end is not None and not self._closed:
-                await self._run(linger, self._settle)
+                await self._run(linger, self._hand_over)
         except TimedOut:
-            # The close itself says what is lost.
+            # The close below raises if this has lost a message.
             pass
         except Error:
-            # The library reports a loss once, and has done so to this wait in place of the close.
-            if not has_failed and not self._knows_of_loss:
+            # The library reports a loss only once, so the close below will not repeat this error.
+            if not has_failed and not self._has_reported_loss:
                 raise
         except BaseException:
             has_failed = True
             raise
         finally:
-            self._leave_now(has_failed)
+            self._close_now(has_failed)
 
     def _is_sending(self) -> bool:
         return self._turn.locked()
 
-    def _leave_now(self, has_failed: bool) -> None:
+    def _close_now(self, has_failed: bool) -> None:
         self._end_waits()
         if self._end is not None:
-            self._end._leave_now(has_failed)
+            self._end._close_now(has_failed)
 
 
 class Sender(_Sink[_native.Sender]):
@@ -287,6 +334,30 @@ class Sender(_Sink[_native.Sender]):
     _kind = _native.Sender
     # The task that finishes a message whose send was cancelled, or ran out of time.
     _finisher: asyncio.Task[None] | None = None
+
+    async def send(
+        self,
+        data: _Buffer,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        fds: _Descriptors | None = None,
+    ) -> None:
+        """Sends any buffer, and waits for room. `fds` must stay open until it returns."""
+        await self._send(lambda end: end.send(data, tag=tag, timeout=0, fds=fds), timeout)
+
+    async def send_with_fds(self, data: _Buffer, fds: _Descriptors) -> None:
+        """The same as `send(data, fds=fds)`."""
+        await self.send(data, fds=fds)
+
+    def try_send(self, data: _Buffer, *, tag: int = 0, fds: _Descriptors | None = None) -> None:
+        """Like `send`, but raises `Full` instead of waiting. It needs a running event loop."""
+        asyncio.get_running_loop()
+        self._try_send(lambda end: end.try_send(data, tag=tag, fds=fds))
+        try:
+            self.end.flush(0)
+        except TimedOut:
+            self._finish_later()
 
     async def _send(self, attempt: Callable[[_native.Sender], None], timeout: float | None) -> None:
         is_queued = False
@@ -302,14 +373,18 @@ class Sender(_Sink[_native.Sender]):
         try:
             await super()._send(send, timeout)
         except (TimedOut, asyncio.CancelledError) as error:
-            if is_queued and not self._closed and self._finisher is None:
-                self._finisher = asyncio.create_task(self._finish())
+            if is_queued:
+                self._finish_later()
             if not is_queued or isinstance(error, asyncio.CancelledError):
                 raise
 
+    def _finish_later(self) -> None:
+        if not self._closed and self._finisher is None:
+            self._finisher = asyncio.create_task(self._finish())
+
     async def _finish(self) -> None:
         try:
-            # The next call finds the same failure.
+            # Nobody awaits this task. The program's next call gets the same error.
             with contextlib.suppress(Error):
                 await self._flush()
         finally:
@@ -322,10 +397,10 @@ class Sender(_Sink[_native.Sender]):
         """Waits until the receiver has taken every message."""
         await self._call(lambda end: end.drain(0), timeout)
 
-    async def _settle(self) -> None:
+    async def _hand_over(self) -> None:
         # Closing a TCP connection waits for the peer's kernel to have every byte.
         is_tcp = self.address.lower().startswith("tcp")
-        await (self._persist(lambda end: end.drain(0)) if is_tcp else self._flush())
+        await (self._retry(lambda end: end.drain(0)) if is_tcp else self._flush())
 
 
 class Publisher(_Sink[_native.Publisher]):
@@ -335,7 +410,7 @@ class Publisher(_Sink[_native.Publisher]):
 
     async def wait_for_subscribers(self, count: int = 1, timeout: float | None = None) -> None:
         """Waits until there are at least `count` subscribers. Sends wait behind it."""
-        await self._run(timeout, self._persist, lambda end: end.wait_for_subscribers(count, 0))
+        await self._run(timeout, self._retry, lambda end: end.wait_for_subscribers(count, 0))
 
 
 class Client(_Outgoing[_native.Client]):
@@ -348,7 +423,7 @@ class Client(_Outgoing[_native.Client]):
         self._answers = Waiters(self._dispatch)
         self._pending: dict[int, asyncio.Future[Message | Error]] = {}
         # When a call last started, or a server was last seen to be there.
-        self._served = 0.0
+        self._last_saw_server = 0.0
 
     async def call(self, data: _Buffer, timeout: float | None = None) -> Message:
         """Sends any buffer, and waits for the reply. A cancelled call may reach the server."""
@@ -366,30 +441,33 @@ class Client(_Outgoing[_native.Client]):
 
         return await self._run(timeout, call)
 
-    async def loan(self, size: int) -> Loan:
+    async def loan(self, size: int, timeout: float | None = None) -> Loan:
         """Lends `size` bytes to fill in place. Without a server, it waits for one."""
-        return await self._lend(lambda end: end.loan(size))
+        return await self._run(timeout, self._lend, lambda end: end.loan(size))
 
-    async def loan_array(self, shape: _Shape, dtype: DTypeLike) -> Loan:
+    async def loan_array(
+        self, shape: _Shape, dtype: DTypeLike, timeout: float | None = None
+    ) -> Loan:
         """Lends an array to fill in place, through `loan.array`."""
-        return await self._lend(lambda end: end.loan_array(shape, dtype))
+        return await self._run(timeout, self._lend, lambda end: end.loan_array(shape, dtype))
 
     def _end_waits(self) -> None:
         self._fail_all(Closed("this end is closed"))
         super()._end_waits()
 
     async def _lend(self, lend: Callable[[_native.Client], Loan]) -> Loan:
-        await self._persist(lambda end: end._await_server(0))
+        # An empty loan succeeds once there is a server, and then `lend` does not block.
+        await self._retry(lambda end: end.loan(0, timeout=0))
         return lend(self.end)
 
     def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
         now = time.monotonic()
-        if self.end._set_alarm(alarm, now - max(began, self._served)):
-            self._served = now
+        if self.end._set_alarm(alarm, now - max(began, self._last_saw_server)):
+            self._last_saw_server = now
 
     async def _call(self, start: Callable[[_native.Client], int]) -> Message:
-        call = await self._persist(start)
-        self._served = time.monotonic()
+        call = await self._retry(start)
+        self._last_saw_server = time.monotonic()
         answer = self._pending[call] = asyncio.get_running_loop().create_future()
         try:
             self._answers.watch(self.end.fileno())
@@ -404,6 +482,7 @@ class Client(_Outgoing[_native.Client]):
         return reply
 
     def _dispatch(self) -> None:
+        """Hands each reply that has come to the task that waits for it."""
         try:
             while (call := self.end.try_wait_any()) is not None:
                 try:
@@ -436,5 +515,5 @@ def listen(address: str) -> Listener:
 
 async def connect(address: str) -> tuple[Sender, Receiver]:
     """Connects both ways to a name on which someone listens, or will within 5 s."""
-    tx, rx = await _opened(lambda waited: _native._try_connect(address, waited))
+    tx, rx = await _retry_open(lambda waited: _native._try_connect(address, waited))
     return Sender(tx), Receiver(rx)

@@ -1,0 +1,12 @@
+//! The Python classes of the ends, and of what takes an end: tokens, streams and wait sets.
+
+pub mod alarm;
+pub mod class;
+pub mod client;
+pub mod iterator;
+pub mod pairs;
+pub mod receiving;
+pub mod sending;
+pub mod stream;
+pub mod token;
+pub mod wait_set;

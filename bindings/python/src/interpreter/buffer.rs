@@ -1,0 +1,133 @@
+//! Both sides of Python's buffer protocol.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::threads;
+
+/// The longest copy that is made with the GIL held.
+pub const MAX_COPY_WITH_GIL: usize = 64 << 10;
+
+/// A buffer from `PyObject_GetBuffer`, which is released on drop.
+struct Borrowed<'a>(&'a mut ffi::Py_buffer);
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the buffer has not been released yet, and the thread is still attached.
+        unsafe { ffi::PyBuffer_Release(self.0) }
+    }
+}
+
+/// Calls `read` with the bytes of any buffer, in C order. A strided buffer is copied first.
+///
+/// Python cannot lock a buffer's contents, so a program that races with its own send can change
+/// them, as it can under `socket.send`. That may garble this one message but nothing else, so
+/// code that validates the bytes before it sends them works on a [`snapshot`].
+#[inline(always)]
+pub fn with_bytes<T>(
+    object: &Bound<'_, PyAny>,
+    read: impl FnOnce(&[u8]) -> PyResult<T>,
+) -> PyResult<T> {
+    match object.cast_exact::<PyBytes>() {
+        Ok(bytes) => read(bytes.as_bytes()),
+        Err(_) => with_buffer(object, read),
+    }
+}
+
+#[inline(never)]
+fn with_buffer<T>(
+    object: &Bound<'_, PyAny>,
+    read: impl FnOnce(&[u8]) -> PyResult<T>,
+) -> PyResult<T> {
+    threads::allow_exit();
+    let mut view = MaybeUninit::<ffi::Py_buffer>::uninit();
+    // SAFETY: the call fills `view` unless it fails, and `view` does not move afterwards.
+    let view = unsafe {
+        if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        Borrowed(view.assume_init_mut())
+    };
+    // SAFETY: a buffer's format is null or a string, which lives as long as it does.
+    let format = NonNull::new(view.0.format).map(|text| unsafe { CStr::from_ptr(text.as_ptr()) });
+    if format.is_some_and(holds_objects) {
+        return Err(PyTypeError::new_err("a buffer of Python objects cannot be sent"));
+    }
+    let (len, order) = (view.0.len as usize, b'C' as _);
+    if len == 0 {
+        return read(&[]);
+    }
+    // SAFETY: the buffer is held, so its memory stays. As for a socket, it is the caller's part
+    // not to write to it meanwhile.
+    unsafe {
+        if ffi::PyBuffer_IsContiguous(view.0, order) != 0 {
+            return read(std::slice::from_raw_parts(view.0.buf.cast(), len));
+        }
+    }
+    let mut copy = try_allocate(len)?;
+    // SAFETY: `copy` has room for `len` bytes, and the call writes them all unless it fails.
+    unsafe {
+        if ffi::PyBuffer_ToContiguous(copy.as_mut_ptr().cast(), view.0, view.0.len, order) != 0 {
+            return Err(PyErr::fetch(object.py()));
+        }
+        copy.set_len(len);
+    }
+    read(&copy)
+}
+
+/// Whether a buffer's `struct` format has the code `O`, for a pointer to a Python object.
+fn holds_objects(format: &CStr) -> bool {
+    // Field names stand between colons, as in `T{i:Order:}`, so every second part is skipped.
+    let mut type_codes = format.to_bytes().split(|&byte| byte == b':').step_by(2);
+    type_codes.any(|codes| codes.contains(&b'O'))
+}
+
+fn try_allocate(len: usize) -> PyResult<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| PyMemoryError::new_err(()))?;
+    Ok(bytes)
+}
+
+/// A copy of `bytes` that no other thread can change.
+pub fn snapshot(bytes: &[u8]) -> PyResult<Vec<u8>> {
+    let mut copy = try_allocate(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
+/// Like `PyBytes::new`, but raises `MemoryError` where that panics.
+pub fn to_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    // SAFETY: the call reads `bytes`, and gives a new `bytes` object or null.
+    unsafe {
+        let copy = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as _);
+        Ok(Bound::from_owned_ptr_or_err(py, copy)?.cast_into_unchecked())
+    }
+}
+
+/// Fills in `view` for a `__getbuffer__` method.
+///
+/// # Safety
+///
+/// `view` must be the one that the method was given. `bytes` must stay valid for as long as `owner`
+/// lives, and allow writes if `writable` is set.
+pub unsafe fn export(
+    owner: &Bound<'_, PyAny>,
+    bytes: NonNull<[u8]>,
+    writable: bool,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    let (start, len, read_only) = (bytes.as_ptr().cast(), bytes.len() as _, (!writable).into());
+    // SAFETY: the view takes a reference to `owner`, which by the caller's promise keeps `bytes`.
+    match unsafe { ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, len, read_only, flags) } {
+        0 => Ok(()),
+        _ => Err(PyErr::fetch(owner.py())),
+    }
+}

@@ -1,0 +1,8 @@
+//! The parts of CPython that PyO3 does not cover. Nothing here knows of ends or messages.
+
+pub mod buffer;
+pub mod descriptor;
+pub mod frames;
+pub mod modules;
+pub mod native_stack;
+pub mod threads;
