@@ -59,7 +59,7 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// The cause and the way out, for errors that bring none of their own.
-    fn words(self) -> (&'static str, &'static str) {
+    fn default_text(self) -> (&'static str, &'static str) {
         match self {
             Self::InvalidAddress => ("the address is not valid", ""),
             Self::Unsupported => ("this scheme cannot do that", "use shm://"),
@@ -108,6 +108,7 @@ impl ErrorKind {
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
+    /// The address and the public call.
     place: Option<(Arc<str>, &'static str)>,
     // Absent for routine outcomes such as `Full`, so that polling allocates nothing.
     detail: Option<Box<Detail>>,
@@ -143,36 +144,41 @@ impl Error {
         self.detail.as_ref()?.missed
     }
 
+    /// What went wrong, without the place and the way out.
+    pub(crate) fn cause(&self) -> &str {
+        let own = self.detail.as_ref().and_then(|detail| detail.cause.as_deref());
+        own.unwrap_or(self.kind.default_text().0)
+    }
+
+    /// An error with its kind's default text. It allocates nothing.
+    pub(crate) fn of(kind: ErrorKind) -> Self {
+        Self { kind, place: None, detail: None }
+    }
+
+    fn with_detail(kind: ErrorKind, detail: Detail) -> Self {
+        Self { kind, place: None, detail: Some(Box::new(detail)) }
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::with_detail(kind, Detail { cause: Some(cause.into()), ..Detail::default() })
+    }
+
     pub(crate) fn lagged(missed: u64) -> Self {
         let noun = if missed == 1 { "message" } else { "messages" };
         let cause =
             format!("the subscriber fell behind, and missed {} {noun}", format_count(missed));
         let detail =
             Detail { cause: Some(cause.into()), missed: Some(missed), ..Detail::default() };
-        Self { kind: ErrorKind::Lagged, place: None, detail: Some(Box::new(detail)) }
-    }
-
-    /// What went wrong, without the place and the way out.
-    pub(crate) fn cause(&self) -> &str {
-        self.detail
-            .as_ref()
-            .and_then(|detail| detail.cause.as_deref())
-            .unwrap_or(self.kind.words().0)
+        Self::with_detail(ErrorKind::Lagged, detail)
     }
 
     pub(crate) fn rejected(reason: String) -> Self {
-        let detail = Detail { reason: Some(reason), ..Detail::default() };
-        Self { kind: ErrorKind::Rejected, place: None, detail: Some(Box::new(detail)) }
+        Self::with_detail(ErrorKind::Rejected, Detail { reason: Some(reason), ..Detail::default() })
     }
 
-    pub(crate) fn of(kind: ErrorKind) -> Self {
-        Self { kind, place: None, detail: None }
-    }
-
-    #[cold]
-    pub(crate) fn new(kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
-        let detail = Detail { cause: Some(cause.into()), ..Detail::default() };
-        Self { kind, place: None, detail: Some(Box::new(detail)) }
+    pub(crate) fn invalid_address(cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidAddress, cause)
     }
 
     #[cold]
@@ -180,7 +186,8 @@ impl Error {
         Self::new(ErrorKind::Corrupt, format!("the peer's {what} is corrupt"))
     }
 
-    /// Turns a lack of resources that has cost a connection into an error that is final.
+    /// For a lack of resources that has cost a new connection. It must not be `Exhausted`, which
+    /// promises that nothing is lost.
     pub(crate) fn dropped_peer(self) -> Self {
         Self { kind: ErrorKind::Io, ..self }
             .remedy("a new peer had to be dropped; raise fs.epoll.max_user_watches")
@@ -264,9 +271,10 @@ impl Error {
             errno: Some(errno.raw_os_error()),
             ..Detail::default()
         };
-        Self { kind, place: None, detail: Some(Box::new(detail)) }
+        Self::with_detail(kind, detail)
     }
 
+    /// Replaces the default way out. An empty one is left out of the text.
     pub(crate) fn remedy(mut self, remedy: impl Into<Cow<'static, str>>) -> Self {
         self.detail.get_or_insert_default().remedy = Some(remedy.into());
         self
@@ -324,8 +332,6 @@ impl<T> Doing<T> for io::Result<T> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (_, remedy) = self.kind.words();
-        let detail = self.detail.as_deref();
         if let Some((address, call)) = &self.place {
             write!(f, "{}: {call}: ", Escaped(address))?;
         }
@@ -333,14 +339,15 @@ impl fmt::Display for Error {
         if let Some(reason) = self.reason() {
             write!(f, ": {}", Escaped(reason))?;
         }
-        match detail.and_then(|d| d.remedy.as_deref()).unwrap_or(remedy) {
+        let own_remedy = self.detail.as_ref().and_then(|detail| detail.remedy.as_deref());
+        match own_remedy.unwrap_or(self.kind.default_text().1) {
             "" => Ok(()),
             remedy => write!(f, "\n  {remedy}"),
         }
     }
 }
 
-/// A user's or a peer's text, which must not steer the terminal that shows it.
+/// A user's or a peer's text, with its control characters escaped so that a terminal ignores them.
 struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {

@@ -23,7 +23,7 @@
 //! | --- | --- |
 //! | One way, from many senders to a name | [`Receiver::open`], [`Sender::open`] |
 //! | Both ways, to a name | [`listen`], [`connect`] |
-//! | One way, between threads or across a fork | [`channel`], [`Token`] |
+//! | One way, between threads or across a fork | [`channel()`], [`Token`] |
 //! | Both ways, to a new program | [`spawn`], [`parent`] |
 //! | From any number of publishers to any number of subscribers | [`Publisher`], [`Subscriber`] |
 //! | Calls from many clients, and their replies | [`Server`], [`Client`] |

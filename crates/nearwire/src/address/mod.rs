@@ -2,7 +2,9 @@
 
 pub mod options;
 pub mod pattern;
+mod redact;
 pub mod scheme;
+mod suggest;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -14,16 +16,14 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use self::options::{MEMORIES, Memory, Options, WAITS, Wait};
-use self::pattern::Pattern;
+use self::options::{MEMORIES, Memory, Options, WAITS, Wait, pairs};
+use self::redact::redact;
 use self::scheme::Scheme;
-use crate::error::{Error, ErrorKind, Result};
+use self::suggest::suggest;
+use crate::error::{Error, Result};
 
 /// The longest address, in bytes: a path of `PATH_MAX` and some options.
 const LONGEST: usize = 8192;
-
-/// The options that every scheme has.
-const COMMON_OPTIONS: [&str; 2] = ["wait", "max_message"];
 
 /// A checked address. Every call that takes an address takes this or a string.
 ///
@@ -48,39 +48,15 @@ impl Address {
     pub fn parse(text: &str) -> Result<Self> {
         // A byte-order mark or a line end comes along when an address is read from a file.
         let text = text.trim_start_matches(nearwire_wire::text::BYTE_ORDER_MARK).trim();
+        let redacted: Arc<str> = redact(text).into();
         if text.len() > LONGEST {
-            let start = redact(text).chars().take(40).chain(['…']).collect::<String>();
-            let error = invalid(format!("an address has at most {LONGEST} bytes"));
+            let start: String = redacted.chars().take(40).chain(['…']).collect();
+            let error = Error::invalid_address(format!("an address has at most {LONGEST} bytes"));
             return Err(error.at(&start.into(), "parse"));
         }
-        Self::split(text).map_err(|error| error.at(&redact(text).into(), "parse"))
-    }
-
-    fn split(text: &str) -> Result<Self> {
-        let (place, query) = text.split_once('?').unwrap_or((text, ""));
-        let (word, name) = place.split_once("://").unwrap_or((place, ""));
-        let named = |scheme: &Scheme| scheme.capabilities().name.eq_ignore_ascii_case(word);
-        let Some(scheme) = Scheme::known().find(named) else {
-            let known: Vec<_> = Scheme::known().map(|s| s.capabilities().name).collect();
-            let remedy = format!("{}; an address looks like shm://name", suggest(word, &known));
-            return Err(invalid(format!("unknown scheme {:?}", redact(word))).remedy(remedy));
-        };
-        if name.chars().any(char::is_control) {
-            return Err(invalid("the name holds a control character".into()));
-        }
-        let known = &[&COMMON_OPTIONS, scheme.capabilities().options].concat();
-        let mut options = Options::new(scheme);
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-            let Some(key) = known.iter().find(|name| name.eq_ignore_ascii_case(key)) else {
-                // It may be part of a password with a question mark.
-                let key = if redact(text).contains(key) { key } else { "***" };
-                let cause = format!("{} has no option {key:?}", scheme.capabilities().name);
-                return Err(invalid(cause).remedy(suggest(key, known)));
-            };
-            options.set(key, value).map_err(|why| invalid(format!("option {key}: {why}")))?;
-        }
-        Ok(Self { text: text.into(), redacted: redact(text).into(), options, name: name.into() })
+        let (name, options) =
+            split(text, &redacted).map_err(|error| error.at(&redacted, "parse"))?;
+        Ok(Self { text: text.into(), redacted, options, name: name.into() })
     }
 
     /// The mechanism.
@@ -152,13 +128,8 @@ impl Address {
 
     /// The text of an option, as it was last given.
     pub(crate) fn option(&self, name: &str) -> Option<&str> {
-        let mut pairs = self
-            .text
-            .split_once('?')?
-            .1
-            .rsplit('&')
-            .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        pairs.find_map(|(key, value)| key.eq_ignore_ascii_case(name).then_some(value))
+        let (_, query) = self.text.split_once('?')?;
+        pairs(query).rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
 
     /// The address without its credentials, for a log.
@@ -176,142 +147,28 @@ impl Address {
         let query = self.text.find('?').map_or("", |at| &self.text[at..]);
         Self::parse(&format!("{}://{name}{query}", self.scheme().capabilities().name))
     }
-
-    /// Parses the address of a call that opens a name both ways.
-    pub(crate) fn two_way(text: &str, call: &'static str) -> Result<Self> {
-        let address = Self::parse(text)?.direct(Pattern::Connection, call)?.with_name(call)?;
-        if address.scheme().capabilities().duplex {
-            return Ok(address);
-        }
-        let error = Error::new(ErrorKind::Unsupported, "this scheme goes one way only");
-        Err(error
-            .remedy("use Sender::open and Receiver::open, or shm, unix, seqpacket or tcp")
-            .at(&address.redacted, call))
-    }
-
-    /// Parses the address of a topic.
-    pub(crate) fn topic(text: &str) -> Result<Self> {
-        let address = Self::parse(text)?;
-        match address.scheme() {
-            Scheme::Nats => address.used_for(Pattern::Topic, "open"),
-            Scheme::Shm => address.used_for(Pattern::Topic, "open")?.with_name("open"),
-            _ => {
-                let error = Error::new(ErrorKind::Unsupported, "this scheme has no topics");
-                Err(error.remedy("use shm:// or nats://").at(&address.redacted, "open"))
-            }
-        }
-    }
-
-    /// Parses the address of a service.
-    pub(crate) fn service(text: &str) -> Result<Self> {
-        let address = Self::parse(text)?;
-        match address.scheme() {
-            Scheme::Nats => address.used_for(Pattern::Service, "open"),
-            Scheme::Shm | Scheme::Tcp | Scheme::Unix => {
-                address.used_for(Pattern::Service, "open")?.with_name("open")
-            }
-            _ => {
-                let error = Error::new(ErrorKind::Unsupported, "this scheme has no services");
-                let remedy = "use shm:// or nats://, or a broker on tcp:// or unix://";
-                Err(error.remedy(remedy).at(&address.redacted, "open"))
-            }
-        }
-    }
-
-    /// Checks the address of any kind of channel.
-    fn direct(self, pattern: Pattern, call: &'static str) -> Result<Self> {
-        if self.scheme() == Scheme::Nats {
-            let error = Error::new(ErrorKind::Unsupported, "nats has no channels");
-            let remedy = "use Publisher and Subscriber, or Client and Server";
-            return Err(error.remedy(remedy).at(&self.redacted, call));
-        }
-        self.used_for(pattern, call)
-    }
-
-    /// Refuses an option that neither end of `pattern` would heed, so that none is ever ignored.
-    fn used_for(self, pattern: Pattern, call: &'static str) -> Result<Self> {
-        let known = self.scheme().capabilities().options.iter().copied();
-        let (used, unused): (Vec<_>, Vec<_>) =
-            known.partition(|option| pattern.uses(option, self.scheme()));
-        let Some(option) = unused.into_iter().find(|option| self.option(option).is_some()) else {
-            return Ok(self);
-        };
-        let cause = format!("the option {option} means nothing to {}", pattern.describe());
-        let choices = [&COMMON_OPTIONS[..], &used].concat().join(", ");
-        Err(invalid(cause)
-            .remedy(format!("drop it; the choices are {choices}"))
-            .at(&self.redacted, call))
-    }
-
-    /// Parses the address of a call that opens a channel's name.
-    pub(crate) fn named(text: &str, call: &'static str) -> Result<Self> {
-        Self::parse(text)?.direct(Pattern::Channel, call)?.with_name(call)
-    }
-
-    fn with_name(self, call: &'static str) -> Result<Self> {
-        let address = self;
-        let capabilities = address.scheme().capabilities();
-        let error = if !capabilities.named {
-            invalid(format!("a {} has no name to open", capabilities.name))
-                .remedy("use it with channel or spawn, or choose a named scheme such as shm://name")
-        } else if address.name.is_empty() {
-            invalid("the address has no name".into())
-                .remedy("write it as in shm://name, unix:///path or tcp://host:port")
-        } else if address.options.memory == Memory::Anon {
-            invalid("anonymous memory cannot be opened by name".into())
-                .remedy("drop ?memory=anon, or use it with channel")
-        } else {
-            return Ok(address);
-        };
-        Err(error.at(&address.redacted, call))
-    }
-
-    /// Parses the address of a call that makes both ends itself.
-    pub(crate) fn unnamed(text: &str, call: &'static str) -> Result<Self> {
-        let address = Self::parse(text)?.direct(Pattern::Unnamed, call)?;
-        if address.name.is_empty() {
-            return Ok(address);
-        }
-        let remedy = format!("write just {:?}", address.scheme().capabilities().name);
-        Err(invalid("this call takes no name".into()).remedy(remedy).at(&address.redacted, call))
-    }
 }
 
-/// Puts stars in the place of credentials, also in an address that is not valid.
-fn redact(text: &str) -> String {
-    let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
-    let has_paths = ["shm", "file", "fifo", "unix", "seqpacket", "dgram", "mq"];
-    let text = match rest.rsplit_once('@') {
-        Some((_, rest)) if scheme.is_empty() => format!("***@{rest}"),
-        Some((_, rest)) if !has_paths.contains(&&*scheme.to_lowercase()) => {
-            format!("{scheme}://***@{rest}")
-        }
-        _ => text.into(),
+/// Takes an address apart into its name and its options, which include the scheme.
+fn split<'a>(text: &'a str, redacted: &str) -> Result<(&'a str, Options)> {
+    let (before_query, query) = text.split_once('?').unwrap_or((text, ""));
+    let (word, name) = before_query.split_once("://").unwrap_or((before_query, ""));
+    let is_meant = |scheme: &Scheme| scheme.capabilities().name.eq_ignore_ascii_case(word);
+    let Some(scheme) = Scheme::known().find(is_meant) else {
+        let known: Vec<_> = Scheme::known().map(|scheme| scheme.capabilities().name).collect();
+        let remedy = format!("{}; an address looks like shm://name", suggest(word, &known));
+        return Err(
+            Error::invalid_address(format!("unknown scheme {:?}", redact(word))).remedy(remedy)
+        );
     };
-    let hide = |part: &str| match part.get(..5).filter(|key| key.eq_ignore_ascii_case("auth=")) {
-        Some(key) => format!("{key}***{}", if part.ends_with('&') { "&" } else { "" }),
-        None => part.into(),
-    };
-    text.split_inclusive(['?', '&']).map(hide).collect()
-}
-
-fn invalid(cause: String) -> Error {
-    Error::new(ErrorKind::InvalidAddress, cause)
+    if name.chars().any(char::is_control) {
+        return Err(Error::invalid_address("the name holds a control character"));
+    }
+    Ok((name, Options::parse(scheme, query, redacted)?))
 }
 
 fn word_for<T: PartialEq>(value: T, words: &[(&'static str, T)]) -> &'static str {
     words.iter().find(|(_, other)| *other == value).map_or("", |&(word, _)| word)
-}
-
-fn suggest(typed: &str, known: &[&str]) -> String {
-    let typed = typed.to_lowercase();
-    let distances = known.iter().map(|word| (strsim::osa_distance(&typed, word), word));
-    match distances.min() {
-        Some((distance, word)) if distance <= word.len().div_ceil(3).max(2) => {
-            format!("did you mean {word:?}? The choices are {}", known.join(", "))
-        }
-        _ => format!("the choices are {}", known.join(", ")),
-    }
 }
 
 impl FromStr for Address {
@@ -336,13 +193,14 @@ impl fmt::Display for Address {
 
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.redacted().fmt(f)
+        self.redacted.fmt(f)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::ErrorKind;
 
     fn refusal(text: &str) -> String {
         let error = Address::parse(text).unwrap_err();

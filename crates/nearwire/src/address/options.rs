@@ -1,4 +1,7 @@
-//! The options that ride in an address: their values, defaults and limits.
+//! Parses the options of an address, such as `?depth=5`, and holds their defaults and limits.
+//!
+//! A new option needs a field and an arm in `Options::set`, and its name in the row of each scheme
+//! that takes it. If it suits only some patterns, `Pattern::uses` says which.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -8,6 +11,11 @@ use nearwire_wire::units::{format_size, parse_duration, parse_size};
 use rustix::fs::Mode;
 
 use super::scheme::Scheme;
+use super::suggest::suggest;
+use crate::error::{Error, Result};
+
+/// The options that every scheme has.
+pub const COMMON_OPTIONS: [&str; 2] = ["wait", "max_message"];
 
 /// How a blocked call waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +39,7 @@ pub enum Memory {
     Memfd,
     /// POSIX shared memory, which counts against the size of `/dev/shm`.
     Posix,
-    /// An anonymous mapping. Only [`channel`](crate::channel) takes it.
+    /// An anonymous mapping. Only [`channel`](crate::channel()) takes it.
     Anon,
 }
 
@@ -72,26 +80,44 @@ pub struct Options {
     /// How many senders must have come and gone before a receiver is `Closed`.
     pub senders: Option<usize>,
     pub retain: usize,
+    /// The `?type` of System V messages to take.
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
     pub reply_timeout: Duration,
     /// Whether an option was given that only makes sense through a broker.
     pub is_brokered: bool,
-    /// Whether `max_message` was given.
-    sized: bool,
+    is_max_message_given: bool,
 }
 
 impl Options {
+    /// Parses what follows an address's `?`. Errors quote only what `redacted` shows.
+    pub fn parse(scheme: Scheme, query: &str, redacted: &str) -> Result<Self> {
+        let known = [&COMMON_OPTIONS, scheme.capabilities().options].concat();
+        let mut options = Self::new(scheme);
+        for (key, value) in pairs(query) {
+            let Some(name) = known.iter().find(|name| name.eq_ignore_ascii_case(key)) else {
+                // What looks like an option may be the rest of a password with a question mark.
+                let key = if redacted.contains(key) { key } else { "***" };
+                let cause = format!("{} has no option {key:?}", scheme.capabilities().name);
+                return Err(Error::invalid_address(cause).remedy(suggest(key, &known)));
+            };
+            let refuse = |why| Error::invalid_address(format!("option {name}: {why}"));
+            options.set(name, value).map_err(refuse)?;
+        }
+        Ok(options)
+    }
+
+    /// The defaults.
     pub fn new(scheme: Scheme) -> Self {
+        // Where the kernel or a file has a lower limit, that applies as well.
+        let max_message = match scheme {
+            Scheme::Shm | Scheme::File => 1 << 30,
+            _ => 64 << 20,
+        };
         Self {
             scheme,
             wait: Wait::Auto,
-            // Where the kernel or a file has a lower limit, that applies as well.
-            max_message: scheme.capabilities().max_message.max(if scheme == Scheme::File {
-                1 << 30
-            } else {
-                64 << 20
-            }),
+            max_message,
             connect_timeout: Duration::from_secs(5),
             capacity: if scheme == Scheme::File { 16 << 20 } else { 128 << 10 },
             memory: Memory::Memfd,
@@ -110,7 +136,7 @@ impl Options {
             tls: false,
             reply_timeout: Duration::from_secs(30),
             is_brokered: false,
-            sized: false,
+            is_max_message_given: false,
         }
     }
 
@@ -121,10 +147,10 @@ impl Options {
 
     /// The size of record that the kernel should be asked for, if not its default.
     pub fn record_size(&self) -> Option<usize> {
-        (self.sized && !self.chunk).then_some(self.max_message)
+        (self.is_max_message_given && !self.chunk).then_some(self.max_message)
     }
 
-    pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
             "wait" => {
                 self.wait = choose(value, &WAITS)?;
@@ -133,30 +159,20 @@ impl Options {
                 }
             }
             "max_message" => {
-                (self.max_message, self.sized) = (size(value, 0..=LARGEST_MESSAGE)?, true)
+                self.max_message = size(value, 0..=LARGEST_MESSAGE)?;
+                self.is_max_message_given = true;
             }
             "connect_timeout" => self.connect_timeout = parse_duration(value)?,
             "capacity" => {
-                let bytes = size(
-                    value,
-                    1..=if self.scheme == Scheme::File {
-                        LARGEST_MESSAGE
-                    } else {
-                        *CAPACITIES.end()
-                    },
-                )?;
+                let is_file = self.scheme == Scheme::File;
+                let most = if is_file { LARGEST_MESSAGE } else { *CAPACITIES.end() };
+                let bytes = size(value, 1..=most)?;
                 self.capacity = bytes.next_power_of_two().max(*CAPACITIES.start());
             }
             "memory" => self.memory = choose(value, &MEMORIES)?,
             "copy" => self.copy = choose(value, &SWITCHES)?,
             "framing" => self.framing = choose(value, &FRAMINGS)?,
-            "mode" => {
-                let bits = u32::from_str_radix(value.trim_start_matches("0o"), 8)
-                    .ok()
-                    .filter(|&bits| bits <= 0o777);
-                let bits = bits.ok_or(format!("{value:?} is not a mode such as 600 or 660"))?;
-                self.mode = Some(Mode::from_raw_mode(bits));
-            }
+            "mode" => self.mode = Some(mode(value)?),
             "chunk" => self.chunk = choose(value, &SWITCHES)?,
             "keep" => self.keep = choose(value, &SWITCHES)?,
             "shared" => self.shared = choose(value, &SWITCHES)?,
@@ -169,11 +185,24 @@ impl Options {
             "reply_timeout" => self.reply_timeout = parse_duration(value)?,
             "tls" => (self.tls, self.is_brokered) = (choose(value, &SWITCHES)?, true),
             "ca" => (self.tls, self.is_brokered) = (true, true),
-            // Their text stays in the address.
+            // The transport reads their values with `Address::option`.
             "queue" | "auth" => self.is_brokered = true,
             _ => return Err("there is no such option".into()),
         }
         Ok(())
+    }
+}
+
+/// The keys and values in `a=1&b`. A bare key has an empty value.
+pub(super) fn pairs(query: &str) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+    let pairs = query.split('&').filter(|pair| !pair.is_empty());
+    pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")))
+}
+
+fn mode(value: &str) -> Result<Mode, String> {
+    match u32::from_str_radix(value.trim_start_matches("0o"), 8) {
+        Ok(bits) if bits <= 0o777 => Ok(Mode::from_raw_mode(bits)),
+        _ => Err(format!("{value:?} is not a mode such as 600 or 660")),
     }
 }
 

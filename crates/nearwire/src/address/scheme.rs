@@ -87,6 +87,7 @@ impl Scheme {
         Self::Sysv,
     ];
 
+    /// Every scheme, with or without channels.
     pub(crate) fn known() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().chain([Self::Nats])
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
 use crate::end::sending::Sending;
 use crate::error::{Result, unless_timed_out};
@@ -16,7 +17,7 @@ use crate::wait::watched::{Fetch, Pollable, Watched};
 
 /// Becomes the owner of a name that others [`connect`] to.
 pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
-    let mut address = Address::two_way(address.as_ref(), "listen")?;
+    let mut address = Pattern::Connection.parse(address.as_ref(), "listen")?;
     let transport =
         open::listen(&mut address).map_err(|error| error.at(&address.redacted, "listen"))?;
     let connections = Connections { transport, address: address.clone() };
@@ -26,7 +27,7 @@ pub fn listen(address: impl AsRef<str>) -> Result<Listener> {
 /// Connects to a name on which someone listens, or will within 5 seconds (`?connect_timeout`). It
 /// does not wait to be accepted.
 pub fn connect(address: impl AsRef<str>) -> Result<(Sender, Receiver)> {
-    let address = Address::two_way(address.as_ref(), "connect")?;
+    let address = Pattern::Connection.parse(address.as_ref(), "connect")?;
     let ends = open::connect(&address).map_err(|error| error.at(&address.redacted, "connect"))?;
     Ok(public_ends(ends, &address))
 }

@@ -9,11 +9,11 @@ use nearwire_sys::private::Pass;
 
 use super::token::{self, Token};
 use crate::address::Address;
-use crate::end::handle::{Handle, waitable};
-use crate::end::receiving::Receiving;
+use crate::address::pattern::Pattern;
+use crate::end::handle::waitable;
+use crate::end::receiving::{Receiving, ReceivingHandle};
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
 use crate::message::Message;
-use crate::transport::abort_flag::AbortFlag;
 use crate::transport::open::{self, AnyReceiver};
 use crate::wait::deadline::Deadline;
 use crate::wait::watched::{Pollable, Watched};
@@ -24,19 +24,19 @@ use crate::wait::watched::{Pollable, Watched};
 /// comes when no sender is left and at least one closed cleanly. A named receiver reports each of
 /// these once, and can then go on to wait for new senders. Any other stays `Closed`.
 pub struct Receiver {
-    pub(crate) handle: Handle<Watched<Receiving<AnyReceiver>>>,
+    pub(crate) handle: ReceivingHandle<AnyReceiver>,
     owns_name: bool,
     /// The job behind the last decoded value, which stays in its queue until the next receive.
-    pub(super) in_hand: Option<Message>,
+    pub(super) decoded_job: Option<Message>,
 }
 
-waitable!(Receiver, handle, in_hand);
+waitable!(Receiver, handle, decoded_job);
 
 impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
     /// are served in turn.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let mut address = Address::named(address.as_ref(), "open")?;
+        let mut address = Pattern::Channel.parse(address.as_ref(), "open")?;
         let transport =
             open::receiver(&mut address).map_err(|error| error.at(&address.redacted, "open"))?;
         let mut receiver = Self::new(transport, address);
@@ -45,8 +45,8 @@ impl Receiver {
     }
 
     pub(super) fn new(transport: AnyReceiver, address: Address) -> Self {
-        let watched = Watched::new(Receiving::new(transport, "sender", &address.options));
-        Self { handle: Handle::new(watched, address), owns_name: false, in_hand: None }
+        let handle = Receiving::handle(transport, "sender", address);
+        Self { handle, owns_name: false, decoded_job: None }
     }
 
     /// The address that this end was opened with. For port 0, it has the port that the kernel chose.
@@ -56,7 +56,7 @@ impl Receiver {
 
     /// How many senders were connected during the last call. Always 0 without connections.
     pub fn senders(&self) -> usize {
-        self.handle.inner.end.transport.senders()
+        self.handle.transport().senders()
     }
 
     /// Waits for the next message.
@@ -76,7 +76,7 @@ impl Receiver {
     #[inline]
     pub fn may_be_ready(&mut self) -> bool {
         let is_direct = self.handle.is_direct();
-        match &mut self.handle.inner.end.transport {
+        match self.handle.transport_mut() {
             AnyReceiver::Shm(receiver) if is_direct => receiver.may_be_ready(),
             _ => true,
         }
@@ -88,20 +88,22 @@ impl Receiver {
         self.receive("recv_timeout", Deadline::In(timeout))
     }
 
-    /// Waits for the next message and lends its bytes to `read`, on `shm` where they lie. Its tag is not
-    /// shown, and descriptors that came with it are closed.
+    /// Waits for the next message and lends its bytes to `read`, on `shm` without a copy. Its tag is
+    /// not shown, and descriptors that came with it are closed.
     #[inline]
     pub fn recv_with<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        self.in_hand = None;
+        self.decoded_job = None;
         self.handle.call("recv_with", |watched| {
             let mut read = read;
             while watched.is_plain()
                 && let AnyReceiver::Shm(receiver) = &mut watched.end.transport
             {
-                let event;
-                (event, read) = match receiver.lend_next(read)? {
+                let event = match receiver.lend_next(read)? {
                     ControlFlow::Break(value) => return Ok(value),
-                    ControlFlow::Continue(unread) => unread,
+                    ControlFlow::Continue((event, unused)) => {
+                        read = unused;
+                        event
+                    }
                 };
                 if let Some(message) = watched.end.outcome(event)? {
                     return Ok(read(&message));
@@ -126,23 +128,20 @@ impl Receiver {
 
     fn close_in_place(&mut self) -> Result<()> {
         self.handle.close(|watched| {
-            // The job must be done before a successor can open the queue. In a panic it stays there.
-            let in_hand = self.in_hand.take().filter(|_| !std::thread::panicking());
-            let acked = in_hand.map_or(Ok(()), |job| job.ack());
+            // The job is acknowledged before the close lets the next receiver in, which would get
+            // it again. In a panic it is dropped instead, and so stays in the queue.
+            let job = self.decoded_job.take().filter(|_| !std::thread::panicking());
+            let acked = job.map_or(Ok(()), |job| job.ack());
             let returned = return_unseen(watched);
             let closed = watched.end.transport.close();
             acked.and(returned).and(closed)
         })
     }
 
-    pub(crate) fn abort_flag(&self) -> Option<AbortFlag> {
-        self.handle.inner.end.transport.abort_flag()
-    }
-
     /// Turns this end into a token that can cross a `fork`. It must not own a name, and none of
     /// its large messages may still be in use.
     pub fn into_token(mut self) -> Result<Token<Self>> {
-        self.in_hand = None;
+        self.decoded_job = None;
         let claim = token::depart(&mut self.handle, |watched| {
             if self.owns_name {
                 let error =
@@ -151,7 +150,7 @@ impl Receiver {
             }
             watched.end.transport.depart()
         })?;
-        let pass = self.handle.inner.end.transport.fd().and_then(Pass::new);
+        let pass = self.handle.transport().fd().and_then(Pass::new);
         Ok(Token { pass, end: self, claim })
     }
 
@@ -159,7 +158,7 @@ impl Receiver {
     #[inline(always)]
     pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.handle.is_direct()
-            && let AnyReceiver::Shm(receiver) = &mut self.handle.inner.end.transport
+            && let AnyReceiver::Shm(receiver) = self.handle.transport_mut()
             && let Some(message) = receiver.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);
@@ -169,7 +168,7 @@ impl Receiver {
 
     #[inline(never)]
     fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
-        self.in_hand = None;
+        self.decoded_job = None;
         self.handle.call(call, |watched| watched.take(&mut deadline))
     }
 }

@@ -8,10 +8,10 @@ use nearwire_sys::socket::MOST_FDS;
 
 use super::token::{self, Token};
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::end::sending::Sending;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::loan::Loan;
-use crate::transport::abort_flag::AbortFlag;
 use crate::transport::open::{self, AnySender};
 use crate::wait::deadline::Deadline;
 
@@ -26,7 +26,7 @@ impl Sender {
     /// Opens a name that a [`Receiver`](crate::Receiver) owns, or will own within 5 seconds
     /// (`?connect_timeout`).
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::named(address.as_ref(), "open")?;
+        let address = Pattern::Channel.parse(address.as_ref(), "open")?;
         let transport =
             open::sender(&address).map_err(|error| error.at(&address.redacted, "open"))?;
         Ok(Self(Sending::new(transport, address)))
@@ -39,7 +39,7 @@ impl Sender {
 
     /// The address that this end was opened with.
     pub fn address(&self) -> &Address {
-        &self.0.handle.address
+        self.0.address()
     }
 
     /// Queues a message, and waits while the channel is full.
@@ -113,13 +113,13 @@ impl Sender {
         self.0.send_loan(&mut loan, Deadline::Never)
     }
 
-    /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send queued only in part.
-    /// The next send would do so too. On other schemes there is never anything to do.
+    /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send queued
+    /// only in part. The next send would do so too. On other schemes there is never anything to do.
     pub fn flush(&mut self) -> Result<()> {
         self.0.flush(Deadline::Never)
     }
 
-    /// Like [`flush`](Self::flush), but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    /// Like [`flush`](Self::flush), but fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn flush_timeout(&mut self, timeout: Duration) -> Result<()> {
         self.0.flush(Deadline::In(timeout))
     }
@@ -149,32 +149,22 @@ impl Sender {
     /// No call may follow, and a later close or abort does nothing.
     pub(crate) fn close_in_place(&mut self) -> Result<()> {
         let closed = self.0.close();
-        // A channel has one receiver, so a call that reported its going has reported every loss.
+        // A channel has one receiver. If an earlier call said that it has gone, the program already
+        // knows that the messages that it had not taken are lost.
         if self.0.has_reported_loss { Ok(()) } else { closed }
     }
 
     /// Whether a close would have to wait for room. It leaves any error for the close to report.
     #[cfg(feature = "tokio")]
     pub(crate) fn has_tail(&mut self) -> bool {
-        let handle = &mut self.0.handle;
-        handle.owner.is_here()
-            && handle.inner.flush(&mut Deadline::Now).is_err_and(|error| error.is_wait())
-    }
-
-    pub(crate) fn use_reserve(&self) {
-        if self.0.handle.owner.is_here() {
-            self.0.handle.inner.use_reserve();
-        }
-    }
-
-    pub(crate) fn abort_flag(&self) -> Option<AbortFlag> {
-        self.0.handle.inner.abort_flag()
+        let Some(transport) = self.0.owned_transport() else { return false };
+        transport.flush(&mut Deadline::Now).is_err_and(|error| error.is_wait())
     }
 
     /// Turns this end into a token that can cross a `fork`. It must have no loans.
     pub fn into_token(mut self) -> Result<Token<Self>> {
         let claim = token::depart(&mut self.0.handle, |transport| transport.depart())?;
-        let pass = self.0.handle.inner.fd().and_then(Pass::new);
+        let pass = self.0.transport().fd().and_then(Pass::new);
         Ok(Token { pass, end: self, claim })
     }
 
@@ -191,10 +181,11 @@ impl Sender {
             && let AnySender::Shm(ring) = &mut self.0.handle.inner
             && ring.push_at_once(tag, message)
         {
+            // Once in a timer tick, the kernel is asked whether the receiver is still there.
             if ring.is_checked() {
                 return Ok(());
             }
-            return ring.confirm().map_err(|error| error.at(&self.0.handle.address.redacted, call));
+            return ring.confirm().map_err(|error| error.at(&self.address().redacted, call));
         }
         self.0.send(call, tag, message, &[], deadline)
     }

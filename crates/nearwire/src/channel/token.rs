@@ -13,14 +13,15 @@ use crate::error::{Error, ErrorKind, Result};
 /// unless every copy is dropped: then it finds this end lost.
 #[derive(Debug)]
 pub struct Token<End> {
-    // Dropped before the descriptor that it is for.
+    /// Keeps the end's descriptor open in a forked child. It must be dropped before that descriptor.
     pub(super) pass: Option<Pass>,
     pub(super) end: End,
     /// An eventfd that can be read once, by whichever process opens the token first.
     pub(super) claim: EventFd,
 }
 
-/// Has the transport `prepare` for the move, and makes the end nobody's. Gives the token's claim.
+/// Has the transport `prepare` for the move, and leaves the end without an owner. Gives the token's
+/// `claim`.
 pub(super) fn depart<T>(
     handle: &mut Handle<T>,
     prepare: impl FnOnce(&mut T) -> Result<()>,

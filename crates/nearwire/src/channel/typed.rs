@@ -42,7 +42,7 @@ impl Receiver {
             return value.map_err(|error| error.at(&self.address().redacted, "recv_value"));
         }
         if value.is_ok() {
-            self.in_hand = Some(message);
+            self.decoded_job = Some(message);
             return value;
         }
         let remedy = "it stays in the queue; give both ends the same type, or take it with recv";

@@ -9,6 +9,7 @@ use super::connection::public_ends;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::transport::open;
 
@@ -16,7 +17,7 @@ use crate::transport::open;
 ///
 /// The ends can go to other threads, or through [`Token`](crate::Token)s to a forked child.
 pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
-    let address = Address::unnamed(scheme.as_ref(), "channel")?;
+    let address = Pattern::Unnamed.parse(scheme.as_ref(), "channel")?;
     let ends = open::channel(&address).map_err(|error| error.at(&address.redacted, "channel"))?;
     Ok(public_ends(ends, &address))
 }
@@ -34,27 +35,37 @@ pub(crate) fn start<T>(
     scheme: &str,
     launch: impl FnOnce(String, Vec<OwnedFd>) -> Result<T>,
 ) -> Result<(T, Sender, Receiver)> {
-    let address = Address::unnamed(scheme, "spawn")?;
+    let address = Pattern::Unnamed.parse(scheme, "spawn")?;
     let started = || {
         let (ends, fds) = open::to_child(&address)?;
         let (sender, receiver) = public_ends(ends, &address);
-        let spare: Vec<_> = fds.iter().filter_map(|fd| fd.try_clone().ok()).collect();
+        // `launch` consumes the child's descriptors, and copies are needed if it fails.
+        let copies: std::io::Result<Vec<_>> = fds.iter().map(OwnedFd::try_clone).collect();
+        let copies = match copies.doing("duplicate a descriptor") {
+            Ok(copies) => copies,
+            Err(error) => {
+                close_childs_ends(&address, fds);
+                return Err(error);
+            }
+        };
         let passed = inherit::pass_to_child(address.as_ref(), fds).map_err(Error::from);
         let child = passed.and_then(|(value, fds)| launch(value, fds));
-        if child.is_err() && !spare.is_empty() {
-            // Closing the ends of the child that never started removes its queue, if it has one.
-            drop(open::from_parent(&address, spare).map(|ends| public_ends(ends, &address)));
-        }
-        Ok((child?, sender, receiver))
+        let child = child.inspect_err(|_| close_childs_ends(&address, copies))?;
+        Ok((child, sender, receiver))
     };
     started().map_err(|error: Error| error.at(&address.redacted, "spawn"))
+}
+
+/// Opens and closes the ends of a child that never started, which removes its System V queue.
+fn close_childs_ends(address: &Address, fds: Vec<OwnedFd>) {
+    drop(open::from_parent(address, fds).map(|ends| public_ends(ends, address)));
 }
 
 /// In a program started by [`spawn`], gives the connection to its parent. It works once.
 pub fn parent() -> Result<(Sender, Receiver)> {
     let (address, fds) =
         inherit::take().map_err(|why| not_inherited(why).at(&"nearwire".into(), "parent"))?;
-    let address = Address::unnamed(&address, "parent")?;
+    let address = Pattern::Unnamed.parse(&address, "parent")?;
     let ends =
         open::from_parent(&address, fds).map_err(|error| error.at(&address.redacted, "parent"))?;
     Ok(public_ends(ends, &address))

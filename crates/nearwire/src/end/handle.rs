@@ -44,6 +44,16 @@ impl<T> Handle<T> {
 }
 
 impl<E: Fetch> Handle<Watched<E>> {
+    /// The state that items are fetched from.
+    #[inline(always)]
+    pub fn source(&self) -> &E {
+        &self.inner.end
+    }
+
+    #[inline(always)]
+    pub fn source_mut(&mut self) -> &mut E {
+        &mut self.inner.end
+    }
     /// Runs the public call `name`, which takes the next item.
     #[inline(never)]
     pub fn take(&mut self, name: &'static str, mut deadline: Deadline) -> Result<E::Item> {
@@ -65,7 +75,7 @@ impl<E: Fetch> Handle<Watched<E>> {
     /// this end must not spin.
     pub fn shares_cpu(&self) -> Option<bool> {
         let may_spin = self.owner.is_here() && self.address.options.wait != Wait::Sleep;
-        if may_spin { self.inner.end.shares_cpu() } else { None }
+        if may_spin { self.source().shares_cpu() } else { None }
     }
 }
 
@@ -93,7 +103,7 @@ macro_rules! waitable {
             }
 
             fn arm(&mut self) -> Option<$crate::wait::wakeup::Wakeup<'_>> {
-                $crate::wait::watched::Pollable::arm(&mut self.$handle.inner.end)
+                $crate::wait::watched::Pollable::arm(self.$handle.source_mut())
             }
         }
     };

@@ -6,13 +6,28 @@
 
 use std::ops::DerefMut;
 
-use crate::address::options::Options;
+use super::handle::Handle;
+use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::transport::{Event, Incoming};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
-use crate::wait::watched::{Fetch, Pollable};
+use crate::wait::watched::{Fetch, Pollable, Watched};
+
+/// All that a public receiver or subscriber holds.
+pub type ReceivingHandle<T> = Handle<Watched<Receiving<T>>>;
+
+impl<T: DerefMut<Target: Incoming>> ReceivingHandle<T> {
+    pub fn transport(&self) -> &T {
+        &self.source().transport
+    }
+
+    #[inline(always)]
+    pub fn transport_mut(&mut self) -> &mut T {
+        &mut self.source_mut().transport
+    }
+}
 
 /// A transport's receiving end, and the count of its senders that have gone.
 pub struct Receiving<T> {
@@ -27,9 +42,11 @@ pub struct Receiving<T> {
     has_clean_departure: bool,
 }
 
-impl<T> Receiving<T> {
-    pub fn new(transport: T, peer: &'static str, options: &Options) -> Self {
-        Self { transport, peer, expected: options.senders, departed: 0, has_clean_departure: false }
+impl<T: DerefMut<Target: Incoming>> Receiving<T> {
+    pub fn handle(transport: T, peer: &'static str, address: Address) -> ReceivingHandle<T> {
+        let expected = address.options.senders;
+        let receiving = Self { transport, peer, expected, departed: 0, has_clean_departure: false };
+        Handle::new(Watched::new(receiving), address)
     }
 
     /// What a receive gives for an event. `None` if it goes on waiting.

@@ -28,6 +28,21 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         Self { handle: Handle::new(transport, address), limit, has_reported_loss: false }
     }
 
+    pub fn address(&self) -> &Address {
+        &self.handle.address
+    }
+
+    #[inline(always)]
+    pub fn transport(&self) -> &T {
+        &self.handle.inner
+    }
+
+    /// The transport, unless the end is closed or belongs to another process.
+    #[inline(always)]
+    pub fn owned_transport(&mut self) -> Option<&mut T> {
+        self.handle.owner.is_here().then_some(&mut self.handle.inner)
+    }
+
     /// Whether a fast path may give `len` bytes straight to the transport.
     #[inline(always)]
     pub fn is_direct(&self, len: usize) -> bool {
@@ -65,7 +80,7 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         self.call(name, message.len(), |transport| transport.send(tag, message, fds, deadline))
     }
 
-    /// If one of the messages cannot be sent for what it holds, none is sent.
+    /// If one of the messages is too long, or holds what the framing forbids, none is sent.
     pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
         let mut messages = messages.iter().map(AsRef::as_ref);
         let longest = messages.clone().map(<[u8]>::len).max().unwrap_or(0);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::call_table::CallTable;
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
 use crate::error::{ErrorKind, Result, unless_timed_out};
 use crate::message::Message;
@@ -32,7 +33,7 @@ pub struct Call(pub(crate) u64);
 impl Client {
     /// Connects to a name that a server owns, or will own within 5 seconds (`?connect_timeout`).
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::service(address.as_ref())?;
+        let address = Pattern::Service.parse(address.as_ref(), "open")?;
         let transport =
             open::client(&address).map_err(|error| error.at(&address.redacted, "open"))?;
         Ok(Self(Handle::new(Watched::new(CallTable::new(transport)), address)))
@@ -137,9 +138,10 @@ impl Client {
 
     /// Ends a call and discards its reply. The server is not told.
     pub fn cancel(&mut self, call: Call) {
+        // A wait set may have fetched this call as the next that is ready.
         self.0.inner.ahead = None;
         if self.0.owner.is_here() {
-            self.0.inner.end.cancel(call.0);
+            self.0.source_mut().cancel(call.0);
         }
     }
 
@@ -155,6 +157,7 @@ impl Client {
         Ok(())
     }
 
+    /// Starts a call and waits for it. A call that fails is cancelled, as the caller has no `Call`.
     #[inline(always)]
     pub(crate) fn call_by(
         &mut self,
@@ -163,7 +166,7 @@ impl Client {
         mut deadline: Deadline,
     ) -> Result<Message> {
         let call = self.start_by(name, request, &mut deadline)?;
-        self.0.inner.end.wait(call.0, &mut deadline).map_err(|mut error| {
+        self.0.source_mut().wait(call.0, &mut deadline).map_err(|mut error| {
             self.cancel(call);
             if error.kind() == ErrorKind::TimedOut {
                 error = error.remedy("the server may still act on the request");
@@ -220,7 +223,8 @@ impl Client {
         let limit = Limit::of(&self.0.address.options);
         self.0.call(name, |watched| {
             limit.check(len)?;
-            // What a wait set fetched is only a call's number, and this call may take that answer.
+            // A wait set may have fetched the number of a call that is ready, which `run` may end.
+            // Forgetting the number loses nothing, since the answer itself stays in the table.
             watched.ahead = None;
             run(watched.disarm())
         })
@@ -230,7 +234,7 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         if self.0.owner.give_up() {
-            self.0.inner.end.transport.close();
+            self.0.source_mut().transport.close();
         }
     }
 }

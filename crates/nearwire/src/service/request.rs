@@ -54,7 +54,7 @@ impl Request {
 
     /// Fails the call as dropping the request would, unless it has been answered.
     pub fn dismiss(&self) {
-        if self.take_turn().is_ok() {
+        if self.claim().is_ok() {
             let _ = self.responder.send(Answer::Dropped);
         }
     }
@@ -83,7 +83,7 @@ impl Request {
     /// Sends an answer, of which `len` bytes count against `?max_message`.
     #[inline(always)]
     fn answer(&self, answer: Answer<'_>, len: usize) -> Result<()> {
-        let sent = self.take_turn().and_then(|()| {
+        let sent = self.claim().and_then(|()| {
             let allowed = Limit::from_option(self.longest_reply).check(len);
             let sent = allowed.and_then(|()| self.responder.send(answer));
             sent.inspect_err(|error| self.tell_client(error))
@@ -91,9 +91,9 @@ impl Request {
         sent.map_err(|error| error.at(self.responder.route.address(), "reply"))
     }
 
-    /// Makes the caller the one who answers. Several threads may try, and only the first succeeds.
+    /// Claims the right to answer. Several threads may try, and only the first succeeds.
     #[inline(always)]
-    fn take_turn(&self) -> Result<()> {
+    fn claim(&self) -> Result<()> {
         check_not_forked(self.origin)?;
         if self.is_answered.swap(true, Ordering::Relaxed) {
             return Err(Error::new(ErrorKind::InvalidData, "this request has been answered"));
@@ -105,7 +105,7 @@ impl Request {
     #[cold]
     fn tell_client(&self, error: &Error) {
         let reason = format!("it could not send its reply: {}", error.cause());
-        // A reason may need memory, which may be what is lacking. An answer without one needs none.
+        // The reply may have failed for lack of memory. A reason needs some too; `Dropped` does not.
         if self.responder.send(Answer::Rejected(shortened(&reason))).is_err() {
             let _ = self.responder.send(Answer::Dropped);
         }
@@ -114,7 +114,8 @@ impl Request {
 
 /// As much of `reason` as may be sent, in whole characters.
 fn shortened(reason: &str) -> &str {
-    let end = (0..=LONGEST_REASON.min(reason.len())).rfind(|&end| reason.is_char_boundary(end));
+    let longest = LONGEST_REASON.min(reason.len());
+    let end = (0..=longest).rfind(|&end| reason.is_char_boundary(end));
     &reason[..end.unwrap_or(0)]
 }
 

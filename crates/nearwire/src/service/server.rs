@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::request::Request;
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
 use crate::error::{Result, unless_timed_out};
 use crate::transport::calls::Serving;
@@ -73,7 +74,7 @@ impl Pollable for Requests {
 impl Server {
     /// Becomes the owner of a name.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::service(address.as_ref())?;
+        let address = Pattern::Service.parse(address.as_ref(), "open")?;
         let transport =
             open::server(&address).map_err(|error| error.at(&address.redacted, "open"))?;
         let requests = Requests { transport, longest_reply: address.options.max_message };
@@ -87,7 +88,7 @@ impl Server {
 
     /// How many clients were connected during the last call. Through a broker or NATS it is 0.
     pub fn clients(&self) -> usize {
-        self.0.inner.end.transport.clients()
+        self.0.source().transport.clients()
     }
 
     /// Waits for the next request.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::address::Address;
+use crate::address::pattern::Pattern;
 use crate::end::sending::Sending;
 use crate::error::Result;
 use crate::message::loan::Loan;
@@ -32,7 +33,7 @@ pub struct Publisher(pub(crate) Sending<AnyPublisher>);
 impl Publisher {
     /// Joins a topic, with or without subscribers. It waits for nobody.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::topic(address.as_ref())?;
+        let address = Pattern::Topic.parse(address.as_ref(), "open")?;
         let transport =
             open::publisher(&address).map_err(|error| error.at(&address.redacted, "open"))?;
         Ok(Self(Sending::new(transport, address)))
@@ -40,7 +41,7 @@ impl Publisher {
 
     /// The address that this end was opened with.
     pub fn address(&self) -> &Address {
-        &self.0.handle.address
+        self.0.address()
     }
 
     /// How many subscribers there are now. On `nats` it asks them, which takes 200 ms.
@@ -75,7 +76,8 @@ impl Publisher {
         self.submit("send", tag, message, Deadline::Never)
     }
 
-    /// Publishes a message to all, or fails with [`Full`](crate::ErrorKind::Full) and publishes it to none.
+    /// Publishes a message to all subscribers, or to none and fails with
+    /// [`Full`](crate::ErrorKind::Full).
     #[inline]
     pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
         self.try_send_tagged(0, message)
@@ -87,7 +89,8 @@ impl Publisher {
         self.submit("try_send", tag, message, Deadline::Now)
     }
 
-    /// Publishes a message to all, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) and publishes it to none.
+    /// Publishes a message to all subscribers, or to none and fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut).
     #[inline]
     pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
         self.submit("send_timeout", 0, message, Deadline::In(timeout))
@@ -109,8 +112,8 @@ impl Publisher {
         self.0.send_loan(&mut loan, Deadline::Never)
     }
 
-    /// On `nats`, waits until a server has all that was sent. It fails with [`PeerLost`](crate::ErrorKind::PeerLost)
-    /// if a connection was lost with messages unconfirmed. On `shm` there is nothing to do.
+    /// On `nats`, waits until a server has all that was sent. If a connection was lost with messages
+    /// unconfirmed, it fails with [`PeerLost`](crate::ErrorKind::PeerLost). On `shm` it does nothing.
     pub fn flush(&mut self) -> Result<()> {
         self.0.flush(Deadline::Never)
     }
@@ -131,6 +134,7 @@ impl Publisher {
         self.0.abort();
     }
 
+    /// Every plain send. A short message on `shm` goes into the rings right here.
     #[inline(always)]
     pub(crate) fn submit(
         &mut self,

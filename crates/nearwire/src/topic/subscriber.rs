@@ -4,13 +4,13 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::address::Address;
-use crate::end::handle::{Handle, waitable};
-use crate::end::receiving::Receiving;
+use crate::address::pattern::Pattern;
+use crate::end::handle::waitable;
+use crate::end::receiving::{Receiving, ReceivingHandle};
 use crate::error::{Result, unless_timed_out};
 use crate::message::Message;
 use crate::transport::open::{self, AnySubscriber};
 use crate::wait::deadline::Deadline;
-use crate::wait::watched::Watched;
 
 /// Receives from every [`Publisher`](crate::Publisher) of a topic, present and future.
 ///
@@ -23,18 +23,17 @@ use crate::wait::watched::Watched;
 /// [`Closed`](crate::ErrorKind::Closed) comes when no publisher is left and at least one closed
 /// cleanly. Each comes once, and the next receive waits for new publishers.
 #[derive(Debug)]
-pub struct Subscriber(pub(crate) Handle<Watched<Receiving<AnySubscriber>>>);
+pub struct Subscriber(pub(crate) ReceivingHandle<AnySubscriber>);
 
 waitable!(Subscriber, 0);
 
 impl Subscriber {
     /// Joins a topic, with or without publishers. It gets all that is published after this returns.
     pub fn open(address: impl AsRef<str>) -> Result<Self> {
-        let address = Address::topic(address.as_ref())?;
+        let address = Pattern::Topic.parse(address.as_ref(), "open")?;
         let transport =
             open::subscriber(&address).map_err(|error| error.at(&address.redacted, "open"))?;
-        let receiving = Receiving::new(transport, "publisher", &address.options);
-        Ok(Self(Handle::new(Watched::new(receiving), address)))
+        Ok(Self(Receiving::handle(transport, "publisher", address)))
     }
 
     /// The address that this end was opened with.
@@ -44,12 +43,12 @@ impl Subscriber {
 
     /// How many publishers were connected during the last call. On `nats` it is 0.
     pub fn publishers(&self) -> usize {
-        self.0.inner.end.transport.senders()
+        self.0.transport().senders()
     }
 
     /// How many messages were lost before the last receive, from all publishers together.
     pub fn missed(&self) -> u64 {
-        self.0.inner.end.transport.missed()
+        self.0.transport().missed()
     }
 
     /// Waits for the next message.
@@ -89,7 +88,7 @@ impl Subscriber {
     #[inline(always)]
     pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.0.is_direct()
-            && let AnySubscriber::Shm(subscriber) = &mut self.0.inner.end.transport
+            && let AnySubscriber::Shm(subscriber) = self.0.transport_mut()
             && let Some(message) = subscriber.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);

@@ -64,7 +64,7 @@ pub trait Transport: Sync {
     }
 }
 
-/// The owner of a name that takes two-way connections.
+/// A listener for two-way connections.
 pub trait Accepting: Send + Sync {
     fn accept(&mut self, deadline: &mut Deadline) -> Result<(Tx, Rx)>;
 
@@ -118,7 +118,7 @@ pub trait Outgoing: Send + Sync {
         Ok(())
     }
 
-    /// What turns writable when there may be room, if there is such a thing.
+    /// The descriptor that turns writable when there may be room, if there is one.
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -137,10 +137,10 @@ pub trait Outgoing: Send + Sync {
     /// Leaves so that the receiver gets all that was sent and then `PeerLost`, where that can show.
     fn abort(&mut self) {}
 
-    /// Frees the room that was kept back, for a last message that says that the sender failed.
+    /// Frees the buffer space that was kept back so that the mark of an aborted stream fits.
     fn use_reserve(&self) {}
 
-    /// Where an aborted stream of bytes is noted, on a scheme that shows no close.
+    /// Where an aborted stream of bytes is noted if the queue has no room for its mark.
     fn abort_flag(&self) -> Option<AbortFlag> {
         None
     }
@@ -164,7 +164,7 @@ pub fn send_each(end: &mut (impl Outgoing + ?Sized), mut batch: Batch<'_, '_>) -
 /// these when a receive gives `Closed`.
 pub enum Event {
     Message(Message),
-    /// Something of the transport's own was handled.
+    /// The transport made progress that gives no message, such as one piece of a long one.
     Nothing,
     /// A sender closed cleanly, and all its messages have been taken.
     Closed,
@@ -234,7 +234,7 @@ pub trait Subscribing: Incoming {
     fn missed(&self) -> u64;
 }
 
-/// The way back to a peer that only sends.
+/// The sender of a two-way connection whose peer only sends.
 pub struct Nowhere;
 
 impl Outgoing for Nowhere {

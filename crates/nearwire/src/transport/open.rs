@@ -1,11 +1,13 @@
 //! From an address to a transport. This is the only file that names them all.
 
 use std::ops::{Deref, DerefMut};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use super::calls::{Calling, Serving};
 use super::kernel::schemes::{fifo, inet, mq, pipe, sysv, unix};
-use super::remote::{self, nats};
+use super::remote::broker::connection::LocalDial;
+use super::remote::nats::publisher::NatsPublisher;
+use super::remote::nats::subscriber::NatsSubscriber;
 use super::shm::channel::receiver::ShmReceiver;
 use super::shm::channel::sender::RingSender;
 use super::shm::connection::listener::Listener as ShmListener;
@@ -16,7 +18,7 @@ use super::shm::topic::publisher::ShmPublisher;
 use super::shm::topic::subscriber::ShmSubscriber;
 use super::{
     Accepting, Incoming, Nowhere, Outgoing, Publishing, Rx, Subscribing, Transport, Tx,
-    descriptors, file, shm,
+    descriptors, file, remote, shm,
 };
 use crate::address::Address;
 use crate::address::scheme::Scheme;
@@ -153,7 +155,7 @@ pub fn from_parent(address: &Address, mut fds: Vec<OwnedFd>) -> Result<Ends> {
 
 pub fn publisher(address: &Address) -> Result<AnyPublisher> {
     if address.is_remote() {
-        return Ok(AnyPublisher::Other(Box::new(nats::publisher::NatsPublisher::open(address)?)));
+        return Ok(AnyPublisher::Other(Box::new(NatsPublisher::open(address)?)));
     }
     let publisher = ShmPublisher::open(address)?;
     Ok(match address.options.retain {
@@ -164,9 +166,7 @@ pub fn publisher(address: &Address) -> Result<AnyPublisher> {
 
 pub fn subscriber(address: &Address) -> Result<AnySubscriber> {
     if address.is_remote() {
-        return Ok(AnySubscriber::Other(Box::new(nats::subscriber::NatsSubscriber::open(
-            address,
-        )?)));
+        return Ok(AnySubscriber::Other(Box::new(NatsSubscriber::open(address)?)));
     }
     ShmSubscriber::open(address).map(AnySubscriber::Shm)
 }
@@ -186,14 +186,13 @@ pub fn server(address: &Address) -> Result<AnyServer> {
 }
 
 /// A broker on this machine is reached over one of the other transports.
-const TO_LOCAL_BROKER: remote::broker::connection::LocalDial =
-    remote::broker::connection::LocalDial {
-        unix: unix::dial,
-        shm: |address| {
-            let (sender, receiver) = shm::channel::open::connect(address)?;
-            Ok((Box::new(sender), Box::new(receiver)))
-        },
-    };
+const TO_LOCAL_BROKER: LocalDial = LocalDial {
+    unix: unix::dial,
+    shm: |address| {
+        let (sender, receiver) = shm::channel::open::connect(address)?;
+        Ok((Box::new(sender), Box::new(receiver)))
+    },
+};
 
 /// The owner of a name that takes two-way connections.
 pub enum AnyListener {
@@ -218,7 +217,7 @@ impl AnyListener {
     /// What to sleep on after an accept found nobody.
     pub fn wakeup(&self) -> Wakeup<'_> {
         match self {
-            Self::Shm(listener) => Wakeup::on([std::os::fd::AsFd::as_fd(&**listener)]),
+            Self::Shm(listener) => Wakeup::on([listener.as_fd()]),
             Self::Other(listener) => listener.wakeup(),
         }
     }
