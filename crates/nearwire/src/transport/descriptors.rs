@@ -17,8 +17,17 @@ pub fn to_child(transport: &dyn Transport, options: &Options) -> Result<((Tx, Rx
     if options.scheme.capabilities().duplex {
         return Ok((transport.two_way(output, options)?, vec![child_input]));
     }
-    let (child_output, input) = transport.pair(options)?;
-    Ok((ends(transport, vec![output, input], options)?, vec![child_output, child_input]))
+    let opened = transport.pair(options).and_then(|(child_output, input)| {
+        Ok((ends(transport, vec![output, input], options)?, child_output))
+    });
+    match opened {
+        Ok((ends, child_output)) => Ok((ends, vec![child_output, child_input])),
+        Err(error) => {
+            // Only its receiver's close removes an unnamed System V queue.
+            let _ = transport.receiver(child_input, options).map(|mut receiver| receiver.close());
+            Err(error)
+        }
+    }
 }
 
 /// Makes ends of one two-way socket, or of an output and an input.
@@ -31,7 +40,7 @@ pub fn ends(
         (Some(socket), None) => transport.two_way(socket, options),
         (Some(input), Some(output)) => {
             let mut receiver = transport.receiver(input, options)?;
-            // Only a close removes an unnamed System V queue; a drop would leave it behind.
+            // As above, a mere drop would leave a System V queue behind.
             let sender =
                 transport.sender(output, options).inspect_err(|_| drop(receiver.close()))?;
             Ok((sender, receiver))

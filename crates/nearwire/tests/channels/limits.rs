@@ -167,7 +167,10 @@ fn no_scheme_leaves_anything_behind() {
         let before = open_fds();
         for scheme in schemes(|_| true) {
             drop(channel(scheme).unwrap());
-            assert!(nearwire::spawn(std::process::Command::new("/no/such"), scheme).is_err());
+            let spawn = || nearwire::spawn(std::process::Command::new("/no/such"), scheme);
+            assert!(spawn().is_err());
+            // With each number of descriptors, it fails at another step.
+            (0..12).for_each(|spare| assert!(with_fds(spare, spawn).is_err()));
         }
         for address in ["mq:///a", "sysv://1", "fifo:///dev/shm/a", "dgram:///dev/shm/b"] {
             let mut rx = Receiver::open(address).unwrap();
