@@ -10,10 +10,10 @@ use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::{Fetch, Pollable};
 
-/// The most answers that may wait for the program to take them.
-const MOST_ANSWERED: usize = 65_536;
-/// The most calls that may wait for their answers.
-const MOST_IN_FLIGHT: usize = 1 << 20;
+/// The most calls that a client may have open, with or without their answers.
+const MOST_OPEN: usize = 1 << 20;
+/// On `shm`, the most answers that may wait for the program to take them.
+const MOST_ANSWERED_ON_SHM: usize = 65_536;
 
 /// Numbers the calls, and matches the transport's answers to them.
 pub struct CallTable {
@@ -23,17 +23,20 @@ pub struct CallTable {
     in_flight: VecDeque<u64>,
     /// The answers that the program has not taken yet.
     answered: BTreeMap<u64, Result<Message>>,
-    /// What the transport has just delivered. It is empty between calls.
+    most_answered: usize,
+    /// What the transport has just delivered. It is empty whenever a method returns.
     arrived: Answers,
 }
 
 impl CallTable {
     pub fn new(transport: AnyClient) -> Self {
+        let is_shm = matches!(transport, AnyClient::Shm(_));
         Self {
             transport,
             next_call: 0,
             in_flight: VecDeque::new(),
             answered: BTreeMap::new(),
+            most_answered: if is_shm { MOST_ANSWERED_ON_SHM } else { MOST_OPEN },
             arrived: Answers::new(),
         }
     }
@@ -42,7 +45,7 @@ impl CallTable {
     #[inline(always)]
     pub fn drive<T>(&mut self, step: impl FnOnce(&mut AnyClient, &mut Answers) -> T) -> T {
         let outcome = step(&mut self.transport, &mut self.arrived);
-        self.file_arrivals();
+        self.store_arrivals();
         outcome
     }
 
@@ -52,17 +55,18 @@ impl CallTable {
         &mut self,
         send: impl FnOnce(&mut AnyClient, u64, &mut Answers) -> Result<()>,
     ) -> Result<u64> {
-        if self.answered.len() >= MOST_ANSWERED || self.in_flight.len() >= MOST_IN_FLIGHT {
+        let open = self.in_flight.len() + self.answered.len();
+        if open >= MOST_OPEN || self.answered.len() >= self.most_answered {
             return Err(self.too_many());
         }
         let call = self.next_call;
         let sent = send(&mut self.transport, call, &mut self.arrived);
-        // The call is opened before the arrivals are filed, since its own answer may be among them.
+        // The call is opened before the arrivals are stored, since its own answer may be among them.
         if sent.is_ok() {
             self.in_flight.push_back(call);
             self.next_call += 1;
         }
-        self.file_arrivals();
+        self.store_arrivals();
         sent.map(|()| call)
     }
 
@@ -82,7 +86,7 @@ impl CallTable {
                 self.in_flight.remove(index);
                 return answer;
             }
-            self.file_arrivals();
+            self.store_arrivals();
             received?;
         }
         self.answered.remove(&call).unwrap_or_else(|| {
@@ -100,7 +104,7 @@ impl CallTable {
 
     /// Ends a call, and discards its answer whenever that comes.
     pub fn cancel(&mut self, call: u64) {
-        self.land(call);
+        self.remove_in_flight(call);
         self.answered.remove(&call);
         self.transport.forget(call);
     }
@@ -117,20 +121,20 @@ impl CallTable {
         self.in_flight.binary_search(&call).ok()
     }
 
-    /// Takes a call out of those in flight, and says whether it was one.
-    fn land(&mut self, call: u64) -> bool {
+    /// Says whether the call was in flight.
+    fn remove_in_flight(&mut self, call: u64) -> bool {
         self.index_of(call).and_then(|index| self.in_flight.remove(index)).is_some()
     }
 
     /// Keeps the answers that have arrived, but for those of cancelled calls.
     #[inline(always)]
-    fn file_arrivals(&mut self) {
+    fn store_arrivals(&mut self) {
         if self.arrived.is_empty() {
             return;
         }
         let mut arrived = std::mem::take(&mut self.arrived);
         for (call, answer) in arrived.drain(..) {
-            if self.land(call) {
+            if self.remove_in_flight(call) {
                 self.answered.insert(call, answer);
             }
         }
@@ -139,10 +143,10 @@ impl CallTable {
 
     #[cold]
     fn too_many(&self) -> Error {
-        let cause = if self.answered.len() >= MOST_ANSWERED {
-            format!("{MOST_ANSWERED} answers have not been collected")
+        let cause = if self.answered.len() >= self.most_answered {
+            format!("{} answers have not been collected", self.most_answered)
         } else {
-            format!("{MOST_IN_FLIGHT} calls are open")
+            format!("{MOST_OPEN} calls are open")
         };
         Error::new(ErrorKind::Exhausted, cause).remedy("wait for each call, or cancel it")
     }

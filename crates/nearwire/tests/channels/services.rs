@@ -88,6 +88,73 @@ fn a_server_that_answers_nothing_holds_a_client_at_512_calls() {
 }
 
 #[test]
+fn a_start_that_finds_no_room_in_time_sends_nothing() {
+    let name = Name::shm();
+    let (mut server, mut client) = pair(&name);
+    (0..512).for_each(|_| _ = client.try_start(b"early").unwrap());
+    assert_eq!(kind(client.try_start(b"refused")), Full);
+    assert_eq!(kind(client.start_timeout(b"refused", Duration::from_millis(5))), TimedOut);
+    (0..512).for_each(|_| echo(next(&mut server)));
+    let call = client.start_timeout(b"late", TIMEOUT).unwrap();
+    echo(next(&mut server));
+    assert_eq!(&*client.wait(call).unwrap(), b"late");
+}
+
+#[test]
+fn a_wait_that_finds_no_answer_leaves_the_call_open() {
+    let name = Name::shm();
+    let (mut server, mut client) = pair(&name);
+    assert_eq!(client.wait_any_timeout(TIMEOUT).unwrap(), None);
+    let [replied, dropped] = [b"a", b"b"].map(|bytes| client.start(bytes).unwrap());
+    assert!(client.try_wait(replied).unwrap().is_none());
+    assert_eq!(kind(client.wait_any_timeout(Duration::from_millis(5))), TimedOut);
+    let first = next(&mut server);
+    drop(next(&mut server));
+    assert_eq!(client.wait_any_timeout(TIMEOUT).unwrap(), Some(dropped));
+    echo(first);
+    assert_eq!(&*client.try_wait(replied).unwrap().unwrap(), b"a");
+    assert_eq!(kind(client.try_wait(dropped)), Unanswered);
+    assert_eq!(kind(client.try_wait(replied)), InvalidData);
+}
+
+#[test]
+fn a_client_can_close_with_a_call_open_and_its_request_still_arrives() {
+    let name = Name::shm();
+    let (mut server, mut client) = pair(&name);
+    client.start(b"last").unwrap();
+    client.close().unwrap();
+    let request = next(&mut server);
+    assert_eq!(&*request, b"last");
+    echo(request);
+    until(|| (server.try_recv().unwrap().is_none() && server.clients() == 0).then_some(()));
+}
+
+#[test]
+fn a_client_keeps_65_536_untaken_answers_on_shm_and_more_through_a_broker() {
+    const COUNT: usize = 70_000;
+    let name = Name::shm();
+    let (mut server, mut client) = pair(&name);
+    let refusal =
+        (0..COUNT).find_map(|_| client.start(b"").inspect(|_| echo(server.recv().unwrap())).err());
+    assert!(refusal.unwrap().to_string().contains("65536 answers"));
+
+    // It stands in for a broker: it skips the client's greeting, and echoes each request.
+    let name = Name::shm();
+    let mut broker = nearwire::listen(&name).unwrap();
+    let mut client = Client::open(name.with("queue=echo")).unwrap();
+    let (mut tx, mut rx) = broker.accept().unwrap();
+    rx.recv().unwrap();
+    let mut calls = Vec::new();
+    for _ in 0..COUNT / 100 {
+        calls.extend((0..100).map(|_| client.start(b"echo").unwrap()));
+        (0..100).for_each(|_| tx.send(&rx.recv().unwrap()).unwrap());
+        // Waiting for the last call takes in the answers to the 99 before it.
+        client.wait(calls.pop().unwrap()).unwrap();
+    }
+    calls.into_iter().for_each(|call| assert_eq!(&*client.wait(call).unwrap(), b"echo"));
+}
+
+#[test]
 fn requests_and_replies_can_be_loans() {
     let name = Name::shm();
     let (mut server, mut client) = pair(&name);
