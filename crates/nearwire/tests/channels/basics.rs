@@ -218,6 +218,23 @@ fn a_full_channel_refuses_then_blocks_and_loses_nothing() {
 }
 
 #[test]
+fn a_timed_flush_gives_up_on_a_partly_queued_message_and_a_later_one_finishes_it() {
+    let message = pattern(1, 2 << 20);
+    for address in ["pipe", "unix", "seqpacket?chunk"] {
+        let (mut tx, mut rx) = channel(address).unwrap();
+        tx.flush_timeout(Duration::ZERO).unwrap();
+        tx.try_send(&message).unwrap();
+        let (start, timeout) = (Instant::now(), Duration::from_millis(5));
+        assert_eq!(kind(tx.flush_timeout(timeout)), TimedOut, "{address}");
+        assert!(start.elapsed() >= timeout);
+        std::thread::scope(|scope| {
+            scope.spawn(|| tx.flush_timeout(TIMEOUT).unwrap());
+            assert!(next(&mut rx) == message, "{address}");
+        });
+    }
+}
+
+#[test]
 fn room_for_one_message_is_enough_to_unblock_a_sender() {
     for wait in WAITS {
         let (mut tx, mut rx) = channel(format!("shm?{wait}")).unwrap();

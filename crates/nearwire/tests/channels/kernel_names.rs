@@ -265,8 +265,10 @@ fn a_receiver_at_its_descriptor_limit_says_so_now_and_then_and_loses_no_sender()
 #[test]
 fn idle_ends_give_back_the_memory_of_a_large_message() {
     let resident = || {
-        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+        // Only anonymous memory counts, and not the code that is paged in meanwhile.
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let (_, rest) = status.split_once("RssAnon:").unwrap();
+        rest.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
     };
     in_own_process(|| {
         // SAFETY: the call takes no memory. Without it, malloc holds on to large blocks that were freed.

@@ -241,6 +241,33 @@ fn a_blocking_subscriber_holds_the_publisher_back_and_nobody_gets_a_refused_mess
 }
 
 #[test]
+fn a_batch_is_published_in_order_and_one_with_a_message_too_large_publishes_nothing() {
+    for options in ["max_message=30000", "max_message=30000&retain=1"] {
+        let name = Name::shm();
+        let mut subscriber = Subscriber::open(&name).unwrap();
+        let mut publisher = Publisher::open(name.with(options)).unwrap();
+        assert_eq!(kind(publisher.send_batch(&[numbered(9, 8), numbered(9, 30_001)])), TooLarge);
+        publisher.send_batch(&[0, 1, 2].map(|n| numbered(n as u64, SIZES[n]))).unwrap();
+        publisher.flush_timeout(Duration::ZERO).unwrap();
+        assert_eq!(all(&mut subscriber), [(0, 0), (1, 0), (2, 0)]);
+    }
+}
+
+#[test]
+fn a_tagged_try_send_is_refused_until_the_full_subscriber_closes() {
+    let name = Name::shm();
+    let mut other = Subscriber::open(&name).unwrap();
+    let full = Subscriber::open(name.with("overflow=block&depth=1")).unwrap();
+    let mut publisher = Publisher::open(&name).unwrap();
+    publisher.try_send_tagged(1, b"never taken").unwrap();
+    assert_eq!(kind(publisher.try_send_tagged(2, b"")), Full);
+    full.close().unwrap();
+    assert_eq!(publisher.subscribers().unwrap(), 1);
+    publisher.try_send_tagged(3, b"").unwrap();
+    assert_eq!([next(&mut other).tag(), next(&mut other).tag()], [1, 3]);
+}
+
+#[test]
 fn a_blocked_publisher_goes_on_when_its_subscriber_dies_or_closes() {
     let subscriber = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();

@@ -25,7 +25,7 @@ fn is_readable(fd: BorrowedFd<'_>, timeout: Duration) -> bool {
 }
 
 /// Pauses for nothing, or for long enough that the other side falls asleep.
-fn dawdle(number: u64) {
+fn vary_timing(number: u64) {
     std::thread::sleep(Duration::from_micros([0, 0, 50, 500][number as usize % 4]));
 }
 
@@ -47,7 +47,7 @@ fn a_wait_set_wakes_for_every_kind_of_source() {
         let mut request = Some(backend.recv().unwrap());
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                dawdle(turn / 6);
+                vary_timing(turn / 6);
                 match source {
                     0 => tx.send(b"").unwrap(),
                     1 => publisher.send(b"").unwrap(),
@@ -89,7 +89,7 @@ fn every_scheme_works_in_a_wait_set_and_through_its_descriptor() {
         };
         let sender = std::thread::spawn(move || {
             for number in 0..60 {
-                dawdle(number / 3);
+                vary_timing(number / 3);
                 tx.send(&numbered(number, 8)).unwrap();
             }
         });
@@ -188,6 +188,32 @@ fn a_death_wakes_a_wait_set_and_a_descriptor() {
         });
         assert_eq!(error.kind(), PeerLost);
         killer.join().unwrap();
+    }
+}
+
+#[test]
+fn a_name_is_closed_once_for_each_group_of_senders_and_is_then_quiet() {
+    for scheme in schemes(|can| can.named && can.tells_close) {
+        let name = Name::new(scheme);
+        let (mut rx, mut set) = (Receiver::open(&name).unwrap(), WaitSet::new());
+        for aborts in [false, true, false] {
+            let mut tx = Sender::open(&name).unwrap();
+            tx.send(b"last").unwrap();
+            if aborts {
+                tx.abort()
+            } else {
+                tx.close().unwrap()
+            }
+            let outcomes = [(); 2].map(|()| {
+                ready(&mut set, &mut [&mut rx]);
+                rx.try_recv().map(|message| message.unwrap().len()).map_err(|error| error.kind())
+            });
+            assert_eq!(outcomes, [Ok(4), Err(if aborts { PeerLost } else { Closed })], "{scheme}");
+            until(|| {
+                assert!(rx.try_recv().unwrap().is_none(), "{scheme}");
+                (!is_readable(rx.descriptor().unwrap(), Duration::from_millis(2))).then_some(())
+            });
+        }
     }
 }
 
