@@ -1,55 +1,64 @@
-//! A client's calls, by number.
+//! A client's methods, with each call known by a plain number that another language can hold.
 
 use std::time::Duration;
 
-use super::Alarm;
-use super::private::Sealed;
-use crate::error::Result;
+use super::alarm::Alarm;
+use super::sealed::Sealed;
+use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::message::loan::Loan;
 use crate::service::client::{Call, Client};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 
-/// A [`Client`]. With no time to wait, a call that cannot start is `Full`. A loan that fails to go
-/// is as it was.
+/// The longest that an event loop waits before it tries again to start a call. A reply can make room
+/// for a new call, but does not trigger the alarm.
+const START_RETRY: Duration = Wakeup::RETRY.saturating_mul(4);
+
+/// A [`Client`]. With a timeout of zero, a call that cannot start fails with `Full`. A loan that
+/// could not be sent is unchanged, and can be sent again.
 pub trait Calls: Sealed {
-    /// As for [`Client::call`].
+    /// [`Client::call`], with a timeout.
     fn call_within(&mut self, request: &[u8], timeout: Option<Duration>) -> Result<Message>;
 
-    /// As for [`Client::call_loan`]. The outer error is that of a request that did not go.
+    /// [`Client::call_loan`], with a timeout. The outer error says that the request was not sent, so
+    /// the caller still has the loan. The inner result is the answer.
     fn call_loan_within(
         &mut self,
         loan: &mut Loan,
         timeout: Option<Duration>,
     ) -> Result<Result<Message>>;
 
-    /// As for [`Client::loan`].
+    /// [`Client::loan`], with a timeout.
     fn loan_within(&mut self, len: usize, timeout: Option<Duration>) -> Result<Loan>;
 
-    /// As for [`Client::start`].
+    /// [`Client::start`], with a timeout.
     fn start_within(&mut self, request: &[u8], timeout: Option<Duration>) -> Result<u64>;
 
-    /// As for [`Client::start_loan`].
+    /// [`Client::start_loan`], with a timeout.
     fn start_loan_within(&mut self, loan: &mut Loan, timeout: Option<Duration>) -> Result<u64>;
 
-    /// As for [`Client::wait_timeout`].
+    /// [`Client::wait`], with a timeout.
     fn wait_within(&mut self, call: u64, timeout: Option<Duration>) -> Result<Message>;
 
-    /// Opens a call again, with what the last wait for it gave.
+    /// Undoes the last wait for a call, for a caller that was interrupted before it could use the
+    /// answer. The next wait gives that answer again, unless it was only a timeout.
     fn put_back(&mut self, call: u64, answer: Result<Message>);
 
-    /// As for [`Client::wait_any`].
+    /// [`Client::wait_any`], with a timeout.
     fn wait_any_within(&mut self, timeout: Option<Duration>) -> Result<Option<u64>>;
 
-    /// As for [`Client::try_wait_any`].
+    /// [`Client::try_wait_any`], which gives a call that has been answered.
     fn answered(&mut self) -> Result<Option<u64>>;
 
-    /// As for [`Client::cancel`].
+    /// [`Client::cancel`], which ends a call and discards its reply.
     fn give_up(&mut self, call: u64);
 
-    /// Sets `alarm` after a call could not start, and says whether there is a server. If there has
-    /// been none for `connect_timeout`, by the caller's count in `waited`, that is `NotFound`.
+    /// Call this after a call could not start. `alarm` then turns readable when another attempt is
+    /// worth making. It returns whether there is a server.
+    ///
+    /// `waited` is how long the caller has been without a server. Once that reaches the address's
+    /// `connect_timeout`, this fails with `NotFound`.
     fn set_alarm(&mut self, alarm: &mut Alarm, waited: Duration) -> Result<bool>;
 }
 
@@ -66,7 +75,12 @@ impl Calls for Client {
     ) -> Result<Result<Message>> {
         let deadline = Deadline::from(timeout).started();
         let call = self.start_loan_by(loan, deadline)?;
-        Ok(self.wait_by("call_loan", call, deadline).inspect_err(|_| self.cancel(call)))
+        let answer = self.wait_by("call_loan", call, deadline);
+        if answer.is_err() {
+            // The caller never learns the call's number, so nobody else could end it.
+            self.cancel(call);
+        }
+        Ok(answer)
     }
 
     fn loan_within(&mut self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
@@ -86,7 +100,8 @@ impl Calls for Client {
     }
 
     fn put_back(&mut self, call: u64, answer: Result<Message>) {
-        if self.0.owner.is_here() && !answer.as_ref().is_err_and(crate::error::Error::is_wait) {
+        let has_timed_out = answer.as_ref().is_err_and(Error::is_wait);
+        if self.0.owner.is_here() && !has_timed_out {
             self.0.inner.end.put_back(call, answer);
         }
     }
@@ -105,14 +120,14 @@ impl Calls for Client {
 
     fn set_alarm(&mut self, alarm: &mut Alarm, waited: Duration) -> Result<bool> {
         let is_late = waited >= self.address().options.connect_timeout;
-        self.with("call", 0, |calls| match calls.transport.absence() {
-            Some(absence) if is_late => Err(absence),
-            // An answer, which may let the call start, is not among the things that the wakeup shows.
-            absence => alarm
-                .set(
-                    calls.transport.arm_send().map(|wakeup| wakeup.within(Some(4 * Wakeup::RETRY))),
-                )
-                .map(|()| absence.is_none()),
+        self.with("call", 0, |calls| {
+            let has_server = match calls.transport.absence() {
+                Some(error) if is_late => return Err(error),
+                absence => absence.is_none(),
+            };
+            let wakeup = calls.transport.arm_send();
+            alarm.set(wakeup.map(|wakeup| wakeup.within(Some(START_RETRY))))?;
+            Ok(has_server)
         })
     }
 }

@@ -1,15 +1,16 @@
 //! What a binding to another language needs beyond the handles' own calls.
 //!
 //! Here every call takes its timeout as an argument: `None` waits without a limit, and zero does
-//! not wait. Like ends share a trait, a blocked call can be [stopped](interruptible), and an event
-//! loop can wait for [room to send](Alarm).
+//! not wait. Ends that work alike share a trait, so that a binding writes each call once. A blocked
+//! call can be [stopped](interruptible), and an event loop can wait for [room to send](Alarm).
 
+mod alarm;
 mod calls;
+mod sealed;
 mod sink;
 mod source;
 
-use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nearwire_sys::inherit;
@@ -21,9 +22,9 @@ use crate::channel::sender::Sender;
 use crate::channel::unnamed;
 use crate::error::{Error, ErrorKind, Result};
 use crate::service::request::Request;
-use crate::wait::wakeup::Wakeup;
-use crate::wait::{descriptor, interrupt};
+use crate::wait::interrupt;
 
+pub use self::alarm::Alarm;
 pub use self::calls::Calls;
 pub use self::sink::Sink;
 pub use self::source::Source;
@@ -34,75 +35,46 @@ pub use crate::wait::interrupt::has_stopped;
 pub use crate::wait::interrupt::{interruptible, without_waiting};
 pub use nearwire_sys::fork::PerProcess;
 
-mod private {
-    pub trait Sealed: Send + 'static {}
-
-    impl Sealed for crate::Sender {}
-    impl Sealed for crate::Receiver {}
-    impl Sealed for crate::Listener {}
-    impl Sealed for crate::Publisher {}
-    impl Sealed for crate::Subscriber {}
-    impl Sealed for crate::Client {}
-    impl Sealed for crate::Server {}
-}
-
-/// A descriptor that turns readable when a send that found no room is worth repeating.
-pub struct Alarm(descriptor::Alarm);
-
-impl Alarm {
-    /// Makes one that is not set. It takes two descriptors.
-    pub fn new() -> Result<Self> {
-        descriptor::Alarm::new().map(Self)
-    }
-
-    fn set(&mut self, wakeup: Option<Wakeup<'_>>) -> Result<()> {
-        self.0.set(wakeup.unwrap_or(Wakeup::timed(Duration::ZERO)))
-    }
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl fmt::Debug for Alarm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Alarm").field(&self.as_fd()).finish()
-    }
-}
-
-/// Makes one attempt to `open` an end, for an event loop that does the waiting. `None` if the
-/// other side is not there, and the loop has `waited` less than the address's `connect_timeout`.
+/// Makes one attempt to `open` an end, for an event loop that does the waiting between attempts.
+///
+/// `waited` is how long the loop has tried so far. If the other side is not there yet, this gives
+/// `None` until `waited` reaches the address's `connect_timeout`, and then the error.
 pub fn try_open<T>(
     address: &str,
     waited: Duration,
     open: impl FnOnce(Address) -> Result<T>,
 ) -> Result<Option<T>> {
     let address = Address::parse(address)?;
-    let is_early = waited < address.options.connect_timeout;
-    match interrupt::until_pause(|| open(address)) {
-        (Err(_), true) if is_early => Ok(None),
-        (opened, _) => opened.map(Some),
+    let has_time_left = waited < address.options.connect_timeout;
+    let (opened, would_have_waited) = interrupt::until_pause(|| open(address));
+    match opened {
+        Err(_) if would_have_waited && has_time_left => Ok(None),
+        opened => opened.map(Some),
     }
 }
 
 /// Like [`spawn`](crate::spawn), with a language's own way to start a program.
 ///
 /// `start` gets the name and the value of a variable for the program's environment, and the
-/// descriptors that it must inherit under their present numbers.
+/// descriptors that it must inherit under their present numbers. The inner error is `start`'s own,
+/// and the outer one the library's.
 pub fn spawn_with<T, E>(
     scheme: &str,
     start: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<T, E>,
 ) -> Result<Result<(T, Sender, Receiver), E>> {
-    let mut failure = None;
+    // `unnamed::start` can pass on only the library's errors. So the binding's own is kept here,
+    // and a placeholder makes it stop.
+    let mut start_error = None;
     let started = unnamed::start(scheme, |value, fds| {
         start(inherit::VARIABLE, &value, &fds).map_err(|error| {
-            failure = Some(error);
+            start_error = Some(error);
             Error::of(ErrorKind::Io)
         })
     });
-    failure.map_or_else(|| started.map(Ok), |error| Ok(Err(error)))
+    match start_error {
+        Some(error) => Ok(Err(error)),
+        None => started.map(Ok),
+    }
 }
 
 /// Like [`Sender::send_with_fds`], with a tag and a timeout.

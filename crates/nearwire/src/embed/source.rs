@@ -1,13 +1,13 @@
-//! The ends that things come out of.
+//! The calls that the ends which receive or accept share.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::private::Sealed;
+use super::sealed::Sealed;
 use crate::channel::connection::Listener;
 use crate::channel::receiver::Receiver;
 use crate::channel::sender::Sender;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::service::request::Request;
 use crate::service::server::Server;
@@ -16,23 +16,28 @@ use crate::wait::watched::Pollable;
 
 /// A [`Receiver`], a [`Subscriber`], a [`Server`] or a [`Listener`].
 pub trait Source: Sealed {
-    /// What it gives.
+    /// A message, a request, or the two ends of a connection.
     type Item: Send;
 
-    /// Receives or accepts. If nothing comes in time, also with no time at all, that is `TimedOut`.
+    /// Receives or accepts. If nothing comes in time it fails with `TimedOut`, even if the timeout
+    /// is zero.
     fn take(&mut self, timeout: Option<Duration>) -> Result<Self::Item>;
 
-    /// Takes what shared memory already has, and makes no system call to find that there is
-    /// nothing. It leaves errors, and all on other schemes, to [`take`](Self::take).
+    /// Takes an item that is already in shared memory. It makes no system call to find that there
+    /// is none, so a binding can try it before it releases an interpreter's lock. Errors, and every
+    /// item on other schemes, are left for the next [`take`](Self::take).
     fn take_ready(&mut self) -> Option<Self::Item>;
 
-    /// Makes what the last take gave the outcome of the next one.
+    /// Undoes the last take, for a caller that was interrupted before it could use the result. The
+    /// next take gives that result again, unless it was only a timeout.
     fn put_back(&mut self, taken: Result<Self::Item>);
 
-    /// As for [`Receiver::descriptor`].
+    /// The descriptor for an event loop: see [`Receiver::descriptor`].
     fn descriptor(&mut self) -> Result<BorrowedFd<'_>>;
 }
 
+/// `$handle` is the field of `$end` that holds its handle, `$take` is the function that receives,
+/// and `$name` is what errors call that function.
 macro_rules! source {
     ($end:ty, $item:ty, $handle:tt, $take:expr, $name:literal) => {
         impl Source for $end {
@@ -48,11 +53,17 @@ macro_rules! source {
                 if !self.$handle.owner.is_here() || !self.$handle.inner.end.may_be_ready() {
                     return None;
                 }
-                self.take(Some(Duration::ZERO)).map_err(|error| self.put_back(Err(error))).ok()
+                match self.take(Some(Duration::ZERO)) {
+                    Ok(item) => Some(item),
+                    Err(error) => {
+                        self.put_back(Err(error));
+                        None
+                    }
+                }
             }
 
             fn put_back(&mut self, taken: Result<$item>) {
-                if !taken.as_ref().is_err_and(crate::Error::is_wait) {
+                if !taken.as_ref().is_err_and(Error::is_wait) {
                     self.$handle.inner.ahead = Some(Box::new(taken));
                 }
             }
@@ -66,11 +77,11 @@ macro_rules! source {
 
 source!(Receiver, Message, handle, Receiver::receive, "recv");
 source!(Subscriber, Message, 0, Subscriber::receive, "recv");
-source!(Server, Request, 0, |end: &mut Server, name, by| end.0.take(name, by), "recv");
+source!(Server, Request, 0, |end: &mut Server, name, deadline| end.0.take(name, deadline), "recv");
 source!(
     Listener,
     (Sender, Receiver),
     0,
-    |end: &mut Listener, name, by| end.0.take(name, by),
+    |end: &mut Listener, name, deadline| end.0.take(name, deadline),
     "accept"
 );
