@@ -5,8 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
-enum { ARRAY = 100, LONGEST = 3000000 };
+enum { DESCRIPTOR = 7, ARRAY = 100, LONGEST = 3000000 };
 
 static uint8_t bytes[LONGEST];
 static nw_sender* tx;
@@ -111,6 +112,31 @@ static void call(const char* address) {
     nw_client_close(client);
 }
 
+static void give(const char* address) {
+    const nw_bytes batch[] = {{"o", 1}, {"k", 1}};
+    const int fd = STDOUT_FILENO;
+    must(nw_sender_open(address, &tx));
+    must(nw_sender_send_batch(tx, batch, 2, NW_FOREVER, NULL));
+    must(nw_sender_send_with_fds_timeout(tx, "\n", 1, &fd, 1, DESCRIPTOR, NW_FOREVER));
+}
+
+static void take(const char* address) {
+    char line[3];
+    int fds[NW_MAX_FDS];
+    size_t count = 0;
+    must(nw_receiver_open(address, &rx));
+    for (size_t index = 0; index < sizeof line; ++index) {
+        nw_message* message = NULL;
+        must(nw_receiver_recv(rx, NW_FOREVER, &message));
+        must(nw_message_take_fds(message, fds, &count));
+        expect(nw_message_size(message) == 1);
+        expect(count == 0 || nw_message_tag(message) == DESCRIPTOR);
+        line[index] = *(const char*)nw_message_data(message);
+        nw_message_free(message);
+    }
+    expect(count == 1 && write(fds[0], line, sizeof line) == sizeof line);
+}
+
 int main(int argc, const char** argv) {
     nw_listener* listener = NULL;
     int child = 0;
@@ -130,8 +156,14 @@ int main(int argc, const char** argv) {
     } else if (strcmp(argv[1], "spawn") == 0) {
         must(nw_spawn(argv + 3, argv[2], &child, &tx, &rx));
         ask();
+    } else if (strcmp(argv[1], "give") == 0) {
+        give(argv[2]);
+    } else if (strcmp(argv[1], "take") == 0) {
+        take(argv[2]);
+    } else if (strcmp(argv[1], "work") == 0) {
+        work(argv[2]);
     } else {
-        (strcmp(argv[1], "work") == 0 ? work : call)(argv[2]);
+        call(argv[2]);
     }
     nw_sender_close(tx);
     nw_receiver_close(rx);

@@ -5,6 +5,7 @@
 
 namespace {
 
+constexpr std::uint8_t descriptor_tag = 7;
 constexpr std::uint8_t array_tag = 100;
 
 void expect(bool holds) {
@@ -55,6 +56,20 @@ void ask(nearwire::Ends ends) {
     std::cout << "ok\n";
 }
 
+void give(nearwire::Sender tx) {
+    tx.send_batch({"o", "k"});
+    tx.send_with_fds_tagged(descriptor_tag, "\n", {STDOUT_FILENO});
+}
+
+void take(nearwire::Receiver rx) {
+    std::string line = rx.recv().str();
+    line += rx.recv().str();
+    auto last = rx.recv();
+    line += last.str();
+    expect(last.tag() == descriptor_tag);
+    expect(write(last.take_fds().at(0), line.data(), line.size()) > 0);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -72,6 +87,10 @@ int main(int argc, char** argv) {
             ask({std::move(tx), std::move(rx)});
             int status = 1;
             expect(waitpid(pid, &status, 0) == pid && status == 0);
+        } else if (role == "give") {
+            give(nearwire::Sender(address));
+        } else if (role == "take") {
+            take(nearwire::Receiver(address));
         } else if (role == "work") {
             nearwire::Server server(address);
             const auto request = server.recv();

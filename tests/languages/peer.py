@@ -1,11 +1,13 @@
 """The Python peer. test_languages.py says what each role does."""
 
+import os
 import sys
 
 import numpy as np
 
 import nearwire
 
+DESCRIPTOR = 7
 ARRAY = 100
 
 
@@ -41,6 +43,16 @@ elif role == "spawn":
     child, tx, rx = nearwire.spawn(command, address)
     ask(tx, rx)
     assert child.wait() == 0
+elif role == "give":
+    with nearwire.Sender(address) as tx:
+        tx.send_batch([b"o", b"k"])
+        tx.send(b"\n", tag=DESCRIPTOR, fds=[sys.stdout.fileno()])
+elif role == "take":
+    with nearwire.Receiver(address) as rx:
+        messages = [rx.recv() for _ in range(3)]
+        [fd] = messages[-1].take_fds()
+        assert messages[-1].tag == DESCRIPTOR
+        os.write(fd, b"".join(messages))
 elif role == "work":
     with nearwire.Server(address) as server:
         request = server.recv()

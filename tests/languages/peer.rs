@@ -1,14 +1,20 @@
 //! The Rust peer. `test_languages.py` says what each role does.
 
-use nearwire::array::Layout;
-use nearwire::{Client, ErrorKind, Result, Sender, Server};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
 
+use nearwire::array::Layout;
+use nearwire::{Client, ErrorKind, Receiver, Result, Sender, Server};
+
+const DESCRIPTOR: u8 = 7;
 const ARRAY: u8 = 100;
 
 fn send_array(tx: &mut Sender, shape: &[usize], items: impl Iterator<Item = u16>) -> Result<()> {
     let layout = Layout::new("<u2", 2, shape)?;
     let mut loan = tx.loan(layout.message_len())?;
-    layout.write(&mut loan)?.copy_from_slice(&items.flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    let bytes: Vec<u8> = items.flat_map(u16::to_le_bytes).collect();
+    layout.write(&mut loan)?.copy_from_slice(&bytes);
     loan.set_tag(ARRAY);
     tx.send_loan(loan)
 }
@@ -24,7 +30,7 @@ fn reversed(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().rev().copied().collect()
 }
 
-fn answer((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
+fn answer((mut tx, mut rx): (Sender, Receiver)) -> Result<()> {
     loop {
         match rx.recv() {
             Ok(message) if message.tag() == ARRAY => {
@@ -38,7 +44,7 @@ fn answer((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
     }
 }
 
-fn ask((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
+fn ask((mut tx, mut rx): (Sender, Receiver)) -> Result<()> {
     for (tag, size) in (0..).zip([0, 1, 32, 1000, 70_000, 3_000_000]) {
         let bytes: Vec<_> = (0..size).map(|index| (index % 251) as u8).collect();
         tx.send_tagged(tag, &bytes)?;
@@ -48,6 +54,19 @@ fn ask((mut tx, mut rx): (Sender, nearwire::Receiver)) -> Result<()> {
     send_array(&mut tx, &[2, 3], 1000..1006)?;
     assert_eq!(read_array(&rx.recv()?)?, (vec![2, 3], (2000..2012).step_by(2).collect()));
     println!("ok");
+    Ok(())
+}
+
+fn give(mut tx: Sender) -> Result<()> {
+    tx.send_batch(&["o", "k"])?;
+    nearwire::embed::send_with_fds(&mut tx, DESCRIPTOR, b"\n", &[std::io::stdout().as_fd()], None)
+}
+
+fn take(mut rx: Receiver) -> Result<()> {
+    let (first, second, mut last) = (rx.recv()?, rx.recv()?, rx.recv()?);
+    assert_eq!(last.tag(), DESCRIPTOR);
+    let mut output = File::from(last.take_fds().remove(0));
+    output.write_all(&[&*first, &*second, &*last].concat()).unwrap();
     Ok(())
 }
 
@@ -61,8 +80,12 @@ fn main() -> Result<()> {
             let mut command = std::process::Command::new(&words[3]);
             command.args(&words[4..]);
             let (mut child, tx, rx) = nearwire::spawn(command, scheme)?;
-            ask((tx, rx)).map(|()| assert!(child.wait().unwrap().success()))
+            ask((tx, rx))?;
+            assert!(child.wait().unwrap().success());
+            Ok(())
         }
+        ("give", address) => give(Sender::open(address)?),
+        ("take", address) => take(Receiver::open(address)?),
         ("work", address) => {
             let mut server = Server::open(address)?;
             let request = server.recv()?;

@@ -4,6 +4,8 @@ listen ADDRESS, answer -      Answer each message reversed, with the next tag, a
 ask ADDRESS                   Send messages of many sizes and an array, and check the answers.
 spawn SCHEME COMMAND...       The same, to a program that it starts.
 work ADDRESS, call ADDRESS    Answer one request reversed; make one call and print the reply.
+give ADDRESS                  Send a batch of "o" and "k", and then its stdout with the tag 7.
+take ADDRESS                  Receive those, and write the batch as a line to that descriptor.
 """
 
 import asyncio
@@ -70,6 +72,14 @@ def test_each_pair_exchanges_messages_and_arrays_both_ways(first, second, addres
 @pytest.mark.parametrize("scheme", ["shm", "pipe"])
 def test_each_language_spawns_each(first, second, scheme):
     assert run(*first, "spawn", scheme, *second, "answer", "-") == "ok\n"
+
+
+@pytest.mark.parametrize("address", ["shm://pair", "unix://{}/pair"])
+def test_each_pair_passes_a_batch_and_a_descriptor(first, second, address, names, start):
+    address = address.format(names)
+    taker = start(*first, "take", address)
+    assert run(*second, "give", address + "?connect_timeout=60s") == "ok\n"
+    assert (taker.communicate()[0], taker.returncode) == ("", 0)
 
 
 def test_each_language_calls_each_directly_and_through_the_broker(first, second, broker, start):

@@ -12,6 +12,7 @@
 #ifndef NEARWIRE_H
 #define NEARWIRE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -24,13 +25,17 @@
 // The most descriptors that go with one message.
 #define NW_MAX_FDS 253
 
+// Stands for a count that cannot be read, because its process is another user's or in another
+// container.
+#define NW_UNKNOWN UINT64_MAX
+
 // No call has this number.
 #define NW_NO_CALL 0
 
 // How a call ended.
 typedef enum {
   NW_OK = 0,
-  // A pointer is null, or a string is not UTF-8.
+  // An argument is wrong: a null pointer, a string that is not UTF-8, or the like.
   NW_INVALID_ARGUMENT = 1,
   // The address has an unknown scheme or option, or a bad name or value.
   NW_INVALID_ADDRESS = 2,
@@ -74,6 +79,15 @@ typedef enum {
   NW_LAGGED = 21,
 } nw_status;
 
+// What the owner of a name is.
+typedef enum {
+  // A receiver or a listener.
+  NW_KIND_CHANNEL = 0,
+  NW_KIND_SERVER = 1,
+  NW_KIND_PUBLISHER = 2,
+  NW_KIND_SUBSCRIBER = 3,
+} nw_name_kind;
+
 // Calls a server.
 typedef struct nw_client nw_client;
 
@@ -85,6 +99,9 @@ typedef struct nw_loan nw_loan;
 
 // A received message. A large one from shm:// is the shared memory itself, and read-only.
 typedef struct nw_message nw_message;
+
+// The names that were live at one moment.
+typedef struct nw_name_list nw_name_list;
 
 // Sends each message to every subscriber of a topic.
 typedef struct nw_publisher nw_publisher;
@@ -113,8 +130,28 @@ typedef struct nw_server nw_server;
 // Receives from every publisher of a topic.
 typedef struct nw_subscriber nw_subscriber;
 
+// Waits for the first of several sources to be ready, and serves busy ones in turn. It owns none
+// of them, so they can differ from one wait to the next.
+typedef struct nw_wait_set nw_wait_set;
+
 // Buffers bytes for a sender.
 typedef struct nw_writer nw_writer;
+
+// The parts of an address. Later versions may add fields at the end.
+typedef struct {
+  // Such as "shm".
+  const char *scheme;
+  // What stands between "://" and "?".
+  const char *name;
+  // The name, percent-decoded, for the schemes whose names are paths. Empty if it holds a NUL.
+  const char *path;
+  // The address without its credentials, for a log.
+  const char *redacted;
+  // How many senders a receiver waits for before it is NW_CLOSED, or 0 without ?senders.
+  size_t expected_senders;
+  // The longest message that the address allows, in bytes. The kernel may allow less.
+  size_t message_limit;
+} nw_address;
 
 // The type and the shape of an array. Its items lie in C order.
 typedef struct {
@@ -122,12 +159,87 @@ typedef struct {
   const char *dtype;
   // The bytes in one item.
   size_t item_size;
-  // How many lengths of `shape` count.
+  // The number of dimensions. Only that many lengths of `shape` are read.
   size_t ndim;
   size_t shape[NW_MAX_DIMENSIONS];
 } nw_array;
 
-// What an nw_message points to first. It saves nearwire.hpp three calls for each message.
+// What a scheme can do with its default options. Later versions may add fields at the end.
+typedef struct {
+  // How the scheme is written in an address.
+  const char *name;
+  // The `option_count` options that its addresses take, besides wait and max_message.
+  const char *const *options;
+  size_t option_count;
+  // The longest message in bytes, with the kernel's usual settings. nw_sender_max_message gives
+  // the real limit.
+  size_t max_message;
+  // Whether nw_receiver_open works.
+  bool named;
+  // Whether nw_listen and nw_connect work.
+  bool duplex;
+  // Whether each sender's messages all arrive, in order, and a full channel holds it back.
+  bool reliable;
+  // Whether messages carry a tag.
+  bool tags;
+  // Whether a higher tag overtakes a lower one.
+  bool priorities;
+  // Whether several senders can use one name at once.
+  bool many_senders;
+  // Whether several receivers can share one name. Each message goes to one of them.
+  bool many_receivers;
+  // Whether the kernel object can be waited on with poll.
+  bool pollable;
+  // Whether descriptors can travel with a message.
+  bool descriptors;
+  // Whether queued messages can outlive both ends.
+  bool persistent;
+  // Whether file permissions decide who may use a name.
+  bool permissions;
+  // Whether it reaches other machines.
+  bool network;
+  // Whether a receiver learns that its senders have gone.
+  bool tells_close;
+  // Whether a peer's death always differs from its close.
+  bool tells_death;
+} nw_capabilities;
+
+// One message of a batch.
+typedef struct {
+  const void *data;
+  size_t size;
+} nw_bytes;
+
+// One owner of a name, or one participant of a topic. Each count may be NW_UNKNOWN. Later versions
+// may add fields at the end.
+typedef struct {
+  // What follows "shm://".
+  const char *name;
+  nw_name_kind kind;
+  // Its process, or 0 if that is not known.
+  int pid;
+  // Tells it from every other, and from an earlier owner of the name.
+  uint64_t id;
+  // Its senders, clients, subscribers or publishers.
+  uint64_t peers;
+  // The messages that it has received or published.
+  uint64_t messages;
+  // The messages that wait for it. For a publisher, those of the subscriber furthest behind.
+  uint64_t backlog;
+  // The messages that it has missed. For a publisher, those of its present subscribers.
+  uint64_t drops;
+} nw_name;
+
+// An end or a descriptor to wait for. Make it with one of the calls that end in _waitable, and
+// leave its fields alone. It needs no freeing, and must not be used after its end is closed.
+typedef struct {
+  int kind;
+  int fd;
+  void *end;
+} nw_waitable;
+
+// The first fields of every nw_message. nearwire.hpp reads them in place, which saves it three
+// calls into the library for each message.
 typedef struct {
   const void *data;
   size_t size;
@@ -142,6 +254,12 @@ extern "C" {
 // The library's version, such as "1.2.3".
 const char *nw_version(void);
 
+// Checks an address, and gives its parts. It opens nothing. Free the result with nw_address_free.
+nw_status nw_address_parse(const char *address, nw_address **out);
+
+// Frees what nw_address_parse gave, with its strings.
+void nw_address_free(nw_address *address);
+
 // The size of the loan for an array: its header and its items.
 nw_status nw_array_size(const nw_array *array, size_t *out);
 
@@ -150,6 +268,16 @@ nw_status nw_array_write(const nw_array *array, nw_loan *loan, void **items);
 
 // Reads the array in the bytes of a message or a request. Its dtype and items point into those.
 nw_status nw_array_read(const void *data, size_t size, nw_array *array, const void **items);
+
+// The name of a scheme that has channels, counting from 0. Null past the last.
+const char *nw_scheme_name(size_t index);
+
+// Checks an address, or a bare scheme such as "mq", and tells what its scheme can do. It opens
+// nothing. Free the result with nw_capabilities_free.
+nw_status nw_capabilities_of(const char *address, nw_capabilities **out);
+
+// Frees what nw_capabilities_of gave, with its strings.
+void nw_capabilities_free(nw_capabilities *capabilities);
 
 // Opens a name that a receiver owns, or will own within 5 seconds (?connect_timeout).
 nw_status nw_sender_open(const char *address, nw_sender **out);
@@ -161,12 +289,33 @@ nw_status nw_sender_send(nw_sender *sender,
                          uint8_t tag,
                          int64_t timeout_ns);
 
-// Queues a message with copies of up to NW_MAX_FDS open descriptors.
+// Queues a message with copies of up to NW_MAX_FDS open descriptors, for nw_message_take_fds. It
+// waits without a limit while the channel is full.
 nw_status nw_sender_send_with_fds(nw_sender *sender,
                                   const void *data,
                                   size_t size,
                                   const int *fds,
                                   size_t count);
+
+// Like nw_sender_send_with_fds, with a tag and a timeout.
+nw_status nw_sender_send_with_fds_timeout(nw_sender *sender,
+                                          const void *data,
+                                          size_t size,
+                                          const int *fds,
+                                          size_t count,
+                                          uint8_t tag,
+                                          int64_t timeout_ns);
+
+// Queues several messages in order. If one is too large or null, none is sent.
+//
+// With NW_FOREVER they go with as few system calls as the scheme allows. After a failure `*sent` is
+// then 0, although some may have gone. With a timeout they go one by one, and `*sent` says exactly
+// how many went. `sent` may be null.
+nw_status nw_sender_send_batch(nw_sender *sender,
+                               const nw_bytes *messages,
+                               size_t count,
+                               int64_t timeout_ns,
+                               size_t *sent);
 
 // Lends `size` bytes to fill in place. It never waits.
 nw_status nw_sender_loan(nw_sender *sender, size_t size, nw_loan **out);
@@ -183,6 +332,9 @@ nw_status nw_sender_drain(nw_sender *sender, int64_t timeout_ns);
 // The longest message that a sender can send. 0 for a null handle.
 size_t nw_sender_max_message(const nw_sender *sender);
 
+// The sender's address, until it is closed. Null for a null handle.
+const char *nw_sender_address(const nw_sender *sender);
+
 // Closes cleanly, without waiting for the receiver to take the messages. It fails if one is known
 // to be lost and no earlier call said so. Either way the handle is freed.
 nw_status nw_sender_close(nw_sender *sender);
@@ -197,14 +349,25 @@ nw_status nw_receiver_open(const char *address, nw_receiver **out);
 // NW_CLOSED when no sender is left.
 nw_status nw_receiver_recv(nw_receiver *receiver, int64_t timeout_ns, nw_message **out);
 
+// Whether a receive with a timeout of 0 is worth trying, for a loop that polls. It makes no system
+// call, and only on shm:// can it say no. For a null handle it says yes, so that the receive
+// reports the mistake.
+bool nw_receiver_may_be_ready(nw_receiver *receiver);
+
+// How many senders were connected during the last call. It is 0 on a scheme without connections,
+// and for a null handle.
+size_t nw_receiver_senders(const nw_receiver *receiver);
+
 // A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives
 // NW_TIMED_OUT, and again when that may have changed. The receiver closes it.
 nw_status nw_receiver_descriptor(nw_receiver *receiver, int *out);
 
-// The receiver's address. For port 0, it has the real port. Null for a null handle.
+// The receiver's address, until it is closed. For port 0, it has the real port. Null for a null
+// handle.
 const char *nw_receiver_address(const nw_receiver *receiver);
 
-// It fails if that loses messages whose sender cannot be told. Either way the handle is freed.
+// Closes a receiver. It fails if that loses messages whose sender cannot be told. Either way the
+// handle is freed.
 nw_status nw_receiver_close(nw_receiver *receiver);
 
 // Becomes the owner of a name that others connect to, on shm, unix, seqpacket or tcp.
@@ -216,22 +379,39 @@ nw_status nw_listener_accept(nw_listener *listener,
                              nw_sender **sender,
                              nw_receiver **receiver);
 
-// As nw_receiver_descriptor.
+// A descriptor for an event loop. It is readable until an accept with a timeout of 0 gives
+// NW_TIMED_OUT, and again when that may have changed. The listener closes it.
 nw_status nw_listener_descriptor(nw_listener *listener, int *out);
 
-// As nw_receiver_address.
+// The listener's address, until it is closed. For port 0, it has the real port. Null for a null
+// handle.
 const char *nw_listener_address(const nw_listener *listener);
 
-// Frees the name. Accepted ends live on. It fails as nw_receiver_close does.
+// Frees the name. Accepted ends live on. It fails if that loses messages from a peer that was never
+// accepted and cannot be told. Either way the handle is freed.
 nw_status nw_listener_close(nw_listener *listener);
 
-// Connects both ways to a name on which someone listens, or will within 5 seconds.
+// Connects both ways to a name on which someone listens, or will within 5 seconds
+// (?connect_timeout).
 nw_status nw_connect(const char *address, nw_sender **sender, nw_receiver **receiver);
+
+// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
+// hold what an earlier message left there. Null for a null handle.
+void *nw_loan_data(nw_loan *loan);
+
+// How many bytes a loan has. 0 for a null handle.
+size_t nw_loan_size(const nw_loan *loan);
+
+// Shortens a loan to `size` bytes, if it is longer.
+nw_status nw_loan_truncate(nw_loan *loan, size_t size);
+
+// Frees a loan without sending it.
+void nw_loan_free(nw_loan *loan);
 
 // The bytes of a message, until it is freed. Null for a null handle.
 const void *nw_message_data(const nw_message *message);
 
-// 0 for a null handle.
+// How many bytes a message has. 0 for a null handle.
 size_t nw_message_size(const nw_message *message);
 
 // The tag that a message was sent with, or 0.
@@ -240,7 +420,8 @@ uint8_t nw_message_tag(const nw_message *message);
 // How many of the same publisher's messages the subscriber lost just before this one.
 uint64_t nw_message_missed(const nw_message *message);
 
-// Takes the descriptors that came with a message. `fds` must have room for NW_MAX_FDS.
+// Takes the descriptors that came with a message, for the caller to close. `fds` must have room for
+// NW_MAX_FDS. Descriptors that nobody takes are closed with the message.
 nw_status nw_message_take_fds(nw_message *message, int *fds, size_t *count);
 
 // Says that a job from file:// is done, so that it leaves its queue now. The message must still be
@@ -254,20 +435,23 @@ nw_status nw_message_nack(const nw_message *message);
 // and 0 for a null handle.
 uint32_t nw_message_deliveries(const nw_message *message);
 
-// A job from file:// is done now, unless it has had nw_message_nack.
+// Whether a message is a job from file:// that has had neither an ack nor a nack.
+bool nw_message_awaits_ack(const nw_message *message);
+
+// Frees a message. A job from file:// then counts as done, unless it has had nw_message_nack.
 void nw_message_free(nw_message *message);
 
-// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
-// hold what an earlier message left there. Null for a null handle.
-void *nw_loan_data(nw_loan *loan);
+// Lists the live names on shm://, sorted. Looking disturbs nobody, and works on stopped processes.
+nw_status nw_names(nw_name_list **out);
 
-// 0 for a null handle.
-size_t nw_loan_size(const nw_loan *loan);
+// How many names a list has. 0 for a null handle.
+size_t nw_name_list_size(const nw_name_list *list);
 
-// Shortens a loan to `size` bytes, if it is longer.
-nw_status nw_loan_truncate(nw_loan *loan, size_t size);
+// One name of a list, until the list is freed. Null past the end, and for a null handle.
+const nw_name *nw_name_list_get(const nw_name_list *list, size_t index);
 
-void nw_loan_free(nw_loan *loan);
+// Frees a list and its names.
+void nw_name_list_free(nw_name_list *list);
 
 // Becomes the owner of a name on shm://. With the address of a broker, such as
 // "tcp://host:port?queue=name", or of NATS, it is one worker among any number.
@@ -276,7 +460,15 @@ nw_status nw_server_open(const char *address, nw_server **out);
 // Waits for the next request.
 nw_status nw_server_recv(nw_server *server, int64_t timeout_ns, nw_request **out);
 
-// As nw_receiver_descriptor.
+// How many clients were connected during the last call. It is 0 through a broker or NATS, and for
+// a null handle.
+size_t nw_server_clients(const nw_server *server);
+
+// The server's address, until it is closed. Null for a null handle.
+const char *nw_server_address(const nw_server *server);
+
+// A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives
+// NW_TIMED_OUT, and again when that may have changed. The server closes it.
 nw_status nw_server_descriptor(nw_server *server, int *out);
 
 // Frees the server. It fails if a broker or NATS did not take an answer.
@@ -285,7 +477,7 @@ nw_status nw_server_close(nw_server *server);
 // The bytes of a request, until it is freed. Null for a null handle.
 const void *nw_request_data(const nw_request *request);
 
-// 0 for a null handle.
+// How many bytes a request has. 0 for a null handle.
 size_t nw_request_size(const nw_request *request);
 
 // Answers the call, once. If this fails, the call fails too.
@@ -300,7 +492,11 @@ nw_status nw_request_loan(const nw_request *request, size_t size, nw_loan **out)
 // Answers the call with a loan, and makes `*loan` null, also if the answer fails.
 nw_status nw_request_reply_loan(const nw_request *request, nw_loan **loan);
 
-// A call that has not been answered fails with NW_UNANSWERED.
+// Fails the call with NW_UNANSWERED now, unless it has been answered. The request's bytes stay
+// readable, and it must still be freed.
+nw_status nw_request_dismiss(const nw_request *request);
+
+// Frees a request. A call that has not been answered fails with NW_UNANSWERED.
 void nw_request_free(nw_request *request);
 
 // Connects to a server, a broker or NATS, which may take 5 seconds to come (?connect_timeout).
@@ -329,7 +525,7 @@ nw_status nw_client_start(nw_client *client,
                           int64_t timeout_ns,
                           uint64_t *out);
 
-// Like nw_client_start, with a loan, as in nw_sender_send_loan.
+// Like nw_client_start, with a loan. It makes `*loan` null, unless it fails.
 nw_status nw_client_start_loan(nw_client *client,
                                nw_loan **loan,
                                int64_t timeout_ns,
@@ -338,10 +534,11 @@ nw_status nw_client_start_loan(nw_client *client,
 // Waits for the reply to a call, which ends it. After a timeout it stays open.
 nw_status nw_client_wait(nw_client *client, uint64_t call, int64_t timeout_ns, nw_message **out);
 
-// Waits for a call for which nw_client_wait returns at once. NW_NO_CALL if no call is open.
+// Waits until any call is answered or fails, and gives its number for nw_client_wait. It gives
+// NW_NO_CALL at once if no call is open.
 nw_status nw_client_wait_any(nw_client *client, int64_t timeout_ns, uint64_t *out);
 
-// A call for which nw_client_wait returns at once, or NW_NO_CALL.
+// Gives a call that has been answered or has failed, or else NW_NO_CALL. It never waits.
 nw_status nw_client_try_wait_any(nw_client *client, uint64_t *out);
 
 // Ends a call and discards its reply. The server is not told.
@@ -351,6 +548,10 @@ nw_status nw_client_cancel(nw_client *client, uint64_t call);
 // may have changed. The client closes it.
 nw_status nw_client_descriptor(nw_client *client, int *out);
 
+// The client's address, until it is closed. Null for a null handle.
+const char *nw_client_address(const nw_client *client);
+
+// Ends the open calls, discards their replies, and frees the handle.
 void nw_client_close(nw_client *client);
 
 // Why this thread's last failed call failed: the address, the call, the cause and the way out.
@@ -366,10 +567,12 @@ uint64_t nw_error_missed(void);
 // The errno of this thread's last failure: that of the system call, or else the nearest.
 int nw_error_errno(void);
 
-// Takes a sender on any scheme but udp, also if it fails.
+// Makes a writer of a sender on any scheme but udp. The sender's handle is used up, even if the
+// call fails.
 //
-// `relative` is 0, or the parent or child of this process that reads the stream. If that process
-// goes, a wait fails with NW_PEER_LOST on every scheme. Both sides must name the other, or neither.
+// `relative` is 0, or the id of the parent or child of this process that reads the stream. If that
+// process ends, a wait fails with NW_PEER_LOST on every scheme. Both sides must name the other, or
+// neither.
 nw_status nw_writer_open(nw_sender *sender, int relative, nw_writer **out);
 
 // Takes some of the bytes, at least one, and says how many. It sends them when it has a message's
@@ -386,16 +589,22 @@ nw_status nw_writer_flush(nw_writer *writer, int64_t timeout_ns);
 // Sends what is buffered, and ends the stream. After a timeout it can be repeated.
 nw_status nw_writer_end(nw_writer *writer, int64_t timeout_ns);
 
-// After nw_writer_end has succeeded, it is as nw_sender_close. Before, it cuts the stream: the
-// reader gets what was flushed, and then NW_PEER_LOST.
+// Frees a writer. If nw_writer_end has succeeded, it closes the sender as nw_sender_close does.
+// Otherwise it aborts the stream: the reader gets what was flushed, and then NW_PEER_LOST.
 nw_status nw_writer_close(nw_writer *writer);
 
-// Takes a receiver, as nw_writer_open takes a sender.
+// Makes a reader of a receiver, whose handle is used up even if the call fails. `relative` is 0, or
+// the id of the parent or child that writes the stream, as for nw_writer_open.
 nw_status nw_reader_open(nw_receiver *receiver, int relative, nw_reader **out);
 
 // Waits for the next bytes, which last until the next call. At the end of the stream `*size` is 0.
 nw_status nw_reader_next(nw_reader *reader, int64_t timeout_ns, const void **data, size_t *size);
 
+// Gives the receiver back, for the next stream. The reader's handle is used up, even if the call
+// fails.
+nw_status nw_reader_into_receiver(nw_reader *reader, nw_receiver **out);
+
+// Frees a reader, and closes its receiver.
 void nw_reader_close(nw_reader *reader);
 
 // Joins a topic on shm:// or nats://, with or without subscribers.
@@ -408,10 +617,18 @@ nw_status nw_publisher_send(nw_publisher *publisher,
                             uint8_t tag,
                             int64_t timeout_ns);
 
-// As nw_sender_loan.
+// Publishes several messages in order. If one is over ?max_message or null, none is published.
+// `timeout_ns` and `sent` are as for nw_sender_send_batch.
+nw_status nw_publisher_send_batch(nw_publisher *publisher,
+                                  const nw_bytes *messages,
+                                  size_t count,
+                                  int64_t timeout_ns,
+                                  size_t *sent);
+
+// Lends `size` bytes to fill in place. It never waits.
 nw_status nw_publisher_loan(nw_publisher *publisher, size_t size, nw_loan **out);
 
-// As nw_sender_send_loan.
+// Publishes a loan, and makes `*loan` null. After a failure the caller still has it.
 nw_status nw_publisher_send_loan(nw_publisher *publisher,
                                  nw_loan **loan,
                                  uint8_t tag,
@@ -428,25 +645,38 @@ nw_status nw_publisher_wait_for_subscribers(nw_publisher *publisher,
                                             size_t count,
                                             int64_t timeout_ns);
 
-// As nw_sender_close.
+// The publisher's address, until it is closed. Null for a null handle.
+const char *nw_publisher_address(const nw_publisher *publisher);
+
+// Closes cleanly. On nats:// it fails unless a server has confirmed all that was sent. Either way
+// the handle is freed.
 nw_status nw_publisher_close(nw_publisher *publisher);
 
-// As nw_sender_abort.
+// Frees a publisher that has failed. Subscribers get all that was sent, and then NW_PEER_LOST.
 void nw_publisher_abort(nw_publisher *publisher);
 
 // Joins a topic, and gets all that is published after this returns.
 nw_status nw_subscriber_open(const char *address, nw_subscriber **out);
 
-// As nw_receiver_recv. NW_LAGGED comes once before the message that follows a gap, unless either
-// end chose ?depth or ?overflow=drop.
+// Waits for the next message. NW_PEER_LOST comes after the last message of a publisher that died,
+// and NW_CLOSED when no publisher is left. NW_LAGGED comes once before the message that follows a
+// gap, unless either end chose ?depth or ?overflow=drop.
 nw_status nw_subscriber_recv(nw_subscriber *subscriber, int64_t timeout_ns, nw_message **out);
 
 // How many messages were lost before the last receive, from all publishers. 0 for a null handle.
 uint64_t nw_subscriber_missed(const nw_subscriber *subscriber);
 
-// As nw_receiver_descriptor.
+// How many publishers were connected during the last call. 0 on nats://, and for a null handle.
+size_t nw_subscriber_publishers(const nw_subscriber *subscriber);
+
+// The subscriber's address, until it is closed. Null for a null handle.
+const char *nw_subscriber_address(const nw_subscriber *subscriber);
+
+// A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives
+// NW_TIMED_OUT, and again when that may have changed. The subscriber closes it.
 nw_status nw_subscriber_descriptor(nw_subscriber *subscriber, int *out);
 
+// Leaves the topic, and frees the handle.
 void nw_subscriber_close(nw_subscriber *subscriber);
 
 // Makes both ends of a one-way channel, on a scheme such as "shm" or "pipe?wait=spin".
@@ -463,21 +693,62 @@ nw_status nw_spawn(const char *const *argv,
 // In a program that a spawn started, gives the connection to its parent. It works once.
 nw_status nw_parent(nw_sender **sender, nw_receiver **receiver);
 
-// Takes the sender, also if it fails. It must have no loans.
+// Turns a sender that has no loans into a token that can cross a fork. The sender's handle is used
+// up, even if the call fails.
 nw_status nw_sender_into_token(nw_sender *sender, nw_sender_token **out);
 
-// Takes the token, also if it fails.
+// Makes the end this process's own, which only one process can do. The token is used up, even if
+// the call fails.
 nw_status nw_sender_token_open(nw_sender_token *token, nw_sender **out);
 
+// Frees a token in the process that does not open it.
 void nw_sender_token_free(nw_sender_token *token);
 
-// Takes the receiver, also if it fails. It must own no name, and no large message may be in use.
+// Turns a receiver into a token that can cross a fork. It must own no name, and none of its large
+// messages may be in use. The receiver's handle is used up, even if the call fails.
 nw_status nw_receiver_into_token(nw_receiver *receiver, nw_receiver_token **out);
 
-// Takes the token, also if it fails.
+// Makes the end this process's own, which only one process can do. The token is used up, even if
+// the call fails.
 nw_status nw_receiver_token_open(nw_receiver_token *token, nw_receiver **out);
 
+// Frees a token in the process that does not open it.
 void nw_receiver_token_free(nw_receiver_token *token);
+
+// Any open descriptor. It is ready when poll finds it readable, hung up or failed.
+nw_waitable nw_fd_waitable(int fd);
+
+// A receiver is ready when nw_receiver_recv returns at once, with a message or an error.
+nw_waitable nw_receiver_waitable(nw_receiver *receiver);
+
+// A subscriber is ready when nw_subscriber_recv returns at once, with a message or an error.
+nw_waitable nw_subscriber_waitable(nw_subscriber *subscriber);
+
+// A server is ready when nw_server_recv returns at once, with a request or an error.
+nw_waitable nw_server_waitable(nw_server *server);
+
+// A client is ready when nw_client_try_wait_any gives a call or an error.
+nw_waitable nw_client_waitable(nw_client *client);
+
+// A listener is ready when nw_listener_accept returns at once, with a connection or an error.
+nw_waitable nw_listener_waitable(nw_listener *listener);
+
+// Makes a wait set. It holds no descriptor, so a forked child can go on using its copy.
+nw_status nw_wait_set_new(nw_wait_set **out);
+
+// Waits until one of `sources` is ready, and gives its index.
+//
+// A null handle, a descriptor that is not open, or an end that is there twice is
+// NW_INVALID_ARGUMENT. Waiting for no source without a limit is NW_INVALID_DATA. An end that was
+// inherited through a fork is ready, and its next call gives NW_FORKED.
+nw_status nw_wait_set_wait(nw_wait_set *set,
+                           const nw_waitable *sources,
+                           size_t count,
+                           int64_t timeout_ns,
+                           size_t *out);
+
+// Frees a wait set, and none of the sources that it waited for.
+void nw_wait_set_free(nw_wait_set *set);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -9,9 +9,21 @@
 #ifndef NEARWIRE_HPP
 #define NEARWIRE_HPP
 
+#include "nearwire/address.hpp"
+#include "nearwire/capabilities.hpp"
 #include "nearwire/channel.hpp"
-#include "nearwire/patterns.hpp"
+#include "nearwire/names.hpp"
+#include "nearwire/service.hpp"
 #include "nearwire/stream.hpp"
 #include "nearwire/subprocess.hpp"
+#include "nearwire/topic.hpp"
+#include "nearwire/wait_set.hpp"
+
+namespace nearwire {
+
+// The library's version, such as "1.2.3".
+inline const char* version() noexcept { return nw_version(); }
+
+}  // namespace nearwire
 
 #endif

@@ -1,120 +1,84 @@
-//! Checks and converts what C passes, and the bodies that several calls share.
+//! Checks the arguments that C passes, and converts them to Rust's types.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use nearwire::Address;
-use nearwire::embed::Source;
+use crate::status::{Failure, Outcome};
 
-use crate::status::{Failure, Outcome, guard, nw_status};
-
+/// A negative timeout means no limit, which is `None`.
 #[inline(always)]
 pub fn timeout(nanoseconds: i64) -> Option<Duration> {
     u64::try_from(nanoseconds).ok().map(Duration::from_nanos)
 }
 
+/// Refuses a null pointer, with an error that names the argument.
 #[inline(always)]
-pub fn given<T>(pointer: Option<T>, name: &'static str) -> Outcome<T> {
+pub fn required<T>(pointer: Option<T>, name: &'static str) -> Outcome<T> {
     match pointer {
         Some(pointer) => Ok(pointer),
         None => Err(Failure::Argument(name, "is null")),
     }
 }
 
-/// The place for a new handle, which is null until the call succeeds.
-#[inline(always)]
-pub fn place<'a, T>(
-    out: Option<&'a mut MaybeUninit<Option<Box<T>>>>,
-    name: &'static str,
-) -> Outcome<&'a mut Option<Box<T>>> {
-    Ok(given(out, name)?.write(None))
-}
-
+/// An empty slice may have a null pointer.
+///
 /// # Safety
 ///
 /// `data` must be null, or point to `count` items that outlive the call.
 #[inline(always)]
-pub unsafe fn items<'a, T>(data: *const T, count: usize, name: &'static str) -> Outcome<&'a [T]> {
+pub unsafe fn slice<'a, T>(data: *const T, count: usize, name: &'static str) -> Outcome<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if data.is_null() => Err(Failure::Argument(name, "is null")),
         _ if count > isize::MAX as usize / size_of::<T>() => {
             Err(Failure::Argument(name, "cannot be that long"))
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `data` is not null, so the caller promises `count` items there.
         _ => Ok(unsafe { std::slice::from_raw_parts(data, count) }),
     }
 }
 
 /// # Safety
 ///
-/// As for [`items`].
+/// `data` must be null, or point to `size` bytes that outlive the call.
 #[inline(always)]
 pub unsafe fn bytes<'a>(data: *const c_void, size: usize) -> Outcome<&'a [u8]> {
-    // SAFETY: the caller's promise.
-    unsafe { items(data.cast(), size, "data") }
+    // SAFETY: this function asks of its caller what `slice` does.
+    unsafe { slice(data.cast(), size, "data") }
 }
 
 /// # Safety
 ///
-/// `text` must be null, or a string that outlives the call.
-pub unsafe fn string<'a>(text: *const c_char, name: &'static str) -> Outcome<&'a CStr> {
-    // SAFETY: the caller's promise.
-    given((!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }), name)
+/// `text` must be null, or a NUL-terminated string that outlives the call.
+pub unsafe fn c_string<'a>(text: *const c_char, name: &'static str) -> Outcome<&'a CStr> {
+    if text.is_null() {
+        return Err(Failure::Argument(name, "is null"));
+    }
+    // SAFETY: `text` is not null, so the caller promises a string there.
+    Ok(unsafe { CStr::from_ptr(text) })
 }
 
 /// # Safety
 ///
-/// As for [`string`].
-pub unsafe fn text<'a>(text: *const c_char, name: &'static str) -> Outcome<&'a str> {
-    // SAFETY: the caller's promise.
-    unsafe { string(text, name) }?.to_str().map_err(|_| Failure::Argument(name, "is not UTF-8"))
+/// `text` must be null, or a NUL-terminated string that outlives the call.
+pub unsafe fn utf8<'a>(text: *const c_char, name: &'static str) -> Outcome<&'a str> {
+    // SAFETY: this function asks of its caller what `c_string` does.
+    let text = unsafe { c_string(text, name) }?;
+    text.to_str().map_err(|_| Failure::Argument(name, "is not UTF-8"))
 }
 
-pub fn to_c(address: &Address) -> CString {
-    CString::new(address.as_ref()).unwrap_or_default()
-}
-
+/// Refuses a number that is not an open descriptor.
+///
 /// # Safety
 ///
-/// As for [`string`].
-pub unsafe fn open<T>(
-    address: *const c_char,
-    out: Option<&mut MaybeUninit<Option<Box<T>>>>,
-    open: impl FnOnce(&str) -> nearwire::Result<T>,
-) -> nw_status {
-    guard(|| {
-        let out = place(out, "out")?;
-        // SAFETY: the caller's promise.
-        *out = Some(Box::new(open(unsafe { text(address, "address") }?)?));
-        Ok(())
-    })
-}
-
-/// Puts a new handle in `out`.
-#[inline(always)]
-pub fn give<T>(
-    out: Option<&mut MaybeUninit<Option<Box<T>>>>,
-    make: impl FnOnce() -> Outcome<T>,
-) -> nw_status {
-    guard(|| {
-        let out = place(out, "out")?;
-        *out = Some(Box::new(make()?));
-        Ok(())
-    })
-}
-
-/// Puts a plain value in `out`.
-#[inline(always)]
-pub fn tell<T>(out: Option<&mut MaybeUninit<T>>, make: impl FnOnce() -> Outcome<T>) -> nw_status {
-    guard(|| {
-        given(out, "out")?.write(make()?);
-        Ok(())
-    })
-}
-
-pub fn descriptor(end: &mut impl Source) -> Outcome<c_int> {
-    Ok(end.descriptor()?.as_raw_fd())
+/// If `fd` is open, it must stay open for as long as the result is used.
+pub unsafe fn open_fd<'a>(fd: c_int, name: &'static str) -> Outcome<BorrowedFd<'a>> {
+    // SAFETY: F_GETFD changes nothing, and fails on a number that is not open.
+    let is_open = unsafe { libc::fcntl(fd, libc::F_GETFD) } >= 0;
+    if !is_open {
+        return Err(Failure::Argument(name, "has a descriptor that is not open"));
+    }
+    // SAFETY: the descriptor is open, and the caller keeps it so.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }

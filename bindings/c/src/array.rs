@@ -5,8 +5,9 @@ use std::mem::MaybeUninit;
 
 use nearwire::array::Layout;
 
-use crate::arguments::{bytes, given, tell, text};
-use crate::message::nw_loan;
+use crate::arguments::{bytes, required, utf8};
+use crate::loan::nw_loan;
+use crate::results::return_value;
 use crate::status::{Failure, Outcome, nw_status};
 
 /// The most dimensions of an array, as in NumPy.
@@ -21,7 +22,7 @@ pub struct nw_array {
     dtype: *const c_char,
     /// The bytes in one item.
     item_size: usize,
-    /// How many lengths of `shape` count.
+    /// The number of dimensions. Only that many lengths of `shape` are read.
     ndim: usize,
     shape: [usize; NW_MAX_DIMENSIONS],
 }
@@ -30,15 +31,20 @@ pub struct nw_array {
 ///
 /// `array` must be null, or point to one that has its first three fields and `ndim` lengths set.
 unsafe fn layout<'a>(array: *const nw_array) -> Outcome<Layout<'a>> {
-    let array = given((!array.is_null()).then_some(array), "array")?;
-    // SAFETY: the caller's promise. No reference covers the lengths that may not be set.
-    unsafe {
-        if (*array).ndim > NW_MAX_DIMENSIONS {
-            return Err(Failure::Argument("array", "has more than NW_MAX_DIMENSIONS"));
-        }
-        let shape = std::slice::from_raw_parts((&raw const (*array).shape).cast(), (*array).ndim);
-        Ok(Layout::new(text((*array).dtype, "array->dtype")?, (*array).item_size, shape)?)
+    if array.is_null() {
+        return Err(Failure::Argument("array", "is null"));
     }
+    // SAFETY: the caller has set these fields. They are read one by one, since a reference to the
+    // whole struct would also cover the lengths that it may not have set.
+    let (dtype, item_size, ndim) = unsafe { ((*array).dtype, (*array).item_size, (*array).ndim) };
+    if ndim > NW_MAX_DIMENSIONS {
+        return Err(Failure::Argument("array", "has more than NW_MAX_DIMENSIONS"));
+    }
+    // SAFETY: `shape` has room for `ndim` lengths, and the caller has set that many.
+    let shape = unsafe { std::slice::from_raw_parts((&raw const (*array).shape).cast(), ndim) };
+    // SAFETY: the caller has set `dtype` to a string, or to null.
+    let dtype = unsafe { utf8(dtype, "array->dtype") }?;
+    Ok(Layout::new(dtype, item_size, shape)?)
 }
 
 /// The size of the loan for an array: its header and its items.
@@ -48,7 +54,7 @@ unsafe extern "C" fn nw_array_size(
     out: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
     // SAFETY: the caller passes an array.
-    tell(out, || Ok(unsafe { layout(array) }?.message_len()))
+    return_value(out, || Ok(unsafe { layout(array) }?.message_len()))
 }
 
 /// Writes an array's header to a loan of nw_array_size bytes, and gives the place of its items.
@@ -58,9 +64,11 @@ unsafe extern "C" fn nw_array_write(
     loan: Option<&mut nw_loan>,
     items: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> nw_status {
-    tell(items, || {
+    return_value(items, || {
         // SAFETY: the caller passes an array.
-        Ok(unsafe { layout(array) }?.write(&mut given(loan, "loan")?.0)?.as_mut_ptr().cast())
+        let layout = unsafe { layout(array) }?;
+        let items = layout.write(&mut required(loan, "loan")?.0)?;
+        Ok(items.as_mut_ptr().cast())
     })
 }
 
@@ -72,13 +80,16 @@ unsafe extern "C" fn nw_array_read(
     array: Option<&mut MaybeUninit<nw_array>>,
     items: Option<&mut MaybeUninit<*const c_void>>,
 ) -> nw_status {
-    tell(items, || {
+    return_value(items, || {
         // SAFETY: the caller passes that many bytes.
         let (layout, items) = Layout::read(unsafe { bytes(data, size) }?)?;
-        let (ndim, mut shape) = (layout.shape().len(), [0; NW_MAX_DIMENSIONS]);
+        let ndim = layout.shape().len();
+        let mut shape = [0; NW_MAX_DIMENSIONS];
         shape[..ndim].copy_from_slice(layout.shape());
-        let (dtype, item_size) = (layout.dtype().as_ptr().cast(), layout.item_size());
-        given(array, "array")?.write(nw_array { dtype, item_size, ndim, shape });
+        // In an array's header a zero byte follows the dtype, so it is a C string where it lies.
+        let dtype = layout.dtype().as_ptr().cast();
+        let item_size = layout.item_size();
+        required(array, "array")?.write(nw_array { dtype, item_size, ndim, shape });
         Ok(items.as_ptr().cast())
     })
 }

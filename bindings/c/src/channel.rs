@@ -1,43 +1,50 @@
-//! Channels with a name: one way, or both.
+//! The two ends of a channel.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
 use std::ptr::null;
 
-use nearwire::embed::{Sink, Source};
+use nearwire::embed::{self, Sink, Source};
 
-use crate::arguments::{
-    bytes, descriptor, give, given, items, open, place, tell, text, timeout, to_c,
+use crate::arguments::{bytes, open_fd, required, slice, timeout};
+use crate::batch::{nw_bytes, send_batch};
+use crate::loan::{nw_loan, send_loan};
+use crate::message::{nw_message, return_message};
+use crate::results::{
+    clear, descriptor, handle_from_end, return_handle, return_opened, return_value,
 };
-use crate::message::{deliver, nw_loan, nw_message, spend};
-use crate::status::{Failure, Outcome, abort, close, guard, nw_status};
+use crate::status::{Outcome, abort, close, guard, nw_status};
 
 /// The sending end of a channel.
-pub struct nw_sender(pub nearwire::Sender);
-
-/// The receiving end of a channel.
-pub struct nw_receiver(pub nearwire::Receiver, CString);
-
-/// The owner of a name that others connect to.
-pub struct nw_listener(nearwire::Listener, CString);
-
-impl From<nearwire::Receiver> for nw_receiver {
-    fn from(rx: nearwire::Receiver) -> Self {
-        let address = to_c(rx.address());
-        Self(rx, address)
-    }
+pub struct nw_sender {
+    pub end: nearwire::Sender,
+    address: CString,
 }
 
-pub fn give_pair(
+handle_from_end!(nw_sender, nearwire::Sender);
+
+/// The receiving end of a channel.
+pub struct nw_receiver {
+    pub end: nearwire::Receiver,
+    address: CString,
+}
+
+handle_from_end!(nw_receiver, nearwire::Receiver);
+
+/// Runs a call whose result is a sender and a receiver.
+pub fn return_ends(
     sender: Option<&mut MaybeUninit<Option<Box<nw_sender>>>>,
     receiver: Option<&mut MaybeUninit<Option<Box<nw_receiver>>>>,
     make: impl FnOnce() -> Outcome<(nearwire::Sender, nearwire::Receiver)>,
 ) -> nw_status {
     guard(|| {
-        let (sender, receiver) = (place(sender, "sender"), place(receiver, "receiver"));
-        let (sender, receiver, (tx, rx)) = (sender?, receiver?, make()?);
-        (*sender, *receiver) = (Some(Box::new(nw_sender(tx))), Some(Box::new(rx.into())));
+        // Both are cleared before either is refused, so that neither is left unset after a failure.
+        let sender = clear(sender, "sender");
+        let receiver = clear(receiver, "receiver");
+        let (sender, receiver) = (sender?, receiver?);
+        let (tx, rx) = make()?;
+        *sender = Some(Box::new(tx.into()));
+        *receiver = Some(Box::new(rx.into()));
         Ok(())
     })
 }
@@ -49,7 +56,7 @@ unsafe extern "C" fn nw_sender_open(
     out: Option<&mut MaybeUninit<Option<Box<nw_sender>>>>,
 ) -> nw_status {
     // SAFETY: the caller passes a string.
-    unsafe { open(address, out, |address| nearwire::Sender::open(address).map(nw_sender)) }
+    unsafe { return_opened(address, out, |address| nearwire::Sender::open(address)) }
 }
 
 /// Queues a message, and waits while the channel is full. The tag is 0 if there is none.
@@ -64,11 +71,13 @@ unsafe extern "C" fn nw_sender_send(
     guard(|| {
         // SAFETY: the caller passes that many bytes.
         let message = unsafe { bytes(data, size) }?;
-        Ok(given(sender, "sender")?.0.put(tag, message, timeout(timeout_ns))?)
+        let sender = required(sender, "sender")?;
+        Ok(sender.end.put(tag, message, timeout(timeout_ns))?)
     })
 }
 
-/// Queues a message with copies of up to NW_MAX_FDS open descriptors.
+/// Queues a message with copies of up to NW_MAX_FDS open descriptors, for nw_message_take_fds. It
+/// waits without a limit while the channel is full.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nw_sender_send_with_fds(
     sender: Option<&mut nw_sender>,
@@ -77,17 +86,51 @@ unsafe extern "C" fn nw_sender_send_with_fds(
     fds: *const c_int,
     count: usize,
 ) -> nw_status {
+    const FOREVER: i64 = -1;
+    // SAFETY: both calls ask the same of their caller.
+    unsafe { nw_sender_send_with_fds_timeout(sender, data, size, fds, count, 0, FOREVER) }
+}
+
+/// Like nw_sender_send_with_fds, with a tag and a timeout.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_sender_send_with_fds_timeout(
+    sender: Option<&mut nw_sender>,
+    data: *const c_void,
+    size: usize,
+    fds: *const c_int,
+    count: usize,
+    tag: u8,
+    timeout_ns: i64,
+) -> nw_status {
     guard(|| {
-        // SAFETY: the caller passes that many bytes and descriptors.
-        let (message, fds) = unsafe { (bytes(data, size)?, items(fds, count, "fds")?) };
-        // SAFETY: the call only looks, and what is open stays so while this one lasts.
-        let borrow = |&fd| unsafe {
-            (libc::fcntl(fd, libc::F_GETFD) >= 0).then(|| BorrowedFd::borrow_raw(fd))
-        };
-        let fds: Option<Vec<_>> = fds.iter().map(borrow).collect();
-        let fds = fds.ok_or(Failure::Argument("fds", "has a descriptor that is not open"))?;
-        Ok(given(sender, "sender")?.0.send_with_fds(message, &fds)?)
+        // SAFETY: the caller passes that many bytes.
+        let message = unsafe { bytes(data, size) }?;
+        // SAFETY: the caller passes that many descriptors.
+        let numbers = unsafe { slice(fds, count, "fds") }?;
+        // SAFETY: the caller keeps its descriptors open during the call.
+        let fds = numbers.iter().map(|&fd| unsafe { open_fd(fd, "fds") });
+        let fds = fds.collect::<Outcome<Vec<_>>>()?;
+        let sender = required(sender, "sender")?;
+        Ok(embed::send_with_fds(&mut sender.end, tag, message, &fds, timeout(timeout_ns))?)
     })
+}
+
+/// Queues several messages in order. If one is too large or null, none is sent.
+///
+/// With NW_FOREVER they go with as few system calls as the scheme allows. After a failure `*sent` is
+/// then 0, although some may have gone. With a timeout they go one by one, and `*sent` says exactly
+/// how many went. `sent` may be null.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_sender_send_batch(
+    sender: Option<&mut nw_sender>,
+    messages: *const nw_bytes,
+    count: usize,
+    timeout_ns: i64,
+    sent: Option<&mut MaybeUninit<usize>>,
+) -> nw_status {
+    let end = required(sender, "sender").map(|sender| &mut sender.end);
+    // SAFETY: the caller passes that many messages, each with its bytes.
+    unsafe { send_batch(end, messages, count, timeout_ns, sent) }
 }
 
 /// Lends `size` bytes to fill in place. It never waits.
@@ -97,7 +140,7 @@ extern "C" fn nw_sender_loan(
     size: usize,
     out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
 ) -> nw_status {
-    give(out, || Ok(nw_loan(given(sender, "sender")?.0.loan(size)?)))
+    return_handle(out, || Ok(nw_loan(required(sender, "sender")?.end.loan(size)?)))
 }
 
 /// Queues a loan, and makes `*loan` null. After a failure the caller still has it.
@@ -108,32 +151,23 @@ extern "C" fn nw_sender_send_loan(
     tag: u8,
     timeout_ns: i64,
 ) -> nw_status {
-    guard(|| put_loan(&mut given(sender, "sender")?.0, loan, tag, timeout_ns))
-}
-
-pub fn put_loan(
-    end: &mut impl Sink,
-    loan: Option<&mut Option<Box<nw_loan>>>,
-    tag: u8,
-    timeout_ns: i64,
-) -> Outcome {
-    spend(loan, |loan| {
-        loan.set_tag(tag);
-        Ok(end.put_loan(loan, timeout(timeout_ns))?)
-    })
+    guard(|| send_loan(&mut required(sender, "sender")?.end, loan, tag, timeout_ns))
 }
 
 /// On a byte stream or with ?chunk, finishes the message that a timed send queued only in part.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_flush(sender: Option<&mut nw_sender>, timeout_ns: i64) -> nw_status {
-    guard(|| Ok(given(sender, "sender")?.0.flush_within(timeout(timeout_ns))?))
+    guard(|| {
+        let sender = required(sender, "sender")?;
+        Ok(sender.end.flush_within(timeout(timeout_ns))?)
+    })
 }
 
 /// Waits until the receiver has taken every message.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_drain(sender: Option<&mut nw_sender>, timeout_ns: i64) -> nw_status {
     guard(|| {
-        let tx = &mut given(sender, "sender")?.0;
+        let tx = &mut required(sender, "sender")?.end;
         Ok(match timeout(timeout_ns) {
             Some(timeout) => tx.drain_timeout(timeout),
             None => tx.drain(),
@@ -144,20 +178,26 @@ extern "C" fn nw_sender_drain(sender: Option<&mut nw_sender>, timeout_ns: i64) -
 /// The longest message that a sender can send. 0 for a null handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_max_message(sender: Option<&nw_sender>) -> usize {
-    sender.map_or(0, |sender| sender.0.max_message())
+    sender.map_or(0, |sender| sender.end.max_message())
+}
+
+/// The sender's address, until it is closed. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_sender_address(sender: Option<&nw_sender>) -> *const c_char {
+    sender.map_or(null(), |sender| sender.address.as_ptr())
 }
 
 /// Closes cleanly, without waiting for the receiver to take the messages. It fails if one is known
 /// to be lost and no earlier call said so. Either way the handle is freed.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_close(sender: Option<Box<nw_sender>>) -> nw_status {
-    close(sender, |sender| sender.0.close())
+    close(sender, |sender| sender.end.close())
 }
 
 /// Frees a sender that has failed. The receiver gets all that was sent, and then NW_PEER_LOST.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_abort(sender: Option<Box<nw_sender>>) {
-    abort(sender, |sender| sender.0.abort());
+    abort(sender, |sender| sender.end.abort());
 }
 
 /// Becomes the owner of a name, which any number of senders may open.
@@ -167,7 +207,7 @@ unsafe extern "C" fn nw_receiver_open(
     out: Option<&mut MaybeUninit<Option<Box<nw_receiver>>>>,
 ) -> nw_status {
     // SAFETY: the caller passes a string.
-    unsafe { open(address, out, |address| nearwire::Receiver::open(address).map(Into::into)) }
+    unsafe { return_opened(address, out, |address| nearwire::Receiver::open(address)) }
 }
 
 /// Waits for the next message. NW_PEER_LOST comes after the last message of a sender that died, and
@@ -178,7 +218,25 @@ extern "C" fn nw_receiver_recv(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    deliver(out, || Ok(given(receiver, "receiver")?.0.take(timeout(timeout_ns))?))
+    return_message(out, || {
+        let receiver = required(receiver, "receiver")?;
+        Ok(receiver.end.take(timeout(timeout_ns))?)
+    })
+}
+
+/// Whether a receive with a timeout of 0 is worth trying, for a loop that polls. It makes no system
+/// call, and only on shm:// can it say no. For a null handle it says yes, so that the receive
+/// reports the mistake.
+#[unsafe(no_mangle)]
+extern "C" fn nw_receiver_may_be_ready(receiver: Option<&mut nw_receiver>) -> bool {
+    receiver.is_none_or(|receiver| receiver.end.may_be_ready())
+}
+
+/// How many senders were connected during the last call. It is 0 on a scheme without connections,
+/// and for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_receiver_senders(receiver: Option<&nw_receiver>) -> usize {
+    receiver.map_or(0, |receiver| receiver.end.senders())
 }
 
 /// A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives
@@ -188,75 +246,19 @@ extern "C" fn nw_receiver_descriptor(
     receiver: Option<&mut nw_receiver>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    tell(out, || descriptor(&mut given(receiver, "receiver")?.0))
+    return_value(out, || descriptor(&mut required(receiver, "receiver")?.end))
 }
 
-/// The receiver's address. For port 0, it has the real port. Null for a null handle.
+/// The receiver's address, until it is closed. For port 0, it has the real port. Null for a null
+/// handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_receiver_address(receiver: Option<&nw_receiver>) -> *const c_char {
-    receiver.map_or(null(), |receiver| receiver.1.as_ptr())
+    receiver.map_or(null(), |receiver| receiver.address.as_ptr())
 }
 
-/// It fails if that loses messages whose sender cannot be told. Either way the handle is freed.
+/// Closes a receiver. It fails if that loses messages whose sender cannot be told. Either way the
+/// handle is freed.
 #[unsafe(no_mangle)]
 extern "C" fn nw_receiver_close(receiver: Option<Box<nw_receiver>>) -> nw_status {
-    close(receiver, |receiver| receiver.0.close())
-}
-
-/// Becomes the owner of a name that others connect to, on shm, unix, seqpacket or tcp.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nw_listen(
-    address: *const c_char,
-    out: Option<&mut MaybeUninit<Option<Box<nw_listener>>>>,
-) -> nw_status {
-    let listen = |address: &str| {
-        let listener = nearwire::listen(address)?;
-        let address = to_c(listener.address());
-        Ok(nw_listener(listener, address))
-    };
-    // SAFETY: the caller passes a string.
-    unsafe { open(address, out, listen) }
-}
-
-/// Waits for the next connection.
-#[unsafe(no_mangle)]
-extern "C" fn nw_listener_accept(
-    listener: Option<&mut nw_listener>,
-    timeout_ns: i64,
-    sender: Option<&mut MaybeUninit<Option<Box<nw_sender>>>>,
-    receiver: Option<&mut MaybeUninit<Option<Box<nw_receiver>>>>,
-) -> nw_status {
-    give_pair(sender, receiver, || Ok(given(listener, "listener")?.0.take(timeout(timeout_ns))?))
-}
-
-/// As nw_receiver_descriptor.
-#[unsafe(no_mangle)]
-extern "C" fn nw_listener_descriptor(
-    listener: Option<&mut nw_listener>,
-    out: Option<&mut MaybeUninit<c_int>>,
-) -> nw_status {
-    tell(out, || descriptor(&mut given(listener, "listener")?.0))
-}
-
-/// As nw_receiver_address.
-#[unsafe(no_mangle)]
-extern "C" fn nw_listener_address(listener: Option<&nw_listener>) -> *const c_char {
-    listener.map_or(null(), |listener| listener.1.as_ptr())
-}
-
-/// Frees the name. Accepted ends live on. It fails as nw_receiver_close does.
-#[unsafe(no_mangle)]
-extern "C" fn nw_listener_close(listener: Option<Box<nw_listener>>) -> nw_status {
-    close(listener, |listener| listener.0.close())
-}
-
-/// Connects both ways to a name on which someone listens, or will within 5 seconds.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nw_connect(
-    address: *const c_char,
-    sender: Option<&mut MaybeUninit<Option<Box<nw_sender>>>>,
-    receiver: Option<&mut MaybeUninit<Option<Box<nw_receiver>>>>,
-) -> nw_status {
-    // SAFETY: the caller passes a string.
-    give_pair(sender, receiver, || Ok(nearwire::connect(unsafe { text(address, "address") }?)?))
+    close(receiver, |receiver| receiver.end.close())
 }

@@ -1,19 +1,29 @@
-//! Nearwire's C API. `include/nearwire.h` is made from these files, and `nearwire.hpp` wraps it.
+//! Nearwire's C API. cbindgen makes `include/nearwire.h` from these files, and `nearwire.hpp` wraps
+//! that. So the comment on each `nw_` item is what a C programmer reads.
 //!
-//! A handle is a `Box`, and a pointer that may be null is an `Option`. Every call trusts that a
-//! pointer that is not null is what the header says it is.
+//! A handle is a `Box`, a pointer that may be null is an `Option`, and a pointer to a place for a
+//! result is a `&mut MaybeUninit`. Every call trusts that a pointer that is not null is what the
+//! header says it is.
 
 #![allow(unsafe_code, non_camel_case_types)]
 
+mod address;
 mod arguments;
 mod array;
+mod batch;
+mod capabilities;
 mod channel;
+mod connection;
+mod loan;
 mod message;
+mod names;
+mod results;
 mod service;
 mod status;
 mod stream;
 mod topic;
 mod unnamed;
+mod wait_set;
 
 /// The library's version, such as "1.2.3".
 #[unsafe(no_mangle)]
@@ -29,13 +39,14 @@ mod tests {
         let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
         let builder =
             cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
-        let (mut made, path) = (Vec::new(), root.join("include/nearwire.h"));
-        builder.generate().unwrap().write(&mut made);
+        let mut generated = Vec::new();
+        builder.generate().unwrap().write(&mut generated);
+        let path = root.join("include/nearwire.h");
         if std::env::var_os("NEARWIRE_WRITE_HEADER").is_some() {
-            std::fs::write(&path, &made).unwrap();
+            std::fs::write(&path, &generated).unwrap();
         }
         assert!(
-            std::fs::read(path).unwrap() == made,
+            std::fs::read(path).unwrap() == generated,
             "nearwire.h is stale; run NEARWIRE_WRITE_HEADER=1 cargo test -p nearwire-c"
         );
     }

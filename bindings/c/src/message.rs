@@ -1,4 +1,4 @@
-//! Received messages, and loans.
+//! Received messages.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null, null_mut};
 
 use nearwire::embed::RawMessage;
 
-use crate::arguments::given;
+use crate::arguments::required;
 use crate::status::{Failure, Outcome, free, guard, nw_status};
 
 /// The most descriptors that go with one message.
@@ -16,7 +16,8 @@ pub const NW_MAX_FDS: usize = 253;
 /// A received message. A large one from shm:// is the shared memory itself, and read-only.
 pub struct nw_message(RawMessage);
 
-/// What an nw_message points to first. It saves nearwire.hpp three calls for each message.
+/// The first fields of every nw_message. nearwire.hpp reads them in place, which saves it three
+/// calls into the library for each message.
 #[repr(C)]
 pub struct nw_message_head {
     data: *const c_void,
@@ -25,24 +26,22 @@ pub struct nw_message_head {
     lent: *mut u8,
 }
 
+// A pointer to a `RawMessage` is handed out as an `nw_message`, and C++ reads it as the head.
 const _: () = assert!(size_of::<nw_message>() == size_of::<RawMessage>());
 const _: () = assert!(size_of::<nw_message_head>() < size_of::<RawMessage>());
 
-/// Puts a message in `out`.
+/// Runs a call whose result is a message. Unlike other handles, a message needs no allocation.
 #[inline(always)]
-pub fn deliver(
+pub fn return_message(
     out: Option<&mut MaybeUninit<*mut nw_message>>,
     receive: impl FnOnce() -> Outcome<nearwire::Message>,
 ) -> nw_status {
     guard(|| {
-        let out = given(out, "out")?.write(null_mut());
+        let out = required(out, "out")?.write(null_mut());
         *out = RawMessage::new(receive()?).as_ptr().cast();
         Ok(())
     })
 }
-
-/// A message being written in place. Freed instead of sent, it sends nothing.
-pub struct nw_loan(pub nearwire::Loan);
 
 /// The bytes of a message, until it is freed. Null for a null handle.
 #[unsafe(no_mangle)]
@@ -50,7 +49,7 @@ extern "C" fn nw_message_data(message: Option<&nw_message>) -> *const c_void {
     message.map_or(null(), |message| message.0.get().as_ptr().cast())
 }
 
-/// 0 for a null handle.
+/// How many bytes a message has. 0 for a null handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_size(message: Option<&nw_message>) -> usize {
     message.map_or(0, |message| message.0.get().len())
@@ -68,7 +67,8 @@ extern "C" fn nw_message_missed(message: Option<&nw_message>) -> u64 {
     message.map_or(0, |message| message.0.get().missed())
 }
 
-/// Takes the descriptors that came with a message. `fds` must have room for NW_MAX_FDS.
+/// Takes the descriptors that came with a message, for the caller to close. `fds` must have room for
+/// NW_MAX_FDS. Descriptors that nobody takes are closed with the message.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nw_message_take_fds(
     message: Option<&mut nw_message>,
@@ -76,7 +76,8 @@ unsafe extern "C" fn nw_message_take_fds(
     count: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
     guard(|| {
-        let (count, message) = (given(count, "count")?.write(0), given(message, "message")?);
+        let count = required(count, "count")?.write(0);
+        let message = required(message, "message")?;
         if fds.is_null() {
             return Err(Failure::Argument("fds", "is null"));
         }
@@ -93,13 +94,13 @@ unsafe extern "C" fn nw_message_take_fds(
 /// freed. Only the first ack or nack counts, and on other schemes neither does anything.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_ack(message: Option<&nw_message>) -> nw_status {
-    guard(|| Ok(given(message, "message")?.0.get().ack()?))
+    guard(|| Ok(required(message, "message")?.0.get().ack()?))
 }
 
 /// Says that a job from file:// has failed, so that it stays and is delivered again.
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_nack(message: Option<&nw_message>) -> nw_status {
-    guard(|| Ok(given(message, "message")?.0.get().nack()?))
+    guard(|| Ok(required(message, "message")?.0.get().nack()?))
 }
 
 /// How often a job from file:// has been delivered, counting this time. It is 1 on other schemes,
@@ -109,42 +110,15 @@ extern "C" fn nw_message_deliveries(message: Option<&nw_message>) -> u32 {
     message.map_or(0, |message| message.0.get().deliveries())
 }
 
-/// A job from file:// is done now, unless it has had nw_message_nack.
+/// Whether a message is a job from file:// that has had neither an ack nor a nack.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_awaits_ack(message: Option<&nw_message>) -> bool {
+    message.is_some_and(|message| message.0.get().awaits_ack())
+}
+
+/// Frees a message. A job from file:// then counts as done, unless it has had nw_message_nack.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nw_message_free(message: *mut nw_message) {
-    // SAFETY: the caller gives up a pointer that `deliver` made.
+    // SAFETY: the caller gives up a pointer that `return_message` made.
     free(NonNull::new(message).map(|raw| unsafe { RawMessage::take(raw.cast()) }));
-}
-
-/// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
-/// hold what an earlier message left there. Null for a null handle.
-#[unsafe(no_mangle)]
-extern "C" fn nw_loan_data(loan: Option<&mut nw_loan>) -> *mut c_void {
-    loan.map_or(null_mut(), |loan| loan.0.as_mut_ptr().cast())
-}
-
-/// 0 for a null handle.
-#[unsafe(no_mangle)]
-extern "C" fn nw_loan_size(loan: Option<&nw_loan>) -> usize {
-    loan.map_or(0, |loan| loan.0.len())
-}
-
-/// Shortens a loan to `size` bytes, if it is longer.
-#[unsafe(no_mangle)]
-extern "C" fn nw_loan_truncate(loan: Option<&mut nw_loan>, size: usize) -> nw_status {
-    guard(|| given(loan, "loan").map(|loan| loan.0.truncate(size)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nw_loan_free(loan: Option<Box<nw_loan>>) {
-    free(loan);
-}
-
-/// Frees a loan if `send` succeeds, and otherwise leaves it to the caller.
-pub fn spend<T>(
-    loan: Option<&mut Option<Box<nw_loan>>>,
-    send: impl FnOnce(&mut nearwire::Loan) -> Outcome<T>,
-) -> Outcome<T> {
-    let loan = given(loan, "loan")?;
-    send(&mut given(loan.as_mut(), "*loan")?.0).inspect(|_| *loan = None)
 }

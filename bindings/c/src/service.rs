@@ -1,35 +1,48 @@
 //! Request and reply: direct, through a broker, or on NATS.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::ptr::null;
 
 use nearwire::embed::{Calls, Source};
 
-use crate::arguments::{bytes, descriptor, give, given, open, string, tell, timeout};
-use crate::message::{deliver, nw_loan, nw_message, spend};
+use crate::arguments::{bytes, c_string, required, timeout};
+use crate::loan::{consume_if_sent, nw_loan};
+use crate::message::{nw_message, return_message};
+use crate::results::{descriptor, handle_from_end, return_handle, return_opened, return_value};
 use crate::status::{close, free, guard, nw_status};
 
 /// No call has this number.
 pub const NW_NO_CALL: u64 = 0;
 
 /// Answers the calls of any number of clients.
-pub struct nw_server(nearwire::Server);
+pub struct nw_server {
+    pub end: nearwire::Server,
+    address: CString,
+}
+
+handle_from_end!(nw_server, nearwire::Server);
 
 /// A call that waits for its answer.
 pub struct nw_request(nearwire::Request);
 
 /// Calls a server.
-pub struct nw_client(nearwire::Client);
+pub struct nw_client {
+    pub end: nearwire::Client,
+    address: CString,
+}
 
-/// The library counts calls from 0.
-fn number(call: u64) -> u64 {
+handle_from_end!(nw_client, nearwire::Client);
+
+/// The library counts calls from 0, and C from 1, so that 0 is free for `NW_NO_CALL`.
+fn call_to_c(call: u64) -> u64 {
     call + 1
 }
 
-fn of_number(number: u64) -> u64 {
-    number.wrapping_sub(1)
+/// `NW_NO_CALL` wraps around to a number that no call has, which the library refuses.
+fn call_from_c(call: u64) -> u64 {
+    call.wrapping_sub(1)
 }
 
 /// Becomes the owner of a name on shm://. With the address of a broker, such as
@@ -40,7 +53,7 @@ unsafe extern "C" fn nw_server_open(
     out: Option<&mut MaybeUninit<Option<Box<nw_server>>>>,
 ) -> nw_status {
     // SAFETY: the caller passes a string.
-    unsafe { open(address, out, |address| nearwire::Server::open(address).map(nw_server)) }
+    unsafe { return_opened(address, out, |address| nearwire::Server::open(address)) }
 }
 
 /// Waits for the next request.
@@ -50,22 +63,39 @@ extern "C" fn nw_server_recv(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<Option<Box<nw_request>>>>,
 ) -> nw_status {
-    give(out, || Ok(nw_request(given(server, "server")?.0.take(timeout(timeout_ns))?)))
+    return_handle(out, || {
+        let server = required(server, "server")?;
+        Ok(nw_request(server.end.take(timeout(timeout_ns))?))
+    })
 }
 
-/// As nw_receiver_descriptor.
+/// How many clients were connected during the last call. It is 0 through a broker or NATS, and for
+/// a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_server_clients(server: Option<&nw_server>) -> usize {
+    server.map_or(0, |server| server.end.clients())
+}
+
+/// The server's address, until it is closed. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_server_address(server: Option<&nw_server>) -> *const c_char {
+    server.map_or(null(), |server| server.address.as_ptr())
+}
+
+/// A descriptor for an event loop. It is readable until a receive with a timeout of 0 gives
+/// NW_TIMED_OUT, and again when that may have changed. The server closes it.
 #[unsafe(no_mangle)]
 extern "C" fn nw_server_descriptor(
     server: Option<&mut nw_server>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    tell(out, || descriptor(&mut given(server, "server")?.0))
+    return_value(out, || descriptor(&mut required(server, "server")?.end))
 }
 
 /// Frees the server. It fails if a broker or NATS did not take an answer.
 #[unsafe(no_mangle)]
 extern "C" fn nw_server_close(server: Option<Box<nw_server>>) -> nw_status {
-    close(server, |server| server.0.close())
+    close(server, |server| server.end.close())
 }
 
 /// The bytes of a request, until it is freed. Null for a null handle.
@@ -74,7 +104,7 @@ extern "C" fn nw_request_data(request: Option<&nw_request>) -> *const c_void {
     request.map_or(null(), |request| request.0.as_ptr().cast())
 }
 
-/// 0 for a null handle.
+/// How many bytes a request has. 0 for a null handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_request_size(request: Option<&nw_request>) -> usize {
     request.map_or(0, |request| request.0.len())
@@ -87,8 +117,12 @@ unsafe extern "C" fn nw_request_reply(
     data: *const c_void,
     size: usize,
 ) -> nw_status {
-    // SAFETY: the caller passes that many bytes.
-    guard(|| Ok(given(request, "request")?.0.reply(unsafe { bytes(data, size) }?)?))
+    guard(|| {
+        let request = required(request, "request")?;
+        // SAFETY: the caller passes that many bytes.
+        let reply = unsafe { bytes(data, size) }?;
+        Ok(request.0.reply(reply)?)
+    })
 }
 
 /// Fails the call with NW_REJECTED and the first 4 KiB of `reason`.
@@ -99,8 +133,8 @@ unsafe extern "C" fn nw_request_reject(
 ) -> nw_status {
     guard(|| {
         // SAFETY: the caller passes a string.
-        let reason = unsafe { string(reason, "reason") }?.to_string_lossy();
-        Ok(given(request, "request")?.0.reject(&reason)?)
+        let reason = unsafe { c_string(reason, "reason") }?.to_string_lossy();
+        Ok(required(request, "request")?.0.reject(&reason)?)
     })
 }
 
@@ -111,7 +145,7 @@ extern "C" fn nw_request_loan(
     size: usize,
     out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
 ) -> nw_status {
-    give(out, || Ok(nw_loan(given(request, "request")?.0.loan(size)?)))
+    return_handle(out, || Ok(nw_loan(required(request, "request")?.0.loan(size)?)))
 }
 
 /// Answers the call with a loan, and makes `*loan` null, also if the answer fails.
@@ -121,12 +155,24 @@ extern "C" fn nw_request_reply_loan(
     loan: Option<&mut Option<Box<nw_loan>>>,
 ) -> nw_status {
     guard(|| {
-        let request = given(request, "request")?;
-        Ok(request.0.reply_loan(given(given(loan, "loan")?.take(), "*loan")?.0)?)
+        let request = required(request, "request")?;
+        let pointer = required(loan, "loan")?;
+        let loan = required(pointer.take(), "*loan")?;
+        Ok(request.0.reply_loan(loan.0)?)
     })
 }
 
-/// A call that has not been answered fails with NW_UNANSWERED.
+/// Fails the call with NW_UNANSWERED now, unless it has been answered. The request's bytes stay
+/// readable, and it must still be freed.
+#[unsafe(no_mangle)]
+extern "C" fn nw_request_dismiss(request: Option<&nw_request>) -> nw_status {
+    guard(|| {
+        required(request, "request")?.0.dismiss();
+        Ok(())
+    })
+}
+
+/// Frees a request. A call that has not been answered fails with NW_UNANSWERED.
 #[unsafe(no_mangle)]
 extern "C" fn nw_request_free(request: Option<Box<nw_request>>) {
     free(request);
@@ -139,7 +185,7 @@ unsafe extern "C" fn nw_client_open(
     out: Option<&mut MaybeUninit<Option<Box<nw_client>>>>,
 ) -> nw_status {
     // SAFETY: the caller passes a string.
-    unsafe { open(address, out, |address| nearwire::Client::open(address).map(nw_client)) }
+    unsafe { return_opened(address, out, |address| nearwire::Client::open(address)) }
 }
 
 /// Sends a request, and waits for its reply. After a timeout the server may still act on it.
@@ -151,10 +197,11 @@ unsafe extern "C" fn nw_client_call(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    deliver(out, || {
+    return_message(out, || {
         // SAFETY: the caller passes that many bytes.
         let request = unsafe { bytes(data, size) }?;
-        Ok(given(client, "client")?.0.call_within(request, timeout(timeout_ns))?)
+        let client = required(client, "client")?;
+        Ok(client.end.call_within(request, timeout(timeout_ns))?)
     })
 }
 
@@ -166,7 +213,10 @@ extern "C" fn nw_client_loan(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
 ) -> nw_status {
-    give(out, || Ok(nw_loan(given(client, "client")?.0.loan_within(size, timeout(timeout_ns))?)))
+    return_handle(out, || {
+        let client = required(client, "client")?;
+        Ok(nw_loan(client.end.loan_within(size, timeout(timeout_ns))?))
+    })
 }
 
 /// Like nw_client_call, with a loan. `*loan` is null once the request has gone.
@@ -177,9 +227,11 @@ extern "C" fn nw_client_call_loan(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    deliver(out, || {
-        let client = &mut given(client, "client")?.0;
-        let reply = spend(loan, |loan| Ok(client.call_loan_within(loan, timeout(timeout_ns))?))?;
+    return_message(out, || {
+        let client = &mut required(client, "client")?.end;
+        // The outer result says whether the request was sent, and the inner one is its answer.
+        let reply =
+            consume_if_sent(loan, |loan| Ok(client.call_loan_within(loan, timeout(timeout_ns))?))?;
         Ok(reply?)
     })
 }
@@ -193,14 +245,15 @@ unsafe extern "C" fn nw_client_start(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {
-    tell(out, || {
+    return_value(out, || {
         // SAFETY: the caller passes that many bytes.
         let request = unsafe { bytes(data, size) }?;
-        Ok(number(given(client, "client")?.0.start_within(request, timeout(timeout_ns))?))
+        let client = required(client, "client")?;
+        Ok(call_to_c(client.end.start_within(request, timeout(timeout_ns))?))
     })
 }
 
-/// Like nw_client_start, with a loan, as in nw_sender_send_loan.
+/// Like nw_client_start, with a loan. It makes `*loan` null, unless it fails.
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_start_loan(
     client: Option<&mut nw_client>,
@@ -208,9 +261,11 @@ extern "C" fn nw_client_start_loan(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {
-    tell(out, || {
-        let client = &mut given(client, "client")?.0;
-        spend(loan, |loan| Ok(number(client.start_loan_within(loan, timeout(timeout_ns))?)))
+    return_value(out, || {
+        let client = &mut required(client, "client")?.end;
+        let call =
+            consume_if_sent(loan, |loan| Ok(client.start_loan_within(loan, timeout(timeout_ns))?))?;
+        Ok(call_to_c(call))
     })
 }
 
@@ -222,38 +277,45 @@ extern "C" fn nw_client_wait(
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
-    deliver(out, || {
-        let client = &mut given(client, "client")?.0;
-        Ok(client.wait_within(of_number(call), timeout(timeout_ns))?)
+    return_message(out, || {
+        let client = &mut required(client, "client")?.end;
+        Ok(client.wait_within(call_from_c(call), timeout(timeout_ns))?)
     })
 }
 
-/// Waits for a call for which nw_client_wait returns at once. NW_NO_CALL if no call is open.
+/// Waits until any call is answered or fails, and gives its number for nw_client_wait. It gives
+/// NW_NO_CALL at once if no call is open.
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_wait_any(
     client: Option<&mut nw_client>,
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {
-    tell(out, || {
-        let call = given(client, "client")?.0.wait_any_within(timeout(timeout_ns))?;
-        Ok(call.map_or(NW_NO_CALL, number))
+    return_value(out, || {
+        let call = required(client, "client")?.end.wait_any_within(timeout(timeout_ns))?;
+        Ok(call.map_or(NW_NO_CALL, call_to_c))
     })
 }
 
-/// A call for which nw_client_wait returns at once, or NW_NO_CALL.
+/// Gives a call that has been answered or has failed, or else NW_NO_CALL. It never waits.
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_try_wait_any(
     client: Option<&mut nw_client>,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {
-    tell(out, || Ok(given(client, "client")?.0.answered()?.map_or(NW_NO_CALL, number)))
+    return_value(out, || {
+        let call = required(client, "client")?.end.answered()?;
+        Ok(call.map_or(NW_NO_CALL, call_to_c))
+    })
 }
 
 /// Ends a call and discards its reply. The server is not told.
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_cancel(client: Option<&mut nw_client>, call: u64) -> nw_status {
-    guard(|| given(client, "client").map(|client| client.0.give_up(of_number(call))))
+    guard(|| {
+        required(client, "client")?.end.give_up(call_from_c(call));
+        Ok(())
+    })
 }
 
 /// A descriptor that is readable until nw_client_try_wait_any gives NW_NO_CALL, and again when that
@@ -263,9 +325,16 @@ extern "C" fn nw_client_descriptor(
     client: Option<&mut nw_client>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    tell(out, || Ok(given(client, "client")?.0.descriptor()?.as_raw_fd()))
+    return_value(out, || Ok(required(client, "client")?.end.descriptor()?.as_raw_fd()))
 }
 
+/// The client's address, until it is closed. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_client_address(client: Option<&nw_client>) -> *const c_char {
+    client.map_or(null(), |client| client.address.as_ptr())
+}
+
+/// Ends the open calls, discards their replies, and frees the handle.
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_close(client: Option<Box<nw_client>>) {
     free(client);

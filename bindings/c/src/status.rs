@@ -1,6 +1,6 @@
 //! Turns failures and panics into codes, and keeps each thread's last one.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -11,7 +11,7 @@ use nearwire::{Error, ErrorKind};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum nw_status {
     NW_OK = 0,
-    /// A pointer is null, or a string is not UTF-8.
+    /// An argument is wrong: a null pointer, a string that is not UTF-8, or the like.
     NW_INVALID_ARGUMENT = 1,
     /// The address has an unknown scheme or option, or a bad name or value.
     NW_INVALID_ADDRESS = 2,
@@ -55,6 +55,7 @@ pub enum nw_status {
     NW_LAGGED = 21,
 }
 
+/// Why a call failed.
 pub enum Failure {
     Library(Error),
     /// The argument, and what is wrong with it.
@@ -70,7 +71,8 @@ impl From<Error> for Failure {
     }
 }
 
-/// The streams' errors all wrap the library's.
+/// The library's `Writer` and `Reader` wrap one of its own errors in each `io::Error` that they
+/// give. Any other would be a bug.
 impl From<std::io::Error> for Failure {
     fn from(error: std::io::Error) -> Self {
         error.downcast().map_or_else(|other| Self::Panic(other.to_string()), Self::Library)
@@ -78,6 +80,21 @@ impl From<std::io::Error> for Failure {
 }
 
 impl Failure {
+    fn message(&self) -> String {
+        match self {
+            Self::Library(error) => error.to_string(),
+            Self::Argument(name, fault) => format!("nearwire: the argument `{name}` {fault}"),
+            Self::Panic(text) => format!("nearwire: internal error: {text}"),
+        }
+    }
+
+    fn reason(&self) -> String {
+        match self {
+            Self::Library(error) => error.reason().unwrap_or_default().into(),
+            _ => String::new(),
+        }
+    }
+
     fn status(&self) -> nw_status {
         use nw_status::*;
         match self {
@@ -108,37 +125,50 @@ impl Failure {
     }
 }
 
-/// A failure, and its texts once they have been asked for. So polling formats nothing.
-struct Last(Failure, [Option<CString>; 2]);
-
-thread_local! {
-    static LAST: RefCell<Option<Last>> = const { RefCell::new(None) };
+/// A thread's last failure. Its texts are made only when C asks for them, so that a loop that polls
+/// and times out formats nothing.
+struct LastFailure {
+    failure: Failure,
+    message: OnceCell<CString>,
+    reason: OnceCell<CString>,
 }
 
-/// Runs the body of a call.
+thread_local! {
+    static LAST: RefCell<Option<LastFailure>> = const { RefCell::new(None) };
+}
+
+/// Runs the body of a call, and records its failure. A panic must not unwind into C, so it becomes
+/// a failure too.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Outcome) -> nw_status {
-    match catch_unwind(AssertUnwindSafe(|| body().map_or_else(keep, |()| nw_status::NW_OK))) {
+    let run = || match body() {
+        Ok(()) => nw_status::NW_OK,
+        Err(failure) => record(failure),
+    };
+    match catch_unwind(AssertUnwindSafe(run)) {
         Ok(status) => status,
-        Err(panic) => keep_panic(panic),
+        Err(panic) => record_panic(panic),
     }
 }
 
 #[cold]
-fn keep_panic(panic: Box<dyn std::any::Any + Send>) -> nw_status {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    keep(Failure::Panic(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").into()))
+fn record_panic(panic: Box<dyn std::any::Any + Send>) -> nw_status {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    let literal = panic.downcast_ref::<&str>().copied();
+    let text = formatted.or(literal).unwrap_or("a panic");
+    record(Failure::Panic(text.into()))
 }
 
 #[cold]
-fn keep(failure: Failure) -> nw_status {
+fn record(failure: Failure) -> nw_status {
     let status = failure.status();
-    // A thread that is ending has no place for it.
-    let _ = LAST.try_with(|last| last.replace(Some(Last(failure, [None, None]))));
+    let new = LastFailure { failure, message: OnceCell::new(), reason: OnceCell::new() };
+    // This fails in a thread whose thread-locals are being destroyed. It gets only the status.
+    let _ = LAST.try_with(|last| last.replace(Some(new)));
     status
 }
 
-/// Drops a handle. The thread's last failure stays.
+/// Drops a handle. It records no failure, so C can clean up first and read the error afterwards.
 #[inline(always)]
 pub fn free<T>(handle: Option<T>) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(handle)));
@@ -149,50 +179,48 @@ pub fn close<T>(
     handle: Option<Box<T>>,
     close: impl FnOnce(T) -> nearwire::Result<()>,
 ) -> nw_status {
-    guard(|| Ok(handle.map_or(Ok(()), |handle| close(*handle))?))
+    guard(|| match handle {
+        Some(handle) => Ok(close(*handle)?),
+        None => Ok(()),
+    })
 }
 
-/// Aborts a handle, unless it is null. The thread's last failure stays.
+/// Aborts a handle, unless it is null. Like `free`, it records no failure.
 pub fn abort<T>(handle: Option<Box<T>>, abort: impl FnOnce(T)) {
     let _ = catch_unwind(AssertUnwindSafe(|| handle.map(|handle| abort(*handle))));
 }
 
-fn with_last<T>(look: impl FnOnce(&mut Last) -> T) -> Option<T> {
-    LAST.try_with(|last| last.borrow_mut().as_mut().map(look)).ok().flatten()
+/// `None` if this thread has had no failure.
+fn with_last<T>(read: impl FnOnce(&LastFailure) -> T) -> Option<T> {
+    LAST.try_with(|last| last.borrow().as_ref().map(read)).ok().flatten()
 }
 
-fn text(index: usize, make: impl FnOnce(&Failure) -> String) -> *const c_char {
-    let text = with_last(|Last(failure, texts)| {
-        let make = || CString::new(make(failure).replace('\0', "\\0")).unwrap_or_default();
-        texts[index].get_or_insert_with(make).as_ptr()
-    });
-    text.unwrap_or(c"".as_ptr())
+/// Makes a text once, and keeps it in `cache`. A peer's words may hold a NUL, which would end a C
+/// string early, so that is escaped.
+fn cached_text(cache: &OnceCell<CString>, make: impl FnOnce() -> String) -> *const c_char {
+    let escaped = || CString::new(make().replace('\0', "\\0")).unwrap_or_default();
+    cache.get_or_init(escaped).as_ptr()
 }
 
 /// Why this thread's last failed call failed: the address, the call, the cause and the way out.
 /// It is never null, and lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 extern "C" fn nw_error_message() -> *const c_char {
-    text(0, |failure| match failure {
-        Failure::Library(error) => error.to_string(),
-        Failure::Argument(name, fault) => format!("nearwire: the argument `{name}` {fault}"),
-        Failure::Panic(text) => format!("nearwire: internal error: {text}"),
-    })
+    let message = with_last(|last| cached_text(&last.message, || last.failure.message()));
+    message.unwrap_or(c"".as_ptr())
 }
 
 /// After NW_REJECTED, the server's own words, and otherwise "". It lasts as nw_error_message does.
 #[unsafe(no_mangle)]
 extern "C" fn nw_error_reason() -> *const c_char {
-    text(1, |failure| match failure {
-        Failure::Library(error) => error.reason().unwrap_or_default().into(),
-        _ => String::new(),
-    })
+    let reason = with_last(|last| cached_text(&last.reason, || last.failure.reason()));
+    reason.unwrap_or(c"".as_ptr())
 }
 
 /// After NW_LAGGED, how many messages were lost, and otherwise 0.
 #[unsafe(no_mangle)]
 extern "C" fn nw_error_missed() -> u64 {
-    let missed = with_last(|last| match &last.0 {
+    let missed = with_last(|last| match &last.failure {
         Failure::Library(error) => error.missed(),
         _ => None,
     });
@@ -202,7 +230,7 @@ extern "C" fn nw_error_missed() -> u64 {
 /// The errno of this thread's last failure: that of the system call, or else the nearest.
 #[unsafe(no_mangle)]
 extern "C" fn nw_error_errno() -> c_int {
-    let errno = with_last(|last| match &last.0 {
+    let errno = with_last(|last| match &last.failure {
         Failure::Library(error) => nearwire::embed::errno(error),
         Failure::Argument(..) => libc::EINVAL,
         Failure::Panic(_) => libc::ENOTRECOVERABLE,

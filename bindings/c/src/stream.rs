@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::io::{BufRead, Write};
 use std::mem::MaybeUninit;
 
-use crate::arguments::{bytes, give, given, timeout};
+use crate::arguments::{bytes, required, timeout};
 use crate::channel::{nw_receiver, nw_sender};
+use crate::results::return_handle;
 use crate::status::{Outcome, free, guard, nw_status};
 
 /// Buffers bytes for a sender.
@@ -17,31 +18,37 @@ pub struct nw_writer {
 /// Gives the bytes of one message after another.
 pub struct nw_reader {
     reader: nearwire::io::Reader,
-    /// How many bytes the last call gave.
-    given: usize,
+    /// How many bytes the last `nw_reader_next` gave. C may still read them, so they are consumed
+    /// only by the next call.
+    lent: usize,
 }
 
-/// Takes a sender on any scheme but udp, also if it fails.
+/// Makes a writer of a sender on any scheme but udp. The sender's handle is used up, even if the
+/// call fails.
 ///
-/// `relative` is 0, or the parent or child of this process that reads the stream. If that process
-/// goes, a wait fails with NW_PEER_LOST on every scheme. Both sides must name the other, or neither.
+/// `relative` is 0, or the id of the parent or child of this process that reads the stream. If that
+/// process ends, a wait fails with NW_PEER_LOST on every scheme. Both sides must name the other, or
+/// neither.
 #[unsafe(no_mangle)]
 extern "C" fn nw_writer_open(
     sender: Option<Box<nw_sender>>,
     relative: c_int,
     out: Option<&mut MaybeUninit<Option<Box<nw_writer>>>>,
 ) -> nw_status {
-    give(out, || {
-        let mut writer = nearwire::io::Writer::new(given(sender, "sender")?.0)?;
-        (relative > 0).then(|| writer.watch(relative as u32)).transpose()?;
+    return_handle(out, || {
+        let mut writer = nearwire::io::Writer::new(required(sender, "sender")?.end)?;
+        if relative > 0 {
+            writer.watch(relative as u32)?;
+        }
         Ok(nw_writer { writer, has_ended: false })
     })
 }
 
-fn timed(writer: Option<&mut nw_writer>, timeout_ns: i64) -> Outcome<&mut nearwire::io::Writer> {
-    let writer = &mut given(writer, "writer")?.writer;
-    writer.set_timeout(timeout(timeout_ns));
-    Ok(writer)
+/// The writer, with the timeout of the present call set.
+fn with_timeout(writer: Option<&mut nw_writer>, timeout_ns: i64) -> Outcome<&mut nw_writer> {
+    let handle = required(writer, "writer")?;
+    handle.writer.set_timeout(timeout(timeout_ns));
+    Ok(handle)
 }
 
 /// Takes some of the bytes, at least one, and says how many. It sends them when it has a message's
@@ -55,9 +62,11 @@ unsafe extern "C" fn nw_writer_write(
     taken: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
     guard(|| {
-        let taken = given(taken, "taken")?.write(0);
+        let taken = required(taken, "taken")?.write(0);
+        let handle = with_timeout(writer, timeout_ns)?;
         // SAFETY: the caller passes that many bytes.
-        *taken = timed(writer, timeout_ns)?.write(unsafe { bytes(data, size) }?)?;
+        let data = unsafe { bytes(data, size) }?;
+        *taken = handle.writer.write(data)?;
         Ok(())
     })
 }
@@ -65,43 +74,48 @@ unsafe extern "C" fn nw_writer_write(
 /// Sends what is buffered.
 #[unsafe(no_mangle)]
 extern "C" fn nw_writer_flush(writer: Option<&mut nw_writer>, timeout_ns: i64) -> nw_status {
-    guard(|| Ok(timed(writer, timeout_ns)?.flush()?))
+    guard(|| Ok(with_timeout(writer, timeout_ns)?.writer.flush()?))
 }
 
 /// Sends what is buffered, and ends the stream. After a timeout it can be repeated.
 #[unsafe(no_mangle)]
-extern "C" fn nw_writer_end(mut writer: Option<&mut nw_writer>, timeout_ns: i64) -> nw_status {
+extern "C" fn nw_writer_end(writer: Option<&mut nw_writer>, timeout_ns: i64) -> nw_status {
     guard(|| {
-        timed(writer.as_deref_mut(), timeout_ns)?.end()?;
-        given(writer, "writer").map(|writer| writer.has_ended = true)
+        let handle = with_timeout(writer, timeout_ns)?;
+        handle.writer.end()?;
+        handle.has_ended = true;
+        Ok(())
     })
 }
 
-/// After nw_writer_end has succeeded, it is as nw_sender_close. Before, it cuts the stream: the
-/// reader gets what was flushed, and then NW_PEER_LOST.
+/// Frees a writer. If nw_writer_end has succeeded, it closes the sender as nw_sender_close does.
+/// Otherwise it aborts the stream: the reader gets what was flushed, and then NW_PEER_LOST.
 #[unsafe(no_mangle)]
 extern "C" fn nw_writer_close(writer: Option<Box<nw_writer>>) -> nw_status {
     guard(|| {
         match writer {
-            Some(own) if own.has_ended => own.writer.finish()?,
-            Some(own) => own.writer.abort(),
+            Some(handle) if handle.has_ended => handle.writer.finish()?,
+            Some(handle) => handle.writer.abort(),
             None => {}
         }
         Ok(())
     })
 }
 
-/// Takes a receiver, as nw_writer_open takes a sender.
+/// Makes a reader of a receiver, whose handle is used up even if the call fails. `relative` is 0, or
+/// the id of the parent or child that writes the stream, as for nw_writer_open.
 #[unsafe(no_mangle)]
 extern "C" fn nw_reader_open(
     receiver: Option<Box<nw_receiver>>,
     relative: c_int,
     out: Option<&mut MaybeUninit<Option<Box<nw_reader>>>>,
 ) -> nw_status {
-    give(out, || {
-        let mut reader = nearwire::io::Reader::new(given(receiver, "receiver")?.0)?;
-        (relative > 0).then(|| reader.watch(relative as u32)).transpose()?;
-        Ok(nw_reader { reader, given: 0 })
+    return_handle(out, || {
+        let mut reader = nearwire::io::Reader::new(required(receiver, "receiver")?.end)?;
+        if relative > 0 {
+            reader.watch(relative as u32)?;
+        }
+        Ok(nw_reader { reader, lent: 0 })
     })
 }
 
@@ -114,17 +128,30 @@ extern "C" fn nw_reader_next(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
     guard(|| {
-        let (data, size) = (given(data, "data")?, given(size, "size")?.write(0));
-        let own = given(reader, "reader")?;
-        own.reader.consume(std::mem::take(&mut own.given));
-        own.reader.set_timeout(timeout(timeout_ns));
-        let next = own.reader.fill_buf()?;
+        let data = required(data, "data")?;
+        let size = required(size, "size")?.write(0);
+        let handle = required(reader, "reader")?;
+        handle.reader.consume(std::mem::take(&mut handle.lent));
+        handle.reader.set_timeout(timeout(timeout_ns));
+        let next = handle.reader.fill_buf()?;
         data.write(next.as_ptr().cast());
-        (*size, own.given) = (next.len(), next.len());
+        *size = next.len();
+        handle.lent = next.len();
         Ok(())
     })
 }
 
+/// Gives the receiver back, for the next stream. The reader's handle is used up, even if the call
+/// fails.
+#[unsafe(no_mangle)]
+extern "C" fn nw_reader_into_receiver(
+    reader: Option<Box<nw_reader>>,
+    out: Option<&mut MaybeUninit<Option<Box<nw_receiver>>>>,
+) -> nw_status {
+    return_handle(out, || Ok(required(reader, "reader")?.reader.into_inner().into()))
+}
+
+/// Frees a reader, and closes its receiver.
 #[unsafe(no_mangle)]
 extern "C" fn nw_reader_close(reader: Option<Box<nw_reader>>) {
     free(reader);

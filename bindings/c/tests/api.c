@@ -1,6 +1,7 @@
 // The C API as a C program sees it. The C++ suite covers the rest through its thin layer.
 
 #include <errno.h>
+#include <fcntl.h>
 #include <nearwire.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,6 +31,7 @@ static void a_null_handle_is_an_error(void) {
     nw_receiver_token* rx_token = NULL;
     nw_writer* writer = NULL;
     nw_reader* reader = NULL;
+    const nw_waitable no_receiver = nw_receiver_waitable(NULL);
     const void* data = NULL;
     void* items = NULL;
     size_t size = 0;
@@ -41,6 +43,8 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_sender_send(NULL, "a", 1, 0, 0));
     CHECK(says("`sender` is null"));
     REFUSED(nw_sender_send_with_fds(NULL, "a", 1, NULL, 0));
+    REFUSED(nw_sender_send_with_fds_timeout(NULL, "a", 1, NULL, 0, 0, 0));
+    REFUSED(nw_sender_send_batch(NULL, NULL, 0, 0, NULL));
     REFUSED(nw_sender_loan(NULL, 1, &loan));
     REFUSED(nw_sender_send_loan(NULL, &loan, 0, 0));
     REFUSED(nw_sender_flush(NULL, 0));
@@ -58,6 +62,7 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_message_nack(NULL));
     REFUSED(nw_loan_truncate(NULL, 0));
     REFUSED(nw_publisher_send(NULL, "a", 1, 0, 0));
+    REFUSED(nw_publisher_send_batch(NULL, NULL, 0, 0, NULL));
     REFUSED(nw_publisher_loan(NULL, 1, &loan));
     REFUSED(nw_publisher_send_loan(NULL, &loan, 0, 0));
     REFUSED(nw_publisher_flush(NULL, 0));
@@ -69,6 +74,7 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_server_descriptor(NULL, &fd));
     REFUSED(nw_request_reply(NULL, "a", 1));
     REFUSED(nw_request_reject(NULL, "no"));
+    REFUSED(nw_request_dismiss(NULL));
     REFUSED(nw_request_loan(NULL, 1, &loan));
     REFUSED(nw_request_reply_loan(NULL, &loan));
     REFUSED(nw_client_call(NULL, "a", 1, 0, &message));
@@ -87,6 +93,12 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_writer_end(NULL, 0));
     REFUSED(nw_reader_open(NULL, 0, &reader));
     REFUSED(nw_reader_next(NULL, 0, &data, &size));
+    REFUSED(nw_reader_into_receiver(NULL, &rx));
+    REFUSED(nw_wait_set_new(NULL));
+    REFUSED(nw_wait_set_wait(NULL, &no_receiver, 1, 0, &size));
+    REFUSED(nw_names(NULL));
+    REFUSED(nw_address_parse("shm", NULL));
+    REFUSED(nw_capabilities_of("shm", NULL));
     REFUSED(nw_array_size(NULL, &size));
     REFUSED(nw_array_write(&array, NULL, &items));
 
@@ -94,7 +106,13 @@ static void a_null_handle_is_an_error(void) {
     CHECK(!nw_message_missed(NULL) && !nw_subscriber_missed(NULL) && !nw_sender_max_message(NULL));
     CHECK(!nw_message_deliveries(NULL) && !nw_loan_data(NULL) && !nw_loan_size(NULL));
     CHECK(!nw_request_data(NULL) && !nw_request_size(NULL));
-    CHECK(!nw_receiver_address(NULL) && !nw_listener_address(NULL));
+    CHECK(!nw_receiver_address(NULL) && !nw_listener_address(NULL) && !nw_sender_address(NULL));
+    CHECK(!nw_publisher_address(NULL) && !nw_subscriber_address(NULL));
+    CHECK(!nw_server_address(NULL) && !nw_client_address(NULL));
+    CHECK(!nw_receiver_senders(NULL) && !nw_subscriber_publishers(NULL) &&
+          !nw_server_clients(NULL));
+    CHECK(!nw_name_list_size(NULL) && !nw_name_list_get(NULL, 0));
+    CHECK(!nw_message_awaits_ack(NULL) && nw_receiver_may_be_ready(NULL));
 
     OK(nw_sender_close(NULL));
     OK(nw_receiver_close(NULL));
@@ -112,6 +130,10 @@ static void a_null_handle_is_an_error(void) {
     nw_loan_free(NULL);
     nw_sender_token_free(NULL);
     nw_receiver_token_free(NULL);
+    nw_wait_set_free(NULL);
+    nw_name_list_free(NULL);
+    nw_address_free(NULL);
+    nw_capabilities_free(NULL);
 }
 
 static void a_bad_argument_is_an_error_and_costs_no_message(void) {
@@ -220,10 +242,100 @@ static void a_job_stays_until_it_is_done(void) {
     nw_message_free(job);
     CHECK(nw_sender_drain(tx, 0) == NW_TIMED_OUT);
     OK(nw_receiver_recv(rx, NW_FOREVER, &job));
-    CHECK(nw_message_deliveries(job) == 2);
+    CHECK(nw_message_deliveries(job) == 2 && nw_message_awaits_ack(job));
     OK(nw_message_ack(job));
+    CHECK(!nw_message_awaits_ack(job));
     OK(nw_sender_drain(tx, 0));
     nw_message_free(job);
+    OK(nw_sender_close(tx));
+    OK(nw_receiver_close(rx));
+}
+
+static void a_batch_with_a_bad_message_sends_nothing(int64_t timeout) {
+    size_t sent = 9;
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    const nw_bytes with_null[] = {{"a", 1}, {NULL, 1}};
+    const nw_bytes with_large[] = {{"a", 1}, {"too long", 8}};
+    const nw_bytes good[] = {{NULL, 0}, {"b", 1}, {"cc", 2}};
+
+    OK(nw_channel("shm?max_message=4", &tx, &rx));
+    REFUSED(nw_sender_send_batch(tx, NULL, 1, timeout, NULL));
+    REFUSED(nw_sender_send_batch(tx, with_null, 2, timeout, &sent));
+    CHECK(sent == 0);
+    CHECK(nw_sender_send_batch(tx, with_large, 2, timeout, NULL) == NW_TOO_LARGE);
+    OK(nw_sender_send_batch(tx, NULL, 0, timeout, NULL));
+    OK(nw_sender_send_batch(tx, good, 3, timeout, &sent));
+    CHECK(sent == 3);
+    OK(nw_sender_close(tx));
+    for (size_t size = 0; size < 3; ++size) {
+        OK(nw_receiver_recv(rx, 0, &message));
+        CHECK(nw_message_size(message) == size);
+        nw_message_free(message);
+    }
+    CHECK(nw_receiver_recv(rx, NW_FOREVER, &message) == NW_CLOSED);
+    OK(nw_receiver_close(rx));
+}
+
+static void descriptors_that_find_no_room_stay_with_the_caller(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    const int fd = open("/dev/null", O_RDONLY);
+    int fds[NW_MAX_FDS];
+    size_t count = 0;
+
+    OK(nw_channel("shm?capacity=4KiB", &tx, &rx));
+    while (nw_sender_send(tx, "a", 1, 0, 0) == NW_OK) {
+    }
+    CHECK(nw_sender_send_with_fds_timeout(tx, "b", 1, &fd, 1, 5, 0) == NW_FULL);
+    CHECK(nw_sender_send_with_fds_timeout(tx, "b", 1, &fd, 1, 5, 1000000) == NW_TIMED_OUT);
+    while (nw_receiver_recv(rx, 0, &message) == NW_OK) {
+        CHECK(nw_message_tag(message) == 0);
+        nw_message_free(message);
+    }
+    OK(nw_sender_send_with_fds(tx, "b", 1, &fd, 1));
+    OK(nw_receiver_recv(rx, NW_FOREVER, &message));
+    OK(nw_message_take_fds(message, fds, &count));
+    CHECK(count == 1 && close(fds[0]) == 0 && close(fd) == 0);
+    nw_message_free(message);
+    OK(nw_sender_close(tx));
+    OK(nw_receiver_close(rx));
+}
+
+static void a_wait_set_refuses_bad_sources_and_costs_no_message(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    nw_wait_set* set = NULL;
+    size_t index = 9;
+
+    OK(nw_channel("shm", &tx, &rx));
+    OK(nw_wait_set_new(&set));
+    OK(nw_sender_send(tx, "a", 1, 0, 0));
+    const nw_waitable good = nw_receiver_waitable(rx);
+    const nw_waitable bad[] = {nw_server_waitable(NULL),
+                               nw_fd_waitable(-1),
+                               nw_fd_waitable(999),
+                               {0, 0, NULL},
+                               {0, 0, tx},
+                               good};
+    for (size_t which = 0; which < sizeof bad / sizeof *bad; ++which) {
+        const nw_waitable sources[] = {good, bad[which]};
+        REFUSED(nw_wait_set_wait(set, sources, 2, 0, &index));
+    }
+    CHECK(says("the same end twice"));
+    REFUSED(nw_wait_set_wait(set, NULL, 1, 0, &index));
+    REFUSED(nw_wait_set_wait(set, &good, 1, 0, NULL));
+    CHECK(nw_wait_set_wait(set, NULL, 0, NW_FOREVER, &index) == NW_INVALID_DATA);
+    CHECK(nw_wait_set_wait(set, NULL, 0, 0, &index) == NW_TIMED_OUT && index == 9);
+
+    OK(nw_wait_set_wait(set, &good, 1, NW_FOREVER, &index));
+    nw_wait_set_free(set);
+    OK(nw_receiver_recv(rx, 0, &message));
+    CHECK(index == 0 && nw_message_size(message) == 1);
+    nw_message_free(message);
     OK(nw_sender_close(tx));
     OK(nw_receiver_close(rx));
 }
@@ -236,5 +348,9 @@ int main(void) {
     a_loan_that_finds_no_room_stays_with_the_caller();
     an_abort_comes_after_the_last_message_and_keeps_the_last_error();
     a_job_stays_until_it_is_done();
+    a_batch_with_a_bad_message_sends_nothing(NW_FOREVER);
+    a_batch_with_a_bad_message_sends_nothing(0);
+    descriptors_that_find_no_room_stay_with_the_caller();
+    a_wait_set_refuses_bad_sources_and_costs_no_message();
     return 0;
 }

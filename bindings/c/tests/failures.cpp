@@ -30,16 +30,16 @@ void while_unwinding(Step step) {
 
 // The messages up to the first error, and then the kind of that error.
 template <class Source>
-std::string story(Source& source) {
-    std::string told;
+std::string transcript(Source& source) {
+    std::string text;
     try {
         for (;;) {
-            told += source.recv(60s).str() + " ";
+            text += source.recv(60s).str() + " ";
         }
     } catch (const nearwire::Closed&) {
-        return told + "Closed";
+        return text + "Closed";
     } catch (const nearwire::PeerLost&) {
-        return told + "PeerLost";
+        return text + "PeerLost";
     }
 }
 
@@ -50,14 +50,14 @@ std::string unique_name() {
            std::to_string(testing::UnitTest::GetInstance()->current_test_info()->line());
 }
 
-// Runs `life` in a forked child, which it must end.
-template <class Life>
-void in_child(Life life) {
+// Runs `child_main` in a forked child, which it must end.
+template <class Main>
+void in_child(Main child_main) {
     static_cast<void>(std::fflush(nullptr));
     const pid_t child = fork();
     if (child == 0) {
         // NOLINTNEXTLINE(bugprone-exception-escape): an exception is to find no handler.
-        [&]() noexcept { life(); }();
+        [&]() noexcept { child_main(); }();
     }
     ASSERT_EQ(waitpid(child, nullptr, 0), child);
 }
@@ -67,7 +67,7 @@ TEST(Sender, AnAbortOrAnExceptionIsPeerLostAfterTheLastMessage) {
         auto aborted = nearwire::channel(scheme);
         aborted.tx.send("one");
         aborted.tx.abort();
-        EXPECT_EQ(story(aborted.rx), "one PeerLost") << scheme;
+        EXPECT_EQ(transcript(aborted.rx), "one PeerLost") << scheme;
 
         auto unwound = nearwire::channel(scheme);
         unwind([&] {
@@ -75,7 +75,7 @@ TEST(Sender, AnAbortOrAnExceptionIsPeerLostAfterTheLastMessage) {
             tx.send("one");
             throw Failure();
         });
-        EXPECT_EQ(story(unwound.rx), "one PeerLost") << scheme;
+        EXPECT_EQ(transcript(unwound.rx), "one PeerLost") << scheme;
     }
 }
 
@@ -86,10 +86,10 @@ TEST(Sender, OneThatADestructorMakesForALastWordIsClean) {
         nearwire::Sender moved = std::move(made);
         moved.send("goodbye");
     });
-    EXPECT_EQ(story(rx), "goodbye Closed");
+    EXPECT_EQ(transcript(rx), "goodbye Closed");
 }
 
-TEST(Sender, TheExceptionAtItsBirthExcusesNoLaterOne) {
+TEST(Sender, OneThatWasMadeDuringAnExceptionStillAbortsOnALaterOne) {
     nearwire::Receiver rx("shm://" + unique_name());
     std::unique_ptr<nearwire::Sender> tx;
     while_unwinding([&] { tx = std::make_unique<nearwire::Sender>(rx.address()); });
@@ -97,11 +97,11 @@ TEST(Sender, TheExceptionAtItsBirthExcusesNoLaterOne) {
         const nearwire::Sender moved = std::move(*tx);
         throw Failure();
     });
-    EXPECT_EQ(story(rx), "PeerLost");
+    EXPECT_EQ(transcript(rx), "PeerLost");
 
     while_unwinding([&] { tx = std::make_unique<nearwire::Sender>(rx.address()); });
     std::thread([&] { while_unwinding([&] { tx.reset(); }); }).join();
-    EXPECT_EQ(story(rx), "PeerLost");
+    EXPECT_EQ(transcript(rx), "PeerLost");
 }
 
 TEST(Sender, AStaticOneIsCleanOnlyIfTheProgramExitsWithZero) {
@@ -112,7 +112,7 @@ TEST(Sender, AStaticOneIsCleanOnlyIfTheProgramExitsWithZero) {
             tx.send("one");
             std::exit(status);
         });
-        EXPECT_EQ(story(rx), status == 0 ? "one Closed" : "one PeerLost");
+        EXPECT_EQ(transcript(rx), status == 0 ? "one Closed" : "one PeerLost");
     }
 }
 
@@ -128,7 +128,7 @@ TEST(Sender, OneThatIsMadeDuringAFailingExitIsClean) {
         }));
         std::exit(3);
     });
-    EXPECT_EQ(story(rx), "goodbye Closed");
+    EXPECT_EQ(transcript(rx), "goodbye Closed");
 }
 
 TEST(Sender, AnExceptionThatNobodyCatchesIsPeerLost) {
@@ -139,7 +139,7 @@ TEST(Sender, AnExceptionThatNobodyCatchesIsPeerLost) {
         tx.send("one");
         throw Failure();
     });
-    EXPECT_EQ(story(rx), "one PeerLost");
+    EXPECT_EQ(transcript(rx), "one PeerLost");
 }
 
 TEST(Close, OneThatLosesMessagesThrowsAndStillCloses) {
@@ -164,7 +164,7 @@ TEST(Publisher, AnExceptionIsPeerLostAfterTheLastMessage) {
         publisher.send("one");
         throw Failure();
     });
-    EXPECT_EQ(story(subscriber), "one PeerLost");
+    EXPECT_EQ(transcript(subscriber), "one PeerLost");
 }
 
 TEST(Subscriber, FallingBehindIsLaggedWithTheCount) {
@@ -215,6 +215,19 @@ TEST(Job, OneThatIsDestroyedOrReplacedInTheOrdinaryWayIsDone) {
     }
     while_unwinding([&] { ends.rx.recv(); });
     ends.tx.drain(nearwire::at_once);
+}
+
+TEST(Job, OneThatOnlyAWaitSetHasSeenOutlivesAnException) {
+    const std::string path = testing::TempDir() + unique_name();
+    const std::string address = "file://" + path + "?capacity=4KiB";
+    nearwire::Sender(address).send("job");
+    unwind([&] {
+        nearwire::Receiver rx(address);
+        nearwire::WaitSet().wait({rx}, 60s);
+        throw Failure();
+    });
+    EXPECT_EQ(nearwire::Receiver(address).recv(60s).str(), "job");
+    EXPECT_EQ(unlink(path.c_str()), 0);
 }
 
 TEST(Request, AnExceptionFailsItsCall) {

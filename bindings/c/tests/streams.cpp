@@ -171,6 +171,17 @@ TEST(Subprocess, AWaitThatTimedOutCanBeRepeated) {
     EXPECT_EQ(child.wait(60s), 10);
 }
 
+TEST(Stream, ItsReceiverCanBeTakenBackForTheNextOne) {
+    nearwire::Receiver rx("shm://cpp-streams-" + std::to_string(getpid()));
+    for (const char* text : {"first", "second"}) {
+        nearwire::ostream(nearwire::Sender(rx.address())) << text;
+        nearwire::istream in(std::move(rx));
+        EXPECT_EQ(all_of(in), text);
+        rx = in.into_receiver();
+        EXPECT_THROW(in.into_receiver(), nearwire::Error);
+    }
+}
+
 TEST(Stream, AConnectionIsOneStreamBothWays) {
     auto listener = nearwire::listen("tcp://127.0.0.1:0");
     nearwire::iostream near(nearwire::connect(listener.address()));

@@ -4,21 +4,38 @@
 
 #include <sys/types.h>
 
+#include <initializer_list>
+#include <iterator>
 #include <optional>
 
 #include "message.hpp"
+#include "timeout.hpp"
 
 namespace nearwire {
 namespace detail {
 
 template <auto Abort>
 struct AbortOnFailure {
-    static bool is_at_stake(const void*) noexcept { return true; }
+    static bool applies(const void*) noexcept { return true; }
     static constexpr auto fail = Abort;
 };
 
+// Lists where the bytes of each message are. `messages` must outlive the result.
+template <class Messages>
+std::vector<nw_bytes> batch_of(const Messages& messages) {
+    static_assert(std::is_lvalue_reference_v<decltype(*std::begin(messages))>,
+                  "a range that makes its messages on demand would free them before the send");
+    std::vector<nw_bytes> batch;
+    batch.reserve(std::size(messages));
+    for (const auto& message : messages) {
+        const Bytes bytes = message;
+        batch.push_back({bytes.data(), bytes.size()});
+    }
+    return batch;
+}
+
 // The calls that a sender and a publisher share.
-template <class Self, auto Send, auto Lend, auto SendLoan, auto Flush>
+template <class Self, auto Send, auto SendBatch, auto Lend, auto SendLoan, auto Flush>
 class Sink : public Lender<Self> {
 public:
     // Waits for room, and throws TimedOut if none comes in time.
@@ -30,10 +47,33 @@ public:
 
     // False if no room comes in time.
     [[nodiscard]] bool try_send(Bytes message, Timeout timeout = at_once) {
-        return in_time(Send(raw(), message.data(), message.size(), 0, timeout.nanoseconds()));
+        return try_send_tagged(0, message, timeout);
     }
 
-    // On shm:// it is the shared memory itself. It never waits.
+    [[nodiscard]] bool try_send_tagged(std::uint8_t tag, Bytes message, Timeout timeout = at_once) {
+        return in_time(Send(raw(), message.data(), message.size(), tag, timeout.nanoseconds()));
+    }
+
+    // Sends a braced list or a container of messages, with as few system calls as the scheme
+    // allows. It waits for room without a limit. If one is too large, none is sent. After other
+    // exceptions, some may have been.
+    template <class Messages = std::initializer_list<Bytes>>
+    void send_batch(const Messages& messages) {
+        const auto batch = batch_of(messages);
+        check(SendBatch(raw(), batch.data(), batch.size(), NW_FOREVER, nullptr));
+    }
+
+    // Sends the messages one by one for as long as room comes in time, and says how many went.
+    template <class Messages = std::initializer_list<Bytes>>
+    [[nodiscard]] std::size_t try_send_batch(const Messages& messages, Timeout timeout = at_once) {
+        const auto batch = batch_of(messages);
+        std::size_t sent = 0;
+        in_time(SendBatch(raw(), batch.data(), batch.size(), timeout.nanoseconds(), &sent));
+        return sent;
+    }
+
+    // Lends `size` bytes to fill for send_loan. On shm:// they are the shared memory itself. It
+    // never waits.
     Loan loan(std::size_t size) { return Loan(result<nw_loan*>(Lend, raw(), size)); }
 
     // After an exception the caller still has the loan.
@@ -45,7 +85,7 @@ public:
         check(SendLoan(raw(), loan.slot(), tag, timeout.nanoseconds()));
     }
 
-    // Copies an array for NumPy. `items` are as many as `shape` says, in C order.
+    // Sends a copy of an array, for NumPy. `items` are as many as `shape` says, in C order.
     template <class T>
     void send_array(const T* items, const Shape& shape, Timeout timeout = forever) {
         auto loan = this->template loan_array<T>(shape);
@@ -67,7 +107,7 @@ class Source {
     using RawItem = decltype(std::declval<Item&>().get());
 
 public:
-    // Waits for the next one, and throws TimedOut if none comes in time.
+    // Waits for the next message or request, and throws TimedOut if none comes in time.
     Item recv(Timeout timeout = forever) {
         return Item(result<RawItem>(Recv, raw(), timeout.nanoseconds()));
     }
@@ -79,8 +119,8 @@ public:
         return came ? std::optional<Item>(std::in_place, item) : std::nullopt;
     }
 
-    // For an event loop. It is readable until try_recv is empty, and again when that may have
-    // changed.
+    // A descriptor for an event loop. It is readable until try_recv is empty, and again when that
+    // may have changed.
     int descriptor() { return result<int>(Descriptor, raw()); }
 
 private:
@@ -108,12 +148,12 @@ using SenderToken = Token<Sender, nw_sender_token, nw_sender_token_free, nw_send
 using ReceiverToken =
     Token<Receiver, nw_receiver_token, nw_receiver_token_free, nw_receiver_token_open>;
 
-// The sending end of a channel. Destroying it closes cleanly, or if an exception does that, aborts.
-// Either way what it sent still arrives.
+// The sending end of a channel. Its destructor closes it cleanly, or aborts it if an exception is
+// ending its scope. Either way what it sent still arrives.
 class Sender : public detail::FailingHandle<nw_sender, nw_sender_close,
                                             detail::AbortOnFailure<nw_sender_abort>>,
-               public detail::Sink<Sender, nw_sender_send, nw_sender_loan, nw_sender_send_loan,
-                                   nw_sender_flush> {
+               public detail::Sink<Sender, nw_sender_send, nw_sender_send_batch, nw_sender_loan,
+                                   nw_sender_send_loan, nw_sender_flush> {
 public:
     using FailingHandle::FailingHandle;
 
@@ -122,10 +162,16 @@ public:
         detail::check(nw_sender_open(detail::c_str(address), slot()));
     }
 
-    // Sends copies of descriptors too, for Message::take_fds.
-    void send_with_fds(Bytes message, const std::vector<int>& fds) {
-        detail::check(
-            nw_sender_send_with_fds(get(), message.data(), message.size(), fds.data(), fds.size()));
+    // Sends a message with copies of descriptors, for Message::take_fds.
+    void send_with_fds(Bytes message, const std::vector<int>& fds, Timeout timeout = forever) {
+        send_with_fds_tagged(0, message, fds, timeout);
+    }
+
+    void send_with_fds_tagged(std::uint8_t tag, Bytes message, const std::vector<int>& fds,
+                              Timeout timeout = forever) {
+        detail::check(nw_sender_send_with_fds_timeout(get(), message.data(), message.size(),
+                                                      fds.data(), fds.size(), tag,
+                                                      timeout.nanoseconds()));
     }
 
     // Waits until the receiver has taken every message.
@@ -137,6 +183,8 @@ public:
     void abort() noexcept { nw_sender_abort(release()); }
 
     std::size_t max_message() const noexcept { return nw_sender_max_message(get()); }
+
+    std::string address() const { return detail::address_or_empty(nw_sender_address(get())); }
 
     SenderToken into_token() && {
         return SenderToken(detail::result<nw_sender_token*>(nw_sender_into_token, release()));
@@ -157,7 +205,14 @@ public:
     }
 
     // For port 0, it has the real port.
-    std::string address() const { return get() != nullptr ? nw_receiver_address(get()) : ""; }
+    std::string address() const { return detail::address_or_empty(nw_receiver_address(get())); }
+
+    // How many senders were connected during the last call. Always 0 without connections.
+    std::size_t senders() const noexcept { return nw_receiver_senders(get()); }
+
+    // Whether try_recv is worth calling, for a loop that polls. It makes no system call, and only
+    // on shm:// can it say no.
+    bool may_be_ready() noexcept { return nw_receiver_may_be_ready(get()); }
 
     ReceiverToken into_token() && {
         return ReceiverToken(detail::result<nw_receiver_token*>(nw_receiver_into_token, release()));
@@ -172,6 +227,7 @@ struct Ends {
 
 namespace detail {
 
+// Makes a C call whose last two arguments point to a new sender and a new receiver.
 template <class Call, class... Arguments>
 Ends ends(Call call, Arguments... arguments) {
     Ends made;
@@ -204,7 +260,7 @@ public:
     int descriptor() { return detail::result<int>(nw_listener_descriptor, get()); }
 
     // For port 0, it has the real port.
-    std::string address() const { return get() != nullptr ? nw_listener_address(get()) : ""; }
+    std::string address() const { return detail::address_or_empty(nw_listener_address(get())); }
 };
 
 inline Listener listen(const std::string& address) { return Listener(address); }
@@ -228,6 +284,7 @@ struct Spawned {
 
 // Starts a program, found as by execvp, with a two-way connection for which it calls parent().
 inline Spawned spawn(const std::vector<std::string>& words, const std::string& scheme = "shm") {
+    // The extra item stays null, and ends the list.
     std::vector<const char*> argv(words.size() + 1);
     std::transform(words.begin(), words.end(), argv.begin(), detail::c_str);
     Spawned made;

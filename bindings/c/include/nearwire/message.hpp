@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bytes.hpp"
 #include "failure.hpp"
 
 namespace nearwire {
@@ -34,7 +35,8 @@ std::string dtype_of() {
                       : std::is_floating_point_v<T> ? 'f'
                       : std::is_signed_v<T>         ? 'i'
                                                     : 'u';
-    return std::string{sizeof(T) == 1 ? '|' : native, kind} + std::to_string(sizeof(T));
+    const char byte_order = sizeof(T) == 1 ? '|' : native;
+    return std::string{byte_order, kind} + std::to_string(sizeof(T));
 }
 
 // The array in a message or a request, which must outlive it. Its items lie in C order.
@@ -98,10 +100,11 @@ public:
 
     // How many items there are.
     std::size_t count() const noexcept {
-        return get() != nullptr
-                   ? static_cast<std::size_t>(end() - static_cast<std::uint8_t*>(items_)) /
-                         sizeof(T)
-                   : 0;
+        if (get() == nullptr) {
+            return 0;
+        }
+        const auto bytes = static_cast<std::size_t>(end() - static_cast<std::uint8_t*>(items_));
+        return bytes / sizeof(T);
     }
 
 private:
@@ -110,11 +113,14 @@ private:
 
 namespace detail {
 
+// Reads a message's first fields in place, with no call into the library.
 inline const nw_message_head& head(const nw_message* message) noexcept {
     static constexpr nw_message_head none{};
     return message != nullptr ? *reinterpret_cast<const nw_message_head*>(message) : none;
 }
 
+// A message that holds nothing but a small buffer is freed by one store, which tells its end that
+// the buffer can be used again. Any other needs the library.
 inline void free_message(nw_message* message) noexcept {
     if (std::uint8_t* lent = head(message).lent) {
         __atomic_store_n(lent, 0, __ATOMIC_RELEASE);
@@ -124,8 +130,9 @@ inline void free_message(nw_message* message) noexcept {
 }
 
 struct NackOnFailure {
-    // A message that can be freed inline is no job, and so pays nothing for this.
-    static bool is_at_stake(const nw_message* message) noexcept {
+    // A message that one store frees is never a job. Leaving those out keeps the cost of counting
+    // exceptions off the fast path.
+    static bool applies(const nw_message* message) noexcept {
         return message != nullptr && head(message).lent == nullptr;
     }
 
@@ -135,7 +142,7 @@ struct NackOnFailure {
     }
 };
 
-// Gives a class that has data() and size() the rest of what reads them.
+// Adds iterators, str() and array() to a class that has data() and size().
 template <class Self>
 class Readable {
 public:
@@ -146,7 +153,7 @@ public:
         return {reinterpret_cast<const char*>(begin()), self().size()};
     }
 
-    // A view would outlive a temporary.
+    // A temporary gives a copy, since a view of it would dangle.
     std::string str() const&& { return std::string(str()); }
 
     // Throws unless the bytes were sent as an array.
@@ -157,18 +164,26 @@ private:
     const Self& self() const noexcept { return static_cast<const Self&>(*this); }
 };
 
-// Gives a class that has loan() the same for arrays.
+// Describes an array of Ts. The result points to `dtype`, which must outlive it.
+template <class T>
+nw_array layout_of(const Shape& shape, const std::string& dtype) {
+    static_assert(std::is_trivially_copyable_v<T>, "an array's items are plain bytes");
+    nw_array layout{c_str(dtype), sizeof(T), shape.size(), {}};
+    // A shape with too many dimensions keeps its true ndim, for the library to refuse.
+    const std::size_t fitting = std::min<std::size_t>(shape.size(), NW_MAX_DIMENSIONS);
+    std::copy_n(shape.begin(), fitting, layout.shape);
+    return layout;
+}
+
+// Adds loan_array() to a class that has loan().
 template <class Self>
 class Lender {
 public:
     template <class T>
     ArrayLoan<T> loan_array(const Shape& shape, const std::string& dtype = dtype_of<T>()) {
-        static_assert(std::is_trivially_copyable_v<T>, "an array's items are plain bytes");
-        nw_array layout{c_str(dtype), sizeof(T), shape.size(), {}};
-        std::copy_n(shape.begin(), std::min<std::size_t>(shape.size(), NW_MAX_DIMENSIONS),
-                    layout.shape);
-        return {static_cast<Self&>(*this).loan(result<std::size_t>(nw_array_size, &layout)),
-                layout};
+        const nw_array layout = layout_of<T>(shape, dtype);
+        const auto size = result<std::size_t>(nw_array_size, &layout);
+        return {static_cast<Self&>(*this).loan(size), layout};
     }
 };
 
@@ -192,10 +207,13 @@ public:
     // How many of the same publisher's messages the subscriber lost just before this one.
     std::uint64_t missed() const noexcept { return nw_message_missed(get()); }
 
-    // A job from file:// is done now, or has failed and is delivered again. Only the first of these
-    // counts, and on other schemes neither does anything.
+    // ack says that a job from file:// is done, and nack that it has failed and is to be delivered
+    // again. Only the first of these calls counts, and on other schemes neither does anything.
     void ack() const { detail::check(nw_message_ack(get())); }
     void nack() const { detail::check(nw_message_nack(get())); }
+
+    // Whether this is a job from file:// that has had neither ack nor nack.
+    bool awaits_ack() const noexcept { return nw_message_awaits_ack(get()); }
 
     // How often a job from file:// has been delivered, counting this time.
     std::uint32_t deliveries() const noexcept { return nw_message_deliveries(get()); }
@@ -203,7 +221,8 @@ public:
     // Takes the descriptors that came with the message, for the caller to close.
     std::vector<int> take_fds() {
         std::vector<int> fds(NW_MAX_FDS);
-        fds.resize(detail::result<std::size_t>(nw_message_take_fds, get(), fds.data()));
+        const auto count = detail::result<std::size_t>(nw_message_take_fds, get(), fds.data());
+        fds.resize(count);
         return fds;
     }
 };

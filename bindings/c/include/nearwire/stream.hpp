@@ -12,24 +12,25 @@
 namespace nearwire {
 
 // Writes to a sender, reads from a receiver, or both. One thread may write while another reads.
-// Its failures are exceptions, but for that of sync, which gives -1 as standard streams expect.
+// It throws on a failure, except that sync gives -1, as standard streams expect.
 class streambuf : public std::streambuf {
 public:
     explicit streambuf(Sender tx) : streambuf(Ends{std::move(tx), {}}) {}
     explicit streambuf(Receiver rx) : streambuf(Ends{{}, std::move(rx)}) {}
 
-    // `relative` is as for nw_writer_open.
+    // `relative` is 0, or the parent or child at the other end: see nw_writer_open.
     explicit streambuf(Ends ends, pid_t relative = 0) {
         if (ends.rx) {
             detail::check(nw_reader_open(ends.rx.release(), relative, reader_.slot()));
         }
+        // With neither end, this is the call that reports the null handle.
         if (ends.tx || !reader_) {
             detail::check(nw_writer_open(ends.tx.release(), relative, writer_.slot()));
         }
     }
 
-    // Does what close does, but cannot report an error. If that fails, or an exception is ending
-    // the scope, it does what abort does.
+    // Ends the output as close does, but cannot report an error. If the stream has failed, or an
+    // exception is ending the scope, the output is not ended, and freeing the writer aborts it.
     ~streambuf() override {
         if (writer_ && !failure_ && !has_failed_ && !unwinding_.has_failed()) {
             nw_writer_end(writer_.get(), write_timeout_.nanoseconds());
@@ -40,10 +41,12 @@ public:
     void set_read_timeout(Timeout timeout) noexcept { read_timeout_ = timeout; }
     void set_write_timeout(Timeout timeout) noexcept { write_timeout_ = timeout; }
 
-    // Lets a flush of `stream` throw the Error, in place of a failure with no cause.
+    // Names the stream that uses this buffer. A failed flush then throws an Error with its cause,
+    // where it would otherwise only set badbit.
     void serve(const std::ios_base& stream) noexcept { stream_ = &stream; }
 
-    // Says whether its stream is in a failed state, in which that discards all that it is given.
+    // Tells the buffer whether its stream is in a failed state. Such a stream discards what is
+    // written to it, which the buffer cannot see by itself.
     void set_failed(bool has_failed) noexcept { has_failed_ = has_failed; }
 
     // Sends what is buffered, and ends the output. After a timeout it can be repeated. If the
@@ -65,7 +68,7 @@ public:
         }
     }
 
-    // Cuts the output. The reader gets what was flushed, and then PeerLost.
+    // Aborts the output. The reader gets what was flushed, and then PeerLost.
     void abort() noexcept { writer_ = {}; }
 
     // Stops reading, which the other side finds as a close.
@@ -74,17 +77,27 @@ public:
         reader_.close();
     }
 
+    // Stops reading, and gives the receiver back for the next stream. What has not been read of the
+    // present message is dropped.
+    Receiver into_receiver() {
+        setg(nullptr, nullptr, nullptr);
+        return Receiver(detail::result<nw_receiver*>(nw_reader_into_receiver, reader_.release()));
+    }
+
 protected:
     std::streamsize xsputn(const char* data, std::streamsize count) override {
         if (!writer_) {
             throw Closed(NW_CLOSED, EPIPE, "nearwire: this stream is not open for writing");
         }
         try {
-            for (std::size_t done = 0, size = static_cast<std::size_t>(count); done < size;) {
+            const auto size = static_cast<std::size_t>(count);
+            for (std::size_t done = 0; done < size;) {
                 done += detail::result<std::size_t>(nw_writer_write, writer_.get(), data + done,
                                                     size - done, write_timeout_.nanoseconds());
             }
-            detail::check(is_unbuffered() ? flush() : NW_OK);
+            if (is_unbuffered()) {
+                detail::check(flush());
+            }
         } catch (const Error&) {
             failure_ = std::current_exception();
             throw;
@@ -104,11 +117,15 @@ protected:
     int sync() override {
         const nw_status status = flush();
         has_failed_ = status != NW_OK;
-        // With unitbuf this runs in a destructor, after a write that has flushed or thrown.
-        if (stream_ != nullptr && !is_unbuffered()) {
+        if (stream_ == nullptr) {
+            return has_failed_ ? -1 : 0;
+        }
+        // With unitbuf, a stream calls this from a destructor after each write, where a throw would
+        // end the program. xsputn has then flushed already, and thrown any error.
+        if (!is_unbuffered()) {
             detail::check(status);
         }
-        return status == NW_OK || stream_ != nullptr ? 0 : -1;
+        return 0;
     }
 
     int_type underflow() override {
@@ -117,7 +134,8 @@ protected:
             const void* data = nullptr;
             const auto size = detail::result<std::size_t>(nw_reader_next, reader_.get(),
                                                           read_timeout_.nanoseconds(), &data);
-            // The message is read where it lies. A streambuf never writes to its get area.
+            // The bytes are read in place. Dropping const is safe, since this buffer never writes
+            // to its get area.
             char* start = size > 0 ? const_cast<char*>(static_cast<const char*>(data)) : nullptr;
             setg(start, start, start + size);
         }
@@ -137,6 +155,7 @@ private:
     detail::Handle<nw_writer, nw_writer_close> writer_;
     Timeout read_timeout_, write_timeout_;
     const std::ios_base* stream_ = nullptr;
+    // The error of a failed write. Some inserters swallow exceptions, so close throws it again.
     std::exception_ptr failure_;
     // Whether its stream has failed, and has not been seen to work since.
     bool has_failed_ = false;
@@ -148,11 +167,12 @@ private:
 template <class Standard, class End>
 class basic_stream : public Standard {
 public:
-    explicit basic_stream(End own) : basic_stream(std::make_unique<streambuf>(std::move(own))) {}
+    explicit basic_stream(End owned)
+        : basic_stream(std::make_unique<streambuf>(std::move(owned))) {}
 
     basic_stream(basic_stream&& other) noexcept : basic_stream(other, std::move(other.buffer_)) {}
 
-    ~basic_stream() override { pass_state_on(); }
+    ~basic_stream() override { tell_buffer_of_failure(); }
 
     void set_timeout(Timeout timeout) noexcept {
         if (buffer_) {
@@ -163,24 +183,32 @@ public:
 
     // Sends what is buffered, and ends the output. A stream that has failed aborts, and throws.
     void close() {
-        pass_state_on();
+        tell_buffer_of_failure();
         if (buffer_) {
             buffer_->close();
         }
     }
 
-    // Cuts the output. The reader gets what was flushed, and then PeerLost.
+    // Aborts the output. The reader gets what was flushed, and then PeerLost.
     void abort() noexcept {
         if (buffer_) {
             buffer_->abort();
         }
     }
 
+    // Stops reading, and gives the receiver back for the next stream.
+    Receiver into_receiver() {
+        if (!buffer_) {
+            throw Error(NW_INVALID_ARGUMENT, EINVAL, "nearwire: this stream has been moved from");
+        }
+        return buffer_->into_receiver();
+    }
+
 private:
-    void pass_state_on() noexcept {
-        // Reading to the end sets failbit in the ordinary course of things, along with eofbit.
-        // Alone, failbit may come from a parse, but also from inserting a streambuf that threw,
-        // which need leave no other trace.
+    void tell_buffer_of_failure() noexcept {
+        // Reading to the end of the input sets failbit with eofbit, and harms no output. Without
+        // eofbit, failbit counts as a failure: it may be just a failed parse, but it is also the
+        // only trace of inserting a streambuf that threw.
         const bool has_read_all = std::is_base_of_v<std::istream, Standard> && this->eof();
         if (buffer_) {
             buffer_->set_failed(has_read_all ? this->bad() : this->fail());

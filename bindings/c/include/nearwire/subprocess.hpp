@@ -24,13 +24,14 @@ namespace nearwire {
 // As after any fork, the body must not need a lock that another thread may have held.
 class Subprocess {
 public:
-    // Over two channels of any scheme but udp. On each, a side that goes before the end of its
-    // stream is a PeerLost for the other.
+    // Connects to the child with two channels of any scheme but udp. If either process goes before
+    // it has ended its output, the other gets PeerLost.
     template <class Body,
               class = std::enable_if_t<std::is_invocable_v<Body&, std::istream&, std::ostream&>>>
     explicit Subprocess(Body&& body, const std::string& scheme = "shm")
         : state_(std::make_unique<State>()) {
-        // A scheme that cannot carry a stream is refused while there is one process to say so.
+        // Try the scheme before the fork, so that one that cannot carry a stream throws here, and
+        // not in the child too.
         streambuf(Ends{{}, channel(scheme).rx}, getpid()).close_input();
         Ends down = channel(scheme);
         Ends up = channel(scheme);
@@ -47,9 +48,10 @@ public:
         state_->open(ours, state_->child);
     }
 
-    // Over streambufs that still reach each other after a fork, and outlive this object. The
-    // parent writes to `to_child`, and the child reads from it. `from_child` is the other way.
-    // They can only be flushed, so it is their part to show an end or a death, and to limit waits.
+    // Connects to the child with your own streambufs, which must work across a fork and outlive
+    // this object. The parent writes to `to_child`, and the child reads from it. `from_child` is
+    // the other way. This class can only flush them, so they must show an end or a death, and limit
+    // their waits, by themselves.
     template <class Body>
     Subprocess(Body&& body, std::streambuf& to_child, std::streambuf& from_child)
         : state_(std::make_unique<State>()) {
@@ -76,14 +78,15 @@ public:
     void close() { state().close(); }
 
     // Ends the child's input, and waits for it. It gives the exit code, or minus the signal that
-    // killed it. Read its output first: it waits while that is full, which on mq is 10 flushes.
+    // killed it. Read its output first, since a child cannot finish while that channel is full.
+    // On mq, 10 flushes fill it.
     int wait(Timeout timeout = forever) {
-        const Clock clock(timeout);
-        if (!state().end_input(clock.left())) {
+        const Deadline deadline(timeout);
+        if (!state().end_input(deadline.left())) {
             throw TimedOut(NW_TIMED_OUT, ETIMEDOUT,
                            "nearwire: the subprocess has not read its input");
         }
-        return state().reap(clock);
+        return state().reap(deadline);
     }
 
     // Does nothing once the child has been reaped.
@@ -95,28 +98,15 @@ private:
         ReceiverToken rx;
     };
 
-    class Clock {
-    public:
-        explicit Clock(Timeout timeout) noexcept : limit_(timeout.nanoseconds()) {}
+    using Deadline = detail::Deadline;
 
-        Timeout left() const noexcept {
-            const auto passed = std::chrono::steady_clock::now() - start_;
-            return limit_.count() < 0 ? forever : Timeout(limit_ - passed);
-        }
-
-        bool is_up() const noexcept { return left().nanoseconds() == 0; }
-
-    private:
-        std::chrono::nanoseconds limit_;
-        std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-    };
-
+    // It lives on the heap, so that the streams keep their addresses when a Subprocess is moved.
     struct State {
         pid_t parent = getpid();
         pid_t child = 0;
         std::optional<int> status;
         // Null with the user's streambufs.
-        std::unique_ptr<streambuf> own;
+        std::unique_ptr<streambuf> buffer;
         std::istream in{nullptr};
         std::ostream out{nullptr};
         detail::Unwinding unwinding = detail::Unwinding::now();
@@ -126,23 +116,25 @@ private:
         State& operator=(const State&) = delete;
 
         ~State() {
-            // A later fork has a copy of this object, but not the child.
+            // A process that is forked later has a copy of this object too, but is not the child's
+            // parent, and must leave it alone.
             if (child > 0 && getpid() == parent && !status) {
-                const Clock clock(std::chrono::seconds(5));
-                quietly([&] { wind_down(clock); });
-                quietly([&] { reap(clock); });
+                const Deadline deadline(std::chrono::seconds(5));
+                ignore_errors([&] { end_input_and_discard_output(deadline); });
+                ignore_errors([&] { reap(deadline); });
                 kill(SIGKILL);
-                quietly([&] { reap(Clock(forever)); });
+                ignore_errors([&] { reap(Deadline(forever)); });
             }
-            if (own) {
-                own->abort();
+            if (buffer) {
+                buffer->abort();
             }
         }
 
         void open(Tokens& tokens, pid_t relative) {
-            own = std::make_unique<streambuf>(Ends{tokens.tx.open(), tokens.rx.open()}, relative);
-            use(*own, *own);
-            own->serve(out);
+            buffer =
+                std::make_unique<streambuf>(Ends{tokens.tx.open(), tokens.rx.open()}, relative);
+            use(*buffer, *buffer);
+            buffer->serve(out);
             in.exceptions(std::ios::badbit);
             out.exceptions(std::ios::badbit);
         }
@@ -153,53 +145,58 @@ private:
         }
 
         void close() const {
-            if (own) {
-                own->set_failed(out.fail());
-                own->close();
+            if (buffer) {
+                buffer->set_failed(out.fail());
+                buffer->close();
             } else if (out.rdbuf() != nullptr && out.rdbuf()->pubsync() != 0) {
                 throw Error(NW_IO, EIO, "nearwire: a subprocess's stream could not be flushed");
             }
         }
 
-        // False after a timeout. A child that has stopped reading is no error: its status tells.
+        // Ends the child's input, and gives false after a timeout. Other errors mean that the child
+        // has stopped reading. They are ignored, since its exit code says whether it failed.
         bool end_input(Timeout timeout) {
             bool has_ended = true;
             try {
-                if (own) {
-                    own->set_write_timeout(timeout);
+                if (buffer) {
+                    buffer->set_write_timeout(timeout);
                 }
-                if (own || !has_exited()) {
+                if (buffer || !has_exited()) {
                     close();
                 }
             } catch (const TimedOut&) {
                 has_ended = false;
             } catch (const Error&) {
             }
-            if (own) {
-                own->set_write_timeout(forever);
+            if (buffer) {
+                buffer->set_write_timeout(forever);
             }
             return has_ended;
         }
 
-        // Either side may be waiting for the other to read, so the two steps take turns.
-        void wind_down(const Clock& clock) {
+        // Ends the child's input and discards its output. The input may be full until the child can
+        // write, and the child may not finish until its input ends, so the two steps take turns.
+        void end_input_and_discard_output(const Deadline& deadline) {
             // An input that an exception has cut short must not look whole.
-            if (own && unwinding.has_failed()) {
-                own->abort();
+            if (buffer && unwinding.has_failed()) {
+                buffer->abort();
             }
             std::array<char, 4096> discarded{};
-            for (bool has_ended = false, has_more = true; has_more && !clock.is_up();) {
+            bool has_ended = false;
+            bool has_more = true;
+            while (has_more && !deadline.has_passed()) {
                 has_ended = has_ended || end_input(at_once);
-                if (!own) {
+                if (!buffer) {
                     return;
                 }
-                own->set_read_timeout(has_ended ? clock.left() : std::chrono::milliseconds(1));
+                buffer->set_read_timeout(has_ended ? deadline.left()
+                                                   : std::chrono::milliseconds(1));
                 try {
-                    has_more = own->sgetn(discarded.data(), discarded.size()) > 0;
+                    has_more = buffer->sgetn(discarded.data(), discarded.size()) > 0;
                 } catch (const TimedOut&) {
                 }
             }
-            end_input(clock.left());
+            end_input(deadline.left());
         }
 
         bool has_exited() const noexcept {
@@ -209,20 +206,21 @@ private:
                    info.si_pid != 0;
         }
 
-        int reap(const Clock& clock) {
-            const int options = clock.left().nanoseconds() < 0 ? 0 : WNOHANG;
+        int reap(const Deadline& deadline) {
+            const int options = deadline.left().nanoseconds() < 0 ? 0 : WNOHANG;
             for (std::chrono::microseconds pause(50); !status;) {
-                int word = 0;
-                const pid_t found = waitpid(child, &word, options);
+                int raw_status = 0;
+                const pid_t found = waitpid(child, &raw_status, options);
                 if (found == child) {
-                    status = WIFEXITED(word) ? WEXITSTATUS(word) : -WTERMSIG(word);
+                    status =
+                        WIFEXITED(raw_status) ? WEXITSTATUS(raw_status) : -WTERMSIG(raw_status);
                 } else if (found < 0 && errno != EINTR) {
                     const int number = errno;
                     // Someone else has reaped it, and its id may be another process's by now.
                     status = 255;
                     throw Error(NW_IO, number,
                                 "nearwire: cannot wait for a subprocess; is SIGCHLD ignored?");
-                } else if (clock.is_up()) {
+                } else if (deadline.has_passed()) {
                     throw TimedOut(NW_TIMED_OUT, ETIMEDOUT,
                                    "nearwire: the subprocess is still running");
                 } else if (found == 0) {
@@ -241,7 +239,7 @@ private:
     };
 
     template <class Step>
-    static void quietly(Step step) noexcept {
+    static void ignore_errors(Step step) noexcept {
         try {
             step();
         } catch (...) {
@@ -262,7 +260,7 @@ private:
         return *state_;
     }
 
-    // True in the child.
+    // Gives true in the child, and false in the parent.
     bool fork() {
         // What is buffered would otherwise be written by both processes.
         flush_standard_streams();
@@ -286,12 +284,13 @@ private:
         }
     }
 
-    // The rest of the child's life. It runs no destructor or exit handler of the parent's.
-    template <class Life>
-    [[noreturn]] void run(Life life) noexcept {
+    // Runs `child_main` in the child, and exits. It runs no destructor or exit handler of the
+    // parent's.
+    template <class Main>
+    [[noreturn]] void run(Main child_main) noexcept {
         int code = 1;
         try {
-            const int returned = life();
+            const int returned = child_main();
             state_->close();
             code = returned;
         } catch (const std::exception& error) {
@@ -302,12 +301,12 @@ private:
         }
         // After an exception the output is sent but not ended, so that it does not look whole.
         if (state_->out.rdbuf() != nullptr) {
-            quietly([&] { state_->out.rdbuf()->pubsync(); });
+            ignore_errors([&] { state_->out.rdbuf()->pubsync(); });
         }
-        if (state_->own) {
-            state_->own->close_input();
+        if (state_->buffer) {
+            state_->buffer->close_input();
         }
-        quietly(flush_standard_streams);
+        ignore_errors(flush_standard_streams);
         _exit(code);
     }
 

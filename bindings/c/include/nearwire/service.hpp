@@ -1,50 +1,10 @@
-// Publish and subscribe, and request and reply.
-#ifndef NEARWIRE_PATTERNS_HPP
-#define NEARWIRE_PATTERNS_HPP
+// Request and reply: direct, through a broker, or on NATS.
+#ifndef NEARWIRE_SERVICE_HPP
+#define NEARWIRE_SERVICE_HPP
 
 #include "channel.hpp"
 
 namespace nearwire {
-
-// Sends each message to every subscriber of a topic, on shm:// or nats://. It ends as a Sender
-// does.
-class Publisher : public detail::FailingHandle<nw_publisher, nw_publisher_close,
-                                               detail::AbortOnFailure<nw_publisher_abort>>,
-                  public detail::Sink<Publisher, nw_publisher_send, nw_publisher_loan,
-                                      nw_publisher_send_loan, nw_publisher_flush> {
-public:
-    using FailingHandle::FailingHandle;
-
-    explicit Publisher(const std::string& address) {
-        detail::check(nw_publisher_open(detail::c_str(address), slot()));
-    }
-
-    void abort() noexcept { nw_publisher_abort(release()); }
-
-    std::size_t subscribers() {
-        return detail::result<std::size_t>(nw_publisher_subscribers, get());
-    }
-
-    void wait_for_subscribers(std::size_t count = 1, Timeout timeout = forever) {
-        detail::check(nw_publisher_wait_for_subscribers(get(), count, timeout.nanoseconds()));
-    }
-};
-
-// Receives from every publisher of a topic, present and future. It throws Lagged once for each gap,
-// unless either end chose ?depth or ?overflow=drop.
-class Subscriber
-    : public detail::Handle<nw_subscriber, nw_subscriber_close>,
-      public detail::Source<Subscriber, Message, nw_subscriber_recv, nw_subscriber_descriptor> {
-public:
-    using Handle::Handle;
-
-    explicit Subscriber(const std::string& address) {
-        detail::check(nw_subscriber_open(detail::c_str(address), slot()));
-    }
-
-    // How many messages were lost before the last receive, from all publishers together.
-    std::uint64_t missed() const noexcept { return nw_subscriber_missed(get()); }
-};
 
 // A call that waits for its answer. Destroyed without one, it fails the call with NW_UNANSWERED.
 class Request : public detail::Handle<nw_request, nw_request_free>,
@@ -68,11 +28,22 @@ public:
         detail::check(nw_request_reject(get(), reason.c_str()));
     }
 
+    // Fails the call with NW_UNANSWERED now, unless it has been answered. The bytes stay readable.
+    void dismiss() const { detail::check(nw_request_dismiss(get())); }
+
     Loan loan(std::size_t size) const {
         return Loan(detail::result<nw_loan*>(nw_request_loan, get(), size));
     }
 
     void reply_loan(Loan&& loan) const { detail::check(nw_request_reply_loan(get(), loan.slot())); }
+
+    // Replies with a copy of an array. `items` are as many as `shape` says, in C order.
+    template <class T>
+    void reply_array(const T* items, const Shape& shape) {
+        auto copy = loan_array<T>(shape);
+        std::copy_n(items, copy.count(), copy.items());
+        reply_loan(std::move(copy));
+    }
 };
 
 // The owner of a name that clients call, or with the address of a broker or of NATS, a worker.
@@ -84,13 +55,18 @@ public:
     explicit Server(const std::string& address) {
         detail::check(nw_server_open(detail::c_str(address), slot()));
     }
+
+    std::string address() const { return detail::address_or_empty(nw_server_address(get())); }
+
+    // How many clients were connected during the last call. Through a broker or NATS it is 0.
+    std::size_t clients() const noexcept { return nw_server_clients(get()); }
 };
 
 // A call in flight. It means something only to its client.
 enum class Call : std::uint64_t {};
 
 // Calls a server: directly, through a broker, or on NATS.
-class Client : public detail::Handle<nw_client, nw_client_close>, public detail::Lender<Client> {
+class Client : public detail::Handle<nw_client, nw_client_close> {
 public:
     using Handle::Handle;
 
@@ -98,15 +74,34 @@ public:
         detail::check(nw_client_open(detail::c_str(address), slot()));
     }
 
+    std::string address() const { return detail::address_or_empty(nw_client_address(get())); }
+
     // Sends a request, and waits for its reply. After a timeout the server may still act on it.
     Message call(Bytes request, Timeout timeout = forever) {
         return Message(detail::result<nw_message*>(nw_client_call, get(), request.data(),
                                                    request.size(), timeout.nanoseconds()));
     }
 
-    // Without a server, it waits for one as a call does.
+    // Lends `size` bytes for a request. Without a server, it waits for one as a call does.
     Loan loan(std::size_t size, Timeout timeout = forever) {
         return Loan(detail::result<nw_loan*>(nw_client_loan, get(), size, timeout.nanoseconds()));
+    }
+
+    template <class T>
+    ArrayLoan<T> loan_array(const Shape& shape, const std::string& dtype = dtype_of<T>(),
+                            Timeout timeout = forever) {
+        const nw_array layout = detail::layout_of<T>(shape, dtype);
+        const auto size = detail::result<std::size_t>(nw_array_size, &layout);
+        return {loan(size, timeout), layout};
+    }
+
+    // Calls with a copy of an array. `items` are as many as `shape` says, in C order.
+    template <class T>
+    Message call_array(const T* items, const Shape& shape, Timeout timeout = forever) {
+        const detail::Deadline deadline(timeout);
+        auto copy = loan_array<T>(shape, dtype_of<T>(), timeout);
+        std::copy_n(items, copy.count(), copy.items());
+        return call_loan(std::move(copy), deadline.left());
     }
 
     Message call_loan(Loan&& loan, Timeout timeout = forever) {
@@ -120,6 +115,14 @@ public:
                                                   request.size(), timeout.nanoseconds())};
     }
 
+    // Empty if the call cannot start in time.
+    [[nodiscard]] std::optional<Call> try_start(Bytes request, Timeout timeout = at_once) {
+        std::uint64_t number = NW_NO_CALL;
+        const nw_status status =
+            nw_client_start(get(), request.data(), request.size(), timeout.nanoseconds(), &number);
+        return detail::in_time(status) ? std::optional(Call{number}) : std::nullopt;
+    }
+
     Call start_loan(Loan&& loan, Timeout timeout = forever) {
         return Call{detail::result<std::uint64_t>(nw_client_start_loan, get(), loan.slot(),
                                                   timeout.nanoseconds())};
@@ -131,14 +134,25 @@ public:
             nw_client_wait, get(), static_cast<std::uint64_t>(call), timeout.nanoseconds()));
     }
 
-    // Waits for a call for which wait returns at once. Empty if no call is open.
+    // Empty if the reply does not come in time. The call then stays open.
+    [[nodiscard]] std::optional<Message> try_wait(Call call, Timeout timeout = at_once) {
+        nw_message* reply = nullptr;
+        const nw_status status =
+            nw_client_wait(get(), static_cast<std::uint64_t>(call), timeout.nanoseconds(), &reply);
+        return detail::in_time(status) ? std::optional<Message>(std::in_place, reply)
+                                       : std::nullopt;
+    }
+
+    // Waits until any call is answered or fails, so that wait returns at once for it. Empty if no
+    // call is open.
     std::optional<Call> wait_any(Timeout timeout = forever) {
-        return some(
+        return unless_no_call(
             detail::result<std::uint64_t>(nw_client_wait_any, get(), timeout.nanoseconds()));
     }
 
+    // A call that has been answered or has failed, if there is one.
     std::optional<Call> try_wait_any() {
-        return some(detail::result<std::uint64_t>(nw_client_try_wait_any, get()));
+        return unless_no_call(detail::result<std::uint64_t>(nw_client_try_wait_any, get()));
     }
 
     // Ends a call and discards its reply. The server is not told.
@@ -146,12 +160,12 @@ public:
         detail::check(nw_client_cancel(get(), static_cast<std::uint64_t>(call)));
     }
 
-    // For an event loop. It is readable until try_wait_any is empty, and again when that may have
-    // changed.
+    // A descriptor for an event loop. It is readable until try_wait_any is empty, and again when
+    // that may have changed.
     int descriptor() { return detail::result<int>(nw_client_descriptor, get()); }
 
 private:
-    static std::optional<Call> some(std::uint64_t call) {
+    static std::optional<Call> unless_no_call(std::uint64_t call) {
         return call != NW_NO_CALL ? std::optional(Call{call}) : std::nullopt;
     }
 };

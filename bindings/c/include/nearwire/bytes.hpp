@@ -1,0 +1,51 @@
+// The bytes that a send takes.
+#ifndef NEARWIRE_BYTES_HPP
+#define NEARWIRE_BYTES_HPP
+
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+namespace nearwire {
+
+namespace detail {
+
+// Whether an item's own bytes are its value. Those of a pointer or a string_view are an address,
+// which means nothing to another process.
+template <class T, class = void>
+inline constexpr bool is_plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>;
+template <class T>
+inline constexpr bool is_plain<T, std::void_t<typename T::traits_type>> = false;
+
+}  // namespace detail
+
+// Bytes to send: a pointer and a size, a C string, or anything with data() and size().
+class Bytes {
+public:
+    constexpr Bytes(const void* data, std::size_t size) noexcept : data_(data), size_(size) {}
+
+    Bytes(const char* text) noexcept : Bytes(text, text != nullptr ? std::strlen(text) : 0) {}
+
+    // A char array may hold a C string or just bytes, so its length is unclear. Pass {buffer,
+    // size}.
+    template <std::size_t Size>
+    Bytes(char (&buffer)[Size]) = delete;
+
+    template <class Items,
+              class Item = std::remove_pointer_t<decltype(std::declval<const Items&>().data())>,
+              class = std::enable_if_t<detail::is_plain<Item>>>
+    constexpr Bytes(const Items& items) noexcept
+        : Bytes(items.data(), items.size() * sizeof(Item)) {}
+
+    constexpr const void* data() const noexcept { return data_; }
+    constexpr std::size_t size() const noexcept { return size_; }
+
+private:
+    const void* data_;
+    std::size_t size_;
+};
+
+}  // namespace nearwire
+
+#endif

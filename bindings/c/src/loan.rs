@@ -1,0 +1,66 @@
+//! Loans: messages that are written in place, and then sent.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use nearwire::embed::Sink;
+
+use crate::arguments::{required, timeout};
+use crate::status::{Outcome, free, guard, nw_status};
+
+/// A message being written in place. Freed instead of sent, it sends nothing.
+pub struct nw_loan(pub nearwire::Loan);
+
+/// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
+/// hold what an earlier message left there. Null for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_data(loan: Option<&mut nw_loan>) -> *mut c_void {
+    loan.map_or(null_mut(), |loan| loan.0.as_mut_ptr().cast())
+}
+
+/// How many bytes a loan has. 0 for a null handle.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_size(loan: Option<&nw_loan>) -> usize {
+    loan.map_or(0, |loan| loan.0.len())
+}
+
+/// Shortens a loan to `size` bytes, if it is longer.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_truncate(loan: Option<&mut nw_loan>, size: usize) -> nw_status {
+    guard(|| {
+        required(loan, "loan")?.0.truncate(size);
+        Ok(())
+    })
+}
+
+/// Frees a loan without sending it.
+#[unsafe(no_mangle)]
+extern "C" fn nw_loan_free(loan: Option<Box<nw_loan>>) {
+    free(loan);
+}
+
+/// If `send` succeeds, frees the loan and makes the caller's pointer null. Otherwise the caller
+/// keeps the loan, and can try again.
+pub fn consume_if_sent<T>(
+    pointer: Option<&mut Option<Box<nw_loan>>>,
+    send: impl FnOnce(&mut nearwire::Loan) -> Outcome<T>,
+) -> Outcome<T> {
+    let pointer = required(pointer, "loan")?;
+    let loan = required(pointer.as_mut(), "*loan")?;
+    let sent = send(&mut loan.0)?;
+    *pointer = None;
+    Ok(sent)
+}
+
+/// Sends a loan from a sender or a publisher.
+pub fn send_loan(
+    end: &mut impl Sink,
+    loan: Option<&mut Option<Box<nw_loan>>>,
+    tag: u8,
+    timeout_ns: i64,
+) -> Outcome {
+    consume_if_sent(loan, |loan| {
+        loan.set_tag(tag);
+        Ok(end.put_loan(loan, timeout(timeout_ns))?)
+    })
+}

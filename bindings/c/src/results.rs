@@ -1,0 +1,86 @@
+//! Hands results to C, through the pointers that it passes for them.
+
+use std::ffi::{CString, c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+
+use nearwire::embed::Source;
+
+use crate::arguments::{required, utf8};
+use crate::status::{Outcome, guard, nw_status};
+
+/// Sets the place for a new handle to null, which it stays unless the call succeeds.
+#[inline(always)]
+pub fn clear<'a, T>(
+    out: Option<&'a mut MaybeUninit<Option<Box<T>>>>,
+    name: &'static str,
+) -> Outcome<&'a mut Option<Box<T>>> {
+    Ok(required(out, name)?.write(None))
+}
+
+/// Runs a call whose result is a new handle. `out` is checked first, so that a null one cannot
+/// cost a message that `make` has taken.
+#[inline(always)]
+pub fn return_handle<T>(
+    out: Option<&mut MaybeUninit<Option<Box<T>>>>,
+    make: impl FnOnce() -> Outcome<T>,
+) -> nw_status {
+    guard(|| {
+        let out = clear(out, "out")?;
+        *out = Some(Box::new(make()?));
+        Ok(())
+    })
+}
+
+/// Runs a call whose result is a plain value.
+#[inline(always)]
+pub fn return_value<T>(
+    out: Option<&mut MaybeUninit<T>>,
+    make: impl FnOnce() -> Outcome<T>,
+) -> nw_status {
+    guard(|| {
+        let out = required(out, "out")?;
+        out.write(make()?);
+        Ok(())
+    })
+}
+
+/// Runs a call that opens an end by its address.
+///
+/// # Safety
+///
+/// `address` must be null, or a NUL-terminated string that outlives the call.
+pub unsafe fn return_opened<End, Handle: From<End>>(
+    address: *const c_char,
+    out: Option<&mut MaybeUninit<Option<Box<Handle>>>>,
+    open: impl FnOnce(&str) -> nearwire::Result<End>,
+) -> nw_status {
+    return_handle(out, || {
+        // SAFETY: this function asks of its caller what `utf8` does.
+        let address = unsafe { utf8(address, "address") }?;
+        Ok(open(address)?.into())
+    })
+}
+
+/// The number of the descriptor that an event loop polls for `end`.
+pub fn descriptor(end: &mut impl Source) -> Outcome<c_int> {
+    Ok(end.descriptor()?.as_raw_fd())
+}
+
+/// Copies text that came from C or from the library, and so has no NUL.
+pub fn to_c(text: impl AsRef<str>) -> CString {
+    CString::new(text.as_ref()).unwrap_or_default()
+}
+
+/// Implements `From<$end>` for a handle that holds the end and a C copy of its address.
+macro_rules! handle_from_end {
+    ($handle:ty, $end:ty) => {
+        impl From<$end> for $handle {
+            fn from(end: $end) -> Self {
+                let address = $crate::results::to_c(end.address());
+                Self { end, address }
+            }
+        }
+    };
+}
+pub(crate) use handle_from_end;
