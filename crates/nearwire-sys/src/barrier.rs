@@ -9,7 +9,7 @@ pub fn enrol() -> bool {
 }
 
 /// Makes every running thread of every enrolled process pass a full barrier. Callers do not rely
-/// on it alone, so a refusal needs no report.
+/// on this barrier alone, so a refusal needs no report.
 pub fn everywhere() {
     let _ = membarrier(MembarrierCommand::GlobalExpedited);
 }

@@ -13,13 +13,15 @@ impl Tick {
     /// Differs from every real tick.
     pub const STALE: Self = Self(u64::MAX);
 
+    /// Reads the coarse monotonic clock.
     #[inline]
     pub fn now() -> Self {
         let now = clock_gettime(ClockId::MonotonicCoarse);
+        // The nanoseconds of one second fit in 30 bits, and a shift is cheaper than a product.
         Self((now.tv_sec as u64) << 30 | now.tv_nsec as u64)
     }
 
-    /// Whole turns of the clock's second hand since `earlier`.
+    /// How often the clock's count of whole seconds has gone up since `earlier`.
     pub fn seconds_since(self, earlier: Self) -> u64 {
         (self.0 >> 30).saturating_sub(earlier.0 >> 30)
     }
@@ -30,15 +32,18 @@ impl Tick {
 pub struct AtomicTick(AtomicU64);
 
 impl AtomicTick {
+    /// Starts as [`Tick::STALE`].
     pub fn stale() -> Self {
         Self(AtomicU64::new(Tick::STALE.0))
     }
 
+    /// The tick that was last set. It orders no other access to memory.
     #[inline]
     pub fn get(&self) -> Tick {
         Tick(self.0.load(Ordering::Relaxed))
     }
 
+    /// Replaces the tick.
     pub fn set(&self, tick: Tick) {
         self.0.store(tick.0, Ordering::Relaxed);
     }

@@ -48,7 +48,8 @@ impl<T> Doing<T> for Result<T, Errno> {
     }
 }
 
-/// The result of a queue call, where `would_wait` is that call's own word for `EAGAIN`.
+/// The result of a call on a message queue. `would_wait` is the error with which that kind of queue
+/// says that the call would have to wait, and is turned into `EAGAIN`.
 pub(crate) fn queue_result(result: isize, would_wait: Errno) -> Result<usize, Errno> {
     usize::try_from(result).map_err(|_| match last_errno() {
         errno if errno == would_wait => Errno::AGAIN,

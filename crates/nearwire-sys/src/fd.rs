@@ -20,8 +20,9 @@ where
     E: From<Errno>,
 {
     let _placeholders = fill_closed_streams();
-    // Another thread may have closed a stream, or its placeholder, since the line above.
-    Ok(raise(make()?.into())?.into())
+    let fd: OwnedFd = make()?.into();
+    // It can still have a low number, if another thread has just closed a stream or a placeholder.
+    Ok(raise(fd)?.into())
 }
 
 /// Like [`create`], for a call that makes two.
@@ -33,7 +34,7 @@ pub fn create_pair(
     Ok((raise(first)?, raise(second)?))
 }
 
-/// Moves a descriptor that came from elsewhere, if it has a standard stream's number.
+/// Gives a descriptor a higher number, if it has that of a standard stream.
 pub fn raise(fd: OwnedFd) -> Result<OwnedFd, Errno> {
     if fd.as_raw_fd() >= LOWEST { Ok(fd) } else { fcntl_dupfd_cloexec(&fd, LOWEST) }
 }

@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::error::{Doing, Result};
 use crate::fd;
 
-/// A path that leads to an open file.
+/// A path that leads to `file` for as long as it is open, also if it has no name.
 pub fn path_of(file: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
@@ -28,9 +28,9 @@ pub fn reserve(file: impl AsFd, len: usize) -> Result<(), Errno> {
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(Errno::FBIG);
     }
-    (0..len).step_by(STEP).try_for_each(|start| {
-        retry_on_intr(|| {
-            fallocate(&file, FallocateFlags::empty(), start as u64, STEP.min(len - start) as u64)
-        })
-    })
+    for start in (0..len).step_by(STEP) {
+        let step = STEP.min(len - start);
+        retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), start as u64, step as u64))?;
+    }
+    Ok(())
 }

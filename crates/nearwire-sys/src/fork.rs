@@ -5,37 +5,48 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 
 /// How many forks lie between the first process that used Nearwire and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-static WATCHING: AtomicBool = AtomicBool::new(false);
+static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+
+/// Has `handler` run in the child of every later fork, unless `is_installed` says that it does.
+///
+/// A `Once` cannot guard this, because a fork could leave it locked. So two threads may both
+/// install the handler.
+///
+/// # Safety
+///
+/// `handler` must be sound to run in a child that was just forked, and to run twice there. So it
+/// may use only atomics and async-signal-safe calls.
+#[inline]
+pub(crate) unsafe fn install_handler(is_installed: &AtomicBool, handler: unsafe extern "C" fn()) {
+    if !is_installed.load(Ordering::Acquire) {
+        // SAFETY: the caller vouches for the handler.
+        let succeeded = unsafe { libc::pthread_atfork(None, None, Some(handler)) } == 0;
+        is_installed.fetch_or(succeeded, Ordering::Release);
+    }
+}
 
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin(u32);
 
 impl Origin {
+    /// This process.
     #[inline]
     pub fn here() -> Self {
-        // Not a `Once`, which a fork could leave locked. A second handler only counts twice.
-        if !WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler only uses atomics and async-signal-safe calls.
-            let added = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
-            WATCHING.fetch_or(added, Ordering::Release);
-        }
+        // SAFETY: the handler only adds to an atomic, and to count a fork twice does no harm.
+        unsafe { install_handler(&IS_COUNTING, count_fork) };
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
+    /// Whether this is still that process, and not a child forked from it.
     #[inline]
     pub fn is_here(self) -> bool {
         self.0 == GENERATION.load(Ordering::Relaxed)
     }
 }
 
-/// # Safety
-///
-/// Only `fork` may call it, in the child.
-unsafe extern "C" fn in_child() {
+extern "C" fn count_fork() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    // SAFETY: the caller's promise.
-    unsafe { crate::private::replace_all() };
 }
 
 /// A value of which each process has its own. A forked child starts afresh, because its copy may
@@ -45,7 +56,7 @@ pub struct PerProcess<T>(AtomicPtr<Entry<T>>);
 struct Entry<T> {
     origin: Origin,
     value: T,
-    /// The parent's, which a leak checker would otherwise report.
+    /// Keeps the parent's entry reachable, so that a leak checker does not report it.
     _earlier: AtomicPtr<Self>,
 }
 
@@ -68,7 +79,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
                 Entry { origin: Origin::here(), value: T::default(), _earlier: seen.into() };
             let fresh = Box::into_raw(Box::new(entry));
             if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: no other thread has seen it.
+                // SAFETY: the exchange failed, so no other thread has seen this box.
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }

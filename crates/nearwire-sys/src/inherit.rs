@@ -9,12 +9,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::fstat;
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::error::{Doing, Result};
+use crate::fd;
 
-/// Holds `NUMBER:INODE,NUMBER:INODE ADDRESS`. The inodes unmask a variable that was passed down to
-/// a grandchild without its descriptors.
+/// The environment variable that holds `NUMBER:INODE,NUMBER:INODE ADDRESS`. The inodes show when it
+/// was passed on to a grandchild without its descriptors.
 pub const VARIABLE: &str = "NEARWIRE_PARENT";
 
 /// The value of [`VARIABLE`], if its descriptors were there when the program was loaded.
@@ -36,21 +37,15 @@ extern "C" fn note_inherited() {
 
 /// Gives the value of [`VARIABLE`] for a new program, and the descriptors that it must inherit.
 pub fn pass_to_child(address: &str, fds: Vec<OwnedFd>) -> Result<(String, Vec<OwnedFd>)> {
-    // Numbers below 3 would be overwritten when the child's standard streams are set up.
-    let fds = fds.into_iter().map(|fd| match fd.as_raw_fd() {
-        0..3 => fcntl_dupfd_cloexec(&fd, 3).doing("duplicate a descriptor"),
-        _ => Ok(fd),
-    });
-    let fds = fds.collect::<Result<Vec<_>>>()?;
-    let mut list = Vec::new();
-    for fd in &fds {
-        list.push(format!(
-            "{}:{}",
-            fd.as_raw_fd(),
-            fstat(fd).doing("examine a descriptor")?.st_ino
-        ));
+    let (mut entries, mut raised) = (Vec::new(), Vec::new());
+    for fd in fds {
+        // A standard stream's number would be overwritten when the child's streams are set up.
+        let fd = fd::raise(fd).doing("duplicate a descriptor")?;
+        let inode = fstat(&fd).doing("examine a descriptor")?.st_ino;
+        entries.push(format!("{}:{inode}", fd.as_raw_fd()));
+        raised.push(fd);
     }
-    Ok((format!("{} {address}", list.join(",")), fds))
+    Ok((format!("{} {address}", entries.join(",")), raised))
 }
 
 /// Starts `command` so that it alone inherits what [`pass_to_child`] gave.
@@ -107,9 +102,10 @@ fn parse(value: &str) -> Option<(Vec<RawFd>, &str)> {
     is_valid.then_some((numbers, address))
 }
 
+/// The number in `NUMBER:INODE`, if this process inherited that inode under that number.
 fn inherited(entry: &str) -> Option<RawFd> {
     let (number, inode) = entry.split_once(':')?;
-    let number = number.parse().ok().filter(|&number: &RawFd| number > 2)?;
+    let number = number.parse().ok().filter(|&number: &RawFd| number >= fd::LOWEST)?;
     // SAFETY: zeroes are a valid `stat`, the calls write no more than one, and both only fail for a
     // number that is not open.
     let (flags, found) = unsafe {

@@ -18,6 +18,7 @@ pub const HANDOVER: Duration = Duration::from_millis(100);
 /// The last byte that a [`Lease`] may be for. The one after it is never locked.
 pub const BYTES: u64 = i64::MAX as u64 / 2;
 
+/// Calls `fcntl` with a lock of `kind` on one byte, and gives the lock as the kernel left it.
 fn call(
     file: impl AsFd,
     command: libc::c_int,
@@ -42,9 +43,8 @@ pub fn is_held(file: impl AsFd, byte: u64) -> Result<bool> {
 
 /// Takes or drops a shared lock on the first byte.
 pub fn share(file: impl AsFd, hold: bool) -> Result<()> {
-    call(file, libc::F_OFD_SETLK, if hold { libc::F_RDLCK } else { libc::F_UNLCK }, 0)
-        .map(drop)
-        .doing("lock")
+    let kind = if hold { libc::F_RDLCK } else { libc::F_UNLCK };
+    call(file, libc::F_OFD_SETLK, kind, 0).map(drop).doing("lock")
 }
 
 /// An exclusive lock that ends with this value or its process, and that no forked child keeps.
@@ -60,10 +60,14 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// `None` if another holds it.
+    /// Locks `byte`, or gives `None` if another holds it. A byte past [`BYTES`] gives `EINVAL`.
     pub fn take(file: impl AsFd, byte: u64) -> Result<Option<Self>> {
+        if byte > BYTES {
+            return Err(Errno::INVAL).doing("lock");
+        }
         let Some(own) = lock(&file, byte)? else { return Ok(None) };
-        // A byte that nobody else would lock shows whether the locks outlast the descriptor.
+        // Also lock a random byte that nobody else would. If that is still locked once the
+        // descriptor is closed, the mapping does keep the locks on this file system.
         let witness = BYTES + 2 + crate::random::random() % (BYTES / 2);
         call(&own, libc::F_OFD_SETLK, libc::F_WRLCK, witness).doing("lock")?;
         let mapping = Mapping::new(Some(own.as_fd()), 1, false)?;
@@ -71,11 +75,10 @@ impl Lease {
         unsafe { madvise(mapping.at(0, 1).cast(), 1, Advice::LinuxDontFork) }
             .doing("keep a lock from forks")?;
         let mut lease = Self { mapping: Some(mapping), descriptor: None, origin: Origin::here() };
-        // A child that another thread is starting could make the witness lie, so the usual case is
-        // settled by name.
-        if rustix::fs::fstatfs(&own)
-            .is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC as FsWord)
-        {
+        // A child that another thread is starting has a copy of the descriptor, which would keep
+        // the witness locked too. So the one known exception is recognised by its file system.
+        let overlayfs = libc::OVERLAYFS_SUPER_MAGIC as FsWord;
+        if rustix::fs::fstatfs(&own).is_ok_and(|found| found.f_type == overlayfs) {
             lease.descriptor = Some((own, byte));
             return Ok(Some(lease));
         }
@@ -100,6 +103,7 @@ fn lock(file: impl AsFd, byte: u64) -> Result<Option<OwnedFd>> {
 impl Drop for Lease {
     fn drop(&mut self) {
         if !self.origin.is_here() {
+            // The fork left the mapping out, so its addresses may be another mapping's here.
             std::mem::forget(self.mapping.take());
         } else if let Some((own, byte)) = &self.descriptor {
             let _ = call(own, libc::F_OFD_SETLK, libc::F_UNLCK, *byte);

@@ -4,7 +4,6 @@
 //! let before = nearwire_sys::clock::monotonic();
 //! assert!(nearwire_sys::clock::monotonic() >= before);
 //! ```
-#![allow(missing_docs, clippy::len_without_is_empty)]
 
 pub mod barrier;
 pub mod child;
@@ -29,6 +28,7 @@ pub mod signals;
 pub mod sigpipe;
 pub mod socket;
 pub mod socket_file;
+mod sockopt;
 pub mod spin;
 pub mod stop;
 pub mod sysv;

@@ -15,6 +15,7 @@ use rustix::param::page_size;
 
 use crate::error::{Error, Result};
 
+/// A range of mapped memory, which is unmapped when this is dropped.
 #[derive(Debug)]
 pub struct Mapping {
     base: *mut u8,
@@ -23,7 +24,7 @@ pub struct Mapping {
 
 // SAFETY: a mapping belongs to no thread, and this type gives out only a raw pointer to it.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: the fields never change, and whoever uses the raw pointer answers for that access.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -52,12 +53,15 @@ impl Mapping {
         Ok(Self { base: base.cast(), len })
     }
 
+    /// Its length in bytes, which is never 0.
     #[inline]
+    #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The address of `len` bytes at `offset`, which must lie inside the mapping.
+    /// The address of `len` bytes at `offset`. Like indexing a slice, it panics if they do not lie
+    /// inside the mapping.
     #[inline]
     pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset);
@@ -70,7 +74,7 @@ impl Mapping {
     ///
     /// They turn to zeroes, so no reference may point into the range.
     pub unsafe fn free_shared(&self, range: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that no reference points into the range.
         unsafe { self.advise_inside(range, Advice::LinuxRemove) }
     }
 
@@ -78,12 +82,15 @@ impl Mapping {
     ///
     /// # Safety
     ///
-    /// The same.
+    /// The pages turn to zeroes, so no reference may point into the range.
     pub unsafe fn free_private(&self, range: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that no reference points into the range.
         unsafe { self.advise_inside(range, Advice::LinuxDontNeed) }
     }
 
+    /// # Safety
+    ///
+    /// `advice` may discard the pages, so no reference may point into the range.
     unsafe fn advise_inside(&self, range: Range<usize>, advice: Advice) {
         let start = range.start.next_multiple_of(page_size());
         let end = range.end - range.end % page_size();
@@ -97,7 +104,8 @@ impl Mapping {
     /// Before Linux 5.14 it always fails, even for an empty range.
     pub fn populate(&self, range: Range<usize>) -> Result<(), Errno> {
         let start = range.start - range.start % page_size();
-        let (first, len) = (self.at(start, range.end - start), range.end - start);
+        let len = range.end.saturating_sub(start);
+        let first = self.at(start, len);
         // SAFETY: the pages are this mapping's own, and the advice changes no byte.
         retry_on_intr(|| unsafe { madvise(first.cast(), len, Advice::LinuxPopulateWrite) })
     }

@@ -4,10 +4,12 @@ use std::os::fd::AsFd;
 
 use rustix::fs::{Mode, fchmod, fstat};
 
+/// The file's mode, or no bits if it cannot be read.
 pub fn of(file: impl AsFd) -> Mode {
     fstat(file).map_or(Mode::empty(), |found| Mode::from_raw_mode(found.st_mode))
 }
 
+/// Whether all of `bits` are set.
 pub fn has(file: impl AsFd, bits: Mode) -> bool {
     of(file).contains(bits)
 }

@@ -9,9 +9,12 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+/// Some of `struct mq_attr`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attributes {
+    /// The longest message, in bytes.
     pub message_size: usize,
+    /// How many messages are in the queue.
     pub queued: usize,
 }
 
@@ -19,7 +22,7 @@ fn check(result: isize) -> Result<usize, Errno> {
     crate::error::queue_result(result, Errno::TIMEDOUT)
 }
 
-/// Opens a queue. One that this creates is private, and has `depth` messages of `size` bytes.
+/// Opens a queue. One that this creates has mode 600, and holds `depth` messages of `size` bytes.
 pub fn open(name: &CStr, flags: OFlags, (depth, size): (usize, usize)) -> Result<OwnedFd, Errno> {
     // SAFETY: zeroes are a valid `mq_attr`, the name ends in NUL, and the descriptor is new.
     crate::fd::create(|| unsafe {
@@ -31,11 +34,13 @@ pub fn open(name: &CStr, flags: OFlags, (depth, size): (usize, usize)) -> Result
     })
 }
 
+/// Removes a queue's name, if it can. The queue lasts until its last descriptor is closed.
 pub fn unlink(name: &CStr) {
     // SAFETY: the name ends in NUL.
     unsafe { libc::mq_unlink(name.as_ptr()) };
 }
 
+/// Looks at a queue.
 pub fn attributes(queue: impl AsFd) -> Result<Attributes, Errno> {
     // SAFETY: zeroes are a valid `mq_attr`, and the call writes one.
     let found = unsafe {
@@ -45,49 +50,44 @@ pub fn attributes(queue: impl AsFd) -> Result<Attributes, Errno> {
     Ok(Attributes { message_size: found.mq_msgsize as _, queued: found.mq_curmsgs as _ })
 }
 
-/// These calls time out on the wall clock, so users' timeouts go to `poll` instead.
-fn moment(wait: Duration) -> libc::timespec {
-    let at = if wait.is_zero() {
-        wait
-    } else {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_add(wait)
-    };
-    libc::timespec { tv_sec: at.as_secs() as _, tv_nsec: at.subsec_nanos() as _ }
+/// When a wait that starts now ends. The kernel wants that on the wall clock, which can jump, so a
+/// timeout that must be exact belongs in `poll`.
+fn end_of(wait: Duration) -> libc::timespec {
+    // Any time in the past ends the wait at once, so the clock need not be read for that.
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let end = if wait.is_zero() { Duration::ZERO } else { now().saturating_add(wait) };
+    libc::timespec { tv_sec: end.as_secs() as _, tv_nsec: end.subsec_nanos() as _ }
 }
 
+/// Sends a message. It gives `EAGAIN` if the queue is still full after `wait`.
 pub fn send(
     queue: impl AsFd,
     bytes: &[u8],
     priority: u8,
     wait: Option<Duration>,
 ) -> Result<(), Errno> {
-    let until = wait.map(moment);
-    let (start, until) = (bytes.as_ptr().cast(), until.as_ref().map_or(ptr::null(), ptr::from_ref));
+    let queue = queue.as_fd().as_raw_fd();
+    let end = wait.map(end_of);
+    let end = end.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let (start, len) = (bytes.as_ptr().cast(), bytes.len());
     // SAFETY: the call reads the bytes, and the time if there is one.
-    check(unsafe {
-        libc::mq_timedsend(queue.as_fd().as_raw_fd(), start, bytes.len(), priority.into(), until)
-    } as isize)
-    .map(drop)
+    let sent = unsafe { libc::mq_timedsend(queue, start, len, priority.into(), end) };
+    check(sent as isize).map(drop)
 }
 
-/// Gives the message's length and priority.
+/// Takes a message, and gives its length and priority. It gives `EAGAIN` if the queue is still
+/// empty after `wait`, and `EMSGSIZE` if `buffer` is shorter than the longest message.
 pub fn receive(
     queue: impl AsFd,
     buffer: &mut [u8],
     wait: Option<Duration>,
 ) -> Result<(usize, u32), Errno> {
-    let (until, mut priority) = (wait.map(moment), 0);
-    let (start, until) =
-        (buffer.as_mut_ptr().cast(), until.as_ref().map_or(ptr::null(), ptr::from_ref));
-    // SAFETY: the call writes within the buffer, and one priority.
-    let len = unsafe {
-        libc::mq_timedreceive(
-            queue.as_fd().as_raw_fd(),
-            start,
-            buffer.len(),
-            &raw mut priority,
-            until,
-        )
-    };
+    let queue = queue.as_fd().as_raw_fd();
+    let end = wait.map(end_of);
+    let end = end.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let (start, room) = (buffer.as_mut_ptr().cast(), buffer.len());
+    let mut priority = 0;
+    // SAFETY: the call reads the time if there is one, and writes the buffer and one priority.
+    let len = unsafe { libc::mq_timedreceive(queue, start, room, &raw mut priority, end) };
     Ok((check(len)?, priority))
 }

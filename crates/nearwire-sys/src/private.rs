@@ -7,9 +7,9 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
-use crate::fork::Origin;
+use crate::fork::install_handler;
 
 /// The kernel's default ceiling (`fs.nr_open`). A child keeps descriptors with higher numbers.
 const NUMBERS: usize = 1 << 20;
@@ -20,6 +20,7 @@ const PRIVATE: u8 = 1;
 static STATES: [AtomicU8; NUMBERS] = [const { AtomicU8::new(0) }; NUMBERS];
 /// One more than the highest number that was ever private.
 static USED: AtomicUsize = AtomicUsize::new(0);
+static HAS_HANDLER: AtomicBool = AtomicBool::new(false);
 
 fn state(number: RawFd) -> Option<&'static AtomicU8> {
     STATES.get(usize::try_from(number).ok()?)
@@ -31,8 +32,9 @@ pub struct Private(OwnedFd);
 
 impl From<OwnedFd> for Private {
     fn from(fd: OwnedFd) -> Self {
-        // This installs the fork handler.
-        Origin::here();
+        // SAFETY: the handler uses only atomics and async-signal-safe calls, and a second run finds
+        // nothing left to replace.
+        unsafe { install_handler(&HAS_HANDLER, replace_all) };
         if let Some(state) = state(fd.as_raw_fd()) {
             USED.fetch_max(fd.as_raw_fd() as usize + 1, SeqCst);
             state.store(PRIVATE, SeqCst);
@@ -50,19 +52,21 @@ impl AsFd for Private {
 
 impl Drop for Private {
     fn drop(&mut self) {
-        // Before the number is free, or a child could lose the file that gets it next.
+        // Clear the state before the descriptor closes. Otherwise another file could get the number
+        // while it still counts as private, and a forked child would lose that file.
         if let Some(state) = state(self.0.as_raw_fd()) {
             state.store(0, SeqCst);
         }
     }
 }
 
-/// Lets forked children keep a [`Private`] descriptor, while its end is inside a token.
+/// While this exists, forked children keep a [`Private`] descriptor. Drop it before the descriptor,
+/// or it may cancel a pass for the next descriptor that gets the same number.
 #[derive(Debug)]
 pub struct Pass(&'static AtomicU8);
 
 impl Pass {
-    /// `None` if the descriptor needs none.
+    /// `None` if the descriptor is not private, and so needs no pass.
     pub fn new(fd: BorrowedFd<'_>) -> Option<Self> {
         let state = state(fd.as_raw_fd())?;
         let add = |count: u8| count.checked_add(1).filter(|_| count >= PRIVATE);
@@ -81,11 +85,11 @@ impl Drop for Pass {
 /// # Safety
 ///
 /// The process must be a child that was just forked, and so has one thread.
-pub(crate) unsafe fn replace_all() {
+unsafe extern "C" fn replace_all() {
     let is_private = |&number: &usize| STATES[number].load(SeqCst) == PRIVATE;
     let mut placeholder = None;
     for number in (0..USED.load(SeqCst)).filter(is_private).map(|number| number as RawFd) {
-        // The child may put a file of its own there, which its own forks must then keep.
+        // The child may later get this number for a file of its own, which its forks must keep.
         STATES[number as usize].store(0, SeqCst);
         // SAFETY: these calls are async-signal-safe, and take no memory but a constant path. The
         // number belongs to a `Private`, whose end refuses every call in a child, and it is open
@@ -98,7 +102,7 @@ pub(crate) unsafe fn replace_all() {
             let open = || libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC);
             let mut opened = open();
             if opened < 0 && crate::error::last_errno() == rustix::io::Errno::MFILE {
-                // With no number to spare, the placeholder gets the one that this frees.
+                // At the descriptor limit, free this number so that the placeholder can have it.
                 libc::close(number);
                 opened = open();
             }

@@ -1,7 +1,7 @@
 //! Finds the process behind a Unix socket, as a pidfd that turns readable when it ends.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -10,20 +10,22 @@ use rustix::process::{
 };
 
 use crate::error::{Error, Result};
-use crate::fd;
+use crate::sockopt::{Query, get_option};
+use crate::{fd, socket};
 
-/// Linux 6.5. The number is the same on every architecture that Rust has `std` for but SPARC.
-const SO_PEERPIDFD: libc::c_int = 77;
-
+/// A process whose end this one wants to learn of.
 #[derive(Clone, Debug)]
 pub enum Process {
+    /// Its pidfd turns readable when it ends.
     Watched(Arc<OwnedFd>),
     /// This process itself, or one that the kernel will not show. Only a hang-up tells its end.
     Unwatched,
+    /// It has ended already.
     Dead,
 }
 
 impl Process {
+    /// This process, as a pidfd that can be handed to another.
     pub fn own() -> Result<Self> {
         Self::from_call(fd::create(|| pidfd_open(getpid(), PidfdFlags::empty())))
     }
@@ -34,11 +36,8 @@ impl Process {
         if pid == Some(getpid()) {
             return Ok(Self::Unwatched);
         }
-        let pidfd = fd::create(|| {
-            // SAFETY: the option is one int: a descriptor that the kernel has just opened for us.
-            unsafe { option(socket, SO_PEERPIDFD, -1).map(|number| OwnedFd::from_raw_fd(number)) }
-        });
-        match (pidfd, pid) {
+        match (fd::create(|| peer_pidfd(socket)), pid) {
+            // Before Linux 6.5, the only way to the process is by its id.
             (Err(Errno::NOPROTOOPT), Some(pid)) => {
                 Self::from_call(fd::create(|| pidfd_open(pid, PidfdFlags::empty())))
             }
@@ -67,27 +66,12 @@ pub fn relative_has_ended(pid: Pid) -> bool {
 
 /// The peer's process id, unless it lives in a namespace that this process cannot see into.
 pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
-    let nobody = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    // SAFETY: a `ucred` is three integers.
-    let peer = unsafe { option(socket, libc::SO_PEERCRED, nobody) };
-    Pid::from_raw(peer.ok()?.pid)
+    socket::peer_identity(socket).ok()?.pid
 }
 
-/// Reads a socket option.
-///
-/// # Safety
-///
-/// Any bytes must be a valid `T`.
-unsafe fn option<T: Copy>(
-    socket: BorrowedFd<'_>,
-    name: libc::c_int,
-    mut value: T,
-) -> Result<T, Errno> {
-    let mut len = size_of::<T>() as libc::socklen_t;
-    let place = (&raw mut value).cast();
-    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.
-    match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, place, &mut len) } {
-        0 => Ok(value),
-        _ => Err(crate::error::last_errno()),
-    }
+fn peer_pidfd(socket: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
+    let mut number = [0; size_of::<RawFd>()];
+    get_option(socket, Query::PeerPidfd, &mut number)?;
+    // SAFETY: the option's value is a descriptor that the kernel has just opened for this call.
+    Ok(unsafe { OwnedFd::from_raw_fd(RawFd::from_ne_bytes(number)) })
 }

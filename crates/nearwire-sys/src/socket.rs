@@ -1,4 +1,4 @@
-//! Unix sockets: long paths, and packets that carry descriptors.
+//! Unix sockets: long paths, the peer's identity, and packets that carry descriptors.
 #![allow(unsafe_code)]
 
 use std::io::{IoSlice, IoSliceMut};
@@ -13,17 +13,18 @@ use rustix::net::{
     AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
     SocketFlags, SocketType,
 };
+use rustix::process::Pid;
 
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Result, last_errno};
 use crate::fd;
+use crate::sockopt::{Query, get_option, set_option};
 
 /// The most descriptors that the kernel passes at once (`SCM_MAX_FD`).
 pub const MOST_FDS: usize = 253;
 
-/// `NGROUPS_MAX`.
+/// How many supplementary groups few users exceed, and how many none can (`NGROUPS_MAX`).
+const USUAL_GROUPS: usize = 64;
 const MOST_GROUPS: usize = 65_536;
-/// Linux 4.13. The number is the same on every architecture that Rust has `std` for but SPARC.
-const SO_PEERGROUPS: libc::c_int = 59;
 
 /// Room for the most descriptors, and for a timestamp, which is no larger than credentials twice.
 type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_FDS), ScmCredentials(2))];
@@ -35,6 +36,7 @@ pub fn new(kind: SocketType) -> Result<OwnedFd> {
         .doing("create a socket")
 }
 
+/// Two Unix sockets that are connected to each other, and that block.
 pub fn pair(kind: SocketType) -> Result<(OwnedFd, OwnedFd)> {
     fd::create_pair(|| {
         rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)
@@ -88,95 +90,76 @@ pub fn send_with_fds(
 /// What one read brought.
 #[derive(Debug, Default)]
 pub struct Received {
+    /// How many bytes came. With `MSG_TRUNC` it is the record's whole length.
     pub len: usize,
+    /// The descriptors that came with them.
     pub fds: Vec<OwnedFd>,
     /// Whether some descriptors could not be taken, as at the descriptor limit.
     pub lost_fds: bool,
-    /// Whether a timestamp came along.
+    /// Whether a timestamp came along; see [`stamp_records`].
     pub stamped: bool,
-    /// Who sent it, if the socket asks for that.
+    /// Who sent it, if the socket has `SO_PASSCRED`.
     pub sender: Option<Identity>,
 }
 
+impl Received {
+    /// `len` bytes and nothing else.
+    pub fn bare(len: usize) -> Self {
+        Self { len, ..Self::default() }
+    }
+}
+
+/// Who is at the other end of a Unix socket, as the kernel vouches.
 #[derive(Clone, Copy, Debug)]
 pub struct Identity {
+    /// The process, unless it lives in a namespace that this process cannot see into.
+    pub pid: Option<Pid>,
+    /// Its user id.
     pub user: u32,
+    /// Its primary group's id.
     pub group: u32,
 }
 
 impl Identity {
-    /// Reads a `struct ucred`: a process, a user and a group.
+    /// Reads a `struct ucred`.
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let [_, user, group] = *bytes.as_chunks().0.first_chunk()?;
-        Some(Self { user: u32::from_ne_bytes(user), group: u32::from_ne_bytes(group) })
-    }
-}
-
-/// Reads an option into `bytes`, and gives its length.
-pub fn get_option(
-    socket: impl AsFd,
-    level: libc::c_int,
-    name: libc::c_int,
-    bytes: &mut [u8],
-) -> Result<usize, Errno> {
-    // With other options the kernel may follow a pointer in the bytes, or count in larger units.
-    let known = [
-        (libc::SOL_SOCKET, libc::SO_PEERCRED),
-        (libc::SOL_SOCKET, SO_PEERGROUPS),
-        (libc::IPPROTO_TCP, libc::TCP_INFO),
-    ];
-    if !known.contains(&(level, name)) {
-        return Err(Errno::NOPROTOOPT);
-    }
-    let (socket, mut len) = (socket.as_fd().as_raw_fd(), bytes.len() as libc::socklen_t);
-    // SAFETY: for these options the kernel writes at most `len` bytes.
-    match unsafe { libc::getsockopt(socket, level, name, bytes.as_mut_ptr().cast(), &mut len) } {
-        0 => Ok(bytes.len().min(len as usize)),
-        _ => Err(crate::error::last_errno()),
-    }
-}
-
-pub fn set_option(
-    socket: impl AsFd,
-    level: libc::c_int,
-    name: libc::c_int,
-    value: libc::c_int,
-) -> Result<(), Errno> {
-    let (socket, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: the call reads one int.
-    match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) } {
-        0 => Ok(()),
-        _ => Err(crate::error::last_errno()),
+        let [pid, user, group] = *bytes.as_chunks().0.first_chunk()?;
+        Some(Self {
+            pid: Pid::from_raw(i32::from_ne_bytes(pid)),
+            user: u32::from_ne_bytes(user),
+            group: u32::from_ne_bytes(group),
+        })
     }
 }
 
 /// Who made or listens on the other end of a connection.
 pub fn peer_identity(socket: impl AsFd) -> Result<Identity, Errno> {
-    let mut bytes = [0; size_of::<libc::ucred>()];
-    let len = get_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut bytes)?;
-    Identity::parse(&bytes[..len]).ok_or(Errno::INVAL)
+    let mut buffer = [0; size_of::<libc::ucred>()];
+    let credentials = get_option(socket, Query::PeerCredentials, &mut buffer)?;
+    Identity::parse(credentials).ok_or(Errno::INVAL)
 }
 
 /// The peer's supplementary groups, or none if the kernel will not say.
 pub fn peer_groups(socket: impl AsFd) -> Vec<u32> {
-    let mut bytes = vec![0; MOST_GROUPS * size_of::<u32>()];
-    let len = get_option(socket, libc::SOL_SOCKET, SO_PEERGROUPS, &mut bytes).unwrap_or(0);
-    bytes[..len].as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
-}
-
-impl Received {
-    pub fn bare(len: usize) -> Self {
-        Self { len, ..Self::default() }
+    let read = |most: usize| {
+        let mut buffer = vec![0; most * size_of::<u32>()];
+        let groups = get_option(&socket, Query::PeerGroups, &mut buffer)?;
+        Ok(groups.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect())
+    };
+    match read(USUAL_GROUPS) {
+        Err(Errno::RANGE) => read(MOST_GROUPS).unwrap_or_default(),
+        groups => groups.unwrap_or_default(),
     }
 }
 
 /// Makes a timestamp come with every record. It is the cheapest mark that tells an empty record
 /// from the end of the connection.
 pub fn stamp_records(socket: impl AsFd) -> Result<(), Errno> {
-    set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMP, 1)
+    set_option::<libc::c_int>(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMP, &1)
 }
 
-// rustix hides the control messages that it does not know, and a timestamp is one.
+/// Reads bytes, and the control messages that come with them. It does not use rustix's `recvmsg`,
+/// which hides the control messages that it does not know, such as a timestamp.
 pub fn receive(
     socket: impl AsFd,
     mut buffer: IoSliceMut<'_>,
@@ -189,11 +172,13 @@ pub fn receive(
     // control space with whole messages, and each descriptor in them is newly opened for us.
     unsafe {
         let mut header: libc::msghdr = std::mem::zeroed();
-        (header.msg_iov, header.msg_iovlen) = ((&raw mut buffer).cast(), 1);
-        (header.msg_control, header.msg_controllen) =
-            (space.as_mut_ptr().cast(), size_of_val(&space) as _);
+        header.msg_iov = (&raw mut buffer).cast();
+        header.msg_iovlen = 1;
+        header.msg_control = space.as_mut_ptr().cast();
+        header.msg_controllen = size_of_val(&space) as _;
         let len = libc::recvmsg(socket.as_fd().as_raw_fd(), &raw mut header, flags);
-        let mut received = Received::bare(len.try_into().map_err(|_| crate::error::last_errno())?);
+        let len = usize::try_from(len).map_err(|_| last_errno())?;
+        let mut received = Received::bare(len);
         received.lost_fds = header.msg_flags & libc::MSG_CTRUNC != 0;
         let mut control = libc::CMSG_FIRSTHDR(&header);
         while !control.is_null() {
@@ -241,9 +226,10 @@ pub fn queued(socket: impl AsFd) -> Result<usize, Errno> {
 
 /// Fails as a write to a record socket would if its peer has stopped reading, and sends nothing.
 ///
-/// An empty write would be a message. One from a page that cannot be read fails either way, and the
-/// kernel looks at the shutdown before it looks at the bytes. A null pointer would do as well, but
-/// valgrind reports that as an error in the user's program.
+/// An empty write cannot serve, because it would be a message. So this writes from a page that
+/// cannot be read. The kernel checks for a shutdown before it reads the bytes, and so answers
+/// `EPIPE` if there was one, and otherwise `EFAULT`. A null pointer would do as well, but valgrind
+/// reports that as an error in the user's program.
 pub fn probe_write(socket: impl AsFd) -> Result<(), Errno> {
     let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
     let Ok(page) = crate::mapping::Mapping::new(None, 1, false) else { return Ok(()) };
@@ -254,7 +240,7 @@ pub fn probe_write(socket: impl AsFd) -> Result<(), Errno> {
     }
     // SAFETY: the kernel checks the pointer, and answers EFAULT.
     let sent = unsafe { libc::send(socket.as_fd().as_raw_fd(), byte, 1, flags) };
-    match crate::error::last_errno() {
+    match last_errno() {
         errno @ (Errno::PIPE | Errno::CONNRESET) if sent < 0 => Err(errno),
         _ => Ok(()),
     }

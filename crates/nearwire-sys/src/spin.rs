@@ -29,9 +29,11 @@ const BURST: u32 = 64;
 /// Which waits spin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// None.
     Never,
     /// All while spins hit, and ever fewer while they miss.
     Adaptive,
+    /// All.
     Always,
 }
 
@@ -46,10 +48,12 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// A policy that has learned nothing yet.
     pub fn new(mode: Mode) -> Self {
         Self { mode, misses: 0, skips: 0 }
     }
 
+    /// The mode that it was made with.
     #[inline(always)]
     pub fn mode(&self) -> Mode {
         self.mode

@@ -18,16 +18,20 @@ pub fn get(key: i32, mode: Option<u32>) -> Result<c_int, Errno> {
     check(unsafe { libc::msgget(key, flags) } as isize).map(|id| id as c_int)
 }
 
+/// Removes a queue with its messages, if it can. Calls that wait on it fail with `EIDRM`.
 pub fn remove(id: c_int) {
     // SAFETY: this command takes no memory.
     unsafe { libc::msgctl(id, libc::IPC_RMID, std::ptr::null_mut()) };
 }
 
+/// Some of `struct msqid_ds`.
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
+    /// How many messages are in the queue.
     pub queued: usize,
     /// The bytes that the queue can hold.
     pub capacity: usize,
+    /// Its permissions.
     pub mode: u32,
 }
 
@@ -46,6 +50,7 @@ fn examine(id: c_int) -> Result<libc::msqid_ds, Errno> {
     }
 }
 
+/// Looks at a queue, which takes the permission to read it.
 pub fn status(id: c_int) -> Result<Status, Errno> {
     examine(id).map(|found| Status::from(&found))
 }
@@ -70,6 +75,7 @@ pub fn limits() -> Result<(usize, usize), Errno> {
     }
 }
 
+/// Sends the type and the message in `buffer`. Unless it may `block`, a full queue gives `EAGAIN`.
 pub fn send(id: c_int, buffer: &[u8], block: bool) -> Result<(), Errno> {
     let len = buffer.len().checked_sub(TYPE).ok_or(Errno::INVAL)?;
     let flags = if block { 0 } else { libc::IPC_NOWAIT };
@@ -77,7 +83,8 @@ pub fn send(id: c_int, buffer: &[u8], block: bool) -> Result<(), Errno> {
     check(unsafe { libc::msgsnd(id, buffer.as_ptr().cast(), len, flags) } as isize).map(drop)
 }
 
-/// Takes a message of type `wanted`, or of any for 0. One that is too long is cut to fit.
+/// Takes a message of type `wanted`, or of any for 0, and gives its length. One that is too long is
+/// cut to fit. Unless it may `block`, it gives `EAGAIN` if there is none.
 pub fn receive(id: c_int, buffer: &mut [u8], wanted: c_long, block: bool) -> Result<usize, Errno> {
     let len = buffer.len().checked_sub(TYPE).ok_or(Errno::INVAL)?;
     let flags = libc::MSG_NOERROR | if block { 0 } else { libc::IPC_NOWAIT };

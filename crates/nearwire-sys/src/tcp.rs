@@ -1,16 +1,15 @@
 //! TCP: finding a host, dialling it, and what the kernel knows of a connection.
-#![allow(unsafe_code)]
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::fd;
-use crate::socket::{get_option, set_option};
+use crate::sockopt::{Query, get_option, set_option};
 
 /// The addresses of `HOST:PORT`, with those of IPv4 first. A program that knows only one family
 /// mostly knows that one, so a name such as `localhost` should lead to it at both ends.
@@ -55,54 +54,52 @@ pub fn drop_unresponsive_peer(socket: impl AsFd) -> Result<(), Errno> {
     sockopt::set_tcp_user_timeout(&socket, 120_000)
 }
 
-/// Some of `struct tcp_info`. The kernel only ever adds to its end.
+/// Some of `struct tcp_info`. A field is `None` if the kernel is too old to report it.
 #[derive(Clone, Copy, Debug)]
 pub struct Info {
     /// How often in a row the oldest segment was sent again.
     pub retransmits: u8,
     /// Probes in a row that got no answer.
     pub probes: u8,
-    /// Since anything last came from the peer.
+    /// The time since anything last came from the peer.
     pub quiet: Duration,
-    /// How far the peer's sequence has come, with urgent bytes and its FIN.
+    /// How many bytes have come from the peer. An urgent byte and the FIN each count as one.
     pub received: Option<u64>,
     /// Whether the peer has no room for another segment. Linux 5.4 was the first to say.
     pub peer_is_full: Option<bool>,
 }
 
+/// Asks the kernel about a connection.
 pub fn info(socket: impl AsFd) -> Result<Info, Errno> {
-    let mut bytes = [0; 232];
-    let len = get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut bytes)?;
-    let from = |offset: usize| bytes.get(offset..len).unwrap_or_default();
+    // The kernel only ever adds to the structure's end, so these offsets hold on every version.
+    let mut buffer = [0; 232];
+    let bytes = get_option(socket, Query::TcpInfo, &mut buffer)?;
+    let from = |offset: usize| bytes.get(offset..).unwrap_or_default();
+    let byte = |offset| from(offset).first().copied().unwrap_or(0);
     let word = |offset| from(offset).first_chunk().copied().map(u32::from_ne_bytes);
-    let (segment, last_data, last_ack, window) = (word(16), word(52), word(56), word(228));
+    let segment_size = word(16);
+    let (ms_since_data, ms_since_ack) = (word(52), word(56));
+    let peer_window = word(228);
     Ok(Info {
-        retransmits: bytes[2],
-        probes: bytes[3],
-        quiet: Duration::from_millis(last_data.min(last_ack).unwrap_or(0).into()),
+        retransmits: byte(2),
+        probes: byte(3),
+        quiet: Duration::from_millis(ms_since_data.min(ms_since_ack).unwrap_or(0).into()),
         received: from(128).first_chunk().copied().map(u64::from_ne_bytes),
-        peer_is_full: window.zip(segment).map(|(window, segment)| window < segment),
+        peer_is_full: peer_window.zip(segment_size).map(|(window, segment)| window < segment),
     })
 }
 
-/// Refuses writes while `bytes` have yet to be transmitted.
+/// Makes the socket refuse writes while it holds `bytes` that it has yet to transmit.
 pub fn limit_unsent(socket: impl AsFd, bytes: usize) -> Result<(), Errno> {
     let bytes = bytes.try_into().unwrap_or(libc::c_int::MAX);
-    set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes)
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &bytes)
 }
 
-/// Makes a listener deaf to new callers. Unlike a shutdown, it keeps those that wait.
-pub fn ignore_callers(listener: impl AsFd) -> Result<(), Errno> {
+/// Makes a listener drop every packet, so that no new connection is made. Unlike a shutdown, it
+/// keeps the connections that wait to be accepted.
+pub fn ignore_new_connections(listener: impl AsFd) -> Result<(), Errno> {
     let code = (libc::BPF_RET | libc::BPF_K) as u16;
     let mut drop_all = libc::sock_filter { code, jt: 0, jf: 0, k: 0 };
     let program = libc::sock_fprog { len: 1, filter: &raw mut drop_all };
-    let (listener, len) = (listener.as_fd().as_raw_fd(), size_of_val(&program) as _);
-    let program = (&raw const program).cast();
-    // SAFETY: the call reads the program and its one instruction, which both outlive it.
-    match unsafe {
-        libc::setsockopt(listener, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program, len)
-    } {
-        0 => Ok(()),
-        _ => Err(crate::error::last_errno()),
-    }
+    set_option(listener, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
 }

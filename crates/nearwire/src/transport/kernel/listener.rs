@@ -116,7 +116,7 @@ impl Accepting for SocketListener {
         let had_callers = self.has_callers();
         // Either way, those who wait can still be accepted.
         let is_deaf = match self.options.scheme {
-            Scheme::Tcp => tcp::ignore_callers(&self.socket).is_ok(),
+            Scheme::Tcp => tcp::ignore_new_connections(&self.socket).is_ok(),
             _ => rustix::net::shutdown(&self.socket, Shutdown::Both).is_ok(),
         };
         let most = if is_deaf { usize::MAX } else { MOST_REFUSED };
