@@ -50,6 +50,11 @@ impl SocketFile {
         self.owner = None;
     }
 
+    /// Whether [`keep`](Self::keep) was called.
+    pub fn is_kept(&self) -> bool {
+        self.owner.is_none()
+    }
+
     /// The absolute path, which still holds after a change of directory.
     pub fn path(&self) -> &Path {
         &self.path

@@ -1,13 +1,13 @@
-//! Says that a stream of bytes was aborted, when its queue was too full for the mark.
+//! Says that a stream of bytes was aborted, when its queue was too full for a message that says so.
 //!
 //! The flag is a bit of the queue's mode, which needs no room and outlives the writer. A reader that
-//! finds the queue empty takes it for the mark, and the next writer sends the mark before its own
-//! bytes. Only the queue's owner can change it.
+//! finds the queue empty and the flag set reports the abort. The next writer first sends the message
+//! that did not fit, and clears the flag. Only the queue's owner can change it.
 
+use std::ffi::c_int;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use libc::c_int;
 use nearwire_sys::sysv;
 use rustix::fs::{Mode, chmod, stat};
 
@@ -16,6 +16,7 @@ use rustix::fs::{Mode, chmod, stat};
 const FLAG: u32 = 0o001;
 const EXECUTE: u32 = 0o111;
 
+/// Where the flag is: in the mode of a file, or in that of a System V queue.
 #[derive(Debug)]
 pub enum AbortFlag {
     File(PathBuf),
@@ -36,7 +37,7 @@ impl AbortFlag {
         mode.is_ok_and(|mode| mode & EXECUTE == FLAG)
     }
 
-    /// Says whether it could.
+    /// Sets or clears the flag, and says whether it could.
     pub fn set(&self, on: bool) -> bool {
         let change = |mode: u32| if on { mode | FLAG } else { mode & !FLAG };
         let changed = match self {

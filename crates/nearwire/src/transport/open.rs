@@ -32,11 +32,13 @@ fn transport(scheme: Scheme) -> Option<&'static dyn Transport> {
     Some(match scheme {
         Scheme::Shm | Scheme::Nats => return None,
         Scheme::File => &file::File,
-        Scheme::Pipe => &pipe::Pipe,
+        Scheme::Pipe => &pipe::UnnamedPipe,
         Scheme::Fifo => &fifo::Fifo,
-        Scheme::Unix | Scheme::Seqpacket | Scheme::Dgram => &unix::Unix,
-        Scheme::Tcp => &inet::Tcp,
-        Scheme::Udp => &inet::Udp,
+        Scheme::Unix => &unix::STREAM,
+        Scheme::Seqpacket => &unix::SEQPACKET,
+        Scheme::Dgram => &unix::DGRAM,
+        Scheme::Tcp => &inet::TCP,
+        Scheme::Udp => &inet::UDP,
         Scheme::Mq => &mq::Mq,
         Scheme::Sysv => &sysv::Sysv,
     })

@@ -10,6 +10,9 @@ use rustix::process::{getegid, geteuid, getuid};
 use crate::address::Address;
 use crate::error::{Doing, Error, ErrorKind, Result};
 
+/// The most connections or datagrams that one call refuses, so that a flood cannot outlast a timeout.
+pub const MOST_REFUSED: usize = 1024;
+
 /// The users that an abstract name admits.
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
@@ -44,10 +47,10 @@ impl Access {
             || (self.mode.contains(Mode::WGRP) && is_member())
     }
 
-    /// Refuses a connection to a name that a stranger took first.
+    /// Refuses a connection to a name that an untrusted user has taken.
     pub(crate) fn check_owner(&self, connection: impl AsFd) -> Result<()> {
         let owner = socket::peer_identity(connection).doing("find the name's owner")?;
-        // System services have such names, and root could read the messages anyway.
+        // Root is trusted: system services have such names, and it could read the messages anyway.
         if self.is_own(owner) || owner.user == 0 || self.mode.contains(Mode::WGRP) {
             return Ok(());
         }

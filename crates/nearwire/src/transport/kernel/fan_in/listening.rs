@@ -15,8 +15,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Listening {
     pub listener: SocketListener,
     pub poller: Poller,
-    /// While the listener is out of the poller: when it goes back in. A caller who cannot be
-    /// accepted keeps it readable, so every wait would end at once.
+    /// While the listener is out of the poller: when it goes back in. A connection that cannot
+    /// be accepted keeps it readable, so every wait would otherwise end at once.
     paused_until: Option<Instant>,
 }
 
@@ -41,6 +41,7 @@ impl Listening {
     /// Ends a pause that is over, or with `early`, any pause.
     pub fn resume(&mut self, early: bool) -> Result<()> {
         if self.paused_until.is_some_and(|until| early || Instant::now() >= until) {
+            // If the listener cannot be added, another pause begins.
             self.paused_until = Some(Instant::now() + PAUSE);
             self.poller.add(&self.listener, LISTENER)?;
             self.paused_until = None;
@@ -51,6 +52,7 @@ impl Listening {
     pub fn restore_name(&mut self) -> Result<()> {
         if let Some(old) = self.listener.restore_name()? {
             self.poller.remove(&old);
+            // The new socket enters the poller as if a pause had just ended.
             self.paused_until = Some(Instant::now());
         }
         self.resume(false)

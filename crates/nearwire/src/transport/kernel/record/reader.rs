@@ -8,66 +8,63 @@ use nearwire_wire::chunk::{self, Assembler};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::{Medium, QUEUE_REPLACED};
+use super::io::{QUEUE_REPLACED, RecordIo};
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::abort_flag::AbortFlag;
-use crate::transport::kernel::source::Source;
+use crate::transport::kernel::reader::Reader;
+use crate::transport::kernel::receiver_gone;
+use crate::transport::kernel::socket::io::Socket;
 use crate::wait::poller::poll_one;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::write_retry::RECHECK;
 
-/// Without a descriptor, a timed wait looks again after pauses that double within this range.
-const PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(5)];
+/// Without a descriptor, a timed wait looks again after pauses that double between these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
+/// What was read and has not been given out.
 enum Next {
     Record(u8, Received),
+    /// With the error to report, unless the sender closed cleanly.
     End(Option<Error>),
 }
 
-pub struct Reader<M> {
-    medium: M,
+pub struct RecordReader<Io> {
+    io: Io,
     next: Option<Next>,
+    /// With `?chunk`.
     assembler: Option<Assembler>,
-    limit: Limit,
-    connected: bool,
-    removable: bool,
+    options: Options,
     pause: Duration,
-    /// The tag and length of the last record, if it was a whole message and the medium still has it.
+    /// The tag and length of the last record, if it was a whole message and is still in the buffer.
     last: Option<(u8, usize)>,
 }
 
-impl<M: Medium> Reader<M> {
-    pub fn new(medium: M, options: &Options) -> Self {
+impl<Io: RecordIo> RecordReader<Io> {
+    pub fn boxed(io: Io, options: &Options) -> Box<dyn Reader> {
         let assembler = options.chunk.then(|| Assembler::new(options.max_message));
-        let remedy = "it was skipped; raise ?max_message here, or give both ends ?chunk";
-        let limit = Limit { bytes: options.max_message, remedy };
-        let connected = options.scheme.capabilities().tells_close;
-        let removable = options.scheme.capabilities().persistent;
-        Self {
-            medium,
-            next: None,
-            assembler,
-            limit,
-            connected,
-            removable,
-            pause: PAUSES[0],
-            last: None,
-        }
+        let options = *options;
+        Box::new(Self { io, next: None, assembler, options, pause: SHORTEST_PAUSE, last: None })
+    }
+
+    /// Whether only some of a message's chunks have come.
+    fn is_midway(&self) -> bool {
+        self.assembler.as_ref().is_some_and(Assembler::is_midway)
     }
 
     /// The error that follows a connection's last message, if its sender did not close cleanly.
-    fn ending(&self) -> Option<Error> {
-        let is_midway = self.assembler.as_ref().is_some_and(Assembler::is_midway);
-        self.medium
-            .sender_aborted()
-            .then(Error::aborted)
-            .or_else(|| is_midway.then(Error::cut_short))
+    fn failure_at_end(&self) -> Option<Error> {
+        if self.io.socket().is_some_and(Socket::peer_aborted) {
+            return Some(Error::aborted());
+        }
+        self.is_midway().then(Error::cut_short)
     }
 
+    /// Makes a message of the record in the buffer, or adds that to one.
     fn deliver(
         &mut self,
         tag: u8,
@@ -75,19 +72,24 @@ impl<M: Medium> Reader<M> {
         fds: &mut Vec<OwnedFd>,
         slots: &mut Slots,
     ) -> Result<Event> {
-        let record_limit = Limit { bytes: self.medium.limit().bytes, ..self.limit };
-        let record_limit =
-            if self.assembler.is_some() { record_limit } else { record_limit.and(self.limit) };
-        if len > record_limit.bytes {
-            return Err(record_limit.error(len as u64));
+        let too_large = |bytes, len| {
+            let remedy = "it was skipped; raise ?max_message here, or give both ends ?chunk";
+            Limit { bytes, remedy }.error(len)
+        };
+        let mut longest = self.io.limit().bytes;
+        if !self.options.chunk {
+            longest = longest.min(self.options.max_message);
         }
-        let record = &self.medium.bytes()[..len];
+        if len > longest {
+            return Err(too_large(longest, len as u64));
+        }
+        let record = &self.io.buffer()[..len];
         let mut message = match self.assembler.as_mut().map(|assembler| assembler.push(record)) {
             None => slots.copy(tag, record)?,
             Some(Ok(None)) => return Ok(Event::Nothing),
             Some(Ok(Some((tag, bytes)))) => slots.adopt(tag, bytes),
             Some(Err(chunk::Error::TooLarge { announced })) => {
-                return Err(self.limit.error(announced));
+                return Err(too_large(self.options.max_message, announced));
             }
             Some(Err(chunk::Error::Incomplete)) => return Err(Error::cut_short()),
             Some(Err(chunk::Error::OutOfMemory)) => return Err(Error::of(ErrorKind::Exhausted)),
@@ -97,8 +99,9 @@ impl<M: Medium> Reader<M> {
                 return Err(error.remedy("give both ends ?chunk, or neither"));
             }
         };
-        let header = if self.assembler.is_some() { chunk::HEADER } else { 0 };
-        self.last = (header + message.len() == len).then_some((tag, len));
+        let header = if self.options.chunk { chunk::HEADER } else { 0 };
+        let was_one_record = header + message.len() == len;
+        self.last = was_one_record.then_some((tag, len));
         if !fds.is_empty() {
             message.set_fds(std::mem::take(fds));
         }
@@ -111,41 +114,43 @@ fn queue_replaced() -> Error {
         .remedy("it has been made again, so receive to go on; see RemoveIPC in logind.conf")
 }
 
-impl<M: Medium> Source for Reader<M> {
+impl<Io: RecordIo> Reader for RecordReader<Io> {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.medium.fd()
+        self.io.fd()
     }
 
     fn is_connected(&self) -> bool {
-        self.connected
+        self.options.scheme.capabilities().tells_close
     }
 
     fn wakeup(&self) -> Wakeup<'_> {
-        // Only a queue can be removed without an event.
-        let limit = Some(RECHECK).filter(|_| self.removable);
-        self.medium.fd().map_or(Wakeup::timed(Wakeup::RETRY), |fd| Wakeup::on([fd]).within(limit))
+        // A queue can be removed without an event, so its receiver must wake to look.
+        let is_queue = self.io.socket().is_none();
+        let limit = is_queue.then_some(RECHECK);
+        self.io.fd().map_or(Wakeup::timed(Wakeup::RETRY), |fd| Wakeup::on([fd]).within(limit))
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let timed = timeout.filter(|timeout| !timeout.is_zero());
-        if let (Some(_), Some(fd)) = (timed, self.medium.fd()) {
+        if let (Some(_), Some(fd)) = (timed, self.io.fd()) {
             poll_one(fd, PollFlags::IN, timed.min(Some(RECHECK)))?;
         }
         self.last = None;
-        self.next = match self.medium.get(timeout.is_none()) {
+        self.next = match self.io.receive(timeout.is_none()) {
             Ok(Some((tag, read))) => Some(Next::Record(tag, read)),
-            Ok(None) => Some(Next::End(self.ending())),
+            Ok(None) => Some(Next::End(self.failure_at_end())),
             Err(Errno::AGAIN | Errno::INTR) => None,
             Err(QUEUE_REPLACED) => return Err(queue_replaced()),
-            Err(errno) => Some(Next::End(Some(
-                self.medium.explain(errno).ok_or_else(|| Error::os("receive", errno))?,
-            ))),
+            Err(errno) => match receiver_gone::explain(errno, self.options.scheme) {
+                Some(error) => Some(Next::End(Some(error))),
+                None => return Err(Error::os("receive", errno)),
+            },
         };
         if self.next.is_some() {
-            self.pause = PAUSES[0];
-        } else if let (Some(timeout), None) = (timed, self.medium.fd()) {
+            self.pause = SHORTEST_PAUSE;
+        } else if let (Some(timeout), None) = (timed, self.io.fd()) {
             std::thread::sleep(self.pause.min(timeout));
-            self.pause = (self.pause * 2).min(PAUSES[1]);
+            self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         }
         Ok(self.next.is_some())
     }
@@ -154,42 +159,42 @@ impl<M: Medium> Source for Reader<M> {
         self.next.is_some()
     }
 
-    fn turn(&mut self, slots: &mut Slots) -> Result<Event> {
+    fn next_event(&mut self, slots: &mut Slots) -> Result<Event> {
         let (tag, mut read) = match self.next.take() {
             None => return Ok(Event::Nothing),
             Some(Next::End(error)) => return Ok(error.map_or(Event::Closed, Event::Failed)),
             Some(Next::Record(tag, read)) => (tag, read),
         };
-        let lost_fds = std::mem::take(&mut read.lost_fds);
-        let turn = if lost_fds {
-            Err(Error::lost_fds())
-        } else {
-            self.deliver(tag, read.len, &mut read.fds, slots)
-        };
-        if lost_fds || turn.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exhausted) {
+        // After either of these two errors the record stays, and the next call delivers it.
+        if std::mem::take(&mut read.lost_fds) {
+            self.next = Some(Next::Record(tag, read));
+            return Err(Error::lost_fds());
+        }
+        let event = self.deliver(tag, read.len, &mut read.fds, slots);
+        if event.as_ref().is_err_and(|error| error.kind() == ErrorKind::Exhausted) {
             self.next = Some(Next::Record(tag, read));
         }
-        turn
+        event
     }
 
     fn close(&mut self) -> Result<()> {
         let holds_record = matches!(self.next.take(), Some(Next::Record(..)));
-        // With a connection, the rest of a message is in the kernel or its sender has yet to fail.
-        let is_midway =
-            !self.connected && self.assembler.as_ref().is_some_and(Assembler::is_midway);
-        let closed = self.medium.close_input();
-        if holds_record || is_midway { Err(Error::untaken()) } else { closed }
+        // On a connection, half a message needs no report here: the rest is in the kernel, where
+        // `close_input` finds it, or its sender has yet to write it and will fail.
+        let holds_chunks = !self.is_connected() && self.is_midway();
+        let closed = self.io.close_input();
+        if holds_record || holds_chunks { Err(Error::untaken()) } else { closed }
     }
 
     fn put_back(&mut self) -> bool {
-        self.last.take().is_some_and(|(tag, len)| self.medium.put_back(tag, len))
+        self.last.take().is_some_and(|(tag, len)| self.io.put_back(tag, len))
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        self.medium.abort_flag()
+        self.io.abort_flag()
     }
 
-    fn successor(&mut self) -> Result<Option<Box<dyn Source>>> {
-        self.medium.successor()
+    fn restore_name(&mut self) -> Result<Option<Box<dyn Reader>>> {
+        Ok(self.io.restore_name()?.map(|io| Self::boxed(io, &self.options)))
     }
 }

@@ -6,12 +6,15 @@ use std::os::fd::BorrowedFd;
 use nearwire_wire::chunk::{self, Piece};
 use rustix::io::Errno;
 
-use super::Medium;
+use super::io::RecordIo;
 use crate::address::options::{Options, Wait};
+use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::transport::abort_flag::AbortFlag;
-use crate::transport::kernel::room::Room;
+use crate::transport::kernel::receiver_gone;
+use crate::transport::kernel::reserve::Reserve;
+use crate::transport::kernel::socket::io::Socket;
 use crate::transport::{Batch, Outgoing, Tx, send_each};
 use crate::wait::deadline::Deadline;
 use crate::wait::linger::{left_after, linger};
@@ -23,43 +26,51 @@ const LARGEST_PIECE: usize = 64 << 10;
 /// Records offered to one system call.
 const BATCH: usize = 64;
 
-pub struct Writer<M> {
-    medium: M,
+pub struct RecordWriter<Io> {
+    io: Io,
+    scheme: Scheme,
     wait: Wait,
-    tags: bool,
+    has_tags: bool,
     /// With `?chunk`: the id of the last message.
     id: Option<u64>,
     /// A message that a timeout cut short: its next piece, and all its bytes.
     pending: Option<(Piece, Vec<u8>)>,
 }
 
-impl<M: Medium> Writer<M> {
-    pub fn boxed(medium: M, options: &Options) -> Result<Tx> {
-        if options.chunk && medium.limit().bytes <= chunk::HEADER {
+impl<Io: RecordIo> RecordWriter<Io> {
+    pub fn boxed(io: Io, options: &Options) -> Result<Tx> {
+        if options.chunk && io.limit().bytes <= chunk::HEADER {
             let cause = format!("?chunk needs records of more than {} bytes", chunk::HEADER);
             return Err(Error::new(ErrorKind::Unsupported, cause)
                 .remedy("make the queue again with larger messages"));
         }
-        let tags = options.chunk || options.scheme.capabilities().tags;
+        let has_tags = options.chunk || options.scheme.capabilities().tags;
         let id = options.chunk.then(nearwire_sys::random);
-        Ok(Box::new(Self { medium, wait: options.wait, tags, id, pending: None }))
+        let (scheme, wait) = (options.scheme, options.wait);
+        Ok(Box::new(Self { io, scheme, wait, has_tags, id, pending: None }))
     }
 
     /// Repeats a write until the kernel takes it.
-    fn persist<T>(
+    fn retrying<T>(
         &mut self,
         deadline: &mut Deadline,
-        mut write: impl FnMut(&mut M, bool) -> Result<T, Errno>,
+        mut write: impl FnMut(&mut Io, bool) -> Result<T, Errno>,
     ) -> Result<T> {
         let mut retry = WriteRetry::new(self.wait, deadline);
         loop {
-            match write(&mut self.medium, retry.blocks()) {
+            match write(&mut self.io, retry.blocks()) {
                 Ok(value) => return Ok(value),
-                Err(errno) => match self.medium.explain(errno) {
+                Err(errno) => match receiver_gone::explain(errno, self.scheme) {
                     Some(error) => return Err(error),
-                    None => retry.wait(errno, self.medium.fd())?,
+                    None => retry.wait(errno, self.io.fd())?,
                 },
             }
+        }
+    }
+
+    fn grow_buffer(&self, reserve: Reserve) {
+        if let Some(socket) = self.io.socket() {
+            reserve.grow_socket(socket, false);
         }
     }
 
@@ -68,7 +79,7 @@ impl<M: Medium> Writer<M> {
         if self.pending.is_none() {
             return Ok(());
         }
-        self.medium.widen(Room::ForTail);
+        self.grow_buffer(Reserve::Part);
         linger(|deadline| {
             let flushed = self.flush(deadline);
             let left = |(piece, _): &(Piece, _)| (piece.len - piece.offset) as usize;
@@ -84,24 +95,25 @@ impl<M: Medium> Writer<M> {
         fds: &[BorrowedFd<'_>],
         deadline: &mut Deadline,
     ) -> Result<()> {
-        let most = self.medium.limit().bytes.min(LARGEST_PIECE) - chunk::HEADER;
+        let most = self.io.limit().bytes.min(LARGEST_PIECE) - chunk::HEADER;
         loop {
             let rest = &whole[piece.offset as usize..];
-            let (header, bytes, last) =
-                (piece.encode(), &rest[..rest.len().min(most)], rest.len() <= most);
-            let (parts, fds) = ([&header, bytes].map(IoSlice::new), if last { fds } else { &[] });
-            self.persist(deadline, |medium, block| medium.put(piece.tag, &parts, fds, block))?;
+            let is_last = rest.len() <= most;
+            let (bytes, fds) = if is_last { (rest, fds) } else { (&rest[..most], &[][..]) };
+            let header = piece.encode();
+            let parts = [&header, bytes].map(IoSlice::new);
+            self.retrying(deadline, |io, block| io.send(piece.tag, &parts, fds, block))?;
             piece.offset += bytes.len() as u64;
-            if last {
+            if is_last {
                 return Ok(());
             }
         }
     }
 }
 
-impl<M: Medium> Outgoing for Writer<M> {
+impl<Io: RecordIo> Outgoing for RecordWriter<Io> {
     fn limit(&self) -> Option<Limit> {
-        self.id.is_none().then(|| self.medium.limit())
+        self.id.is_none().then(|| self.io.limit())
     }
 
     /// Once any of a message is written it counts as queued, and the rest follows later.
@@ -112,15 +124,15 @@ impl<M: Medium> Outgoing for Writer<M> {
         fds: &[BorrowedFd<'_>],
         mut deadline: Deadline,
     ) -> Result<()> {
-        if tag != 0 && !self.tags {
+        if tag != 0 && !self.has_tags {
             let error = Error::new(ErrorKind::Unsupported, "a plain record has no place for a tag");
             return Err(
                 error.remedy("put it in the message, or on a Unix socket give both ends ?chunk")
             );
         }
         let Some(id) = &mut self.id else {
-            return self.persist(&mut deadline, |medium, block| {
-                medium.put(tag, &[IoSlice::new(payload)], fds, block)
+            return self.retrying(&mut deadline, |io, block| {
+                io.send(tag, &[IoSlice::new(payload)], fds, block)
             });
         };
         *id = id.wrapping_add(1);
@@ -128,11 +140,12 @@ impl<M: Medium> Outgoing for Writer<M> {
         self.flush(&mut deadline)?;
         let mut kept = Vec::new();
         if !deadline.is_endless() {
-            // After the first piece it would be too late to refuse the message.
+            // Get the memory for a rest now. After the first piece, it is too late to fail.
             crate::message::alloc::reserve(&mut kept, payload.len())?;
         }
         match self.send_pieces(&mut piece, payload, fds, &mut deadline) {
-            // The descriptors could not be kept for the last piece.
+            // A message with descriptors fails instead: they are only borrowed, and so cannot wait
+            // for the last piece.
             Err(error) if error.is_wait() && piece.offset > 0 && fds.is_empty() => {
                 kept.extend_from_slice(payload);
                 self.pending = Some((piece, kept));
@@ -143,7 +156,7 @@ impl<M: Medium> Outgoing for Writer<M> {
     }
 
     fn send_batch(&mut self, batch: Batch<'_, '_>) -> Result<()> {
-        if self.id.is_some() {
+        if self.id.is_some() || self.io.socket().is_none() {
             return send_each(self, batch);
         }
         let mut records = Vec::with_capacity(BATCH);
@@ -152,8 +165,9 @@ impl<M: Medium> Outgoing for Writer<M> {
             if records.is_empty() {
                 return Ok(());
             }
-            let sent = self
-                .persist(&mut Deadline::Never, |medium, block| medium.put_many(&records, block))?;
+            let sent = self.retrying(&mut Deadline::Never, |io, block| {
+                io.socket().ok_or(Errno::NOTSOCK)?.write_many(&records, block)
+            })?;
             records.drain(..sent);
         }
     }
@@ -167,35 +181,41 @@ impl<M: Medium> Outgoing for Writer<M> {
 
     fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
         self.flush(&mut deadline)?;
-        until_drained(&mut deadline, || self.medium.is_drained())
+        until_drained(&mut deadline, || self.io.is_drained())
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.medium.fd()
+        self.io.fd()
     }
 
     fn abort(&mut self) {
         let is_whole = self.finish_message().is_ok();
-        self.medium.widen(Room::ForSign);
-        // Only a receiver of chunks is sure to be Nearwire's, and to know the record for what it is.
-        if let (false, true, Some(id)) = (self.medium.signal_abort(), is_whole, self.id) {
+        self.grow_buffer(Reserve::All);
+        let signal = |socket: &Socket| socket.rename_as_aborted() || socket.send_abort_marker();
+        let is_shown = self.io.socket().is_some_and(signal);
+        // Otherwise it takes a record. Only a receiver of chunks is sure to be Nearwire's, and so
+        // not to take that for a message. A message that was cut shows the failure by itself.
+        if !is_shown
+            && is_whole
+            && let Some(id) = self.id
+        {
             let record = Piece::abort_record(id.wrapping_add(1));
-            let put = |medium: &mut M, _| medium.put(0, &[IoSlice::new(&record)], &[], false);
-            let _ = linger(|deadline| left_after(self.persist(deadline, put), 1));
+            let send = |io: &mut Io, _| io.send(0, &[IoSlice::new(&record)], &[], false);
+            let _ = linger(|deadline| left_after(self.retrying(deadline, send), 1));
         }
-        let _ = self.medium.close_output();
+        let _ = self.io.close_output();
     }
 
     fn close(&mut self) -> Result<()> {
         let finished = self.finish_message();
-        finished.and(self.medium.close_output())
+        finished.and(self.io.close_output())
     }
 
     fn use_reserve(&self) {
-        self.medium.widen(Room::ForSign);
+        self.grow_buffer(Reserve::All);
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        self.medium.abort_flag()
+        self.io.abort_flag()
     }
 }

@@ -1,67 +1,115 @@
-//! What the schemes on sockets share. Each says only how it binds and dials.
+//! Makes a transport of each [`SocketKind`].
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::event::PollFlags;
 
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::kernel::fan_in::FanIn;
-use crate::transport::kernel::listener::SocketListener;
-use crate::transport::kernel::socket::Socket;
+use crate::transport::kernel::fan_in::listening::Listening;
+use crate::transport::kernel::listener::{self, SocketListener};
+use crate::transport::kernel::name::socket_path;
+use crate::transport::kernel::record::reader::RecordReader;
+use crate::transport::kernel::record::socket::RecordSocket;
+use crate::transport::kernel::record::writer::RecordWriter;
+use crate::transport::kernel::reserve;
+use crate::transport::kernel::socket::io::Socket;
+use crate::transport::kernel::socket::kind::{Protocol, SocketKind};
+use crate::transport::kernel::stream::half::StreamHalf;
+use crate::transport::kernel::stream::writer::StreamWriter;
 use crate::transport::{Accepting, Rx, Transport, Tx};
+use crate::wait::deadline::Deadline;
+use crate::wait::poller::poll_one;
+use crate::wait::wakeup::Wakeup;
 
-/// A family of sockets, which thereby is a [`Transport`]. The defaults suit one with connections.
-pub trait SocketFamily: Sync {
-    /// Two sockets that are connected to each other.
-    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)>;
-
-    /// Listens under the address's name.
-    fn bind(&self, _: &mut Address) -> Result<SocketListener> {
-        Err(Error::of(ErrorKind::Unsupported))
-    }
-
-    /// Waits for the name to have an owner, and gives a blocking socket that is connected to it.
-    fn dial(&self, address: &Address) -> Result<OwnedFd>;
-
-    fn named_sender(&self, address: &Address) -> Result<Tx> {
-        Socket::new(self.dial(address)?, &address.options)?.sender(&address.options)
-    }
-
-    fn named_receiver(&self, address: &mut Address) -> Result<Rx> {
-        FanIn::all(self.bind(address)?, &address.options)
+fn sender(socket: Socket, options: &Options) -> Result<Tx> {
+    reserve::set_aside(&socket, socket.is_tcp());
+    match socket.kind.is_stream() {
+        true => Ok(Box::new(StreamWriter::new(StreamHalf::Socket(socket), options))),
+        false => RecordWriter::boxed(RecordSocket::new(socket, options)?, options),
     }
 }
 
-impl<Family: SocketFamily> Transport for Family {
+fn receiver(socket: Socket, options: &Options) -> Result<Rx> {
+    Ok(FanIn::one(listener::reader(socket, options)?, options))
+}
+
+fn two_way(mut socket: Socket, options: &Options) -> Result<(Tx, Rx)> {
+    socket.is_two_way = true;
+    Ok((sender(socket.clone(), options)?, receiver(socket, options)?))
+}
+
+impl Transport for SocketKind {
     fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
-        SocketFamily::pair(self, options)
+        (self.pair)(options)
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Socket::new(fd, options)?.sender(options)
+        sender(Socket::new(fd, *self, options)?, options)
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Socket::new(fd, options)?.receiver(options)
-    }
-
-    fn open_sender(&self, address: &Address) -> Result<Tx> {
-        self.named_sender(address)
-    }
-
-    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        self.named_receiver(address)
+        receiver(Socket::new(fd, *self, options)?, options)
     }
 
     fn two_way(&self, fd: OwnedFd, options: &Options) -> Result<(Tx, Rx)> {
-        Socket::new(fd, options)?.ends(options)
+        two_way(Socket::new(fd, *self, options)?, options)
+    }
+
+    fn open_sender(&self, address: &Address) -> Result<Tx> {
+        let options = &address.options;
+        let socket = Socket::new((self.dial)(address)?, *self, options)?;
+        if self.has_connections || self.protocol != Protocol::Unix {
+            return sender(socket, options);
+        }
+        // Unix datagrams keep their abort flag on the receiver's file.
+        let mut socket = RecordSocket::new(socket, options)?;
+        socket.peer_path = socket_path(address).and_then(|path| path.canonicalize().ok());
+        RecordWriter::boxed(socket, options)
+    }
+
+    fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
+        let options = &address.options.clone();
+        if self.has_connections {
+            let listener = SocketListener::open(*self, address)?;
+            return Ok(FanIn::listening(Listening::new(listener)?, options));
+        }
+        let socket = RecordSocket::bind(*self, address)?;
+        let fan_in = if socket.has_file() { FanIn::at_path } else { FanIn::one };
+        Ok(fan_in(RecordReader::boxed(socket, options), options))
     }
 
     fn listen(&self, address: &mut Address) -> Result<Box<dyn Accepting>> {
-        Ok(Box::new(self.bind(address)?))
+        Ok(Box::new(SocketListener::open(*self, address)?))
     }
 
     fn connect(&self, address: &Address) -> Result<(Tx, Rx)> {
-        self.two_way(self.dial(address)?, &address.options)
+        self.two_way((self.dial)(address)?, &address.options)
+    }
+}
+
+impl Accepting for SocketListener {
+    fn accept(&mut self, deadline: &mut Deadline) -> Result<(Tx, Rx)> {
+        loop {
+            if let Some(connection) = self.try_accept()? {
+                return self.kind.two_way(connection, &self.options);
+            }
+            self.restore_name()?;
+            if deadline.passed() {
+                return Err(Error::of(ErrorKind::TimedOut));
+            }
+            let timeout = deadline.left().into_iter().chain(self.name_check()).min();
+            poll_one(&*self, PollFlags::IN, timeout)?;
+        }
+    }
+
+    fn close(&mut self) -> Result<()> {
+        SocketListener::close(self)
+    }
+
+    fn wakeup(&self) -> Wakeup<'_> {
+        Wakeup::on([self.as_fd()]).within(self.name_check())
     }
 }

@@ -1,10 +1,10 @@
 //! The `sysv` scheme: System V message queues.
 
+use std::ffi::{c_int, c_long};
 use std::io::IoSlice;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use libc::{c_int, c_long};
 use nearwire_sys::fd;
 use nearwire_sys::private::Private;
 use nearwire_sys::socket::{self, Received};
@@ -13,22 +13,26 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, pread, write};
 use rustix::net::{SocketAddrUnix, SocketType};
 
-use super::{after_handover, second_chunk_receiver};
+use super::queues::{Ownership, open_for_sender, open_or_create, second_chunk_receiver};
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
-use crate::transport::kernel::record::{Medium, QUEUE_REPLACED, Reader, Writer};
+use crate::transport::kernel::name::claim;
+use crate::transport::kernel::record::io::{QUEUE_REPLACED, RecordIo};
+use crate::transport::kernel::record::reader::RecordReader;
+use crate::transport::kernel::record::writer::RecordWriter;
 use crate::transport::{Rx, Transport, Tx};
-use crate::wait::deadline::Deadline;
-use crate::wait::retry::await_peer;
 
+/// `IPC_PRIVATE`: the key that always makes a new queue, which no key finds.
+const NO_KEY: i32 = 0;
 /// The type that stands for tag 0, because a type must be positive.
 const UNTAGGED: c_long = 256;
 
-/// A timed wait looks again within this time, and counts as waiting all along.
+/// A receiver that found the queue empty this recently counts as waiting on it. A timed wait is a
+/// series of such looks.
 const WAITING: Duration = Duration::from_millis(100);
 
 pub struct Sysv;
@@ -39,7 +43,7 @@ fn key(address: &Address) -> Result<i32> {
         Some(digits) => u32::from_str_radix(digits, 16).ok().map(u32::cast_signed),
         None => name.parse().ok().or(name.parse().ok().map(u32::cast_signed)),
     };
-    key.filter(|&key| key != 0).ok_or_else(|| {
+    key.filter(|&key| key != NO_KEY).ok_or_else(|| {
         Error::new(ErrorKind::InvalidAddress, "a key is a 32-bit number other than 0")
             .remedy("write it as in sysv://4711 or sysv://0x1267")
     })
@@ -52,27 +56,27 @@ fn find(key: i32) -> Result<Option<c_int>> {
     }
 }
 
-/// Also says whether the queue is new.
-fn find_or_create(key: i32, options: &Options) -> Result<(c_int, bool)> {
-    loop {
-        match sysv::get(key, Some(options.permissions().bits())) {
-            Ok(id) => return Ok((id, true)),
-            Err(Errno::EXIST) => {}
-            Err(errno) => {
-                return Err(Error::os("create a queue", errno)
-                    .remedy("remove some queues with ipcrm, or raise kernel.msgmni"));
-            }
-        }
-        if let Some(id) = find(key)? {
-            return Ok((id, false));
-        }
+/// Creates a queue, or gives `None` if there is one.
+fn create(key: i32, options: &Options) -> Result<Option<c_int>> {
+    match sysv::get(key, Some(options.permissions().bits())) {
+        Err(Errno::EXIST) => Ok(None),
+        created => created
+            .map(Some)
+            .doing("create a queue")
+            .map_err(|error| error.remedy("remove some queues with ipcrm, or raise kernel.msgmni")),
     }
+}
+
+/// A call that comes after the queue's removal gives `EINVAL`, and one that was waiting `EIDRM`.
+fn is_removal(errno: Errno) -> bool {
+    matches!(errno, Errno::IDRM | Errno::INVAL)
 }
 
 /// A queue has no descriptor to lock, so its receiver of chunks holds an abstract socket's name.
 fn lock(key: i32) -> Result<Private> {
-    let space = rustix::fs::stat("/proc/self/ns/ipc").map_or(0, |found| found.st_ino);
-    let name = format!("nearwire-sysv-{space}-{key}");
+    // A key is unique only within its IPC namespace.
+    let namespace = rustix::fs::stat("/proc/self/ns/ipc").map_or(0, |found| found.st_ino);
+    let name = format!("nearwire-sysv-{namespace}-{key}");
     let lock = Private::from(socket::new(SocketType::STREAM)?);
     let name = SocketAddrUnix::new_abstract_name(name.as_bytes());
     match name.and_then(|name| rustix::net::bind(&lock, &name)) {
@@ -84,7 +88,7 @@ fn lock(key: i32) -> Result<Private> {
 /// Removes a queue unless it holds a message.
 fn remove_if_empty(id: c_int) {
     let Some(before) = sysv::status(id).ok().filter(|status| status.queued == 0) else { return };
-    // With no room, no message can slip in between the last look and the removal.
+    // Take all room away, so that no message can come between the last look and the removal.
     let _ = sysv::change(id, |status| status.capacity = 0);
     if sysv::status(id).is_ok_and(|status| status.queued == 0) {
         sysv::remove(id);
@@ -114,7 +118,7 @@ impl Transport for Sysv {
         let file =
             fd::create(|| memfd_create("nearwire", MemfdFlags::CLOEXEC)).doing("create a memfd")?;
         let copy = file.try_clone().doing("duplicate a descriptor")?;
-        let (id, _) = find_or_create(libc::IPC_PRIVATE, options)?;
+        let id = create(NO_KEY, options)?.ok_or(Error::of(ErrorKind::InUse))?;
         write(&file, &id.to_ne_bytes())
             .inspect_err(|_| sysv::remove(id))
             .doing("note a queue's id")?;
@@ -122,36 +126,27 @@ impl Transport for Sysv {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        Writer::boxed(Queue::new(id_in(&fd)?, options)?, options)
+        RecordWriter::boxed(Queue::new(id_in(&fd)?, options)?, options)
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        Ok(FanIn::one(Box::new(Reader::new(Queue::new(id_in(&fd)?, options)?, options)), options))
+        Ok(FanIn::one(RecordReader::boxed(Queue::new(id_in(&fd)?, options)?, options), options))
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
         let (key, options) = (key(address)?, &address.options);
-        let id = match options.keep {
-            true => Some(find_or_create(key, options)?.0),
-            false => await_peer(&mut Deadline::In(options.connect_timeout), || find(key))?,
-        };
-        Writer::boxed(
-            Queue::new(
-                id.ok_or_else(|| Error::not_found(address.options.connect_timeout))?,
-                options,
-            )?,
-            options,
-        )
+        let id = open_for_sender(options, || find(key), || create(key, options))?;
+        RecordWriter::boxed(Queue::new(id, options)?, options)
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
         let (key, options) = (key(address)?, &address.options);
-        let lock = options.chunk.then(|| after_handover(|| lock(key))).transpose()?;
-        let (id, is_maker) = find_or_create(key, options)?;
+        let lock = options.chunk.then(|| claim(|| lock(key))).transpose()?;
+        let (id, ownership) = open_or_create(options, || find(key), || create(key, options))?;
         unblock(id);
-        let named = Named { key, is_maker, _lock: lock, found_empty: None, options: *options };
+        let named = Named { key, ownership, _lock: lock, found_empty: None, options: *options };
         let queue = Queue { named: Some(named), ..Queue::new(id, options)? };
-        Ok(FanIn::one(Box::new(Reader::new(queue, options)), options))
+        Ok(FanIn::one(RecordReader::boxed(queue, options), options))
     }
 }
 
@@ -167,7 +162,7 @@ struct Queue {
 
 struct Named {
     key: i32,
-    is_maker: bool,
+    ownership: Ownership,
     _lock: Option<Private>,
     /// When the last look found no message, if it found none.
     found_empty: Option<Instant>,
@@ -176,7 +171,8 @@ struct Named {
 
 impl Queue {
     fn new(id: c_int, options: &Options) -> Result<Self> {
-        // A sender need not be allowed to look. A message that the queue cannot hold would wait for ever.
+        // A message longer than the queue's capacity would wait for ever, so that is a limit too. A
+        // sender may lack the permission to read it.
         let capacity =
             sysv::status(id).ok().map(|status| status.capacity).filter(|&bytes| bytes > 0);
         let (longest, _) = sysv::limits().doing("read the limits")?;
@@ -187,29 +183,30 @@ impl Queue {
     /// Goes on with a new queue after another program removed this one, which `errno` told of. Gives
     /// what the receive that found that out reports.
     fn replace(&mut self, errno: Errno) -> Errno {
-        let owner = self.named.as_mut().filter(|named| named.is_maker || named.options.keep);
-        let Some(owner) = owner else { return errno };
-        let Ok(replaced) = find_or_create(owner.key, &owner.options) else { return errno };
-        (self.id, owner.is_maker) = replaced;
-        // The kernel says EIDRM to a call that was waiting, and so had found the queue empty.
+        let owner = self.named.as_mut().filter(|named| named.ownership.recreates);
+        let Some(owner) = owner else { return Errno::IDRM };
+        let (key, options) = (owner.key, &owner.options);
+        let Ok(replaced) = open_or_create(options, || find(key), || create(key, options)) else {
+            return Errno::IDRM;
+        };
+        (self.id, owner.ownership) = replaced;
+        // No message was lost if the queue was empty, as it was if this receiver was waiting.
         let was_waiting = owner.found_empty.is_some_and(|at| at.elapsed() < WAITING);
         if errno == Errno::IDRM || was_waiting { Errno::AGAIN } else { QUEUE_REPLACED }
     }
 }
 
-impl Medium for Queue {
+impl RecordIo for Queue {
     fn limit(&self) -> Limit {
-        Limit {
-            bytes: self.longest,
-            remedy: "give both ends ?chunk, or raise kernel.msgmax and kernel.msgmnb",
-        }
+        let remedy = "give both ends ?chunk, or raise kernel.msgmax and kernel.msgmnb";
+        Limit { bytes: self.longest, remedy }
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    fn put(
+    fn send(
         &mut self,
         tag: u8,
         parts: &[IoSlice<'_>],
@@ -220,19 +217,20 @@ impl Medium for Queue {
         self.buffer.clear();
         self.buffer.extend_from_slice(&kind.to_ne_bytes());
         parts.iter().for_each(|part| self.buffer.extend_from_slice(part));
-        sysv::send(self.id, &self.buffer, block)
+        let sent = sysv::send(self.id, &self.buffer, block);
+        sent.map_err(|errno| if is_removal(errno) { Errno::IDRM } else { errno })
     }
 
-    fn get(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
+    fn receive(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
         if self.buffer.is_empty() {
-            // One byte more shows a message that was cut.
+            // The kernel cuts a message to fit, so one spare byte shows that it was too long.
             self.buffer = vec![0; TYPE + self.longest + 1];
         }
-        let received =
-            match sysv::receive(self.id, &mut self.buffer, self.chosen_type.unwrap_or(0), block) {
-                Err(errno @ (Errno::IDRM | Errno::INVAL)) => Err(self.replace(errno)),
-                received => received,
-            };
+        let wanted = self.chosen_type.unwrap_or(0);
+        let received = match sysv::receive(self.id, &mut self.buffer, wanted, block) {
+            Err(errno) if is_removal(errno) => Err(self.replace(errno)),
+            received => received,
+        };
         if let Some(named) = &mut self.named {
             named.found_empty = (received == Err(Errno::AGAIN)).then(Instant::now);
         }
@@ -242,18 +240,15 @@ impl Medium for Queue {
         Ok(Some((tag, Received::bare(len))))
     }
 
-    fn bytes(&self) -> &[u8] {
+    fn buffer(&self) -> &[u8] {
         &self.buffer[TYPE..]
     }
 
     fn is_drained(&self) -> Result<bool> {
-        let failed =
-            |errno| self.explain(errno).unwrap_or_else(|| Error::os("examine the queue", errno));
-        sysv::status(self.id).map(|status| status.queued == 0).map_err(failed)
-    }
-
-    fn explain(&self, errno: Errno) -> Option<Error> {
-        matches!(errno, Errno::IDRM | Errno::INVAL).then(Error::queue_removed)
+        match sysv::status(self.id) {
+            Err(errno) if is_removal(errno) => Err(Error::queue_removed()),
+            status => Ok(status.doing("examine the queue")?.queued == 0),
+        }
     }
 
     /// A receiver removes a named queue only when it is empty, so its absence proves no loss.
@@ -263,13 +258,13 @@ impl Medium for Queue {
 
     fn close_input(&mut self) -> Result<()> {
         let Some(named) = self.named.take() else {
-            // Nobody else could reach it, or would remove it.
+            // No other receiver can reach a queue without a key, so it goes even with messages in it.
             let _ = sysv::change(self.id, |status| status.capacity = 0);
             let is_lost = sysv::status(self.id).is_ok_and(|status| status.queued > 0);
             sysv::remove(self.id);
             return if is_lost { Err(Error::untaken()) } else { Ok(()) };
         };
-        if named.is_maker && !named.options.keep {
+        if named.ownership.removes {
             remove_if_empty(self.id);
         }
         Ok(())

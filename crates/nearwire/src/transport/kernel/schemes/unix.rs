@@ -1,97 +1,118 @@
 //! The Unix socket schemes: `unix`, `seqpacket` and `dgram`.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use nearwire_sys::socket;
-use rustix::net::SocketType;
-use rustix::net::sockopt::{self, Timeout};
+use nearwire_sys::{socket, socket_file};
+use nearwire_wire::frame::Framing;
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::net::{self, SocketAddrUnix, SocketType, sockopt};
 
-use super::sockets::SocketFamily;
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::address::scheme::Scheme;
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::message::limit::Limit;
 use crate::transport::kernel::access::Access;
-use crate::transport::kernel::fan_in::{FanIn, NAME_CHECK};
-use crate::transport::kernel::listener::SocketListener;
-use crate::transport::kernel::record::{Packets, Reader, Writer};
-use crate::transport::kernel::socket::Socket;
-use crate::transport::kernel::socket_file::{self, SocketFile};
-use crate::transport::kernel::source::Source;
-use crate::transport::{Rx, Transport, Tx};
+use crate::transport::kernel::name::{self, NameFile, socket_path};
+use crate::transport::kernel::socket::kind::{Bound, Protocol, SocketKind};
 
-pub struct Unix;
+/// A record is at most the send buffer less this.
+const RECORD_OVERHEAD: usize = 32;
+/// The kernel needs contiguous memory for a record, and never has more than this in one piece.
+const LARGEST_RECORD: usize = 4 << 20;
 
-fn kind(scheme: Scheme) -> SocketType {
-    match scheme {
+pub const STREAM: SocketKind = SocketKind {
+    protocol: Protocol::Unix,
+    has_connections: true,
+    record_limit: None,
+    configure: |socket, options| match options.framing {
+        Framing::Frames => Ok(()),
+        // Without frames an urgent byte marks an abort, and a read would otherwise discard it.
+        _ => sockopt::set_socket_oobinline(socket, true),
+    },
+    pair: |options| Ok(socket::pair(socket_type(options))?),
+    bind,
+    dial: dial_trusted,
+};
+
+pub const SEQPACKET: SocketKind = SocketKind {
+    record_limit: Some(record_limit),
+    configure: |socket, _| socket::stamp_records(socket),
+    ..STREAM
+};
+
+pub const DGRAM: SocketKind =
+    SocketKind { has_connections: false, configure: |_, _| Ok(()), dial, ..SEQPACKET };
+
+fn socket_type(options: &Options) -> SocketType {
+    match options.scheme {
         Scheme::Seqpacket => SocketType::SEQPACKET,
         Scheme::Dgram => SocketType::DGRAM,
         _ => SocketType::STREAM,
     }
 }
 
-/// A socket that has the address's name, and is ready to listen.
-pub fn listening_socket(address: &Address) -> Result<(OwnedFd, Option<SocketFile>)> {
-    let socket = socket::new(kind(address.scheme()))?;
-    let file = socket_file::bind(&socket, address)?;
-    Ok((socket, file))
-}
-
-/// Reads the datagrams that are sent to the address's name.
-pub fn datagram_source(address: &Address) -> Result<Box<dyn Source>> {
-    let (options, access) = (&address.options, Access::of(address));
-    let socket = socket::new(SocketType::DGRAM)?;
-    rustix::io::ioctl_fionbio(&socket, false).doing("make a socket block")?;
-    if access.is_some() {
-        sockopt::set_socket_passcred(&socket, true).doing("ask who sends each datagram")?;
-    }
-    let file = socket_file::bind(&socket, address)?;
-    let timeout = file.as_ref().map(|_| NAME_CHECK);
-    sockopt::set_socket_timeout(&socket, Timeout::Recv, timeout).doing("set a timeout")?;
-    let mut packets = Packets::new(Socket::new(socket, options)?, options)?;
-    (packets.file, packets.access) = (file, access);
-    Ok(Box::new(Reader::new(packets, options)))
-}
-
-/// Connects to the name, whoever owns it.
-pub fn dial(address: &Address) -> Result<OwnedFd> {
-    socket_file::connect(kind(address.scheme()), address)
-}
-
-impl SocketFamily for Unix {
-    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
-        Ok(socket::pair(kind(options.scheme))?)
-    }
-
-    fn named_sender(&self, address: &Address) -> Result<Tx> {
-        let options = &address.options;
-        if address.scheme() != Scheme::Dgram {
-            return self.sender(self.dial(address)?, options);
+/// Grows the send buffer to fit a `?max_message` that was given, and gives the longest record.
+fn record_limit(socket: BorrowedFd<'_>, options: &Options) -> Result<Limit> {
+    let size = || sockopt::socket_send_buffer_size(socket).doing("read a socket's buffer size");
+    if let Some(record) = options.record_size() {
+        let wanted = record.min(LARGEST_RECORD) + RECORD_OVERHEAD;
+        if wanted > size()? {
+            sockopt::set_socket_send_buffer_size(socket, wanted)
+                .doing("set a socket's buffer size")?;
         }
-        let mut packets = Packets::new(Socket::new(dial(address)?, options)?, options)?;
-        packets.peer_path = socket_file::path(address).and_then(|path| path.canonicalize().ok());
-        Writer::boxed(packets, options)
     }
+    let remedy =
+        "give both ends ?chunk, or a ?max_message of up to 4MiB and twice net.core.wmem_max";
+    Ok(Limit { bytes: (size()? - RECORD_OVERHEAD).min(LARGEST_RECORD), remedy })
+}
 
-    fn named_receiver(&self, address: &mut Address) -> Result<Rx> {
-        let options = address.options;
-        Ok(match address.scheme() {
-            Scheme::Dgram if socket_file::path(address).is_some() => {
-                FanIn::at_path(datagram_source(address)?, &options)
-            }
-            Scheme::Dgram => FanIn::one(datagram_source(address)?, &options),
-            _ => FanIn::all(self.bind(address)?, &options)?,
+fn abstract_name(address: &Address) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(&address.name().as_bytes()[1..])
+}
+
+fn bind(address: &mut Address) -> Result<Bound> {
+    let socket = socket::new(socket_type(&address.options))?;
+    let Some(path) = socket_path(address) else {
+        // Ask before the bind, or the first datagrams could come without their sender's identity.
+        if address.scheme() == Scheme::Dgram && Access::of(address).is_some() {
+            sockopt::set_socket_passcred(&socket, true).doing("ask who sends each datagram")?;
+        }
+        let name = abstract_name(address).doing("bind the name")?;
+        name::claim(|| net::bind(&socket, &name).doing("bind the name"))?;
+        return Ok((socket, None));
+    };
+    let file = name::claim(|| {
+        let bound = socket_file::bind(&socket, &path, address.options.permissions());
+        bound.map_err(|error| match error.errno {
+            Errno::ADDRINUSE => Error::of(ErrorKind::InUse),
+            Errno::EXIST => name::path_is_taken_by_other_than("socket"),
+            _ => error.into(),
         })
-    }
+    })?;
+    Ok((socket, Some(NameFile::new(file, address)?)))
+}
 
-    fn bind(&self, address: &mut Address) -> Result<SocketListener> {
-        let (socket, file) = listening_socket(address)?;
-        SocketListener::new(socket, file, address)
-    }
+/// Waits for the name to have an owner, whoever that is, and gives a socket connected to it.
+pub fn dial(address: &Address) -> Result<OwnedFd> {
+    let socket = socket::new(socket_type(&address.options))?;
+    let connect = || match socket_path(address) {
+        Some(path) => socket::at_path(&path, |name| net::connect(&socket, name)),
+        None => net::connect(&socket, &abstract_name(address)?),
+    };
+    name::await_owner(&address.options, || match connect() {
+        Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+        connected => connected.map(Some).doing("connect"),
+    })?;
+    ioctl_fionbio(&socket, false).doing("make a socket block")?;
+    Ok(socket)
+}
 
-    fn dial(&self, address: &Address) -> Result<OwnedFd> {
-        let socket = dial(address)?;
-        Access::of(address).map_or(Ok(()), |access| access.check_owner(&socket))?;
-        Ok(socket)
+/// Like [`dial`], but it refuses an abstract name whose owner `?mode` does not trust.
+fn dial_trusted(address: &Address) -> Result<OwnedFd> {
+    let socket = dial(address)?;
+    if let Some(access) = Access::of(address) {
+        access.check_owner(&socket)?;
     }
+    Ok(socket)
 }

@@ -1,10 +1,10 @@
 //! How a socket shows that its sender failed, without adding to what other programs read.
 //!
-//! | Socket | Sign |
+//! | Socket | How |
 //! | --- | --- |
 //! | Unix, without a name | It takes an abstract name, which its peer sees. That needs no room |
-//! | Unix, accepted | An empty record or an urgent byte, with a memfd of a certain name |
-//! | TCP | An urgent byte, which reads pass over but the kernel counts |
+//! | Unix, accepted | A marker: an empty record or an urgent byte, with a memfd of a known name |
+//! | TCP | A marker: an urgent byte, which reads pass over but the kernel counts |
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,59 +14,63 @@ use nearwire_sys::{fd, socket, tcp};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{self, SendFlags, SocketAddrUnix};
 
-use super::Socket;
-use crate::address::scheme::Scheme;
+use super::io::Socket;
 
-const SIGN: &str = "nearwire-aborted";
+/// The memfd's name, and the start of the abstract one.
+const ABORTED: &str = "nearwire-aborted";
 
 impl Socket {
-    /// Gives the sign that needs no room, and says whether this socket can.
+    /// Takes the name that shows an abort, and says whether this socket could.
     pub fn rename_as_aborted(&self) -> bool {
-        let name = format!("{SIGN}-{:x}", nearwire_sys::random());
+        let name = format!("{ABORTED}-{:x}", nearwire_sys::random());
         let name = SocketAddrUnix::new_abstract_name(name.as_bytes());
-        matches!(self.scheme(), Scheme::Unix | Scheme::Seqpacket)
-            && name.and_then(|name| net::bind(self, &name)).is_ok()
+        self.kind.is_unix_connection() && name.and_then(|name| net::bind(self, &name)).is_ok()
     }
 
-    /// Gives the sign that follows the last message, and says whether it went.
-    pub fn send_abort_sign(&self) -> bool {
-        let (bytes, flags): (&[u8], _) = match self.scheme() {
-            Scheme::Unix | Scheme::Tcp => (&[0], SendFlags::DONTWAIT | SendFlags::OOB),
-            Scheme::Seqpacket => (&[], SendFlags::DONTWAIT),
-            _ => return false,
+    /// Sends the marker behind the last message, and says whether it went.
+    pub fn send_abort_marker(&self) -> bool {
+        let (bytes, flags): (&[u8], _) = match self.kind.is_stream() {
+            true => (&[0], SendFlags::DONTWAIT | SendFlags::OOB),
+            false => (&[], SendFlags::DONTWAIT),
         };
-        let sign = match self.scheme() {
-            Scheme::Tcp => None,
-            _ => match fd::create(|| memfd_create(SIGN, MemfdFlags::CLOEXEC)) {
-                Ok(sign) => Some(sign),
-                Err(_) => return false,
-            },
-        };
-        let fds = sign.as_ref().map(AsFd::as_fd);
-        socket::send_with_fds(self, &[IoSlice::new(bytes)], fds.as_slice(), flags).is_ok()
+        let send = |fds: &[_]| socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags);
+        if self.kind.is_unix_connection() {
+            let memfd = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC));
+            return memfd.as_ref().is_ok_and(|memfd| send(&[memfd.as_fd()]).is_ok());
+        }
+        self.is_tcp() && send(&[]).is_ok()
     }
 
-    /// Whether a read brought the sign, which is then noted.
-    pub fn note_abort_sign(&self, fds: &[OwnedFd]) -> bool {
+    /// Whether the descriptors of a read are the marker's, which is then remembered.
+    pub fn note_abort_marker(&self, fds: &[OwnedFd]) -> bool {
         let [fd] = fds else { return false };
         let name = std::fs::read_link(nearwire_sys::file::path_of(fd)).unwrap_or_default();
-        let is_sign = name.as_os_str() == &*format!("/memfd:{SIGN} (deleted)");
-        self.0.peer_aborted.fetch_or(is_sign, Relaxed);
-        is_sign
+        let is_marker = name.as_os_str() == &*format!("/memfd:{ABORTED} (deleted)");
+        self.state.peer_aborted.fetch_or(is_marker, Relaxed);
+        is_marker
     }
 
-    /// Whether the peer of a Unix socket gave a sign.
+    /// Whether the peer of a Unix socket has shown an abort, in either way.
     pub fn peer_aborted(&self) -> bool {
         let name = net::getpeername(self).ok().flatten();
         let name = name.and_then(|name| SocketAddrUnix::try_from(name).ok());
         let name = name.as_ref().and_then(SocketAddrUnix::abstract_name);
-        self.0.peer_aborted.load(Relaxed)
-            || name.is_some_and(|name| name.starts_with(SIGN.as_bytes()))
+        let is_renamed = name.is_some_and(|name| name.starts_with(ABORTED.as_bytes()));
+        is_renamed || self.state.peer_aborted.load(Relaxed)
     }
 
-    /// Whether a TCP stream that ended after `read` bytes also had an urgent one.
-    pub fn had_urgent_byte(&self, read: u64) -> bool {
-        // The FIN counts as a byte too.
-        tcp::info(self).is_ok_and(|info| info.received == Some(read + 2))
+    /// Whether a TCP stream that ended after `bytes_read` also had an urgent byte.
+    pub fn had_urgent_byte(&self, bytes_read: u64) -> bool {
+        // The kernel counts one for the urgent byte, and one for the FIN.
+        tcp::info(self).is_ok_and(|info| info.received == Some(bytes_read + 2))
+    }
+
+    /// Resets a TCP connection now, in both directions. Bytes that have not left are discarded.
+    pub fn reset(&self) {
+        let _ = net::connect_unspec(self);
+    }
+
+    pub fn was_reset(&self) -> bool {
+        self.state.was_reset.load(Relaxed)
     }
 }

@@ -11,15 +11,16 @@ use rustix::event::PollFlags;
 use rustix::io::ioctl_fionread;
 use rustix::net::{Shutdown, sockopt};
 
-use super::{Socket, silent_machine};
-use crate::address::scheme::Scheme;
+use super::io::Socket;
+use super::kind::Protocol;
+use super::silence::silent_machine;
 use crate::error::{Error, Result};
 use crate::wait::linger::linger;
 use crate::wait::poller::poll_one;
 use crate::wait::retry::retry;
 
-/// How many reads throw input away between two looks at the output.
-const DISCARDS: usize = 64;
+/// How many reads may throw input away between two looks at the output.
+const MOST_DISCARDS: usize = 64;
 
 impl Socket {
     fn shut(&self, direction: Shutdown) {
@@ -34,65 +35,66 @@ impl Socket {
         ioctl_fionread(self).is_ok_and(|bytes| bytes > 0)
     }
 
-    /// Makes the peer of a TCP socket find a reset. Bytes that have not left yet are discarded.
-    pub fn reset_on_close(&self) {
-        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
-    }
-
-    /// Resets a TCP connection now, in both directions.
-    pub fn reset(&self) {
-        let _ = rustix::net::connect_unspec(self);
-    }
-
     /// Ends the output, and fails if some of it is known to be lost.
     pub fn close_output(&self) -> Result<()> {
-        match self.scheme() {
-            Scheme::Dgram | Scheme::Udp => return Ok(()),
-            // Unlike the end of the output, this still shows after the receiver has stopped reading.
-            Scheme::Unix | Scheme::Seqpacket if !self.is_two_way() => self.shut(Shutdown::Read),
-            _ => {}
+        if !self.kind.has_connections {
+            return Ok(());
         }
-        let known = self.is_drained().map(drop);
+        if self.kind.is_unix_connection() && !self.is_two_way {
+            // Show the close by shutting the unused direction. The receiver could not tell a
+            // shutdown of the other one from its own, once it has stopped reading.
+            self.shut(Shutdown::Read);
+        }
+        let drained = self.is_drained();
         self.shut(Shutdown::Write);
-        if self.scheme() != Scheme::Tcp || !self.is_last_half() {
-            return known;
-        }
-        known.and_then(|()| self.await_acknowledgement())
+        let lingers = self.is_tcp() && self.close_half();
+        drained.and_then(|_| if lingers { self.await_acknowledgement() } else { Ok(()) })
     }
 
     /// Ends the input. True if the senders cannot learn that what is unread is lost.
     pub fn close_input(&self) -> bool {
-        match self.scheme() {
-            // The other direction goes on, and a reset would discard what it still has to send.
-            Scheme::Tcp if self.is_two_way() => self.0.left_input.store(self.has_input(), Relaxed),
+        match (self.kind.protocol, self.kind.has_connections) {
+            // A shutdown could cause a reset, which would discard what this side has yet to send.
+            (Protocol::Tcp, _) if self.is_two_way => {
+                self.state.left_input.store(self.has_input(), Relaxed);
+            }
             // From here on, more bytes are answered with a reset and not acknowledged.
-            Scheme::Tcp => self.shut(Shutdown::Both),
-            Scheme::Udp => {}
-            Scheme::Dgram => self.shut(Shutdown::Read),
-            _ => {
+            (Protocol::Tcp, _) => self.shut(Shutdown::Both),
+            (Protocol::Unix, true) => {
                 let had_left = self.shows(PollFlags::RDHUP);
                 self.shut(Shutdown::Read);
                 // A two-way socket cannot show whether the peer is closing at this very moment.
-                let may_have_left = had_left || self.is_two_way() || self.shows(PollFlags::HUP);
+                let may_have_left = had_left || self.is_two_way || self.shows(PollFlags::HUP);
                 return may_have_left && !self.peer_aborted();
             }
+            // A shutdown would not stop datagrams from a network.
+            (Protocol::Basic, false) => {}
+            _ => self.shut(Shutdown::Read),
         }
         true
     }
 
-    /// Call after [`close_input`](Self::close_input). If that was the last half of a two-way TCP
-    /// connection, it waits for the other half's bytes to arrive.
-    pub fn finish_input(&self) -> Result<()> {
-        let is_reported = self.0.lost_output.load(Relaxed) || self.0.silent.load(Relaxed);
-        let lingers = self.scheme() == Scheme::Tcp && self.is_two_way() && self.is_last_half();
-        if lingers && !is_reported { self.await_acknowledgement() } else { Ok(()) }
+    /// Call on TCP after [`close_input`](Self::close_input). If this side's sender closed first, it
+    /// left the wait for its bytes to the receiver, which does that here.
+    pub fn finish_input(&self, lost_input: bool) -> Result<()> {
+        if !self.is_two_way {
+            if lost_input {
+                // Make the close a reset, from which a sender that is still there learns of it too.
+                let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+            }
+            return Ok(());
+        }
+        let is_reported = self.state.lost_output.load(Relaxed) || self.state.silence.is_known();
+        if self.close_half() && !is_reported { self.await_acknowledgement() } else { Ok(()) }
     }
 
-    /// Call once for each half that closes.
-    fn is_last_half(&self) -> bool {
-        !self.is_two_way() || self.0.half_closed.swap(true, Relaxed)
+    /// Notes that an end on this side has closed, and says whether it was the last.
+    fn close_half(&self) -> bool {
+        !self.is_two_way || self.state.is_half_closed.swap(true, Relaxed)
     }
 
+    /// Waits until the peer's machine has all of the output.
+    ///
     /// TCP goes on taking bytes for a receiver that has closed, and their sender cannot know. So this
     /// also fails if any come, unless the receiver's own close has failed already.
     fn await_acknowledgement(&self) -> Result<()> {
@@ -106,15 +108,15 @@ impl Socket {
             })?;
             Ok(left)
         })?;
-        let is_untold = self.is_two_way() && !self.0.left_input.load(Relaxed);
-        if has_discarded && is_untold { Err(Error::untaken()) } else { Ok(()) }
+        let is_unreported = self.is_two_way && !self.state.left_input.load(Relaxed);
+        if has_discarded && is_unreported { Err(Error::untaken()) } else { Ok(()) }
     }
 
-    /// Closing with bytes unread is a reset, which discards what is still to be sent. True if
-    /// there were any.
+    /// Throws input away, and says whether there was any. To close with bytes unread would be a
+    /// reset, which discards what is still to be sent.
     fn discard_input(&self) -> bool {
         let mut unread = [0; 1 << 14];
-        let reads = (0..DISCARDS)
+        let reads = (0..MOST_DISCARDS)
             .take_while(|_| self.read(&mut unread, false).is_ok_and(|read| read.len > 0));
         reads.count() > 0
     }
@@ -126,14 +128,14 @@ impl Socket {
         if left == 0 {
             return Ok(0);
         }
-        if self.check_silence().is_err() {
-            return Err(silent_machine());
-        }
-        if rustix::net::getpeername(self).is_err() {
+        self.state.silence.check(self).map_err(|_| silent_machine())?;
+        let was_reset = rustix::net::getpeername(self).is_err();
+        if was_reset {
             return Err(Error::left_unread());
         }
-        // The kernel goes on serving a slow receiver after the close, unless that one writes back.
+        // The kernel goes on serving a slow receiver after the close. That is safe on a one-way
+        // connection; on a two-way one, any byte that came back would cause a reset.
         let is_slow = |info: tcp::Info| info.peer_is_full != Some(false) && info.probes < 2;
-        Ok(if !self.is_two_way() && tcp::info(self).is_ok_and(is_slow) { 0 } else { left })
+        Ok(if !self.is_two_way && tcp::info(self).is_ok_and(is_slow) { 0 } else { left })
     }
 }

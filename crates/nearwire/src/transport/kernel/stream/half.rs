@@ -6,11 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nearwire_sys::socket::Received;
 use rustix::io::Errno;
 
-use super::Pipe;
-use crate::address::scheme::Scheme;
 use crate::error::Result;
-use crate::transport::kernel::room::Room;
-use crate::transport::kernel::socket::Socket;
+use crate::transport::kernel::pipe::Pipe;
+use crate::transport::kernel::reserve::Reserve;
+use crate::transport::kernel::socket::io::Socket;
 
 #[derive(Debug)]
 pub enum StreamHalf {
@@ -21,7 +20,7 @@ pub enum StreamHalf {
 impl StreamHalf {
     pub fn tcp(&self) -> Option<&Socket> {
         match self {
-            Self::Socket(socket) if socket.scheme() == Scheme::Tcp => Some(socket),
+            Self::Socket(socket) if socket.is_tcp() => Some(socket),
             _ => None,
         }
     }
@@ -54,10 +53,10 @@ impl StreamHalf {
     }
 
     /// Lets the kernel take more than it did so far.
-    pub fn widen(&self, room: Room) {
+    pub fn use_reserve(&self, reserve: Reserve) {
         match self {
-            Self::Pipe(pipe) => pipe.widen(room),
-            Self::Socket(socket) => socket.widen(room),
+            Self::Pipe(pipe) => reserve.grow_pipe(pipe),
+            Self::Socket(socket) => reserve.grow_socket(socket, socket.is_tcp()),
         }
     }
 
@@ -70,9 +69,9 @@ impl StreamHalf {
     }
 
     /// Fails if some of the output is known to be lost.
-    pub fn close_output(&self) -> Result<()> {
+    pub fn close_output(&self, is_between_frames: bool) -> Result<()> {
         match self {
-            Self::Pipe(pipe) => pipe.close_output(),
+            Self::Pipe(pipe) => pipe.close_output(is_between_frames),
             Self::Socket(socket) => socket.close_output(),
         }
     }

@@ -9,27 +9,27 @@ use nearwire_wire::frame::{self, Decoder, Framing};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::StreamHalf;
+use super::half::StreamHalf;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
 use crate::transport::Event;
-use crate::transport::kernel::socket::{SILENCE_CHECK, means_silence, silent_machine};
-use crate::transport::kernel::source::Source;
+use crate::transport::kernel::reader::Reader;
+use crate::transport::kernel::socket::silence::{SILENCE_CHECK, means_silence, silent_machine};
 use crate::wait::poller::poll_one;
 use crate::wait::spin::let_stream_writer_get_ahead;
 use crate::wait::wakeup::Wakeup;
 
 #[derive(Debug)]
-pub struct Reader {
+pub struct StreamReader {
     pub half: StreamHalf,
     decoder: Decoder,
     limit: usize,
     has_frames: bool,
     /// The bytes read so far.
-    offset: u64,
+    bytes_read: u64,
     /// The messages taken since the last read.
     taken: usize,
     /// Descriptors, each with the offset at which its read ended. The kernel ends a read inside
@@ -37,20 +37,18 @@ pub struct Reader {
     fds: VecDeque<(u64, OwnedFd)>,
     /// Whether descriptors were dropped, which is reported once.
     lost_fds: bool,
-    /// What to report after the last whole frame.
+    /// How the stream ended, if it has. That is reported after the last whole frame.
     end: Option<Result<()>>,
 }
 
-impl Reader {
+impl StreamReader {
     pub fn new(half: StreamHalf, options: &Options) -> Self {
-        let (decoder, limit) =
-            (Decoder::new(options.framing, options.max_message), options.max_message);
         Self {
             half,
-            decoder,
-            limit,
+            decoder: Decoder::new(options.framing, options.max_message),
+            limit: options.max_message,
             has_frames: options.framing == Framing::Frames,
-            offset: 0,
+            bytes_read: 0,
             taken: 0,
             fds: VecDeque::new(),
             lost_fds: false,
@@ -60,36 +58,69 @@ impl Reader {
 
     /// Whether the stream ended before its first byte.
     pub fn was_never_used(&self) -> bool {
-        self.end.is_some() && self.offset == 0
+        self.end.is_some() && self.bytes_read == 0
     }
 
-    fn ending(&self) -> Result<()> {
-        let has_aborted = match (&self.half, self.half.tcp()) {
-            // Only on a network can a reset take bytes that were on their way here.
-            (_, Some(socket)) if socket.was_reset() => {
+    /// At the end of the stream, fails if the sender did not close cleanly.
+    fn check_clean_end(&self) -> Result<()> {
+        let has_aborted = match &self.half {
+            StreamHalf::Pipe(pipe) => pipe.sender_aborted(),
+            StreamHalf::Socket(socket) if !socket.is_tcp() => socket.peer_aborted(),
+            // Only on a network can a reset discard bytes that were on their way here.
+            StreamHalf::Socket(socket) if socket.was_reset() => {
                 return Err(Error::new(ErrorKind::PeerLost, "the sender reset the connection"));
             }
-            (_, Some(socket)) => !self.has_frames && socket.had_urgent_byte(self.offset),
-            (StreamHalf::Socket(socket), _) => socket.peer_aborted(),
-            (StreamHalf::Pipe(pipe), _) => pipe.peer_aborted(),
+            StreamHalf::Socket(socket) => {
+                !self.has_frames && socket.had_urgent_byte(self.bytes_read)
+            }
         };
         if has_aborted { Err(Error::aborted()) } else { Ok(()) }
     }
 
-    fn is_abort_sign(&self, fds: &[OwnedFd]) -> bool {
-        matches!(&self.half, StreamHalf::Socket(socket) if socket.note_abort_sign(fds))
+    /// Keep-alive probes pause while this side has bytes under way. So on a two-way TCP connection
+    /// the receiver must wake to check for a silent machine.
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.half.tcp().filter(|socket| socket.is_two_way).map(|_| SILENCE_CHECK)
     }
 
-    /// Keep-alive probes pause while this side has bytes under way, so a receiver must look itself.
-    fn longest_sleep(&self) -> Option<Duration> {
-        self.half.tcp().filter(|socket| socket.is_two_way()).map(|_| SILENCE_CHECK)
+    /// Takes in what one read has brought.
+    #[inline]
+    fn absorb(&mut self, mut read: Received) {
+        if !self.has_frames
+            && let StreamHalf::Socket(socket) = &self.half
+            && socket.note_abort_marker(&read.fds)
+        {
+            // The marker's byte and descriptor are no part of a message.
+            read = Received::bare(read.len - 1);
+        }
+        self.decoder.filled(read.len);
+        self.bytes_read += read.len as u64;
+        // No more than two frames of a sender that keeps to the protocol have descriptors waiting.
+        let room = 2 * MOST_FDS - self.fds.len();
+        self.lost_fds |= read.lost_fds || read.fds.len() > room;
+        self.fds.extend(read.fds.into_iter().take(room).map(|fd| (self.bytes_read, fd)));
+    }
+
+    /// Deals with a frame that is over the limit. A socket's sender is dropped. A pipe cannot drop
+    /// one of its senders, so there the frame is skipped.
+    fn refuse(&mut self, announced: u64) -> Result<Event> {
+        let error = |remedy| Limit { bytes: self.limit, remedy }.error(announced);
+        if let StreamHalf::Socket(_) = self.half {
+            let remedy = "that sender was dropped; raise ?max_message here, or check its ?framing";
+            return Ok(Event::Failed(error(remedy)));
+        }
+        if self.decoder.take_abort() {
+            return Err(Error::aborted());
+        }
+        self.decoder.skip();
+        Err(error("it was skipped; raise ?max_message here, or check the sender's ?framing"))
     }
 
     /// Gives the message the descriptors of the frame that was just taken.
     #[inline]
     fn deliver(&mut self, mut message: Message) -> Event {
         self.taken += 1;
-        let frame_end = self.offset - self.decoder.buffered() as u64;
+        let frame_end = self.bytes_read - self.decoder.buffered() as u64;
         let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
         if count > 0 {
             message.set_fds(self.fds.drain(..count).map(|(_, fd)| fd).collect());
@@ -99,7 +130,8 @@ impl Reader {
 
     /// Whether a message that was read ahead is lost with this reader.
     fn holds_message(&mut self) -> bool {
-        // On a network, the rest of a frame may still be with a sender that has closed.
+        // On a network, the rest of a frame may be on its way from a sender that has closed and
+        // believes it sent. So half a frame is a loss, unless a last read shows that it was cut.
         let is_midway = |reader: &Self| reader.decoder.buffered() > 0 && !reader.is_ready();
         if self.half.tcp().is_some() && is_midway(self) {
             let _ = self.fill(Some(Duration::ZERO));
@@ -114,7 +146,7 @@ impl Reader {
     }
 }
 
-impl Source for Reader {
+impl Reader for StreamReader {
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.half.as_fd())
     }
@@ -140,26 +172,18 @@ impl Source for Reader {
         let space = self.decoder.space().map_err(|_| Error::of(ErrorKind::Exhausted))?;
         match self.half.read(space, timeout.is_none()) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-            Ok(mut read) if read.len > 0 => {
-                if !self.has_frames && self.is_abort_sign(&read.fds) {
-                    read = Received::bare(read.len - 1);
-                }
-                self.decoder.filled(read.len);
-                self.offset += read.len as u64;
-                // Two frames can have theirs here at once.
-                let room = 2 * MOST_FDS - self.fds.len();
-                self.lost_fds |= read.lost_fds || read.fds.len() > room;
-                self.fds.extend(read.fds.into_iter().take(room).map(|fd| (self.offset, fd)));
-            }
+            Ok(read) if read.len > 0 => self.absorb(read),
             Ok(_) | Err(Errno::CONNRESET) => {
-                self.end = Some(self.ending().inspect(|()| self.decoder.finish()));
+                let end = self.check_clean_end();
+                if end.is_ok() {
+                    self.decoder.finish();
+                }
+                self.end = Some(end);
             }
             Err(errno) if means_silence(errno) => self.end = Some(Err(silent_machine())),
             Err(errno) => {
-                self.end = Some(Err(Error::new(
-                    ErrorKind::PeerLost,
-                    format!("the connection broke: {errno}"),
-                )))
+                let cause = format!("the connection broke: {errno}");
+                self.end = Some(Err(Error::new(ErrorKind::PeerLost, cause)));
             }
         }
         Ok(true)
@@ -169,7 +193,7 @@ impl Source for Reader {
         self.end.is_some() || self.lost_fds || !matches!(self.decoder.peek(), Ok(None))
     }
 
-    fn turn(&mut self, slots: &mut Slots) -> Result<Event> {
+    fn next_event(&mut self, slots: &mut Slots) -> Result<Event> {
         if std::mem::take(&mut self.lost_fds) {
             return Err(Error::lost_fds());
         }
@@ -183,36 +207,18 @@ impl Source for Reader {
             (Ok(None), Some(Ok(()))) if self.decoder.buffered() == 0 => return Ok(Event::Closed),
             (Ok(None), Some(Ok(()))) => return Ok(Event::Failed(Error::cut_short())),
             (Err(frame::Error::OutOfMemory), _) => return Err(Error::of(ErrorKind::Exhausted)),
-            (Err(frame::Error::TooLarge { announced }), _) => {
-                let error = |remedy| Limit { bytes: self.limit, remedy }.error(announced);
-                // A pipe cannot drop one of its senders.
-                if let StreamHalf::Pipe(_) = self.half {
-                    if self.decoder.take_abort() {
-                        return Err(Error::aborted());
-                    }
-                    self.decoder.skip();
-                    return Err(error(
-                        "it was skipped; raise ?max_message here, or check the sender's ?framing",
-                    ));
-                }
-                return Ok(Event::Failed(error(
-                    "that sender was dropped; raise ?max_message here, or check its ?framing",
-                )));
-            }
+            (Err(frame::Error::TooLarge { announced }), _) => return self.refuse(announced),
         };
+        // The frame is taken only now, so that it is still there if the copy found no memory.
         let _ = self.decoder.next_frame();
         Ok(self.deliver(message))
     }
 
     fn close(&mut self) -> Result<()> {
-        let is_lost = self.holds_message() | self.half.close_input();
-        let finished = self.half.tcp().map_or(Ok(()), |socket| {
-            if is_lost && !socket.is_two_way() {
-                // A sender that is still there then learns of it too.
-                socket.reset_on_close();
-            }
-            socket.finish_input()
-        });
+        let lost_here = self.holds_message();
+        let lost_in_kernel = self.half.close_input();
+        let is_lost = lost_here || lost_in_kernel;
+        let finished = self.half.tcp().map_or(Ok(()), |socket| socket.finish_input(is_lost));
         if is_lost { Err(Error::untaken()) } else { finished }
     }
 }

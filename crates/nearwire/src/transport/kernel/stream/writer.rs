@@ -4,15 +4,16 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nearwire_wire::frame::{Framing, Header};
-use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
 
-use super::StreamHalf;
+use super::half::StreamHalf;
 use crate::address::options::{Options, Wait};
+use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
-use crate::transport::kernel::room::Room;
-use crate::transport::kernel::socket::{means_silence, silent_machine};
+use crate::transport::kernel::receiver_gone;
+use crate::transport::kernel::reserve::Reserve;
+use crate::transport::kernel::socket::silence::{means_silence, silent_machine};
 use crate::transport::{Batch, Outgoing};
 use crate::wait::deadline::Deadline;
 use crate::wait::linger::{left_after, linger};
@@ -25,29 +26,30 @@ const JOINED: usize = 4 << 10;
 const BATCH: usize = 64 << 10;
 
 #[derive(Debug)]
-pub struct Writer {
+pub struct StreamWriter {
     out: Output,
     framing: Framing,
     /// Whether other senders write to the same pipe, so that each write must be atomic.
     shared: bool,
-    /// From `flushed` on: frames being joined, or the rest of one that a timeout cut short.
+    /// The frames of a batch, or the rest of one that a timeout cut short.
     pending: Vec<u8>,
+    /// How much of `pending` has been written.
     flushed: usize,
 }
 
 #[derive(Debug)]
 struct Output {
     half: StreamHalf,
+    scheme: Scheme,
     wait: Wait,
-    /// Set when the stream cannot go on.
+    /// Set when a write fails inside a frame. A further frame would be read as the rest of that one.
     broken: Option<Error>,
 }
 
-impl Writer {
+impl StreamWriter {
     pub fn new(half: StreamHalf, options: &Options) -> Self {
-        let out = Output { half, wait: options.wait, broken: None };
         Self {
-            out,
+            out: Output { half, scheme: options.scheme, wait: options.wait, broken: None },
             framing: options.framing,
             shared: options.shared,
             pending: Vec::new(),
@@ -55,12 +57,7 @@ impl Writer {
         }
     }
 
-    pub fn half(&self) -> &StreamHalf {
-        &self.out.half
-    }
-
-    /// Whether the stream stands between two frames.
-    pub fn is_whole(&self) -> bool {
+    fn is_between_frames(&self) -> bool {
         self.pending.is_empty() && self.out.broken.is_none()
     }
 
@@ -69,42 +66,48 @@ impl Writer {
         if self.pending.is_empty() {
             return Ok(());
         }
-        self.out.half.widen(Room::ForTail);
+        self.out.half.use_reserve(Reserve::Part);
         linger(|deadline| left_after(self.flush(deadline), self.pending.len() - self.flushed))
     }
 
-    /// Aborts. With `others_follow`, another sender's frames may come right behind this one's.
-    pub fn abort_before(&mut self, others_follow: bool) {
-        let _ = self.finish_frame();
-        self.leave_cut(others_follow);
+    /// Call before a write that a FIFO may split, or before an abort that cuts a frame.
+    #[inline]
+    fn mark_unfinished(&mut self) {
+        if let (StreamHalf::Pipe(pipe), false) = (&mut self.out.half, self.shared) {
+            pipe.mark_unfinished();
+        }
     }
 
-    fn leave_cut(&mut self, others_follow: bool) {
-        self.out.half.widen(Room::ForSign);
-        let is_told = if self.framing != Framing::Frames {
+    /// Ends the stream so that the receiver sees a failure. With `others_follow`, another sender's
+    /// frames may come right behind this one's.
+    fn end_as_failed(&mut self, others_follow: bool) {
+        self.out.half.use_reserve(Reserve::All);
+        let is_shown = if self.framing != Framing::Frames {
             self.signal_outside()
-        } else if !self.is_whole() {
-            // The stream stands inside a frame, unless a batch was stopped just between two.
+        } else if !self.is_between_frames() {
+            // The cut frame shows it. The flag is for a batch that stopped just between two frames.
             self.out.half.flag_abort();
             true
         } else if others_follow {
             self.write_last(Header::ABORT, true)
         } else {
+            // A header without its payload is a cut frame.
             let is_flagged = self.out.half.flag_abort();
             self.write_last(Header::new(1, 0), !is_flagged) || is_flagged
         };
-        if let (false, Some(socket)) = (is_told, self.out.half.tcp()) {
+        if !is_shown && let Some(socket) = self.out.half.tcp() {
             // This loses what has not left yet, which is better than looking complete.
             socket.reset();
         }
-        (self.pending, self.out.broken) = (Vec::new(), Some(Error::cut_short()));
-        let _ = self.out.half.close_output();
+        self.pending = Vec::new();
+        self.out.broken = Some(Error::cut_short());
+        let _ = self.out.half.close_output(false);
     }
 
     /// Shows a failure without adding to the stream, and says whether it could.
     fn signal_outside(&self) -> bool {
         self.out.half.flag_abort()
-            || matches!(&self.out.half, StreamHalf::Socket(socket) if socket.send_abort_sign())
+            || matches!(&self.out.half, StreamHalf::Socket(socket) if socket.send_abort_marker())
     }
 
     /// Writes a header that no payload will follow, and says whether any of it went.
@@ -125,6 +128,7 @@ impl Writer {
         }
     }
 
+    /// The two parts of a message as it goes on the stream.
     fn frame<'a>(&self, header: &'a Header, payload: &'a [u8]) -> [&'a [u8]; 2] {
         match self.framing {
             Framing::Frames => [header.as_bytes(), payload],
@@ -134,7 +138,7 @@ impl Writer {
     }
 }
 
-impl Outgoing for Writer {
+impl Outgoing for StreamWriter {
     fn limit(&self) -> Option<Limit> {
         let framing = self.frame(&Header::new(PIPE_BUF, 0), &[]).concat().len();
         let remedy = "only that much is written in one piece; drop ?shared, or use unix://";
@@ -168,25 +172,26 @@ impl Outgoing for Writer {
         self.flush(&mut deadline)?;
         let header = Header::new(payload.len(), tag);
         let parts = self.frame(&header, payload);
-        let (len, mut written) = (parts[0].len() + parts[1].len(), 0);
+        let len = parts[0].len() + parts[1].len();
+        if len > PIPE_BUF {
+            self.mark_unfinished();
+        }
+        let mut written = 0;
         let result = if len <= JOINED {
             parts.iter().for_each(|part| self.pending.extend_from_slice(part));
-            let result = self.out.write(
-                &mut [IoSlice::new(&self.pending)],
-                fds,
-                &mut written,
-                &mut deadline,
-            );
+            let joined = &mut [IoSlice::new(&self.pending)];
+            let result = self.out.write(joined, fds, &mut written, &mut deadline);
             self.pending.clear();
             result
         } else {
             if !deadline.is_endless() {
-                // After a partial write it would be too late to refuse the message.
+                // Get the memory for a rest now. After a partial write, it is too late to fail.
                 crate::message::alloc::reserve(&mut self.pending, len)?;
             }
             self.out.write(&mut parts.map(IoSlice::new), fds, &mut written, &mut deadline)
         };
-        if result.is_err() && written > 0 && self.out.broken.is_none() {
+        let timed_out_midway = result.is_err() && written > 0 && self.out.broken.is_none();
+        if timed_out_midway {
             self.pending.extend_from_slice(parts[0].get(written..).unwrap_or_default());
             self.pending.extend_from_slice(&parts[1][written.saturating_sub(parts[0].len())..]);
             return Ok(());
@@ -196,6 +201,7 @@ impl Outgoing for Writer {
     }
 
     fn send_batch(&mut self, batch: Batch<'_, '_>) -> Result<()> {
+        self.mark_unfinished();
         let most = if self.shared { PIPE_BUF } else { BATCH };
         for payload in batch {
             if payload.len() > JOINED {
@@ -215,19 +221,18 @@ impl Outgoing for Writer {
 
     #[inline]
     fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
-        if !self.pending.is_empty() {
-            let rest = &mut [IoSlice::new(&self.pending[self.flushed..])];
-            let result = self.out.write(rest, &[], &mut self.flushed, deadline);
-            if result.as_ref().is_err_and(Error::is_wait) {
-                return result;
-            }
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        let rest = &mut [IoSlice::new(&self.pending[self.flushed..])];
+        let result = self.out.write(rest, &[], &mut self.flushed, deadline);
+        if !result.as_ref().is_err_and(Error::is_wait) {
             self.flushed = 0;
             self.pending.clear();
             self.free_large_buffer();
             self.out.broken = result.clone().err();
-            return result;
         }
-        Ok(())
+        result
     }
 
     fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
@@ -241,15 +246,19 @@ impl Outgoing for Writer {
     }
 
     fn abort(&mut self) {
-        self.abort_before(self.shared);
+        self.mark_unfinished();
+        let _ = self.finish_frame();
+        let is_open_to_others =
+            matches!(&self.out.half, StreamHalf::Pipe(pipe) if pipe.admits_next_sender());
+        self.end_as_failed(self.shared || is_open_to_others);
     }
 
     fn close(&mut self) -> Result<()> {
         if let Err(error) = self.finish_frame() {
-            self.leave_cut(self.shared);
+            self.end_as_failed(self.shared);
             return Err(error);
         }
-        let closed = self.out.half.close_output();
+        let closed = self.out.half.close_output(self.is_between_frames());
         self.out.broken.clone().map_or(closed, Err)
     }
 }
@@ -267,22 +276,26 @@ impl Output {
             return Err(broken.clone());
         }
         let mut retry = WriteRetry::new(self.wait, deadline);
+        // This drops empty parts, so that an empty message without framing writes nothing.
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
             let error = match self.half.write(parts, fds, retry.blocks()) {
                 Ok(count) => {
-                    (*written, fds) = (*written + count, &[]);
+                    *written += count;
+                    // The descriptors went with the first byte.
+                    fds = &[];
                     IoSlice::advance_slices(&mut parts, count);
                     continue;
                 }
-                Err(Errno::PIPE | Errno::CONNRESET) => Error::receiver_gone(),
                 Err(errno) if means_silence(errno) => silent_machine(),
-                Err(errno) => match retry.wait(errno, Some(self.half.as_fd())) {
-                    Ok(()) => continue,
-                    Err(error) => error,
+                Err(errno) => match receiver_gone::explain(errno, self.scheme) {
+                    Some(error) => error,
+                    None => match retry.wait(errno, Some(self.half.as_fd())) {
+                        Ok(()) => continue,
+                        Err(error) => error,
+                    },
                 },
             };
-            // Another frame after a part of this one would be read as its rest.
             if *written > 0 && !error.is_wait() {
                 self.broken = Some(error.clone());
             }
