@@ -12,7 +12,7 @@ pub use self::record::{Checksum, Header, RECORD_HEADER, footprint, longest};
 pub use self::search::next_record;
 
 const MAGIC: &[u8; 16] = b"Nearwire queue\r\n";
-/// The XOR of a stored position's bytes.
+/// What the 8 bytes of a stored position XOR to. Neither all zeroes nor all ones do.
 const PARITY: u8 = 0xa5;
 /// The format that this release writes. It also reads every earlier one.
 pub const VERSION: u32 = 2;
@@ -27,7 +27,7 @@ pub const IDENTITY: usize = 32;
 pub const HEAD: usize = 128;
 /// The offset of the tail.
 pub const TAIL: usize = 256;
-/// The offset of the position after the last record that a sender waited for the disk to store.
+/// The offset of the position before which jobs must survive a power loss.
 pub const PROMISED: usize = 264;
 /// The offset of the position after the last record that has been delivered.
 pub const DELIVERED: usize = 384;
@@ -144,6 +144,7 @@ fn parity(word: u64) -> u8 {
 /// The bytes of a position, such as the head or the tail.
 #[inline]
 pub fn encode_position(position: u64) -> [u8; 8] {
+    // A position is a multiple of 8. Its eighth takes the low 7 bytes, and the check the last.
     let units = position << 5 >> 8;
     let check = u64::from(parity(units) ^ PARITY);
     (units | check << 56).to_le_bytes()

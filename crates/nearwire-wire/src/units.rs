@@ -41,10 +41,11 @@ fn scale(text: &str, units: &[(&[&str], u64)]) -> Option<u64> {
     let (number, unit) = text.split_at(digits);
     let (_, factor) = units.iter().find(|(names, _)| names.contains(&unit.trim_start()))?;
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled =
-        format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul((*factor).into())?;
+    // The arithmetic is exact: 1.5k is 15 times 1,024, divided by 10.
+    let all_digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let scaled = all_digits.checked_mul((*factor).into())?;
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    scaled.is_multiple_of(divisor).then(|| (scaled / divisor).try_into().ok())?
+    if scaled.is_multiple_of(divisor) { (scaled / divisor).try_into().ok() } else { None }
 }
 
 /// Writes a size exactly, in the largest unit that divides it: `64 KiB`, `1,032 B`.

@@ -9,7 +9,8 @@ pub const RECORD_HEADER: usize = 9;
 const GAP: u32 = 0xf000_0000;
 /// The bits of a gap's length field that extend its span beyond 32 bits.
 const GAP_SPAN: u32 = 0x3f;
-/// Spreads a count of repeats over a checksum, so that damage hardly ever looks like a count.
+/// A count of repeated deliveries is multiplied by this and XORed into the checksum. That spreads
+/// it over all 32 bits, so that damage hardly ever looks like a count.
 const SPREAD: u32 = 0x9e37_79b1;
 /// The inverse of [`SPREAD`], modulo 2³².
 const UNSPREAD: u32 = 0x0e8b_2f51;
@@ -61,8 +62,8 @@ pub(super) fn shift(sum: u32, len: u32) -> u32 {
     first.finalize()
 }
 
-/// The first 8 bytes of a record or a gap. They are aligned, so one store replaces them, for other
-/// processes and on the disk.
+/// The first 8 bytes of a record or a gap. They are aligned, so one store replaces them atomically,
+/// both for other processes and on the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The payload's length.
@@ -113,6 +114,7 @@ impl Header {
 
     /// The header that makes a reader at `start` go on at `end`.
     pub fn gap(start: u64, end: u64) -> Self {
+        // Bits of a CRC of both ends make the header valid only at this position.
         let check = crc32fast::hash([start.to_le_bytes(), end.to_le_bytes()].as_flattened());
         let units = (end - start) / 8;
         Self { len: GAP | check & !GAP_SPAN | (units >> 32) as u32, sum: units as u32 }

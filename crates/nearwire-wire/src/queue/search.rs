@@ -33,7 +33,8 @@ pub fn next_record<E>(
         let is_intact = match search.record(position)? {
             None => false,
             Some((_, 0)) => true,
-            // A count leaves 24 bits of the checksum, which is too few among millions of candidates.
+            // With a count of repeats, only 24 bits of the checksum are checked. That is too few among
+            // millions of candidates, so such a record must also end where something valid begins.
             Some((end, _)) => position < delivered && search.is_boundary(end)?,
         };
         if is_intact {
@@ -63,7 +64,7 @@ impl<E, R: FnMut(u64, &mut [u8]) -> Result<(), E>> Search<R> {
     fn record(&mut self, position: u64) -> Result<Option<(u64, u8)>, E> {
         let header = self.header(position)?;
         let end = position + header.footprint();
-        // Zeroes are what lost writes leave, in such numbers that some would pass by chance.
+        // Lost writes leave so many zeroes that some would pass for empty records by chance.
         if end > self.span.end || header.to_bytes() == [0; 8] {
             return Ok(None);
         }
@@ -77,6 +78,7 @@ impl<E, R: FnMut(u64, &mut [u8]) -> Result<(), E>> Search<R> {
         Ok(header.repeats(sum).map(|repeats| (end, repeats)))
     }
 
+    /// Whether the span ends at `position`, or a gap or a record starts there.
     fn is_boundary(&mut self, position: u64) -> Result<bool, E> {
         Ok(position == self.span.end
             || self.header(position)?.gap_end(position).is_some()

@@ -24,6 +24,7 @@ pub const MOST_DIMENSIONS: usize = 64;
 
 const MAGIC: &[u8; 4] = b"NWAR";
 const VERSION: u16 = 1;
+/// The length of the header before the shape.
 const FIXED: usize = 16;
 const ALIGNMENT: usize = 64;
 const LONGEST_DTYPE: usize = 1 << 20;
@@ -52,6 +53,7 @@ impl<'a> Layout<'a> {
         if dtype.is_empty() || dtype.len() > LONGEST_DTYPE || dtype.contains('\0') {
             return Err(invalid("an array's dtype must have 1 byte to 1 MiB, and no NUL"));
         }
+        // Zeroes are left out, so that no partial product of an empty array's shape overflows.
         let mut factors = shape.iter().chain([&item_size]).filter(|&&factor| factor > 0);
         let size = factors.try_fold(1usize, |size, &factor| size.checked_mul(factor));
         if size.is_none_or(|size| size > usize::MAX / 4) || u32::try_from(item_size).is_err() {
@@ -80,12 +82,12 @@ impl<'a> Layout<'a> {
         }
         let shape: Vec<_> =
             (0..number(6, 2)?).map(|index| number(FIXED + 8 * index, 8)).collect::<Result<_>>()?;
-        let (rest, len) =
-            (&message[(FIXED + 8 * shape.len()).min(message.len())..], number(12, 4)?);
-        let dtype = rest.get(..len).filter(|_| rest.get(len) == Some(&0));
+        let rest = message.get(FIXED + 8 * shape.len()..).ok_or_else(damaged)?;
+        let dtype_len = number(12, 4)?;
+        let dtype = rest.get(..dtype_len).filter(|_| rest.get(dtype_len) == Some(&0));
         let dtype = dtype.and_then(|dtype| str::from_utf8(dtype).ok()).ok_or_else(damaged)?;
         let layout = Self::new(dtype, number(8, 4)?, &shape).map_err(|_| damaged())?;
-        layout.expect(message.len())?;
+        layout.check_len(message.len())?;
         let items = &message[layout.offset()..];
         Ok((layout, items))
     }
@@ -93,7 +95,7 @@ impl<'a> Layout<'a> {
     /// Writes the header to a message of [`message_len`](Self::message_len) bytes, and gives the
     /// place of its items.
     pub fn write<'m>(&self, message: &'m mut [u8]) -> Result<&'m mut [u8]> {
-        self.expect(message.len())?;
+        self.check_len(message.len())?;
         let mut bytes = MAGIC.to_vec();
         bytes.extend(VERSION.to_le_bytes());
         bytes.extend((self.shape.len() as u16).to_le_bytes());
@@ -132,7 +134,7 @@ impl<'a> Layout<'a> {
         self.offset() + self.item_size * self.shape.iter().product::<usize>()
     }
 
-    fn expect(&self, len: usize) -> Result<()> {
+    fn check_len(&self, len: usize) -> Result<()> {
         match self.message_len() {
             wanted if wanted == len => Ok(()),
             wanted => Err(invalid(format!("this array takes {wanted} bytes, not {len}"))),

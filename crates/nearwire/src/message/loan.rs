@@ -39,7 +39,8 @@ impl Loan {
         }
     }
 
-    /// Leaves the loan empty. Limits count lengths, so the chunk keeps no more than that.
+    /// Leaves the loan empty. The chunk is shrunk to the loan's length, since limits on queued
+    /// memory count the lengths of messages.
     pub(crate) fn take_chunk(&mut self) -> Option<Chunk> {
         let len = std::mem::take(&mut self.len);
         match std::mem::replace(&mut self.space, Space::Private(Vec::new())) {

@@ -23,21 +23,23 @@ use crate::error::Result;
 /// The bytes of a header.
 const WORD: u64 = size_of::<Header>() as u64;
 
-/// Moves `jobs`, which are all the unfinished ones before `end`, as near to it as they can go.
+/// Moves `jobs`, which are all the unfinished ones before `end`, as near to `end` as they can go.
 pub fn compact(store: &Store, mut jobs: &mut [Job], mut end: u64) -> Result<()> {
     if jobs.is_empty() {
         return Ok(());
     }
-    let is_durable = store.is_durable()?;
-    if is_durable {
-        store.promise(end);
+    let flushes = store.needs_ordered_writes()?;
+    if flushes {
+        // A job that must survive a power loss may move as far as `end`.
+        store.raise_durable_until(end);
         store.flush_header()?;
     }
     while let Some(last) = jobs.last() {
         let fitting = count_fitting(jobs, end - last.end());
+        // A job that does not fit stays where it is, and the older ones move up to it.
         let (rest, batch) = jobs.split_at_mut(jobs.len() - fitting.max(1));
         if fitting > 0 {
-            slide(store, batch, end, is_durable)?;
+            slide(store, batch, end, flushes)?;
         }
         (end, jobs) = (batch[0].position, rest);
     }
@@ -55,8 +57,8 @@ fn count_fitting(jobs: &[Job], span: u64) -> usize {
 }
 
 /// Moves some jobs into the gap that follows them, so that they finish at `end`.
-fn slide(store: &Store, jobs: &mut [Job], end: u64, is_durable: bool) -> Result<()> {
-    let flush = |position, len| if is_durable { store.flush(position, len) } else { Ok(()) };
+fn slide(store: &Store, jobs: &mut [Job], end: u64, flushes: bool) -> Result<()> {
+    let flush = |position, len| if flushes { store.flush(position, len) } else { Ok(()) };
     let (start, gap) = (jobs[0].position, jobs[jobs.len() - 1].end());
     let size: u64 = jobs.iter().map(|job| job.header.footprint()).sum();
 
@@ -79,7 +81,8 @@ fn slide(store: &Store, jobs: &mut [Job], end: u64, is_durable: bool) -> Result<
     jobs.swap_with_slice(&mut copies);
     flush(start, WORD)?;
 
-    // A search for the record after a damaged one must not find the originals.
+    // The originals, which the swap left in `copies`, still have valid checksums. Their headers are
+    // erased so that a search for the record after a damaged one cannot deliver them again.
     for original in &copies[1..] {
         store.set_header(original.position, Header::from_bytes([0; 8]));
     }

@@ -10,7 +10,7 @@ use nearwire_wire::queue::{self, RING};
 use rustix::fs::{self, AtFlags, CWD, FileType, FsWord, IFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::store::damaged;
+use super::store::unusable;
 use crate::address::options::Options;
 use crate::error::{Doing, Result};
 
@@ -21,14 +21,14 @@ pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
     let directory = path.parent().unwrap_or(path);
     match fs::stat(path) {
         Ok(found) if !FileType::from_raw_mode(found.st_mode).is_file() => {
-            return Err(damaged(queue::Error::Foreign));
+            return Err(unusable(queue::Error::Foreign));
         }
         Err(Errno::NOENT) => {
-            let draft = Draft::new(directory, options)?;
-            draft.file.sync_all().doing("write the queue to disk")?;
-            let source =
-                draft.name.clone().unwrap_or_else(|| nearwire_sys::file::path_of(&draft.file));
+            let new = NewQueue::new(directory, options)?;
+            new.file.sync_all().doing("write the queue to disk")?;
+            let source = new.name.clone().unwrap_or_else(|| nearwire_sys::file::path_of(&new.file));
             match fs::linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW) {
+                // Another process made the queue first, and that one is used.
                 Err(Errno::EXIST) => {}
                 linked => linked.doing("name the queue")?,
             }
@@ -44,20 +44,17 @@ pub fn open(path: &Path, options: &Options) -> Result<OwnedFd> {
 }
 
 pub fn unnamed(options: &Options) -> Result<OwnedFd> {
-    Ok(Draft::new(&std::env::temp_dir(), options)?
-        .file
-        .try_clone()
-        .doing("duplicate a descriptor")?
-        .into())
+    let new = NewQueue::new(&std::env::temp_dir(), options)?;
+    Ok(new.file.try_clone().doing("duplicate a descriptor")?.into())
 }
 
-/// An empty queue, with a temporary name only where the file system insists on one.
-struct Draft {
+/// An empty queue. It has a temporary name only on a file system without `O_TMPFILE`.
+struct NewQueue {
     file: File,
     name: Option<PathBuf>,
 }
 
-impl Draft {
+impl NewQueue {
     fn new(directory: &Path, options: &Options) -> Result<Self> {
         let mut name = None;
         let file = match fd::open(directory, ACCESS | OFlags::TMPFILE, Mode::empty()) {
@@ -68,27 +65,28 @@ impl Draft {
             }
             opened => opened,
         };
-        let draft =
-            Self { file: file.doing(format_args!("create a file in {directory:?}"))?.into(), name };
-        fs::fchmod(&draft.file, options.permissions()).doing("set the queue's mode")?;
-        rewrite_in_place(&draft.file);
+        let file = file.doing(format_args!("create a file in {directory:?}"))?;
+        let new = Self { file: file.into(), name };
+        fs::fchmod(&new.file, options.permissions()).doing("set the queue's mode")?;
+        rewrite_in_place(&new.file);
         let (header, len) = (queue::new_header(options.capacity as u64), RING + options.capacity);
-        let reserved = match nearwire_sys::file::reserve(&draft.file, len) {
+        let reserved = match nearwire_sys::file::reserve(&new.file, len) {
+            // Without `fallocate`, writing zeroes takes the space.
             Err(Errno::OPNOTSUPP) => (0..len as u64)
                 .step_by(RING)
-                .try_for_each(|at| draft.file.write_all_at(&[0; RING], at)),
+                .try_for_each(|at| new.file.write_all_at(&[0; RING], at)),
             reserved => reserved.map_err(Into::into),
         };
-        let written = reserved.and_then(|()| draft.file.write_all_at(&header, 0));
+        let written = reserved.and_then(|()| new.file.write_all_at(&header, 0));
         written.doing(format_args!("reserve {len} bytes")).map_err(|error| {
             error.remedy("free some space, raise ulimit -f, or lower ?capacity")
         })?;
-        Ok(draft)
+        Ok(new)
     }
 }
 
-/// On btrfs each rewrite would need new space, and on a full disk raise SIGBUS. The flag against
-/// that can be set only on an empty file. Without it the queue still works.
+/// Turns off copy-on-write on btrfs, where each rewrite would need new space and on a full disk
+/// raise SIGBUS. That is possible only while the file is empty. If it fails, the queue still works.
 fn rewrite_in_place(file: &File) {
     if fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::BTRFS_SUPER_MAGIC as FsWord) {
         let _ = fs::ioctl_getflags(file)
@@ -96,7 +94,7 @@ fn rewrite_in_place(file: &File) {
     }
 }
 
-impl Drop for Draft {
+impl Drop for NewQueue {
     fn drop(&mut self) {
         let _ = self.name.as_ref().map(fs::unlink);
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use nearwire_wire::queue::Header;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum State {
+pub enum JobState {
     /// The program has its message.
     Held,
     /// It waits to be delivered again.
@@ -15,13 +15,13 @@ pub enum State {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
-    /// The position at which this receiver found it.
+    /// The position at which this receiver found it. Compaction changes `position`, but not this.
     pub id: u64,
     pub position: u64,
-    /// Its header at that position, without a count.
+    /// Its header at that position, without the count of repeated deliveries.
     pub header: Header,
     pub deliveries: u32,
-    pub state: State,
+    pub state: JobState,
 }
 
 impl Job {
@@ -39,10 +39,10 @@ impl Job {
 
 #[derive(Debug, Default)]
 pub struct Jobs {
-    /// One that is done stays until it is first or last, since taking it from the middle is slow.
+    /// A job that is done stays here until it is first or last, since removal from the middle is slow.
     list: VecDeque<Job>,
     /// The bytes of ring that the unfinished ones take.
-    bytes: u64,
+    unfinished_bytes: u64,
     /// The position up to which the ring has been read.
     end: u64,
 }
@@ -70,21 +70,21 @@ impl Jobs {
     /// The last unfinished job whose id is below `id`.
     pub fn youngest_before(&self, id: u64) -> Option<&Job> {
         let count = self.list.partition_point(|job| job.id < id);
-        self.list.range(..count).rfind(|job| job.state != State::Done)
+        self.list.range(..count).rfind(|job| job.state != JobState::Done)
     }
 
     pub fn unfinished_bytes(&self) -> u64 {
-        self.bytes
+        self.unfinished_bytes
     }
 
     /// The bytes of ring that are kept only because an older job is not done.
     pub fn gap_bytes(&self) -> u64 {
-        self.end - self.head() - self.bytes
+        self.end - self.head() - self.unfinished_bytes
     }
 
     #[inline]
     pub fn push(&mut self, job: Job) {
-        self.bytes += job.header.footprint();
+        self.unfinished_bytes += job.header.footprint();
         self.end = job.end();
         self.list.push_back(job);
     }
@@ -98,31 +98,31 @@ impl Jobs {
     pub fn get_mut(&mut self, id: u64) -> Option<&mut Job> {
         let is_oldest = self.oldest()?.id == id;
         let index = if is_oldest { 0 } else { self.list.partition_point(|job| job.id < id) };
-        self.list.get_mut(index).filter(|job| job.id == id && job.state != State::Done)
+        self.list.get_mut(index).filter(|job| job.id == id && job.state != JobState::Done)
     }
 
     #[inline]
     pub fn remove(&mut self, id: u64) -> Option<Job> {
         let entry = self.get_mut(id)?;
         let job = *entry;
-        entry.state = State::Done;
-        self.bytes -= job.header.footprint();
-        while self.list.front().is_some_and(|job| job.state == State::Done) {
+        entry.state = JobState::Done;
+        self.unfinished_bytes -= job.header.footprint();
+        while self.list.front().is_some_and(|job| job.state == JobState::Done) {
             self.list.pop_front();
         }
-        while self.list.back().is_some_and(|job| job.state == State::Done) {
+        while self.list.back().is_some_and(|job| job.state == JobState::Done) {
             self.list.pop_back();
         }
         Some(job)
     }
 
     /// Forgets the jobs for which `is_done` says so, and those that are known to be done.
-    pub fn sweep(&mut self, is_done: impl Fn(&Job) -> bool) {
-        self.list.retain(|job| job.state != State::Done && !is_done(job));
-        self.bytes = self.list.iter().map(|job| job.header.footprint()).sum();
+    pub fn remove_done(&mut self, is_done: impl Fn(&Job) -> bool) {
+        self.list.retain(|job| job.state != JobState::Done && !is_done(job));
+        self.unfinished_bytes = self.list.iter().map(|job| job.header.footprint()).sum();
     }
 
-    /// Straight after a [`sweep`](Self::sweep), these are all unfinished.
+    /// Some of these may be done, except straight after [`remove_done`](Self::remove_done).
     pub fn as_mut_slice(&mut self) -> &mut [Job] {
         self.list.make_contiguous()
     }

@@ -1,7 +1,7 @@
 //! Which file an address means.
 //!
-//! A path is percent-decoded. But a queue may be stored under the very letters of its address, and
-//! a new, empty one must not take its place.
+//! A path is percent-decoded. But a user may have a queue stored under the undecoded name, such as
+//! `jobs%20old`. That one is then opened, since a new, empty queue would hide its jobs.
 
 use std::path::{Path, PathBuf};
 
@@ -40,7 +40,7 @@ fn has_directory(path: &Path) -> bool {
 fn inode(path: &Path) -> Result<Option<(u64, u64)>> {
     match rustix::fs::stat(path) {
         Ok(found) => Ok(Some((found.st_dev, found.st_ino))),
-        // The last is for a decoded NUL.
+        // `INVAL` is for a path in which `%00` became a NUL.
         Err(Errno::NOENT | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::INVAL) => Ok(None),
         Err(errno) => Err(Error::os(format_args!("look for {path:?}"), errno)),
     }

@@ -1,19 +1,19 @@
 //! The `file` scheme: a ring in a mapped file, laid out as in [`nearwire_wire::queue`].
 //!
-//! A record is written first and the tail moved after. A job that is done is passed by the head,
-//! or if an older one is in the way, becomes a gap. Each of these is one store, so the file is a
-//! valid queue at every instruction.
+//! A sender writes a record and then advances the tail. When a job is done, the receiver advances
+//! the head past it, or turns it into a gap if an older job is still unfinished. Each of these steps
+//! takes effect with one store, so the file is a valid queue wherever a process is killed.
 
 pub mod compact;
 pub mod create;
+pub mod identity;
 pub mod jobs;
-pub mod ledger;
 pub mod locate;
 pub mod moves;
 pub mod reader;
 pub mod store;
+pub mod tracker;
 pub mod wait;
-pub mod watch;
 pub mod writer;
 
 use std::os::fd::OwnedFd;

@@ -6,9 +6,9 @@ use nearwire_sys::lease::{HANDOVER, Lease};
 use nearwire_wire::queue::{self, Checksum, Header, RECORD_HEADER, WANTS_DATA};
 use nearwire_wire::units::format_count;
 
-use super::jobs::{Job, State};
-use super::ledger::Ledger;
+use super::jobs::{Job, JobState};
 use super::store::Store;
+use super::tracker::JobTracker;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
@@ -24,11 +24,11 @@ use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
 pub struct Reader {
-    ledger: Arc<Ledger>,
+    tracker: Arc<JobTracker>,
     cursor: Cursor,
     wait_policy: WaitPolicy,
     /// Whether `Corrupt` has been reported for the file as a whole.
-    is_ruined: bool,
+    has_reported_corrupt: bool,
 }
 
 /// How far the ring has been read.
@@ -38,7 +38,7 @@ struct Cursor {
     /// The tail when last seen.
     tail: u64,
     /// The position before which an earlier receiver has delivered every job.
-    inherited: u64,
+    delivered_before: u64,
     /// Whether the last delivery was a retry. Retries and new jobs take turns, so neither starves.
     has_retried: bool,
     limit: Limit,
@@ -58,20 +58,25 @@ impl Reader {
         let cursor = Cursor {
             next: 0,
             tail: 0,
-            inherited: 0,
+            delivered_before: 0,
             has_retried: false,
             limit: Limit { bytes: options.max_message, remedy },
             slots: Slots::default(),
         };
-        let (ledger, wait_policy) = (Arc::new(Ledger::new(store)), WaitPolicy::new(options.wait));
-        let mut reader = Self { ledger, cursor, wait_policy, is_ruined: false };
+        let (tracker, wait_policy) =
+            (Arc::new(JobTracker::new(store)), WaitPolicy::new(options.wait));
+        let mut reader = Self { tracker, cursor, wait_policy, has_reported_corrupt: false };
         reader.arrive().map(|()| reader)
     }
 
-    /// A program may go on after `Corrupt`, so a fault that will not pass has that kind only once.
+    /// A program may receive again after `Corrupt`, as it should after one damaged record. Damage to
+    /// the whole file would keep it in that loop, so from the second time on that is `NotFound`.
     #[cold]
-    fn lasting(&mut self, error: Error) -> Error {
-        if error.kind() != ErrorKind::Corrupt || !std::mem::replace(&mut self.is_ruined, true) {
+    fn corrupt_only_once(&mut self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Corrupt {
+            return error;
+        }
+        if !std::mem::replace(&mut self.has_reported_corrupt, true) {
             return error;
         }
         Error::new(ErrorKind::NotFound, error.cause().to_owned()).remedy("open the address again")
@@ -80,48 +85,48 @@ impl Reader {
 
 impl Cursor {
     #[inline]
-    fn look(&mut self, ledger: &Arc<Ledger>) -> Result<Option<Found>> {
-        if ledger.is_irregular() {
-            return self.look_with_retries(ledger);
+    fn poll(&mut self, tracker: &Arc<JobTracker>) -> Result<Option<Found>> {
+        if tracker.has_retries_or_gaps() {
+            return self.poll_with_retries(tracker);
         }
-        match self.next_job(ledger)? {
-            // The jobs in a file that has lost its name are still delivered, as nobody else can.
-            None => ledger.store.check_name().map(|()| None),
+        match self.next_job(tracker)? {
+            // A lost name is reported only after the last job, since no other receiver can get them.
+            None => tracker.store.check_name().map(|()| None),
             found => Ok(found),
         }
     }
 
     #[inline(never)]
-    fn look_with_retries(&mut self, ledger: &Arc<Ledger>) -> Result<Option<Found>> {
+    fn poll_with_retries(&mut self, tracker: &Arc<JobTracker>) -> Result<Option<Found>> {
         let order = match std::mem::take(&mut self.has_retried) {
             true => [Self::next_job, Self::failed_job],
             false => [Self::failed_job, Self::next_job],
         };
         for take in order {
-            if let Some(found) = take(self, ledger)? {
+            if let Some(found) = take(self, tracker)? {
                 return Ok(Some(found));
             }
         }
-        ledger.make_room()?;
-        ledger.store.check_name().map(|()| None)
+        tracker.make_room()?;
+        tracker.store.check_name().map(|()| None)
     }
 
-    fn failed_job(&mut self, ledger: &Arc<Ledger>) -> Result<Option<Found>> {
-        let store = &ledger.store;
-        let retried = ledger.retry(|job| {
+    fn failed_job(&mut self, tracker: &Arc<JobTracker>) -> Result<Option<Found>> {
+        let store = &tracker.store;
+        let retried = tracker.retry(|job| {
             let (message, sum) = self.copy(store, job.position, job.header.len)?;
             Ok((sum == job.header.sum).then_some(message))
         })?;
         self.has_retried = retried.is_some();
         Ok(retried.map(|(job, message)| match message {
-            Some(message) => with_receipt(message, ledger, &job),
+            Some(message) => with_receipt(message, tracker, &job),
             None => damage(store, job.position, job.end()),
         }))
     }
 
     #[inline]
-    fn next_job(&mut self, ledger: &Arc<Ledger>) -> Result<Option<Found>> {
-        let store = &ledger.store;
+    fn next_job(&mut self, tracker: &Arc<JobTracker>) -> Result<Option<Found>> {
+        let store = &tracker.store;
         loop {
             if self.next == self.tail {
                 self.tail = store.tail()?;
@@ -131,56 +136,58 @@ impl Cursor {
             }
             let header = store.header(self.next);
             match header.gap_end(self.next).filter(|&end| end <= self.tail) {
-                Some(end) => self.skip_to(ledger, store.skip_gaps(end, self.tail))?,
-                None => return self.take(ledger, header).map(Some),
+                Some(end) => self.skip_to(tracker, store.skip_gaps(end, self.tail))?,
+                None => return self.take(tracker, header).map(Some),
             }
         }
     }
 
-    fn skip_to(&mut self, ledger: &Ledger, end: u64) -> Result<()> {
+    fn skip_to(&mut self, tracker: &JobTracker, end: u64) -> Result<()> {
         let start = std::mem::replace(&mut self.next, end);
-        ledger.skip(start, end)
+        tracker.skip(start, end)
     }
 
     /// Delivers the next record, which starts with `stored`.
     #[inline]
-    fn take(&mut self, ledger: &Arc<Ledger>, stored: Header) -> Result<Found> {
-        let (store, position) = (&ledger.store, self.next);
+    fn take(&mut self, tracker: &Arc<JobTracker>, stored: Header) -> Result<Found> {
+        let (store, position) = (&tracker.store, self.next);
         if stored.footprint() > (self.tail - position).min(store.capacity()) {
-            return self.skip_damage(ledger);
+            return self.skip_damage(tracker);
         }
         if stored.len as usize > self.limit.bytes {
-            return self.refuse(ledger, stored);
+            return self.refuse(tracker, stored);
         }
         let (message, sum) = self.copy(store, position, stored.len)?;
-        // The next record, guessed to be as long, is fetched while the program works on this one.
+        // Prefetches the next record while the program works on this one, guessing the same length.
         #[cfg(target_arch = "x86_64")]
         {
             let next = position + stored.footprint();
             store.prefetch(next..self.tail.min(next + stored.footprint().min(2048)));
         }
         let Some(earlier) = self.earlier_deliveries(stored, sum) else {
-            return self.skip_damage(ledger);
+            return self.skip_damage(tracker);
         };
         let header = Header { sum, ..stored };
         let job =
-            Job { id: position, position, header, deliveries: earlier + 1, state: State::Held };
-        ledger.deliver(job)?;
+            Job { id: position, position, header, deliveries: earlier + 1, state: JobState::Held };
+        tracker.deliver(job)?;
         self.next = job.end();
-        Ok(with_receipt(message, ledger, &job))
+        Ok(with_receipt(message, tracker, &job))
     }
 
-    /// How often the next record, whose checksum is `sum`, has been delivered. `None` if it is damaged.
+    /// How often the next record has been delivered, given the checksum of its bytes. `None` if it
+    /// is damaged.
     #[inline]
     fn earlier_deliveries(&self, stored: Header, sum: u32) -> Option<u32> {
-        if self.next < self.inherited {
+        if self.next < self.delivered_before {
             stored.repeats(sum).map(|repeats| u32::from(repeats) + 1)
         } else {
             (stored.sum == sum).then_some(0)
         }
     }
 
-    /// Copies a record, and gives the checksum of the copy, so nothing can change after the check.
+    /// Copies a record, and gives its checksum. That is taken from the copy, which no other process
+    /// can change after it has been checked.
     #[inline]
     fn copy(&mut self, store: &Store, position: u64, len: u32) -> Result<(Message, u32)> {
         let tag = read_tag(store, position);
@@ -193,27 +200,28 @@ impl Cursor {
         copied.map(|()| (message, sum.finish()))
     }
 
-    /// Leaves a record that is over this receiver's limit in the queue, unless its length is damaged.
+    /// For a record over this receiver's limit: fails with `TooLarge` and leaves it in the queue,
+    /// unless its checksum shows that the length is damaged.
     #[cold]
-    fn refuse(&mut self, ledger: &Ledger, stored: Header) -> Result<Found> {
-        let (store, len) = (&ledger.store, u64::from(stored.len));
+    fn refuse(&mut self, tracker: &JobTracker, stored: Header) -> Result<Found> {
+        let (store, len) = (&tracker.store, u64::from(stored.len));
         let mut sum = Checksum::new(self.next, stored.len, read_tag(store, self.next));
         store.scan(self.next + RECORD_HEADER as u64, len, |_, bytes| sum.update(bytes))?;
         match self.earlier_deliveries(stored, sum.finish()) {
             Some(_) => Err(self.limit.error(len)),
-            None => self.skip_damage(ledger),
+            None => self.skip_damage(tracker),
         }
     }
 
     #[cold]
-    fn skip_damage(&mut self, ledger: &Ledger) -> Result<Found> {
-        let (store, start) = (&ledger.store, self.next);
+    fn skip_damage(&mut self, tracker: &JobTracker) -> Result<Found> {
+        let (store, start) = (&tracker.store, self.next);
         // What looks like damage may be another queue that was copied over this one.
         store.check_now()?;
         let read = |position, bytes: &mut [u8]| store.check().map(|()| store.read(position, bytes));
-        let end = queue::next_record(start..self.tail, self.inherited, read)?;
-        // Even if storing that fails, the cursor has moved on, so the loss must be reported now.
-        let _ = self.skip_to(ledger, end);
+        let end = queue::next_record(start..self.tail, self.delivered_before, read)?;
+        // The cursor moves on even if the skip cannot be stored, so the loss is reported either way.
+        let _ = self.skip_to(tracker, end);
         Ok(damage(store, start, end))
     }
 }
@@ -226,8 +234,8 @@ fn read_tag(store: &Store, position: u64) -> u8 {
 }
 
 #[inline]
-fn with_receipt(mut message: Message, ledger: &Arc<Ledger>, job: &Job) -> Found {
-    message.set_receipt(Receipt::new(Arc::<Ledger>::clone(ledger), job.id, job.deliveries));
+fn with_receipt(mut message: Message, tracker: &Arc<JobTracker>, job: &Job) -> Found {
+    message.set_receipt(Receipt::new(Arc::<JobTracker>::clone(tracker), job.id, job.deliveries));
     Found::Message(message)
 }
 
@@ -240,37 +248,40 @@ fn damage(store: &Store, start: u64, end: u64) -> Found {
 
 impl Incoming for Reader {
     fn next(&mut self, deadline: &mut Deadline) -> Result<Event> {
-        let (ledger, cursor) = (&self.ledger, &mut self.cursor);
-        let (timer, look) = (|| ledger.next_retry(), || cursor.look(ledger));
-        match ledger.store.wait(WANTS_DATA, &mut self.wait_policy, deadline, timer, look) {
+        let (tracker, cursor) = (&self.tracker, &mut self.cursor);
+        let (timer, poll) = (|| tracker.next_retry(), || cursor.poll(tracker));
+        match tracker.store.wait(WANTS_DATA, &mut self.wait_policy, deadline, timer, poll) {
             Ok(Some(Found::Message(message))) => Ok(Event::Message(message)),
             Ok(Some(Found::Damage(error))) => Err(error),
             Ok(None) => Err(Error::of(ErrorKind::TimedOut)),
-            Err(error) => Err(self.lasting(error)),
+            Err(error) => Err(self.corrupt_only_once(error)),
         }
     }
 
     fn close(&mut self) -> Result<()> {
-        self.ledger.close();
+        self.tracker.close();
         Ok(())
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        Some(AbortFlag::on(self.ledger.store.file()))
+        Some(AbortFlag::on(self.tracker.store.file()))
     }
 
     fn depart(&mut self) -> Result<()> {
-        self.ledger.check_nothing_held()?;
+        self.tracker.check_nothing_held()?;
         self.close()
     }
 
     fn arrive(&mut self) -> Result<()> {
-        let file = self.ledger.store.file();
-        let lease = retry(&mut Deadline::In(HANDOVER), || Ok(Lease::take(file, 0)?))?;
-        let lease =
-            lease.ok_or_else(|| Error::new(ErrorKind::InUse, "the queue has a live receiver"))?;
-        let (head, inherited) = self.ledger.open(lease)?;
-        (self.cursor.next, self.cursor.tail, self.cursor.inherited) = (head, head, inherited);
+        let file = self.tracker.store.file();
+        // A receiver that is just closing or dying gets a moment to release the lock.
+        let lock = retry(&mut Deadline::In(HANDOVER), || Ok(Lease::take(file, 0)?))?;
+        let lock =
+            lock.ok_or_else(|| Error::new(ErrorKind::InUse, "the queue has a live receiver"))?;
+        let (head, delivered_before) = self.tracker.open(lock)?;
+        self.cursor.next = head;
+        self.cursor.tail = head;
+        self.cursor.delivered_before = delivered_before;
         Ok(())
     }
 }

@@ -16,14 +16,15 @@ use nearwire_wire::queue::{self, HEAD, Header, IDENTITY, PREAMBLE, PROMISED, RIN
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
 
-use super::watch::{Watch, overwritten};
+use super::identity::{FileIdentity, overwritten};
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 
 /// The most bytes that are copied through a buffer at once. They fit the first-level cache.
 pub const PIECE: usize = 16 << 10;
 
-pub fn damaged(error: queue::Error) -> Error {
+/// The error for a file that cannot be used as a queue.
+pub fn unusable(error: queue::Error) -> Error {
     let (kind, remedy) = match error {
         queue::Error::Foreign => {
             (ErrorKind::InUse, "it was left as it is; move it, or choose another path")
@@ -45,11 +46,13 @@ pub struct Store {
     capacity: u64,
     mapping: Mapping,
     syncs: bool,
+    /// The queue's random number, which changes if another queue is copied over the file.
     identity: u64,
-    /// Values that the head and the tail have had. They go back only if the file is overwritten.
-    least_head: AtomicU64,
-    least_tail: AtomicU64,
-    watch: Watch,
+    /// The head and the tail when last seen. They go back only if the file is overwritten.
+    last_head: AtomicU64,
+    last_tail: AtomicU64,
+    opened_as: FileIdentity,
+    /// When the file was last checked, and whether its path then led to it.
     checked: AtomicTick,
     has_name: AtomicBool,
     /// Why the mapping must never be touched again.
@@ -60,9 +63,9 @@ fn read_preamble(file: &OwnedFd, len: u64) -> Result<queue::Preamble> {
     let read = || {
         let mut start = [0; PREAMBLE];
         let count = rustix::io::pread(file, &mut start, 0).doing("read the queue")?;
-        queue::preamble(&start[..count], len).map_err(damaged)
+        queue::preamble(&start[..count], len).map_err(unusable)
     };
-    // A read that meets a receiver's upgrade can see half of it.
+    // A read can overlap a receiver's upgrade and see half of it, so a failure is tried once more.
     read().or_else(|_| read())
 }
 
@@ -78,21 +81,22 @@ impl Store {
             capacity,
             syncs: options.sync,
             identity: 0,
-            least_head: AtomicU64::new(0),
-            least_tail: AtomicU64::new(0),
-            watch: Watch::new(path, &found),
+            last_head: AtomicU64::new(0),
+            last_tail: AtomicU64::new(0),
+            opened_as: FileIdentity::new(path, &found),
             checked: AtomicTick::stale(),
             has_name: AtomicBool::new(true),
             failure: OnceLock::new(),
         };
-        store.span()?;
-        // A copy may have holes, and filling one on a full disk would be a SIGBUS.
+        store.head_and_tail()?;
+        // A file that was copied may be sparse, and writing to a hole on a full disk raises SIGBUS.
         if (found.st_blocks as u64) < len as u64 / 512 {
             match nearwire_sys::file::reserve(&store.file, len) {
                 Err(Errno::OPNOTSUPP) => {}
                 reserved => reserved.doing("reserve the queue's space")?,
             }
         }
+        // The first end to open a queue gives it its number, which is never 0.
         let fresh = nearwire_sys::random() | 1;
         let earlier = store.word(IDENTITY).compare_exchange(0, fresh, SeqCst, SeqCst).err();
         store.identity = earlier.unwrap_or(fresh);
@@ -120,9 +124,9 @@ impl Store {
         if read_preamble(&self.file, self.mapping.len() as u64)?.version == queue::VERSION {
             return Ok(());
         }
-        self.set_mark(queue::DELIVERED, self.head()?);
+        self.store_position(queue::DELIVERED, self.head()?);
         // Version 1 does not say which jobs were sent with `?sync`, so any of them may have been.
-        self.promise(self.tail()?);
+        self.raise_durable_until(self.tail()?);
         // One write within one sector, so neither a kill nor a power loss leaves half of it.
         let preamble = queue::new_preamble(self.capacity);
         rustix::io::pwrite(&self.file, &preamble, 0).doing("upgrade the queue")?;
@@ -145,11 +149,11 @@ impl Store {
             return Err(failure.clone());
         }
         let tick = Tick::now();
-        let has_name = self.watch.look(self.file()).map_err(|error| self.fail(error))?;
+        let has_name = self.opened_as.check(self.file()).map_err(|error| self.fail(error))?;
         if self.word(IDENTITY).load(Relaxed) != self.identity {
             return Err(self.fail(overwritten()));
         }
-        self.span()?;
+        self.head_and_tail()?;
         self.has_name.store(has_name, Relaxed);
         self.checked.set(tick);
         Ok(())
@@ -158,7 +162,11 @@ impl Store {
     /// Fails if, at the last check, opening the address would not have led to this file.
     #[inline]
     pub fn check_name(&self) -> Result<()> {
-        if self.has_name.load(Relaxed) { Ok(()) } else { Err(self.watch.nameless(self.file())) }
+        if self.has_name.load(Relaxed) {
+            Ok(())
+        } else {
+            Err(self.opened_as.lost_name_error(self.file()))
+        }
     }
 
     #[inline]
@@ -182,70 +190,73 @@ impl Store {
     /// The first half of the [`word`](Self::word) at `at`.
     #[inline]
     pub fn flag(&self, at: usize) -> &AtomicU32 {
-        // SAFETY: as for `word`.
+        // SAFETY: the address is aligned and in bounds, and the mapping lives as long as `self`.
         unsafe { AtomicU32::from_ptr(self.mapping.at(at & !7, 4).cast()) }
     }
 
-    /// Reads a position. `None` if it was never set, or is damaged.
+    /// Reads the position at offset `at` of the file. `None` if it was never set, or is damaged.
     #[inline]
-    pub fn mark(&self, at: usize) -> Option<u64> {
+    pub fn load_position(&self, at: usize) -> Option<u64> {
         queue::decode_position(self.word(at).load(SeqCst).to_ne_bytes()).ok()
     }
 
     #[inline]
-    pub fn set_mark(&self, at: usize, position: u64) {
+    pub fn store_position(&self, at: usize, position: u64) {
         self.word(at).store(encode(position), Release);
     }
 
     /// The position before which jobs must survive a power loss.
     #[inline]
-    pub fn promised(&self) -> u64 {
-        self.mark(PROMISED).unwrap_or(0)
+    pub fn durable_until(&self) -> u64 {
+        self.load_position(PROMISED).unwrap_or(0)
     }
 
-    pub fn promise(&self, position: u64) {
+    pub fn raise_durable_until(&self, position: u64) {
         let raise = |word: u64| {
-            let promised = queue::decode_position(word.to_ne_bytes()).unwrap_or(0);
-            (promised < position).then(|| encode(position))
+            let durable_until = queue::decode_position(word.to_ne_bytes()).unwrap_or(0);
+            (durable_until < position).then(|| encode(position))
         };
         let _ = self.word(PROMISED).fetch_update(SeqCst, SeqCst, raise);
     }
 
-    /// Whether an end that changes stored jobs must keep its writes in order on the disk.
-    pub fn is_durable(&self) -> Result<bool> {
-        Ok(self.syncs || self.head()? < self.promised())
+    /// Whether writes that change stored jobs must reach the disk in order: this end has `?sync`,
+    /// or the queue holds a job that was sent with it.
+    pub fn needs_ordered_writes(&self) -> Result<bool> {
+        Ok(self.syncs || self.head()? < self.durable_until())
     }
 
     #[inline]
     pub fn head(&self) -> Result<u64> {
-        self.position(HEAD, &self.least_head)
+        self.rising_position(HEAD, &self.last_head)
     }
 
     #[inline]
     pub fn tail(&self) -> Result<u64> {
-        self.position(TAIL, &self.least_tail)
+        self.rising_position(TAIL, &self.last_tail)
     }
 
+    /// Reads the head or the tail, and fails for good if it is below the `last` one seen.
     #[inline]
-    fn position(&self, at: usize, least: &AtomicU64) -> Result<u64> {
-        let earlier = least.load(Acquire);
-        let position = self.mark(at).ok_or_else(|| damaged(queue::Error::Header))?;
+    fn rising_position(&self, at: usize, last: &AtomicU64) -> Result<u64> {
+        let earlier = last.load(Acquire);
+        let position = self.load_position(at).ok_or_else(|| unusable(queue::Error::Header))?;
         if position < earlier {
             return Err(self.fail(overwritten()));
         }
-        least.store(position, Release);
+        last.store(position, Release);
         Ok(position)
     }
 
     /// The head and the tail at one moment.
-    pub fn span(&self) -> Result<(u64, u64)> {
+    pub fn head_and_tail(&self) -> Result<(u64, u64)> {
         loop {
             let (head, tail) = (self.head()?, self.tail()?);
             if head <= tail && tail - head <= self.capacity {
                 return Ok((head, tail));
             }
+            // The two may only disagree because the head moved between the reads.
             if self.head()? == head {
-                return Err(damaged(queue::Error::Header));
+                return Err(unusable(queue::Error::Header));
             }
         }
     }
@@ -253,13 +264,13 @@ impl Store {
     #[inline]
     pub fn set_head(&self, position: u64) {
         self.word(HEAD).store(encode(position), SeqCst);
-        self.least_head.store(position, Release);
+        self.last_head.store(position, Release);
     }
 
     #[inline]
     pub fn set_tail(&self, position: u64) {
         self.word(TAIL).store(encode(position), SeqCst);
-        self.least_tail.store(position, Release);
+        self.last_tail.store(position, Release);
     }
 
     /// Where a position lies in the file.
@@ -277,8 +288,8 @@ impl Store {
         self.word(self.offset(position)).store(u64::from_ne_bytes(header.to_bytes()), SeqCst);
     }
 
-    /// Replaces a record's header, unless it has stopped being `plain` with some count of repeats.
-    /// A message that has outlived its receiver can finish the same job at any moment.
+    /// Replaces a record's header, if it is still `plain` with any count of repeats. A message that
+    /// has outlived its receiver can turn the record into a gap at any moment, which must stay.
     pub fn replace_header(&self, position: u64, plain: Header, new: Header) {
         let replace = |word: u64| {
             let found = Header::from_bytes(word.to_ne_bytes());
@@ -306,8 +317,8 @@ impl Store {
         [(offset, first), (RING, len - first)]
     }
 
-    /// Copies into the ring. The sender whose turn it is writes past the tail, and the receiver
-    /// inside a gap.
+    /// Copies into the ring. Only the sender with the write lock writes past the tail, and only
+    /// the receiver writes inside a gap.
     #[inline]
     pub fn write(&self, position: u64, mut bytes: &[u8]) {
         for (at, len) in self.pieces(position, bytes.len()) {
@@ -320,7 +331,7 @@ impl Store {
     #[inline]
     pub fn read(&self, position: u64, mut bytes: &mut [u8]) {
         for (at, len) in self.pieces(position, bytes.len()) {
-            // SAFETY: as for `write`.
+            // SAFETY: the range is mapped, and `bytes` is private memory with room for `len` bytes.
             unsafe { self.mapping.at(at, len).copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
             bytes = &mut bytes[len..];
         }

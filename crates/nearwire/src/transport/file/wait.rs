@@ -1,6 +1,6 @@
-//! Sleeping on a flag in a queue's header, and waking those who do.
+//! Sleeping on a futex in a queue's header, and waking those who do.
 //!
-//! The sleeper raises the flag and then looks at the queue; the waker changes the queue and then
+//! The sleeper sets the flag and then looks at the queue; the waker changes the queue and then
 //! looks at the flag. All four steps are `SeqCst`, so at least one side sees the other.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -20,7 +20,7 @@ use crate::wait::spin::WaitPolicy;
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 impl Store {
-    /// Wakes whoever has raised `flag`.
+    /// Wakes whoever has set `flag`.
     #[inline]
     pub fn notify(&self, flag: usize) {
         if self.flag(flag).load(SeqCst) != 0 {
@@ -62,7 +62,8 @@ impl Store {
                 std::thread::yield_now();
                 continue;
             }
-            // Asking the deadline can run a signal handler, for any length of time.
+            // Asking the deadline can run the program's signal handlers, which may take long enough
+            // for the file to be truncated.
             self.check()?;
             self.flag(flag).store(1, SeqCst);
             if let Some(found) = look()? {
@@ -79,11 +80,14 @@ impl Store {
             let timeout = timeout.map(nearwire_sys::event::timespec);
             // On a truncated file this fails with EFAULT, and raises no signal.
             let slept = futex::wait(self.flag(flag), futex::Flags::empty(), 1, timeout.as_ref());
-            (slept == Err(Errno::INTR)).then(interrupt::signalled);
+            if slept == Err(Errno::INTR) {
+                interrupt::signalled();
+            }
             was_woken = matches!(slept, Ok(()) | Err(Errno::AGAIN));
             Ok(slept != Err(Errno::TIMEDOUT))
         })?;
-        // A peer that woke this side has just used the file. Otherwise no message waits on a check.
+        // A peer that woke this side has just used the file, so a check would only delay its
+        // message. After a timeout it delays nothing.
         if was_woken { Ok(()) } else { self.check_now() }
     }
 }

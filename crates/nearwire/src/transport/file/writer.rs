@@ -1,4 +1,7 @@
 //! A sender to a queue file.
+//!
+//! Senders append one at a time, under a write lock: a word of the file with its holder's id. Each
+//! sender also has a kernel lock on the byte that its id names, which shows that it is alive.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -11,7 +14,7 @@ use nearwire_wire::queue::{
     WAS_FULL, WRITER,
 };
 
-use super::store::{PIECE, Store, damaged};
+use super::store::{PIECE, Store, unusable};
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
@@ -21,16 +24,15 @@ use crate::wait::deadline::Deadline;
 use crate::wait::retry::Backoff;
 use crate::wait::spin::WaitPolicy;
 
-/// Attempts to get the turn before asking whether its holder is alive.
+/// How many attempts to take the write lock come between checks that its holder is alive.
 const SPINS: u32 = 200;
-/// How long even a `try_send` waits for another sender's turn, which is not a full queue.
-const TURN_WAIT: Duration = Duration::from_millis(50);
+/// Even a `try_send` waits this long for the write lock, since contention is not a full queue.
+const LEAST_LOCK_WAIT: Duration = Duration::from_millis(50);
 
 pub struct Writer {
     store: Store,
-    /// While the lease lasts, other senders leave a turn with this id alone.
-    identity: (u64, Lease),
-    /// The head when last seen. Where the disk matters, it is on the disk.
+    id: SenderId,
+    /// The head when last seen. If the queue holds jobs sent with `?sync`, the disk has it too.
     head: u64,
     /// The position before which this sender knows every record to be on the disk.
     flushed: u64,
@@ -43,16 +45,23 @@ pub struct Writer {
     wait_policy: WaitPolicy,
 }
 
-fn identify(store: &Store) -> Result<(u64, Lease)> {
-    loop {
-        // Byte 0 is the receiver's.
-        let id = nearwire_sys::random() % lease::BYTES + 1;
-        if let Some(lease) = Lease::take(store.file(), id)? {
-            return Ok((id, lease));
-        }
-        // Two ids all but never collide, so some other program has locked the whole file.
-        if lease::is_held(store.file(), lease::BYTES + 1)? {
-            return Err(Error::new(ErrorKind::InUse, "another program has locked the file"));
+struct SenderId {
+    number: u64,
+    _proof_of_life: Lease,
+}
+
+impl SenderId {
+    fn new(store: &Store) -> Result<Self> {
+        loop {
+            // Byte 0 is the receiver's.
+            let number = nearwire_sys::random() % lease::BYTES + 1;
+            if let Some(lock) = Lease::take(store.file(), number)? {
+                return Ok(Self { number, _proof_of_life: lock });
+            }
+            // No sender locks the byte past the last id, so a lock there covers the whole file.
+            if lease::is_held(store.file(), lease::BYTES + 1)? {
+                return Err(Error::new(ErrorKind::InUse, "another program has locked the file"));
+            }
         }
     }
 }
@@ -60,7 +69,7 @@ fn identify(store: &Store) -> Result<(u64, Lease)> {
 impl Writer {
     pub fn new(store: Store, options: &Options) -> Result<Self> {
         Ok(Self {
-            identity: identify(&store)?,
+            id: SenderId::new(&store)?,
             store,
             head: 0,
             flushed: 0,
@@ -71,40 +80,41 @@ impl Writer {
         })
     }
 
-    /// Becomes the one sender that may write. A dead holder had published all or nothing, so its
-    /// turn can simply be taken over.
-    fn take_turn(&self, deadline: &mut Deadline) -> Result<()> {
-        let (turn, mut backoff, mut expected) = (self.store.word(WRITER), Backoff::new(), 0);
-        let mut least = Deadline::In(TURN_WAIT);
+    /// A dead holder's lock is simply taken over. Its record is either whole and before the tail,
+    /// or past the tail, where it is overwritten.
+    fn take_write_lock(&self, deadline: &mut Deadline) -> Result<()> {
+        let lock = self.store.word(WRITER);
+        let mut backoff = Backoff::new();
+        let mut least_wait = Deadline::In(LEAST_LOCK_WAIT);
+        let mut expected = 0;
         for attempt in 1u32.. {
-            let Err(holder) = turn.compare_exchange(expected, self.identity.0, Acquire, Relaxed)
+            let Err(holder) = lock.compare_exchange(expected, self.id.number, Acquire, Relaxed)
             else {
                 break;
             };
             expected = 0;
             if !attempt.is_multiple_of(SPINS) {
                 std::hint::spin_loop();
-            } else if holder > lease::BYTES
-                || holder == 0
-                || !lease::is_held(self.store.file(), holder)?
+            } else if (1..=lease::BYTES).contains(&holder)
+                && lease::is_held(self.store.file(), holder)?
             {
-                expected = holder;
-            } else {
-                let pause = backoff.next(deadline).or_else(|| backoff.next(&mut least));
+                let pause = backoff.next(deadline).or_else(|| backoff.next(&mut least_wait));
                 std::thread::sleep(pause.ok_or_else(|| deadline.no_room())?);
                 self.store.check()?;
+            } else {
+                expected = holder;
             }
         }
         Ok(())
     }
 
-    /// Appends a record, or gives the head that it has to wait for.
+    /// Appends a record. If there is no room, it gives the position that the head must reach.
     fn append(&mut self, tag: u8, payload: &[u8]) -> Result<Option<u64>> {
-        let (tail, promised) = (self.store.tail()?, self.store.promised());
+        let (tail, durable_until) = (self.store.tail()?, self.store.durable_until());
         let end = tail + queue::footprint(payload.len());
         let needed_head = end.saturating_sub(self.store.capacity());
-        if self.head < needed_head.max(promised) {
-            self.follow_head(tail, needed_head, promised)?;
+        if self.head < needed_head.max(durable_until) {
+            self.follow_head(tail, needed_head, durable_until)?;
         }
         if self.head < needed_head {
             return Ok(Some(needed_head));
@@ -113,13 +123,13 @@ impl Writer {
         let store = &self.store;
         // The kernel may write the tail to the disk at any moment. While a job that was sent with
         // `?sync` is in the queue, every sender sees to it that all the records get there first.
-        if store.syncs() || self.head < promised {
+        if store.syncs() || self.head < durable_until {
             let start = self.flushed.max(self.head);
             store.flush(start, end - start)?;
             self.flushed = end;
         }
         if store.syncs() {
-            store.promise(end);
+            store.raise_durable_until(end);
         }
         store.set_tail(end);
         store.notify(WANTS_DATA);
@@ -128,20 +138,22 @@ impl Writer {
         Ok(None)
     }
 
-    /// Takes over the queue's head, if that brings the room that is needed, or frees this sender
-    /// from the promise that another was given.
-    fn follow_head(&mut self, tail: u64, needed_head: u64, promised: u64) -> Result<()> {
+    /// Updates `self.head`, which can cost a disk write. So it does that only if the head has passed
+    /// `needed_head`, or has passed `durable_until`, after which a sender without `?sync` can stop
+    /// waiting for the disk.
+    fn follow_head(&mut self, tail: u64, needed_head: u64, durable_until: u64) -> Result<()> {
         let store = &self.store;
         let head = store.head()?;
         if head > tail || tail - head > store.capacity() {
-            return Err(damaged(queue::Error::Header));
+            return Err(unusable(queue::Error::Header));
         }
         let is_passed = |position| self.head < position && position <= head;
-        if !is_passed(needed_head) && (store.syncs() || !is_passed(promised)) {
+        if !is_passed(needed_head) && (store.syncs() || !is_passed(durable_until)) {
             return Ok(());
         }
-        // An older head on the disk would point at what is about to be overwritten.
-        if store.syncs() || self.head < promised {
+        // After a power loss, an older head on the disk would point at bytes that this sender is
+        // about to overwrite.
+        if store.syncs() || self.head < durable_until {
             store.flush_header()?;
         }
         self.head = head;
@@ -176,8 +188,9 @@ impl Writer {
         loop {
             self.store.check()?;
             self.store.check_name()?;
-            self.take_turn(deadline)?;
+            self.take_write_lock(deadline)?;
             let appended = self.append(tag, payload);
+            // After a failed check, even unlocking could raise SIGBUS or damage another queue.
             if !self.store.has_failed() {
                 self.store.word(WRITER).store(0, Release);
             }
@@ -211,8 +224,9 @@ impl Writer {
         done.ok_or(Error::of(ErrorKind::TimedOut))
     }
 
+    /// Remembers an error that says that the file is gone, so that a close does not repeat it.
     #[inline]
-    fn note(&mut self, result: Result<()>) -> Result<()> {
+    fn note_loss(&mut self, result: Result<()>) -> Result<()> {
         result.inspect_err(|error| {
             self.has_reported_loss |=
                 matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Corrupt);
@@ -220,7 +234,8 @@ impl Writer {
     }
 }
 
-/// Has the receiver move unfinished jobs out of the way, and fails if it has given up on that.
+/// Asks the receiver to compact the queue. It fails if the receiver has found that only jobs that
+/// keep failing are in the way.
 fn ask_for_room(store: &Store, head: u64) -> Result<()> {
     if store.flag(WAS_FULL).load(SeqCst) == 0 {
         store.flag(WAS_FULL).store(1, SeqCst);
@@ -231,26 +246,26 @@ fn ask_for_room(store: &Store, head: u64) -> Result<()> {
     if stalled == 0 || stalled != head + store.tail()? {
         return Ok(());
     }
-    Err(Error::new(
-        ErrorKind::Exhausted,
-        "the queue has no room, because of jobs that keep failing",
-    )
-    .remedy("mend the receiver, or have it put aside a job with many deliveries; then retry"))
+    let cause = "the queue has no room, because of jobs that keep failing";
+    let remedy = "mend the receiver, or have it put aside a job with many deliveries; then retry";
+    Err(Error::new(ErrorKind::Exhausted, cause).remedy(remedy))
 }
 
 /// Drops what is done from the start of a sender's `pending` jobs, and says whether all are. It
 /// fails if some are not, and the file has lost its name.
 fn is_done(store: &Store, pending: &mut Range<u64>) -> Result<bool> {
-    let moved = || store.mark(MOVED).unwrap_or(0);
-    // The receiver stores these two in the other order, so the range between them is always true.
+    let moved = || store.load_position(MOVED).unwrap_or(0);
+    // The receiver stores `DONE_FROM` before `MOVED`. Reading them in the other order never pairs
+    // a new `MOVED` with an old `DONE_FROM`, which would count unfinished jobs as done.
     let done_until = moved();
-    if store.mark(DONE_FROM).is_some_and(|done_from| done_from <= pending.start) {
+    if store.load_position(DONE_FROM).is_some_and(|done_from| done_from <= pending.start) {
         pending.start = pending.start.max(done_until);
     }
-    let (head, tail) = store.span()?;
+    let (head, tail) = store.head_and_tail()?;
     let start = pending.start.max(head);
     let unfinished = store.skip_gaps(start, tail);
-    // The head and the gaps say nothing about a job that has moved on past them.
+    // A job that has moved also leaves a gap, or is passed by the head. So those show that jobs are
+    // done only if no job from `start` on can have moved.
     if moved() <= start {
         pending.start = unfinished;
     }
@@ -271,12 +286,12 @@ impl Outgoing for Writer {
         mut deadline: Deadline,
     ) -> Result<()> {
         let sent = self.put(tag, payload, &mut deadline);
-        self.note(sent)
+        self.note_loss(sent)
     }
 
     fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
         let drained = self.wait_until_done(&mut deadline);
-        self.note(drained)
+        self.note_loss(drained)
     }
 
     fn close(&mut self) -> Result<()> {
@@ -292,6 +307,7 @@ impl Outgoing for Writer {
     }
 
     fn arrive(&mut self) -> Result<()> {
-        identify(&self.store).map(|identity| self.identity = identity)
+        self.id = SenderId::new(&self.store)?;
+        Ok(())
     }
 }

@@ -10,21 +10,21 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 
 /// The file as it was opened.
 #[derive(Debug)]
-pub struct Watch {
+pub struct FileIdentity {
     /// An unnamed queue has none.
     path: Option<PathBuf>,
     inode: (u64, u64),
     len: i64,
 }
 
-impl Watch {
+impl FileIdentity {
     pub fn new(path: Option<PathBuf>, opened: &Stat) -> Self {
         Self { path, inode: (opened.st_dev, opened.st_ino), len: opened.st_size }
     }
 
-    /// Fails with `Corrupt` if the file is shorter, so that its mapping must not be touched.
-    /// Otherwise it says whether the name still leads to it. That takes one system call.
-    pub fn look(&self, file: BorrowedFd<'_>) -> Result<bool> {
+    /// Says whether the path still leads to the file, usually with one system call. It fails with
+    /// `Corrupt` if the file has become shorter, so that its mapping must not be touched.
+    pub fn check(&self, file: BorrowedFd<'_>) -> Result<bool> {
         let named = self.path.as_ref().map(stat);
         let (found, has_name) = match named {
             Some(Ok(found)) if (found.st_dev, found.st_ino) == self.inode => (Ok(found), true),
@@ -46,7 +46,7 @@ impl Watch {
 
     /// Says what became of the name.
     #[cold]
-    pub fn nameless(&self, file: BorrowedFd<'_>) -> Error {
+    pub fn lost_name_error(&self, file: BorrowedFd<'_>) -> Error {
         let is_linked = fstat(file).is_ok_and(|found| found.st_nlink > 0);
         let has_successor = self.path.as_ref().is_some_and(|path| path.exists());
         let how = match (is_linked, has_successor) {
