@@ -31,12 +31,13 @@ async fn main() -> Result {
     }
 
     // The stream ends when the publisher closes.
-    let changes: Vec<_> = changes.collect().await;
+    let mut changes: Vec<_> = changes.collect().await;
     assert_eq!(changes.len(), CALLERS);
-    for change in changes.into_iter().skip(CALLERS - 1) {
-        println!("the counter reached {}", String::from_utf8_lossy(&change?));
+    if let Some(last) = changes.pop() {
+        println!("the counter reached {}", String::from_utf8_lossy(&last?));
     }
     while let Some(reply) = callers.join_next().await {
+        // The task, its timeout and the call can each fail.
         reply???;
     }
     counter.await?

@@ -90,22 +90,22 @@ fn assert_names_both_versions(error: nearwire::Error) {
 fn another_layout_version_is_named_by_either_side() {
     in_own_directory(&program(|directory| {
         let mut rx = Receiver::open("shm://a").unwrap();
-        let (stranger, address) = socket_of(directory);
-        net::connect(&stranger, &address).unwrap();
-        net::send(&stranger, b"H\0\0\0\x4dand more", SendFlags::empty()).unwrap();
+        let (raw_peer, address) = socket_of(directory);
+        net::connect(&raw_peer, &address).unwrap();
+        net::send(&raw_peer, b"H\0\0\0\x4dand more", SendFlags::empty()).unwrap();
         assert_names_both_versions(rx.recv_timeout(TIMEOUT).unwrap_err());
         let mut answer = [0; 5];
-        rustix::io::read(&stranger, &mut answer)
-            .or_else(|_| rustix::io::read(&stranger, &mut answer))
+        rustix::io::read(&raw_peer, &mut answer)
+            .or_else(|_| rustix::io::read(&raw_peer, &mut answer))
             .unwrap();
         assert_eq!(&answer, b"V\0\0\0\x03");
         drop(rx);
 
-        let (stranger, address) = socket_of(directory);
-        net::bind(&stranger, &address).and_then(|()| net::listen(&stranger, 1)).unwrap();
+        let (raw_peer, address) = socket_of(directory);
+        net::bind(&raw_peer, &address).and_then(|()| net::listen(&raw_peer, 1)).unwrap();
         let mut tx = Sender::open("shm://a").unwrap();
         tx.send(b"").unwrap();
-        let connection = net::accept(&stranger).unwrap();
+        let connection = net::accept(&raw_peer).unwrap();
         net::recv(&connection, &mut answer, RecvFlags::empty()).unwrap();
         assert_eq!(&answer, b"H\0\0\0\x03");
         net::send(&connection, b"V\0\0\0\x4d", SendFlags::empty()).unwrap();
@@ -120,8 +120,8 @@ fn a_caller_that_sends_nonsense_or_nothing_holds_nobody_up() {
         let mut rx = Receiver::open("shm://a").unwrap();
         let mut tx = Sender::open("shm://a").unwrap();
         let call = || {
-            let (stranger, address) = socket_of(directory);
-            net::connect(&stranger, &address).map(|()| stranger).unwrap()
+            let (raw_peer, address) = socket_of(directory);
+            net::connect(&raw_peer, &address).map(|()| raw_peer).unwrap()
         };
         let _silent = call();
         let (pipe, _writer) = std::io::pipe().unwrap();

@@ -13,7 +13,7 @@ use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber};
 
 use crate::support::*;
 
-/// Kills in one survivor's life, so that each stays well within its parent's patience.
+/// How many kills one surviving process goes through, few enough that it ends well within `TIMEOUT`.
 const BATCH: u64 = 200;
 
 fn setting(variable: &str, default: u64) -> u64 {
@@ -33,7 +33,7 @@ fn options(random: &mut fastrand::Rng) -> String {
     format!("{wait}&{other}&connect_timeout=60s")
 }
 
-/// Messages of a checksum, the sender's id, a number and noise.
+/// Messages that each hold a checksum, the sender's id, a number and noise.
 fn messages(id: u64) -> impl Iterator<Item = Vec<u8>> {
     let (mut random, noise) = (fastrand::Rng::with_seed(id), pattern(0, 400_000));
     (0u64..).map(move |number| {
@@ -51,8 +51,7 @@ fn filled(mut loan: nearwire::Loan, bytes: &[u8]) -> nearwire::Loan {
     loan
 }
 
-/// Sends until that fails.
-fn pour(mut tx: Sender, id: u64) -> nearwire::Error {
+fn send_until_error(mut tx: Sender, id: u64) -> nearwire::Error {
     let send = |bytes: Vec<u8>| match bytes[0] % 20 {
         0 => tx.send_with_fds(&bytes, &[std::io::stdin().as_fd()]),
         1 => tx.loan(bytes.len()).and_then(|loan| tx.send_loan(filled(loan, &bytes))),
@@ -69,10 +68,10 @@ fn checked(message: &[u8]) -> (u64, u64) {
 
 /// The next number from each sender.
 #[derive(Default)]
-struct Ledger(HashMap<u64, u64>);
+struct Sequences(HashMap<u64, u64>);
 
-impl Ledger {
-    fn enter(&mut self, message: &nearwire::Message) {
+impl Sequences {
+    fn check_next(&mut self, message: &nearwire::Message) {
         let (id, number) = checked(message);
         let expected = self.0.entry(id).or_default();
         assert_eq!(number, *expected + message.missed(), "a lost, repeated or reordered message");
@@ -87,7 +86,7 @@ fn assert_no_leak(fds: usize, mappings: usize) {
 }
 
 /// Starts `BATCH` processes one after another, three at a time, and kills each at a random moment.
-fn massacre(
+fn kill_at_random(
     random: &mut fastrand::Rng,
     mut command: impl FnMut(&mut fastrand::Rng) -> Command,
 ) -> JoinHandle<()> {
@@ -113,22 +112,22 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
     let sender = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         say("opening");
-        panic!("{}", pour(Sender::open(address).unwrap(), id.parse().unwrap()));
+        panic!("{}", send_until_error(Sender::open(address).unwrap(), id.parse().unwrap()));
     });
     in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let name = Name::shm();
         let mut rx = Receiver::open(name.with(&options(&mut random))).unwrap();
-        let (fds, mut ledger, mut kept) = (open_fds(), Ledger::default(), Vec::new());
+        let (fds, mut sequences, mut kept) = (open_fds(), Sequences::default(), Vec::new());
         let mut deaths = 0;
-        let killer = massacre(&mut random, |random| {
+        let killer = kill_at_random(&mut random, |random| {
             sender.command(&format!("{} {}", random.u64(..), name.with(&options(random))))
         });
         loop {
             let all_dead = killer.is_finished();
             match rx.recv_timeout(Duration::from_millis(20)) {
                 Ok(message) => {
-                    ledger.enter(&message);
+                    sequences.check_next(&message);
                     kept.push(message);
                     (kept.len() > 20).then(|| kept.swap_remove(random.usize(..20)));
                 }
@@ -139,8 +138,12 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
         }
         killer.join().unwrap();
         // One that is killed while opening may go unreported, but then it had sent nothing.
-        assert!((ledger.0.len() as u64..=BATCH).contains(&deaths) && rx.senders() == 0);
-        assert!(ledger.0.len() as u64 > BATCH / 4, "only {} senders got to send", ledger.0.len());
+        assert!((sequences.0.len() as u64..=BATCH).contains(&deaths) && rx.senders() == 0);
+        assert!(
+            sequences.0.len() as u64 > BATCH / 4,
+            "only {} senders got to send",
+            sequences.0.len()
+        );
         drop(kept);
         assert_no_leak(fds, 1);
     }));
@@ -149,10 +152,10 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
 #[test]
 fn killed_receivers_never_hang_their_senders_or_leak() {
     let receiver = program(|address| {
-        let (mut rx, mut ledger) = (Receiver::open(address).unwrap(), Ledger::default());
+        let (mut rx, mut sequences) = (Receiver::open(address).unwrap(), Sequences::default());
         say("open");
         loop {
-            ledger.enter(&rx.recv().unwrap());
+            sequences.check_next(&rx.recv().unwrap());
         }
     });
     in_batches(&program(|seed| {
@@ -164,7 +167,7 @@ fn killed_receivers_never_hang_their_senders_or_leak() {
             let senders = [(); 2].map(|()| {
                 let (tx, id) =
                     (Sender::open(name.with(&options(&mut random))).unwrap(), random.u64(..));
-                std::thread::spawn(move || pour(tx, id))
+                std::thread::spawn(move || send_until_error(tx, id))
             });
             let most = random.choice([300, 8000]).unwrap();
             std::thread::sleep(Duration::from_micros(random.u64(..most)));
@@ -179,7 +182,8 @@ fn killed_receivers_never_hang_their_senders_or_leak() {
 
 #[test]
 fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
-    const TERMS: [&str; 5] = ["", "depth=1", "depth=7", "overflow=block", "overflow=block&depth=3"];
+    const QUEUE_OPTIONS: [&str; 5] =
+        ["", "depth=1", "depth=7", "overflow=block", "overflow=block&depth=3"];
     fn publish(publisher: &mut Publisher, bytes: &[u8]) {
         match bytes[0] % 10 {
             0 => publisher
@@ -197,15 +201,16 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
             let mut publisher = Publisher::open(address).unwrap();
             messages(id).for_each(|bytes| publish(&mut publisher, &bytes));
         }
-        let (mut subscriber, mut ledger) = (Subscriber::open(address).unwrap(), Ledger::default());
+        let (mut subscriber, mut sequences) =
+            (Subscriber::open(address).unwrap(), Sequences::default());
         let mut kept = std::collections::VecDeque::new();
         loop {
             match subscriber.recv() {
                 Ok(message) => {
                     // It joins each publisher in mid-stream.
                     let (id, number) = checked(&message);
-                    ledger.0.entry(id).or_insert(number - message.missed());
-                    ledger.enter(&message);
+                    sequences.0.entry(id).or_insert(number - message.missed());
+                    sequences.check_next(&message);
                     kept.push_back(message);
                     (kept.len() > 20).then(|| checked(&kept.pop_front().unwrap()));
                 }
@@ -216,29 +221,29 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
     in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let (name, fds) = (Name::shm(), open_fds());
-        let survivors = ["overflow=block", "depth=2"].map(|terms| {
-            let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+        let survivors = ["overflow=block", "depth=2"].map(|options| {
+            let mut subscriber = Subscriber::open(name.with(options)).unwrap();
             std::thread::spawn(move || {
-                let (mut ledger, mut deaths) = (Ledger::default(), 0);
+                let (mut sequences, mut deaths) = (Sequences::default(), 0);
                 loop {
                     match subscriber.recv_timeout(TIMEOUT) {
-                        Ok(message) => ledger.enter(&message),
+                        Ok(message) => sequences.check_next(&message),
                         Err(error) if error.kind() == PeerLost => deaths += 1,
                         Err(error) => break assert_eq!(error.kind(), Closed, "{error}"),
                     }
                 }
-                assert!(deaths + 1 >= ledger.0.len() && ledger.0.len() as u64 > BATCH / 16);
-                assert!(terms != "overflow=block" || subscriber.missed() == 0);
-                ledger.0[&1]
+                assert!(deaths + 1 >= sequences.0.len() && sequences.0.len() as u64 > BATCH / 16);
+                assert!(options != "overflow=block" || subscriber.missed() == 0);
+                sequences.0[&1]
             })
         });
         let mut publisher = Publisher::open(&name).unwrap();
-        let killer = massacre(&mut random, |random| {
-            let (terms, retain) =
-                (random.choice(TERMS).unwrap(), random.choice([0, 0, 5]).unwrap());
+        let killer = kill_at_random(&mut random, |random| {
+            let (options, retain) =
+                (random.choice(QUEUE_OPTIONS).unwrap(), random.choice([0, 0, 5]).unwrap());
             let (wait, memory) =
                 (random.choice(WAITS).unwrap(), random.choice(["", "", "memory=posix"]).unwrap());
-            let address = name.with(&format!("{wait}&{memory}&{terms}&retain={retain}"));
+            let address = name.with(&format!("{wait}&{memory}&{options}&retain={retain}"));
             victim.command(&format!("{} {address}", random.u64(2..)))
         });
         let running = messages(1).take_while(|_| !killer.is_finished());
@@ -285,7 +290,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
         server
     }
     /// Calls three at a time, until the server is lost.
-    fn pester(client: &mut Client, id: u64) -> nearwire::ErrorKind {
+    fn call_until_lost(client: &mut Client, id: u64) -> nearwire::ErrorKind {
         let mut requests = messages(id);
         loop {
             let calls = [(); 3]
@@ -311,7 +316,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
     }
     let client = program(|address| {
         say("opening");
-        panic!("{:?}", pester(&mut Client::open(address).unwrap(), fastrand::u64(..)));
+        panic!("{:?}", call_until_lost(&mut Client::open(address).unwrap(), fastrand::u64(..)));
     });
     let server = program(|address| {
         let server = Server::open(address).unwrap();
@@ -324,7 +329,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
         if seed.parse::<u64>().unwrap().is_multiple_of(2) {
             let server = Server::open(&name).unwrap();
             let killer =
-                massacre(&mut random, |random| client.command(&name.with(&options(random))));
+                kill_at_random(&mut random, |random| client.command(&name.with(&options(random))));
             assert_eq!(serve(server, || killer.is_finished()).clients(), 0);
             killer.join().unwrap();
         } else {
@@ -336,7 +341,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
                 let (client, id) = (survivor.get_or_insert_with(open), random.u64(..));
                 assert_eq!(kind(client.call(&messages(id).next().unwrap())), Unanswered);
                 std::thread::scope(|scope| {
-                    let calls = scope.spawn(|| pester(client, id));
+                    let calls = scope.spawn(|| call_until_lost(client, id));
                     let most = random.choice([300, 8000]).unwrap();
                     std::thread::sleep(Duration::from_micros(random.u64(..most)));
                     server.kill();

@@ -7,7 +7,7 @@ use nearwire::ErrorKind::*;
 use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber};
 use rustix::fs::{FlockOperation, flock};
 
-use crate::restarts::{Event, story};
+use crate::restarts::{Event, pending_events};
 use crate::support::*;
 use crate::topics::{self, publish};
 
@@ -114,10 +114,10 @@ fn what_was_published_while_a_subscribers_name_was_missing_is_counted() {
         publish(&mut publisher, 0..5, 8);
         let lag = until(|| {
             publisher.subscribers().unwrap();
-            story(&mut subscriber).pop()
+            pending_events(&mut subscriber).pop()
         });
         publish(&mut publisher, 5..6, 8);
-        assert_eq!((lag, story(&mut subscriber)), (Event::Lag(5), vec![Event::Got(5)]));
+        assert_eq!((lag, pending_events(&mut subscriber)), (Event::Lag(5), vec![Event::Got(5)]));
     });
 }
 
@@ -129,11 +129,11 @@ fn a_gap_after_a_cleaner_is_counted_also_if_its_publisher_has_closed() {
         let mut publisher = Publisher::open("shm://news").unwrap();
         publish(&mut publisher, 0..5, 8);
         until(|| {
-            assert_eq!(story(&mut subscriber), []);
+            assert_eq!(pending_events(&mut subscriber), []);
             (nearwire::names().unwrap().len() == 2).then_some(())
         });
         drop(publisher);
-        assert_eq!(story(&mut subscriber), [Event::Lag(5), Event::Ended(Closed)]);
+        assert_eq!(pending_events(&mut subscriber), [Event::Lag(5), Event::Ended(Closed)]);
     });
 }
 
@@ -144,7 +144,7 @@ fn a_subscriber_that_comes_just_after_a_cleaner_gets_the_next_message() {
         std::fs::remove_dir_all(directory).unwrap();
         let mut subscriber = Subscriber::open("shm://news").unwrap();
         publish(&mut publisher, 0..1, 8);
-        assert_eq!(story(&mut subscriber), [Event::Got(0)]);
+        assert_eq!(pending_events(&mut subscriber), [Event::Got(0)]);
     });
 }
 

@@ -227,21 +227,21 @@ fn the_record_after_megabytes_that_look_like_headers_is_found_in_time() {
 #[test]
 fn a_payload_that_changes_during_the_send_is_stored_with_its_own_checksum() {
     const LEN: usize = 1 << 20;
-    let painter = program(|path| {
+    let overwriter = program(|path| {
         let file = std::fs::File::options().write(true).open(path).unwrap();
-        say("painting");
-        for shade in (0..=255).cycle() {
-            file.write_all_at(&vec![shade; LEN], 0).unwrap();
+        say("writing");
+        for byte in (0..=255).cycle() {
+            file.write_all_at(&vec![byte; LEN], 0).unwrap();
         }
     });
-    let canvas = tempfile::NamedTempFile::new().unwrap();
-    canvas.as_file().set_len(LEN as u64).unwrap();
-    let painter = painter.start(canvas.path().to_str().unwrap());
-    painter.hear();
+    let shared_file = tempfile::NamedTempFile::new().unwrap();
+    shared_file.as_file().set_len(LEN as u64).unwrap();
+    let overwriter = overwriter.start(shared_file.path().to_str().unwrap());
+    overwriter.hear();
     let (access, shared) = (ProtFlags::READ, MapFlags::SHARED);
-    // SAFETY: the mapping is never removed. That its bytes change is what other languages allow.
+    // SAFETY: the mapping is never removed. Its bytes change, as a C caller's may.
     let frame = unsafe {
-        let start = rustix::mm::mmap(std::ptr::null_mut(), LEN, access, shared, &canvas, 0);
+        let start = rustix::mm::mmap(std::ptr::null_mut(), LEN, access, shared, &shared_file, 0);
         std::slice::from_raw_parts(start.unwrap().cast(), LEN)
     };
     let (mut tx, mut rx) = nearwire::channel("file").unwrap();
@@ -268,7 +268,7 @@ fn a_killed_receivers_successor_gets_only_the_jobs_that_were_not_done() {
         receiver.hear();
         assert_eq!(kind(Receiver::open(&name)), InUse);
         receiver.kill();
-        // Each of these outlives its receiver.
+        // Each of these messages is acknowledged after its receiver has closed.
         for expected in [b"b", b"d"] {
             let message = Receiver::open(&name).unwrap().recv().unwrap();
             assert_eq!(&*message, expected);
@@ -285,7 +285,7 @@ fn whatever_was_sent_is_there_after_either_end_is_killed_at_any_point() {
     let sender = program(|argument| {
         let (id, address) = argument.split_once(' ').unwrap();
         let mut tx = Sender::open(address).unwrap();
-        // The child must not keep a dead sender's turn alive.
+        // A forked child must not keep a dead sender's write lock held.
         fork(wait_to_proceed);
         say("open");
         for n in 0.. {
@@ -385,7 +385,8 @@ fn a_receiver_without_sync_moves_a_promised_job_only_in_step_with_the_disk() {
         assert!(done.ack().unwrap_err().to_string().contains("write the queue to disk"));
         std::process::exit(0);
     });
-    // The header, the joined gap, the copy, and the store that shows it.
+    // Compaction flushes four times: the header, the joined gap, the copy, and the gap that hides
+    // the original. Each fails in turn.
     for step in 1..=4 {
         let name = Name::new("file");
         let mut tx = Sender::open(name.with("sync&capacity=4KiB")).unwrap();
@@ -436,7 +437,7 @@ fn only_a_sender_that_asks_for_more_capacity_than_the_file_has_is_refused() {
 
 #[test]
 fn a_queue_on_overlayfs_has_one_receiver() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         let rx = Receiver::open("file:///dev/shm/root/queue").unwrap();
         assert_eq!(kind(Receiver::open(rx.address())), InUse);
         drop(rx);
@@ -445,7 +446,7 @@ fn a_queue_on_overlayfs_has_one_receiver() {
     let script = r#"mount -t tmpfs tmpfs /dev/shm && cd /dev/shm && mkdir low up work root &&
         mount -t overlay -o lowerdir=low,upperdir=up,workdir=work overlay root && exec "$0" "$@""#;
     Process::start(
-        &mut tenant.wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script], ""),
+        &mut contained.wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", script], ""),
     )
     .succeeds();
 }

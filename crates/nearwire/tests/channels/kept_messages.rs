@@ -32,7 +32,7 @@ fn a_forked_childs_messages_stay_as_they_are_whatever_its_parent_does() {
             (Vec::new(), Vec::new(), fastrand::Rng::with_seed(1));
         let (go, mut say_go) = std::io::pipe().unwrap();
         for round in 0..200 {
-            // Neighbours share pages, and a copy for one fork is added to for the next.
+            // With these lengths, neighbouring messages share pages. Some are held over several forks.
             let len = random.usize(9000..70_000);
             tx.send(&numbered(round, len)).unwrap();
             publish(&mut publisher, round..round + 1, len);

@@ -89,7 +89,7 @@ fn an_abort_on_a_full_channel_needs_no_receiver_and_loses_nothing() {
 
 #[test]
 fn tcp_has_room_for_an_abort_when_its_buffer_has_grown_past_what_may_be_asked_for() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         let (mut tx, mut rx) = channel("tcp").unwrap();
         let count = fill(&mut tx, &[7; 100_000]);
         without_waiting(|| tx.abort());
@@ -98,7 +98,7 @@ fn tcp_has_room_for_an_abort_when_its_buffer_has_grown_past_what_may_be_asked_fo
     let setup = r#"ip link set lo up &&
         echo 4096 33554432 33554432 >/proc/sys/net/ipv4/tcp_wmem && exec "$0" "$@""#;
     let wrapper = ["unshare", "--map-root-user", "--net", "sh", "-c", setup];
-    Process::start(&mut tenant.wrapped(&wrapper, "")).succeeds();
+    Process::start(&mut contained.wrapped(&wrapper, "")).succeeds();
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn an_abstract_name_admits_only_those_whom_its_mode_allows() {
         become_user(ids);
         Sender::open(address).unwrap().send(b"guest").unwrap();
     });
-    let squatter = program(|address| {
+    let other_owner = program(|address| {
         become_user("60001 60001");
         let _rx = Receiver::open(address).unwrap();
         say("open");
@@ -54,8 +54,8 @@ fn an_abstract_name_admits_only_those_whom_its_mode_allows() {
     assert!(listener.try_accept().unwrap().is_none());
 
     let name = abstract_name("unix");
-    let squatter = squatter.start(&name);
-    squatter.hear();
+    let other_owner = other_owner.start(&name);
+    other_owner.hear();
     assert_eq!([kind(Sender::open(&name)), kind(nearwire::connect(&name))], [PermissionDenied; 2]);
     Sender::open(format!("{name}?mode=666")).unwrap();
 }
@@ -80,7 +80,7 @@ fn a_forked_child_keeps_no_name_of_a_parent_that_closed_or_was_killed() {
         let rx = Receiver::open(address).unwrap();
         fork(|| {
             say("forked");
-            // The parent's cue must not go to this process.
+            // This child must not read the `proceed` that is meant for its parent.
             let input = std::io::stdin();
             let mut closed =
                 [rustix::event::PollFd::new(&input, rustix::event::PollFlags::empty())];
@@ -293,7 +293,7 @@ fn idle_ends_give_back_the_memory_of_a_large_message() {
 #[test]
 fn parent_never_takes_a_descriptor_that_the_program_opened_itself() {
     let child = program(|path| {
-        // Unlike most, such a copy does not close on exec, and so looks inherited.
+        // Such a copy lacks close-on-exec, and so looks like an inherited descriptor.
         let copies: Vec<_> =
             (0..50).map(|_| rustix::io::dup(std::fs::File::open(path).unwrap()).unwrap()).collect();
         assert!(copies.iter().any(|copy| copy.as_raw_fd() == 40));

@@ -31,9 +31,9 @@ fn limited<T>(resource: Resource, limit: usize, run: impl FnOnce() -> T) -> T {
 /// Runs with only `spare` more descriptors to be had.
 fn with_fds<T>(spare: usize, run: impl FnOnce() -> T) -> T {
     limited(Resource::Nofile, 64, || {
-        let mut hoard: Vec<_> =
+        let mut used_fds: Vec<_> =
             std::iter::from_fn(|| rustix::io::dup(std::io::stdin()).ok()).collect();
-        hoard.truncate(hoard.len() - spare);
+        used_fds.truncate(used_fds.len() - spare);
         run()
     })
 }
@@ -46,14 +46,14 @@ fn assert_exhausted<T: std::fmt::Debug>(result: nearwire::Result<T>, remedy: &st
 
 #[test]
 fn a_small_dev_shm_is_an_error_for_posix_memory_and_no_limit_for_memfds() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         let large = vec![7; 100 << 20];
-        let mut rx = Receiver::open("shm://tenant").unwrap();
-        let mut tx = Sender::open("shm://tenant").unwrap();
+        let mut rx = Receiver::open("shm://contained").unwrap();
+        let mut tx = Sender::open("shm://contained").unwrap();
         tx.send(&large).unwrap();
         assert!(*rx.recv().unwrap() == large);
 
-        let mut tx = Sender::open("shm://tenant?memory=posix").unwrap();
+        let mut tx = Sender::open("shm://contained?memory=posix").unwrap();
         let before = (open_fds(), shared_mappings());
         assert_exhausted(tx.send(&large), "/dev/shm");
         assert_exhausted(channel("shm?memory=posix&capacity=128MiB"), "/dev/shm");
@@ -61,12 +61,12 @@ fn a_small_dev_shm_is_an_error_for_posix_memory_and_no_limit_for_memfds() {
         tx.send(&large[..50 << 20]).unwrap();
         assert!(*rx.recv().unwrap() == large[..50 << 20]);
     });
-    Process::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+    Process::start(contained.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
 }
 
 #[test]
 fn the_default_directory_must_be_private() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         let directory = "/dev/shm/nearwire-0";
         drop(Receiver::open("shm://a").unwrap());
         assert_eq!(std::fs::metadata(directory).unwrap().permissions().mode() & 0o777, 0o700);
@@ -78,7 +78,7 @@ fn the_default_directory_must_be_private() {
         std::fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();
         assert_eq!(kind(Sender::open("shm://a")), PermissionDenied);
     });
-    Process::start(tenant.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
+    Process::start(contained.wrapped(&CONTAINER, "").env_remove("NEARWIRE_DIR")).succeeds();
 }
 
 #[test]
@@ -154,16 +154,16 @@ fn enobufs_only_holds_a_sender_back() {
 
 #[test]
 fn a_full_disk_is_an_error_when_a_queue_is_made_and_leaves_nothing() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         assert_exhausted(Sender::open("file:///dev/shm/queue?capacity=128MiB"), "lower ?capacity");
         assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
     });
-    Process::start(&mut tenant.wrapped(&CONTAINER, "")).succeeds();
+    Process::start(&mut contained.wrapped(&CONTAINER, "")).succeeds();
 }
 
 #[test]
 fn no_scheme_leaves_anything_behind() {
-    let tenant = program(|_| {
+    let contained = program(|_| {
         let before = open_fds();
         for scheme in schemes(|_| true) {
             drop(channel(scheme).unwrap());
@@ -182,7 +182,7 @@ fn no_scheme_leaves_anything_behind() {
         assert_eq!(std::fs::read_to_string("/proc/sysvipc/msg").unwrap().lines().count(), 1);
         assert_eq!(kind(Sender::open("mq:///a?connect_timeout=0")), NotFound);
     });
-    Process::start(tenant.wrapped(&CONTAINER, "").env("TMPDIR", "/dev/shm")).succeeds();
+    Process::start(contained.wrapped(&CONTAINER, "").env("TMPDIR", "/dev/shm")).succeeds();
 }
 
 #[test]

@@ -11,10 +11,10 @@ use crate::support::*;
 /// Longer than a timer tick, within which an end does not look at its file again.
 const IDLE: Duration = Duration::from_millis(25);
 
-/// What an error calls it, the error's kind, and the deed.
-type Mishap = (&'static str, ErrorKind, fn(&str));
+/// A way to lose a queue's file: the word and the kind of the error, and what causes it.
+type Loss = (&'static str, ErrorKind, fn(&str));
 
-const MISHAPS: [Mishap; 6] = [
+const LOSSES: [Loss; 6] = [
     ("deleted", NotFound, |path| fs::remove_file(path).unwrap()),
     ("moved away", NotFound, |path| fs::rename(path, format!("{path}.old")).unwrap()),
     ("replaced", NotFound, |path| fs::rename(other_queue(path), path).unwrap()),
@@ -62,42 +62,42 @@ impl Queue {
 }
 
 #[track_caller]
-fn assert_names<T: std::fmt::Debug>(result: nearwire::Result<T>, (word, kind, _): Mishap) {
+fn assert_names<T: std::fmt::Debug>(result: nearwire::Result<T>, (word, kind, _): Loss) {
     let error = result.unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(word), "{word}: {error:?}");
 }
 
 #[test]
 fn an_idle_senders_next_send_drain_or_close_says_what_happened() {
-    for mishap in MISHAPS {
+    for loss in LOSSES {
         let queue = Queue::new();
         let mut senders = [(); 3].map(|()| queue.sender());
         senders.iter_mut().for_each(|tx| tx.send(b"job").unwrap());
         let [mut sending, mut draining, closing] = senders;
-        mishap.2(&queue.path());
-        assert_names(draining.drain_timeout(TIMEOUT), mishap);
-        assert_names(closing.close(), mishap);
+        loss.2(&queue.path());
+        assert_names(draining.drain_timeout(TIMEOUT), loss);
+        assert_names(closing.close(), loss);
         std::thread::sleep(IDLE);
-        assert_names(sending.send(b"unreachable"), mishap);
-        assert_names(sending.send(b"unreachable"), mishap);
+        assert_names(sending.send(b"unreachable"), loss);
+        assert_names(sending.send(b"unreachable"), loss);
         sending.close().expect("the loss has been reported");
     }
 }
 
 #[test]
 fn a_blocked_end_is_woken_with_the_cause() {
-    for mishap in MISHAPS {
+    for loss in LOSSES {
         let queue = Queue::new();
         let (mut sending, mut draining, mut rx) =
             (queue.sender(), queue.sender(), queue.receiver());
         draining.send(&[0; 4000]).unwrap();
         let _held = rx.recv().unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| assert_names(sending.send_timeout(&[0; 4000], TIMEOUT), mishap));
-            scope.spawn(|| assert_names(draining.drain_timeout(TIMEOUT), mishap));
-            scope.spawn(|| assert_names(rx.recv_timeout(TIMEOUT), mishap));
+            scope.spawn(|| assert_names(sending.send_timeout(&[0; 4000], TIMEOUT), loss));
+            scope.spawn(|| assert_names(draining.drain_timeout(TIMEOUT), loss));
+            scope.spawn(|| assert_names(rx.recv_timeout(TIMEOUT), loss));
             until(|| (sleepers_on(&queue.path()) == 3).then_some(()));
-            mishap.2(&queue.path());
+            loss.2(&queue.path());
         });
         assert_eq!(failure(&mut rx), NotFound, "a loop that goes on after Corrupt must end");
     }
@@ -118,16 +118,16 @@ fn sleepers_on(path: &str) -> usize {
 
 #[test]
 fn a_job_whose_file_is_gone_can_be_finished_or_dropped_without_a_signal() {
-    for mishap in MISHAPS {
+    for loss in LOSSES {
         let queue = Queue::new();
         let mut rx = queue.receiver();
         queue.sender().send_batch(&["a", "b", "c", "d"]).unwrap();
         let [acked, nacked, dropped, late] = [(); 4].map(|()| rx.recv().unwrap());
-        mishap.2(&queue.path());
+        loss.2(&queue.path());
         let bytes = fs::read(queue.path()).ok();
         std::thread::sleep(IDLE);
         for outcome in [acked.ack(), nacked.nack()] {
-            if mishap.1 == Corrupt { assert_names(outcome, mishap) } else { outcome.unwrap() }
+            if loss.1 == Corrupt { assert_names(outcome, loss) } else { outcome.unwrap() }
         }
         drop((dropped, rx, late));
         assert!(fs::read(queue.path()).ok() == bytes, "what now has the name is left alone");
@@ -184,8 +184,8 @@ fn an_older_copy_of_the_same_queue_is_noticed() {
     next(&mut rx);
     fs::copy(backup, queue.path()).unwrap();
     std::thread::sleep(IDLE);
-    assert_names(tx.send(b"more"), MISHAPS[3]);
-    assert_names(rx.try_recv(), MISHAPS[3]);
+    assert_names(tx.send(b"more"), LOSSES[3]);
+    assert_names(rx.try_recv(), LOSSES[3]);
 }
 
 #[test]

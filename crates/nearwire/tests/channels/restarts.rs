@@ -16,7 +16,7 @@ pub enum Event {
 use Event::*;
 
 /// All that waits for a subscriber.
-pub fn story(subscriber: &mut Subscriber) -> Vec<Event> {
+pub fn pending_events(subscriber: &mut Subscriber) -> Vec<Event> {
     let read = |received: nearwire::Result<nearwire::Message>| match received {
         Ok(message) => {
             assert!(*message == numbered(number(&message), message.len()), "a torn message");
@@ -32,7 +32,7 @@ fn got(numbers: std::ops::Range<u64>) -> Vec<Event> {
 }
 
 /// One short-lived publisher for each number.
-fn runs(address: &str, numbers: std::ops::Range<u64>, len: usize) {
+fn publish_once_each(address: &str, numbers: std::ops::Range<u64>, len: usize) {
     for number in numbers {
         publish(&mut Publisher::open(address).unwrap(), number..number + 1, len);
     }
@@ -59,20 +59,20 @@ fn a_plain_subscriber_is_told_of_each_gap_once_and_goes_on() {
         let mut subscriber = Subscriber::open(&name).unwrap();
         let mut publisher = Publisher::open(&name).unwrap();
         publish(&mut publisher, 0..kept, len);
-        assert_eq!(story(&mut subscriber), got(0..kept));
+        assert_eq!(pending_events(&mut subscriber), got(0..kept));
         for start in [0, 3000] {
             publish(&mut publisher, start..start + 3000, len);
             let error = subscriber.recv().unwrap_err();
             assert_eq!((error.kind(), error.missed()), (Lagged, Some(3000 - kept)));
             assert_eq!(next(&mut subscriber).missed(), 3000 - kept);
-            assert_eq!(story(&mut subscriber), got(start + 3001 - kept..start + 3000));
+            assert_eq!(pending_events(&mut subscriber), got(start + 3001 - kept..start + 3000));
         }
         assert_eq!(subscriber.missed(), 2 * (3000 - kept));
     }
 }
 
 #[test]
-fn a_publishers_terms_count_for_subscribers_that_chose_none() {
+fn a_publishers_options_count_for_subscribers_that_chose_none() {
     for (publishing, subscribing, sent, first) in [
         ("depth=3", "", 2000, 1997),
         ("depth=1500", "", 2000, 500),
@@ -89,19 +89,23 @@ fn a_publishers_terms_count_for_subscribers_that_chose_none() {
         let taken =
             (0..2000).take_while(|&number| publisher.try_send(&numbered(number, 8)).is_ok());
         assert_eq!(taken.count() as u64, sent, "{publishing} and {subscribing}");
-        assert_eq!(story(&mut subscriber), got(first..sent), "{publishing} and {subscribing}");
+        assert_eq!(
+            pending_events(&mut subscriber),
+            got(first..sent),
+            "{publishing} and {subscribing}"
+        );
     }
 }
 
 #[test]
 fn a_publishers_messages_and_its_failure_come_before_its_successors() {
     for len in SIZES {
-        for (terms, is_admitted) in [("", false), ("", true), ("overflow=block", false)] {
+        for (options, is_admitted) in [("", false), ("", true), ("overflow=block", false)] {
             let name = Name::shm();
-            let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+            let mut subscriber = Subscriber::open(name.with(options)).unwrap();
             let mut first = Publisher::open(&name).unwrap();
             if is_admitted {
-                assert_eq!(story(&mut subscriber), []);
+                assert_eq!(pending_events(&mut subscriber), []);
             }
             publish(&mut first, 0..100, len);
             first.abort();
@@ -109,7 +113,7 @@ fn a_publishers_messages_and_its_failure_come_before_its_successors() {
             let mut third = Publisher::open(&name).unwrap();
             publish(&mut third, 200..300, len);
             let expected = [got(0..100), vec![Ended(PeerLost)], got(100..300)].concat();
-            assert_eq!(story(&mut subscriber), expected);
+            assert_eq!(pending_events(&mut subscriber), expected);
         }
     }
 }
@@ -119,17 +123,17 @@ fn depth_1_gives_the_newest_of_all_publishers_that_have_gone() {
     for (len, count) in [(8, 2), (8, 2000), (1000, 100), (200_000, 40)] {
         let name = Name::shm();
         let mut subscriber = Subscriber::open(name.with("depth=1")).unwrap();
-        runs(&name, 0..count, len);
+        publish_once_each(&name, 0..count, len);
         let silent = Publisher::open(&name).unwrap();
         let newest = next(&mut subscriber);
         assert_eq!((number(&newest), subscriber.missed()), (count - 1, count - 1));
-        assert_eq!(story(&mut subscriber), []);
+        assert_eq!(pending_events(&mut subscriber), []);
         drop(silent);
 
-        runs(&name, 0..count, len);
+        publish_once_each(&name, 0..count, len);
         let mut live = Publisher::open(&name).unwrap();
         publish(&mut live, 7..9, len);
-        assert_eq!(story(&mut subscriber), [Got(8)]);
+        assert_eq!(pending_events(&mut subscriber), [Got(8)]);
         assert_eq!(subscriber.missed(), 2 * count);
     }
 }
@@ -141,7 +145,7 @@ fn a_live_publisher_is_not_starved_by_those_that_come_and_go() {
     let mut live = Publisher::open(&name).unwrap();
     publish(&mut live, 1000..1001, 8);
     publish(&mut Publisher::open(&name).unwrap(), 0..100, 8);
-    assert!(story(&mut subscriber)[..2].contains(&Got(1000)));
+    assert!(pending_events(&mut subscriber)[..2].contains(&Got(1000)));
 }
 
 #[test]
@@ -151,11 +155,11 @@ fn a_subscriber_that_sleeps_through_many_runs_fails_no_publisher_and_gets_the_ne
         setrlimit(Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
         let name = Name::shm();
         let mut sleeper = Subscriber::open(&name).unwrap();
-        runs(&name, 0..5000, 100);
+        publish_once_each(&name, 0..5000, 100);
         let mut live = Publisher::open(&name).unwrap();
         publish(&mut live, 5000..5001, 100);
         assert_eq!(live.subscribers().unwrap(), 1);
-        let events = story(&mut sleeper);
+        let events = pending_events(&mut sleeper);
         assert_accounted(&events, 5001);
         assert_eq!(events.iter().filter(|event| !matches!(event, Got(_))).count(), 1);
         assert!(events.ends_with(&got(5001 - 1024..5001)));
@@ -191,11 +195,11 @@ fn a_blocking_subscriber_that_sleeps_through_many_runs_holds_them_back_and_loses
 fn a_publisher_that_may_drop_never_drops_what_a_blocking_one_left_for_a_sleeper() {
     let name = Name::shm();
     let mut sleeper = Subscriber::open(&name).unwrap();
-    runs(&name.with("overflow=block"), 0..40, 100);
+    publish_once_each(&name.with("overflow=block"), 0..40, 100);
     publish(&mut Publisher::open(name.with("depth=1")).unwrap(), 40..5000, 100);
     Publisher::open(&name).unwrap().abort();
     let last = vec![Got(4999), Ended(PeerLost), Ended(Closed)];
-    assert_eq!(story(&mut sleeper), [got(0..40), last].concat());
+    assert_eq!(pending_events(&mut sleeper), [got(0..40), last].concat());
 }
 
 #[test]
@@ -205,7 +209,7 @@ fn messages_kept_from_publishers_that_have_gone_cost_no_descriptors() {
         let (mut subscriber, mut kept) = (Subscriber::open(&name).unwrap(), Vec::new());
         let before = open_fds();
         for run in 0..50 {
-            runs(&name, run..run + 1, 20_000);
+            publish_once_each(&name, run..run + 1, 20_000);
             kept.push(next(&mut subscriber));
             assert_eq!(kind(subscriber.recv_timeout(TIMEOUT)), Closed);
         }
@@ -228,7 +232,7 @@ fn what_a_sleeping_subscriber_pins_does_not_grow_with_crashes_and_goes_with_it()
         let mut viewer = Subscriber::open("shm://camera").unwrap();
         say("open");
         wait_to_proceed();
-        let events = story(&mut viewer);
+        let events = pending_events(&mut viewer);
         assert_accounted(&events, 200);
         assert!(events.ends_with(&[Got(199), Ended(PeerLost)]), "{events:?}");
         // A publisher that had connected would have left at least 32.
@@ -261,9 +265,9 @@ fn bytes_under(path: &std::path::Path) -> u64 {
 
 #[test]
 fn runs_that_race_a_slow_subscriber_stay_in_order_and_are_all_accounted_for() {
-    for terms in ["", "overflow=block&depth=4"] {
+    for options in ["", "overflow=block&depth=4"] {
         let name = Name::shm();
-        let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+        let mut subscriber = Subscriber::open(name.with(options)).unwrap();
         let (mut events, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -284,6 +288,6 @@ fn runs_that_race_a_slow_subscriber_stay_in_order_and_are_all_accounted_for() {
             }
         });
         assert_accounted(&events, 1800);
-        assert!(terms.is_empty() || subscriber.missed() == 0);
+        assert!(options.is_empty() || subscriber.missed() == 0);
     }
 }

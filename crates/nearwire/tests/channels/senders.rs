@@ -97,7 +97,7 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
         )
         .unwrap();
     }
-    let crowd = program(|address| {
+    let senders = program(|address| {
         allow_fds(open_fds() + 2 * 1000 + 4);
         let mut senders: Vec<_> = (0..1000).map(|_| Sender::open(address).unwrap()).collect();
         for round in 0..20 {
@@ -110,7 +110,7 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
     in_own_process(|| {
         let name = Name::shm();
         let mut rx = Receiver::open(&name).unwrap();
-        let (mut crowd, board) = (crowd.start(&name), shared_mappings());
+        let (mut senders, board) = (senders.start(&name), shared_mappings());
         allow_fds(open_fds() + 2 * 1000 + 4);
         let mut rounds = [0; 1000];
         for _ in 0..20 * 1000 {
@@ -121,7 +121,7 @@ fn a_thousand_senders_take_two_descriptors_and_under_256_kib_each() {
         let mappings = shared_mappings();
         assert_eq!((mappings.len(), rx.senders()), (1000 + board.len(), 1000));
         assert!(mappings.iter().all(|mapping| mapping.len() <= 256 << 10));
-        crowd.proceed();
+        senders.proceed();
         assert_eq!(failure(&mut rx), Closed);
         assert_eq!(shared_mappings(), board);
     });

@@ -184,14 +184,14 @@ fn a_rejected_dropped_or_oversized_exchange_fails_only_its_own_call() {
     assert_eq!(kind(next(&mut server).reply(&[0; 101])), TooLarge);
     next(&mut server).reject(&"é".repeat(5000)).unwrap();
     echo(next(&mut server));
-    let [long, rejected, dropped, unsent, cut, fine] = calls.map(|call| client.wait(call));
+    let [long, rejected, dropped, unsent, shortened, fine] = calls.map(|call| client.wait(call));
     assert!(long.unwrap_err().reason().unwrap().contains("100 bytes"));
     let rejected = rejected.unwrap_err();
     assert_eq!((rejected.kind(), rejected.reason()), (Rejected, Some("no such\n\u{1b}[2Jsize")));
     assert!(!rejected.to_string().contains(char::is_control), "{rejected}");
     assert_eq!(kind(dropped), Unanswered);
     assert!(unsent.unwrap_err().reason().unwrap().contains("101-byte"));
-    assert_eq!(cut.unwrap_err().reason().unwrap(), "é".repeat(2048));
+    assert_eq!(shortened.unwrap_err().reason().unwrap(), "é".repeat(2048));
     assert_eq!(&*fine.unwrap(), b"e");
 }
 

@@ -77,7 +77,7 @@ fn signals_and_forks_lose_nothing_and_leave_a_timeout_alone() {
     }
 }
 
-fn send_to_the_departed() {
+fn send_to_closed_receivers() {
     // SAFETY: this puts back the default, which Rust's runtime had changed to ignore.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     for scheme in schemes(|can| can.tells_close) {
@@ -94,12 +94,12 @@ fn send_to_the_departed() {
 
 #[test]
 fn sigpipe_is_never_raised() {
-    in_own_process(send_to_the_departed);
+    in_own_process(send_to_closed_receivers);
 }
 
 #[test]
 fn sigpipe_is_never_raised_on_a_kernel_without_rwf_nosignal() {
-    let sender = program(|_| send_to_the_departed());
+    let sender = program(|_| send_to_closed_receivers());
     Process::start(&mut sender.wrapped(&refusing("pwritev2", "EOPNOTSUPP"), "")).succeeds();
 }
 

@@ -120,11 +120,11 @@ fn a_frame_that_a_killed_sender_left_in_a_fifo_never_joins_the_next_senders() {
 fn a_fifo_goes_on_after_a_sender_that_wrote_nonsense() {
     let name = Name::new("fifo");
     let mut rx = Receiver::open(&name).unwrap();
-    let mut stranger = std::fs::File::options().write(true).open(name.place()).unwrap();
-    stranger.write_all(&[255; 10]).unwrap();
+    let mut raw_peer = std::fs::File::options().write(true).open(name.place()).unwrap();
+    raw_peer.write_all(&[255; 10]).unwrap();
     assert_eq!(failure(&mut rx), TooLarge);
-    stranger.write_all(&[1, 0, 1]).unwrap();
-    drop(stranger);
+    raw_peer.write_all(&[1, 0, 1]).unwrap();
+    drop(raw_peer);
     let address = name.with("connect_timeout=60s");
     let sender = std::thread::spawn(move || Sender::open(address)?.send(b"sense"));
     assert_eq!((failure(&mut rx), next(&mut rx)), (Closed, b"sense".to_vec()));

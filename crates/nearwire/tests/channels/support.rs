@@ -18,12 +18,13 @@ pub const WAITS: [&str; 3] = ["wait=auto", "wait=spin", "wait=sleep"];
 /// Code that runs in a process of its own.
 pub struct Program(u32);
 
-/// Declares a program, at the top of a test. A process runs the same test again, and stops here.
+/// Declares a program, at the top of a test. Starting it runs the same test again in a new process,
+/// which knows the program by its line, runs `main` and exits.
 #[track_caller]
-pub fn program(play: impl FnOnce(&str)) -> Program {
+pub fn program(main: impl FnOnce(&str)) -> Program {
     let line = std::panic::Location::caller().line();
     if std::env::var("TEST_PROGRAM") == Ok(line.to_string()) {
-        play(&std::env::var("TEST_PROGRAM_ARGUMENT").unwrap());
+        main(&std::env::var("TEST_PROGRAM_ARGUMENT").unwrap());
         std::process::exit(0);
     }
     Program(line)
@@ -36,7 +37,7 @@ pub fn in_own_process(test: impl FnOnce()) {
 }
 
 impl Program {
-    /// The command that plays the program, through the programs in `wrapper`.
+    /// The command that runs the program under `wrapper`, such as `strace` and its arguments.
     pub fn wrapped(&self, wrapper: &[&str], argument: &str) -> Command {
         let mut words = wrapper.iter().map(Into::into).chain([std::env::current_exe().unwrap()]);
         let mut command = Command::new(words.next().unwrap());
@@ -91,7 +92,7 @@ impl Process {
         self.lines.recv_timeout(TIMEOUT).expect("the process says something")
     }
 
-    /// All that a process that has ended said and was not yet heard.
+    /// Waits for the process to end, and gives all that it said that has not been heard yet.
     pub fn hear_rest(mut self) -> Vec<String> {
         drop(self.child.stdin.take());
         self.lines.iter().collect()
@@ -146,7 +147,7 @@ pub fn wait_to_proceed() {
     rustix::io::retry_on_intr(|| rustix::io::read(std::io::stdin(), &mut [0])).unwrap();
 }
 
-/// Waits for a state of which there is no notice.
+/// Polls for a state that no event announces.
 #[track_caller]
 pub fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -161,7 +162,7 @@ pub fn until<T>(mut look: impl FnMut() -> Option<T>) -> T {
 
 /// Runs `child` in a forked process, and gives its id.
 pub fn fork(child: impl FnOnce()) -> Pid {
-    // SAFETY: only processes fork, whose other thread just waits and so holds no lock.
+    // SAFETY: only a `Program` forks. Its one other thread is the harness's, which holds no lock.
     match unsafe { libc::fork() } {
         0 => {
             let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_ok();
@@ -252,7 +253,7 @@ impl Drop for Name {
     }
 }
 
-/// A receive that only its own timeout brought to an end has missed a wake-up.
+/// Receives, and fails if it took the timeout to end the wait, which shows a missed wake-up.
 #[track_caller]
 fn promptly(rx: &mut Receiver) -> nearwire::Result<nearwire::Message> {
     let (start, received) = (Instant::now(), rx.recv_timeout(TIMEOUT));
@@ -352,8 +353,8 @@ pub fn can_act_as_others() -> bool {
     is_root
 }
 
-/// Makes this thread `USER GROUP [SUPPLEMENTARY]`. libc would signal the main thread to follow, whose
-/// signal stack is unmapped by an `exit` that comes before the handler has returned.
+/// Gives this thread alone the ids `USER GROUP [SUPPLEMENTARY]`. libc's `setuid` would also signal
+/// the main thread, and an `exit` could then unmap the signal stack while that handler runs.
 pub fn become_user(ids: &str) {
     let ids: Vec<u32> = ids.split(' ').map(|id| id.parse().unwrap()).collect();
     let groups: Vec<_> = ids[1..].iter().copied().map(Gid::from_raw).collect();

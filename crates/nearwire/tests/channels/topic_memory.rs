@@ -69,9 +69,9 @@ fn what_a_stopped_or_hoarding_subscriber_pins_is_bounded() {
     });
     let hoarder = program(|address| {
         let mut subscriber = Subscriber::open(address).unwrap();
-        let hoard: Vec<_> = (0..400).map(|_| next(&mut subscriber)).collect();
+        let kept: Vec<_> = (0..400).map(|_| next(&mut subscriber)).collect();
         assert!(
-            hoard.iter().zip(0..).all(|(message, number)| **message == numbered(number, 1 << 20))
+            kept.iter().zip(0..).all(|(message, number)| **message == numbered(number, 1 << 20))
         );
     });
     in_own_process(|| {
@@ -113,23 +113,22 @@ fn memory_that_the_publisher_gives_back_is_freed_though_a_subscriber_is_idle() {
 }
 
 #[test]
-fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
+fn noise_over_a_broadcast_ring_never_crashes_or_hangs_either_side() {
     use std::os::unix::fs::FileExt;
     in_own_process(|| {
         let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
         let (name, mut noticed) = (Name::shm(), 0);
         for seed in 0..400 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let terms = random.choice(["depth=3", "depth=3&overflow=block"]).unwrap();
-            let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+            let options = random.choice(["depth=3", "depth=3&overflow=block"]).unwrap();
+            let mut subscriber = Subscriber::open(name.with(options)).unwrap();
             let mut publisher = Publisher::open(&name).unwrap();
             let mut errors = Vec::new();
             for _ in 0..80 {
                 let step = match random.u8(..12) {
                     0 => {
-                        let is_wheel =
-                            |range: &std::ops::Range<_>| range.len() == 12_288 + 256 * 64;
-                        let Some(wheel) = shared_mappings().into_iter().find(is_wheel) else {
+                        let is_ring = |range: &std::ops::Range<_>| range.len() == 12_288 + 256 * 64;
+                        let Some(ring) = shared_mappings().into_iter().find(is_ring) else {
                             break;
                         };
                         let word = random.choice([0, 128, 136, 256, 384, 392, 512, 4096]).unwrap();
@@ -137,7 +136,7 @@ fn noise_over_a_wheel_never_crashes_or_hangs_either_side() {
                             if random.bool() { word } else { 12_288 + 8 * random.usize(..8 * 30) };
                         let noise = random.u64(..) >> random.choice([0, 42, 61]).unwrap();
                         memory
-                            .write_all_at(&noise.to_le_bytes(), (wheel.start + word) as u64)
+                            .write_all_at(&noise.to_le_bytes(), (ring.start + word) as u64)
                             .unwrap();
                         Ok(())
                     }
@@ -171,10 +170,9 @@ fn a_held_message_stays_as_it_is_after_its_connection_is_damaged() {
             let mut publisher = Publisher::open(&name).unwrap();
             publish(&mut publisher, 1..2, 100_000);
             let held = next(&mut subscriber);
-            let wheel =
-                shared_mappings().into_iter().find(|range| range.len() == 12_288 + 256 * 64);
+            let ring = shared_mappings().into_iter().find(|range| range.len() == 12_288 + 256 * 64);
             let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
-            memory.write_all_at(&[0xee; 8], (wheel.unwrap().start + word) as u64).unwrap();
+            memory.write_all_at(&[0xee; 8], (ring.unwrap().start + word) as u64).unwrap();
             let error = until(|| {
                 let received = subscriber.try_recv();
                 publish(&mut publisher, 2..3, 100_000);
@@ -204,14 +202,14 @@ fn a_publisher_without_descriptors_says_so_and_loses_nothing() {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
         let few = rustix::process::Rlimit { current: Some(64), ..limit };
         rustix::process::setrlimit(rustix::process::Resource::Nofile, few).unwrap();
-        let mut hoard: Vec<_> =
+        let mut used_fds: Vec<_> =
             std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
-        // More tries at each stage than the subscriber's queue has places.
+        // With each number of free descriptors, it tries more often than the subscriber's backlog holds.
         while let Some(errors) =
             (0..5000).map(|_| publisher.send(&numbered(0, 8)).err()).collect::<Option<Vec<_>>>()
         {
             assert!(errors.iter().all(|error| error.kind() == Exhausted), "{}", errors[0]);
-            hoard.pop().unwrap();
+            used_fds.pop().unwrap();
         }
         subscriber.proceed();
         subscriber.succeeds();

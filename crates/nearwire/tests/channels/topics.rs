@@ -7,7 +7,7 @@ use nearwire::{Message, Publisher, Subscriber};
 
 use crate::support::*;
 
-/// In the line, copied from the pool, and read in the pool.
+/// A message that fits in the ring, one that is copied out of the pool, and one that is read there.
 pub const SIZES: [usize; 3] = [8, 1000, 20_000];
 pub const FRAME: usize = 1920 * 1080 * 3;
 
@@ -111,16 +111,16 @@ fn of_100_000_unpaced_messages_each_is_received_or_counted() {
         say(received);
     });
     let name = Name::shm();
-    let terms = [
+    let options = [
         "overflow=block",
         "overflow=block&depth=2&wait=sleep",
         "",
         "depth=1",
         "depth=9&wait=sleep",
     ];
-    let subscribers = terms.map(|terms| subscriber.start(&name.with(terms)));
+    let subscribers = options.map(|options| subscriber.start(&name.with(options)));
     let mut publisher = Publisher::open(&name).unwrap();
-    publisher.wait_for_subscribers_timeout(terms.len(), TIMEOUT).unwrap();
+    publisher.wait_for_subscribers_timeout(options.len(), TIMEOUT).unwrap();
     (0..COUNT).for_each(|number| publisher.send(&numbered(number, len(number))).unwrap());
     drop(publisher);
     assert_eq!(subscribers.each_ref().map(Process::hear)[..2], ["100000"; 2]);
@@ -176,9 +176,9 @@ fn a_killed_publisher_is_reported_and_its_successor_is_picked_up() {
 #[test]
 fn killing_and_restarting_one_of_three_subscribers_costs_the_others_nothing() {
     let victim = program(|argument| {
-        let (hoard, address) = argument.split_once(' ').unwrap();
+        let (to_hold, address) = argument.split_once(' ').unwrap();
         let mut subscriber = Subscriber::open(address).unwrap();
-        let _held: Vec<_> = (0..hoard.parse().unwrap()).map(|_| next(&mut subscriber)).collect();
+        let _held: Vec<_> = (0..to_hold.parse().unwrap()).map(|_| next(&mut subscriber)).collect();
         say("holding");
         while subscriber.recv().is_ok() {}
     });
@@ -306,9 +306,9 @@ fn late_joiners_get_the_retained_messages_from_an_idle_publisher() {
     let name = Name::shm();
     let mut publisher = publisher.start(&name.with("retain=4"));
     publisher.hear();
-    let terms = [("", 6), ("depth=1", 9), ("depth=1&overflow=block", 6)];
-    let subscribers = terms.map(|(terms, first)| {
-        let mut subscriber = Subscriber::open(name.with(terms)).unwrap();
+    let options = [("", 6), ("depth=1", 9), ("depth=1&overflow=block", 6)];
+    let subscribers = options.map(|(options, first)| {
+        let mut subscriber = Subscriber::open(name.with(options)).unwrap();
         for number in first..10 {
             assert!(*next(&mut subscriber) == numbered(number, SIZES[number as usize % 3]));
         }
