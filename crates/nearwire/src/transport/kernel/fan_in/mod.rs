@@ -104,7 +104,7 @@ impl FanIn {
         self.listening.is_some() || !self.by_age.is_empty()
     }
 
-    /// The only reader there can be, until the name is next checked.
+    /// The key of the only reader, if there is no listener that could add another.
     fn sole(&self) -> Option<usize> {
         let is_sole = self.listening.is_none() && self.readers.len() == 1;
         self.readers.iter().next().filter(|_| is_sole).map(|(key, _)| key)
@@ -151,8 +151,10 @@ impl FanIn {
                 Err(_) if !self.ready.is_empty() => true,
                 read => read?,
             };
-            overtime += usize::from(left == Some(Duration::ZERO));
-            expired = overtime > if self.is_busy { OVERTIME } else { 0 };
+            if left == Some(Duration::ZERO) {
+                overtime += 1;
+                expired = !self.is_busy || overtime > OVERTIME;
+            }
             if !self.is_busy && self.has_name() {
                 self.maintain_name();
             }
@@ -164,13 +166,15 @@ impl FanIn {
 
     /// Waits for any reader to get something, in the cheapest way. True if one did.
     fn read_any(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        let is_single = self.readers.len() == 1;
-        let direct = is_single && (self.listening.is_none() || (self.is_busy && timeout.is_none()));
-        match self.readers.iter().next() {
-            // A reader with a name bounds its own blocking read.
-            Some((key, _)) if direct && timeout.is_none() => self.read(key, None),
-            Some((key, _)) if direct => self.read(key, shorter(timeout, self.longest_sleep())),
-            _ => self.read_all(shorter(timeout, self.longest_sleep())),
+        let limited = shorter(timeout, self.longest_sleep());
+        let only_key = self.readers.iter().next().filter(|_| self.readers.len() == 1);
+        let Some((key, _)) = only_key else { return self.read_all(limited) };
+        match (timeout, self.listening.is_some()) {
+            // A reader that has a name to look after puts its own bound on a blocking read.
+            (None, false) => self.read(key, None),
+            (None, true) if self.is_busy => self.read(key, None),
+            (Some(_), false) => self.read(key, limited),
+            (_, true) => self.read_all(limited),
         }
     }
 
