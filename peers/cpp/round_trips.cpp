@@ -1,5 +1,5 @@
-// One round of round trips from C++, as ../src/twin.rs does it from Rust. Both sides copy every
-// payload in and out, and check its number.
+// One round of round trips from C++, as ../src/subjects/round_trips.rs does it from Rust. Both
+// sides copy every payload in and out, and check its number.
 //
 //     round_trips SIZE MILLISECONDS LEADER_CPU FOLLOWER_CPU
 

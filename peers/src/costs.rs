@@ -6,34 +6,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nearwire::{Publisher, Receiver, Sender, Subscriber};
-use nearwire_bench::machine::cpu_time;
+use nearwire_bench::machine::limits::raise_descriptor_limit;
 use nearwire_bench::{Job, WORKER, table};
 use nearwire_wire::units::format_size;
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::frames::FRAME;
+use crate::subjects::frames::FRAME;
 
 const SENDERS: usize = 1000;
 
 pub fn measure(cpus: [usize; 2]) -> Result<String> {
-    let mut rows =
-        vec![vec!["Idle receiver, share of a CPU".into(), format!("{:.4}%", idle()? * 100.0)]];
-    for name in ["pingpong", "stream"] {
-        let job = Job {
-            subject: "shm".into(),
-            experiment: name.into(),
-            size: 32,
-            cpus,
-            duration: Duration::from_secs(2),
-            ..Job::default()
-        };
-        let label = format!("System calls for 1,000,000 messages, {name}");
-        rows.push(vec![label, format!("{:.0}", system_calls(&job)? * 1e6)]);
+    let mut rows = Vec::new();
+    let mut add = |what: &str, cost: String| rows.push(vec![what.into(), cost]);
+    add("Idle receiver, share of a CPU", format!("{:.4}%", idle()? * 100.0));
+    for experiment in ["pingpong", "stream"] {
+        let calls = system_calls(experiment, cpus)? * 1e6;
+        add(&format!("System calls for 1,000,000 messages, {experiment}"), format!("{calls:.0}"));
     }
-    rows.push(vec!["Shared memory for each of 1,000 senders".into(), format_size(crowd()?)]);
-    rows.push(vec![
-        "Pool for 1080p frames that 64 subscribers hold".into(),
-        format_size(frames()?),
-    ]);
+    add("Shared memory for each of 1,000 senders", format_size(memory_per_sender()?));
+    add("Pool for 1080p frames that 64 subscribers hold", format_size(pool_of_frames()?));
     Ok(table::layout(&rows, 1))
 }
 
@@ -44,35 +35,32 @@ fn idle() -> Result<f64> {
         tx.send(b"warm")?;
         rx.recv()?;
     }
-    let (start, cpu) = (Instant::now(), cpu_time());
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    let (start, cpu_before) = (Instant::now(), cpu_time()?);
     ensure!(rx.recv_timeout(Duration::from_secs(3)).is_err(), "a message came from nowhere");
-    Ok((cpu_time() - cpu).as_secs_f64() / start.elapsed().as_secs_f64())
+    Ok((cpu_time()? - cpu_before).as_secs_f64() / start.elapsed().as_secs_f64())
 }
 
 /// All system calls of both processes, start-up included, for each measured message.
-fn system_calls(job: &Job) -> Result<f64> {
+fn system_calls(experiment: &str, cpus: [usize; 2]) -> Result<f64> {
+    let job = Job { size: 32, cpus, duration: Duration::from_secs(2), ..Job::default() };
+    let job = Job { subject: "shm".into(), experiment: experiment.into(), ..job };
     let log = tempfile::NamedTempFile::new()?;
     let mut strace = Command::new("strace");
     strace.args(["-f", "-c", "-U", "calls", "-o"]).arg(log.path()).arg(std::env::current_exe()?);
-    let output = strace
-        .args([WORKER, &serde_json::to_string(job)?])
-        .output()
-        .context("cannot run strace")?;
+    strace.args([WORKER, &serde_json::to_string(&job)?]);
+    let output = strace.output().context("cannot run strace")?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let outcome: serde_json::Value = serde_json::from_slice(&output.stdout)?;
     let log = std::fs::read_to_string(log.path())?;
-    let calls: f64 = log
-        .lines()
-        .find_map(|line| line.strip_suffix("total"))
-        .context("no total")?
-        .trim()
-        .parse()?;
-    Ok(calls / outcome["Done"]["figures"]["messages"].as_f64().context("no count of messages")?)
+    let total = log.lines().find_map(|line| line.strip_suffix("total")).context("no total")?;
+    let messages = outcome["Done"]["figures"]["messages"].as_f64();
+    Ok(total.trim().parse::<f64>()? / messages.context("no count of messages")?)
 }
 
 /// The shared bytes of each connection.
-fn crowd() -> Result<usize> {
-    crate::allow_all_descriptors()?;
+fn memory_per_sender() -> Result<usize> {
+    raise_descriptor_limit();
     let name = format!("shm://nearwire-peers-{}", std::process::id());
     let mut rx = Receiver::open(&name)?;
     let mut senders = Vec::new();
@@ -86,7 +74,7 @@ fn crowd() -> Result<usize> {
 }
 
 /// The publisher's pool after many frames, while every subscriber holds the last.
-fn frames() -> Result<usize> {
+fn pool_of_frames() -> Result<usize> {
     let name = format!("shm://nearwire-peers-{}?depth=1", std::process::id());
     let mut subscribers =
         (0..64).map(|_| Subscriber::open(&name)).collect::<Result<Vec<_>, _>>()?;
@@ -106,8 +94,9 @@ fn shared(name: &str) -> Result<usize> {
     for line in maps.lines().filter(|line| line.contains(name)) {
         let fields: Vec<_> = line.split_whitespace().collect();
         let (start, end) = fields[0].split_once('-').context("no range")?;
-        sizes
-            .insert(fields[4], usize::from_str_radix(end, 16)? - usize::from_str_radix(start, 16)?);
+        let len = usize::from_str_radix(end, 16)? - usize::from_str_radix(start, 16)?;
+        // A file that is mapped twice counts once, by its inode.
+        sizes.insert(fields[4], len);
     }
     Ok(sizes.values().sum())
 }

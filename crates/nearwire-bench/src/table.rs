@@ -10,9 +10,20 @@ pub fn count(count: f64) -> String {
     scaled(count, &["", "k", "M", "G"]).trim_end().into()
 }
 
+/// The [`count`] of things a second, if one takes `ns`.
+pub fn rate(ns: f64) -> String {
+    count(1e9 / ns)
+}
+
 /// Bytes with three significant digits: `1.25 GB`.
 pub fn bytes(bytes: f64) -> String {
     scaled(bytes, &["B", "kB", "MB", "GB"])
+}
+
+/// A whole number with its noun: `1 slot`, `1,000 slots`.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{plural}", nearwire_wire::units::format_count(count))
 }
 
 /// A share with two significant digits or more: `0.52%`, `140%`.

@@ -7,8 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
-use nearwire_bench::report::{Comparison, Report};
-use nearwire_bench::{MOST_ROUNDS, Rounds, Run, Settings, experiments};
+use nearwire_bench::report::compare::Comparison;
+use nearwire_bench::results::run::Run;
+use nearwire_bench::runner::plan::Settings;
+use nearwire_bench::runner::rounds::{MOST_ROUNDS, Rounds};
+use nearwire_bench::{command, experiments};
 use nearwire_wire::units::{parse_duration, parse_size};
 
 use crate::error::{OUTPUT, Usage};
@@ -145,14 +148,12 @@ pub fn run(args: Args) -> Result<()> {
             output.show(&run)
         }
         Some(Saved::Compare { before, after, fail_over }) => compare(&before, &after, fail_over),
-        None if args.list => print(&experiments::list()),
+        None if args.list => print(&command::list()),
         None => measure(args),
     }
 }
 
 fn measure(args: Args) -> Result<()> {
-    let chosen =
-        |name: &String| experiments::find(name).map_or(experiments::ALL.to_vec(), |one| vec![one]);
     let numbers = [
         ("counts", args.counts),
         ("slots", args.slots),
@@ -161,7 +162,7 @@ fn measure(args: Args) -> Result<()> {
         ("connections", args.connections),
     ];
     let settings = Settings {
-        experiments: args.experiments.iter().flat_map(chosen).collect(),
+        experiments: args.experiments,
         only: args.only,
         sizes: args.sizes,
         numbers: numbers.into(),
@@ -169,17 +170,17 @@ fn measure(args: Args) -> Result<()> {
         brokers: args.broker.iter().map(|address| address.parse()).collect::<Result<_, _>>()?,
         duration: args.duration,
         cpus: args.cpus,
-        rounds: Rounds {
-            count: args.rounds.map(|count| count as usize),
-            precision: args.precision,
-            patience: args.patience,
-            timeout: args.timeout,
-            syscalls: args.syscalls,
-        },
     };
-    let planned = settings.plan().map_err(Usage)?;
+    let rounds = Rounds {
+        count: args.rounds.map(|count| count as usize),
+        precision: args.precision,
+        patience: args.patience,
+        timeout: args.timeout,
+        syscalls: args.syscalls,
+    };
+    let mut run = command::plan(&settings).map_err(Usage)?;
     args.output.prepare()?;
-    let run = settings.run(planned)?;
+    command::measure(&mut run, &rounds)?;
     // The figures are saved before anything else can go wrong, and printed even if that fails.
     let saved = args.output.out.as_ref().map_or(Ok(()), |directory| run.save(directory));
     saved.and(args.output.show(&run))?;
@@ -215,8 +216,8 @@ impl Output {
     }
 
     fn show(&self, run: &Run) -> Result<()> {
-        let report = Report::of(run);
-        let saved = self.out.as_ref().map_or(Ok(()), |directory| report.save(run, directory));
+        let report = command::explain(run);
+        let saved = self.out.as_ref().map_or(Ok(()), |directory| report.save(directory));
         saved.and(print(&report.to_text(self.details)))
     }
 }

@@ -1,103 +1,92 @@
 //! A fixed, large number of messages: between two programs that share only a name, and between two
-//! threads.
+//! threads. The follower sends.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use itertools::iproduct;
 use nearwire::{Address, Receiver, Scheme, Sender};
 use nearwire_wire::units::{format_count, format_size};
 
-use super::Experiment;
-use crate::job::{Job, Sample};
-use crate::plan::Plan;
-use crate::report::{Report, advice, column};
-use crate::results::Group;
-use crate::subject::{LOANED, Subject};
-use crate::worker::{Meter, Partner, Payload, Usage};
-use crate::{litter, machine, table};
+use super::experiment::Experiment;
+use crate::machine::cpus;
+use crate::report::column::{self, Column};
+use crate::report::section::Section;
+use crate::results::job::{Job, Sample};
+use crate::results::run::Group;
+use crate::results::subject::{self, Subject};
+use crate::runner::{cleanup, plan::Plan, rounds::Limits};
+use crate::table;
+use crate::worker::follower::Follower;
+use crate::worker::meter::{Meter, Usage};
+use crate::worker::payload::{Payload, copy_out};
 
 pub const BULK: Experiment = Experiment {
     name: "bulk",
     summary: "2,000,000 messages (--counts) of 1,032 B (--sizes) between two separately started programs, and between two threads.",
-    by_default: false,
-    group_time: Duration::from_secs(65),
-    timeout: Duration::from_secs(300),
+    limits: Limits { group: 65, round: 300 },
     plan,
-    title: |job| {
-        format!(
-            "{} messages of {} between two {}",
-            format_count(job.number("count")),
-            format_size(job.size),
-            job.variant
-        )
-    },
-    work,
     explain,
 };
 
 const PROGRAMS: &str = "programs";
 const THREADS: &str = "threads";
-
-/// The messages before the timed ones. Where their last could be lost, nothing would mark the start.
-fn warm_up(lossy: bool) -> u64 {
-    if lossy { 0 } else { 100 }
-}
+/// Gives the sending program the receiver's address.
+const VARIABLE: &str = "BULK_ADDRESS";
+/// The messages before the timed ones. A lossy scheme has none, because if the last of them were
+/// lost, nothing would tell the receiver where the timed ones start.
+const WARM_UP: u64 = 100;
 
 fn plan(plan: &mut Plan<'_>) {
-    let subjects = plan.choose(Subject::schemes());
-    let subjects = plan.able(&subjects, |subject| {
-        subject.name.starts_with(LOANED).then_some("this experiment copies")
+    let all = plan.choose_copying(Subject::schemes());
+    let named = plan.exclude(&all, |subject| {
+        let why = "it has no name by which separate programs could meet; it runs between threads";
+        (subject.has_scheme(|can| !can.named) || subject.name.contains("memory=anon"))
+            .then_some(why)
     });
-    let named = plan.able(&subjects, |subject| {
-        let nameless =
-            subject.can().is_some_and(|can| !can.named) || subject.name.contains("memory=anon");
-        nameless.then_some(
-            "it has no name by which separate programs could meet; it runs between threads",
-        )
-    });
-    for size in plan.sizes([1032]) {
-        for count in plan.numbers("counts", [2_000_000]) {
-            for (variant, subjects) in [(PROGRAMS, &named), (THREADS, &subjects)] {
-                plan.add(plan.job(variant, size, Duration::ZERO).with("count", count), subjects);
-            }
+    for (size, count) in iproduct!(plan.sizes(&[1032]), plan.numbers("counts", &[2_000_000])) {
+        let work = format!("{} messages of {}", format_count(count), format_size(size));
+        for (variant, subjects) in [(PROGRAMS, &named), (THREADS, &all)] {
+            let job = plan.job(variant, size, 0).with("count", count);
+            plan.add(format!("{work} between two {variant}"), job, subjects);
         }
     }
 }
 
-fn work(job: &Job) -> Result<Sample> {
-    let (received, sender) = if job.variant == THREADS {
-        machine::pin(job.cpus[0])?;
-        let ((tx, rx), theirs) = (nearwire::channel(&job.subject)?, job.clone());
-        let sender = Partner::thread(job.cpus[1], move || send(&theirs, tx))?;
-        (receive(job, rx)?, sender)
+pub fn measure(job: &Job) -> Result<Sample> {
+    let (rx, sender) = if job.variant == THREADS {
+        cpus::pin(job.cpus[0])?;
+        let (tx, rx) = nearwire::channel(&job.subject)?;
+        let same_job = job.clone();
+        (rx, Follower::thread(job.cpus[1], move || send(&same_job, tx))?)
     } else {
-        let command = Partner::command(job, |address| send(job, Sender::open(address)?))?;
-        let rx = Receiver::open(named(&job.subject)?)?;
-        let sender = Partner::Program(command(rx.address().as_ref()).spawn()?);
-        (receive(job, rx)?, sender)
+        let follow = || send(job, Sender::open(std::env::var(VARIABLE)?)?);
+        let mut command = Follower::command(job, follow)?;
+        let rx = Receiver::open(unique_address(&job.subject)?)?;
+        let child = command.env(VARIABLE, rx.address().as_ref()).spawn()?;
+        (rx, Follower::of(child)?)
     };
-    let ((usage, count), theirs) = (received, sender.report()?);
-    let wall = usage.span[1].saturating_sub(theirs.span[0]) as f64;
-    let sample = Usage::sample(wall / count as f64, count, [theirs, usage]);
+    let (usage, count) = receive(job, rx)?;
+    let sender_usage = sender.report()?;
+    let wall = usage.end.saturating_sub(sender_usage.start) as f64;
+    let sample = Usage::sample(wall / count as f64, count, [sender_usage, usage]);
     Ok(sample.with("wall_ns", wall).with("lost", (job.number("count") - count) as f64))
 }
 
 /// The subject with a name that nobody else has.
-fn named(subject: &str) -> Result<String> {
-    let ((scheme, options), pid) =
-        (subject.split_once('?').unwrap_or((subject, "")), std::process::id());
+fn unique_address(subject: &str) -> Result<String> {
     let name = match Address::parse(subject)?.scheme() {
         Scheme::Shm => "bulk".into(),
         Scheme::Tcp | Scheme::Udp => "127.0.0.1:0".into(),
-        Scheme::Mq => litter::queue_name(pid),
-        Scheme::Sysv => litter::queue_key(pid).to_string(),
+        Scheme::Mq => cleanup::queue_name(std::process::id()),
+        Scheme::Sysv => cleanup::queue_key(std::process::id()).to_string(),
         _ => std::env::temp_dir().join("bulk").display().to_string(),
     };
-    Ok(format!("{scheme}://{name}?{options}"))
+    Ok(format!("{}://{name}?{}", subject::family(subject), subject::options(subject)))
 }
 
 fn send(job: &Job, mut tx: Sender) -> Result<Usage> {
-    let mut payload = Payload::new(job.size, false)?;
+    let mut payload = Payload::seeded(job.size)?;
     let lossy = !tx.address().scheme().capabilities().reliable;
     let mut phase = |count: u64| {
         (1..=count).try_for_each(|number| {
@@ -106,11 +95,11 @@ fn send(job: &Job, mut tx: Sender) -> Result<Usage> {
             anyhow::Ok(())
         })
     };
-    phase(warm_up(lossy))?;
+    phase(if lossy { 0 } else { WARM_UP })?;
     let meter = Meter::thread();
     phase(job.number("count"))?;
     let usage = meter.stop();
-    // The last message may have been lost, so it is said again until the receiver has gone.
+    // The last message may have been lost, so it is sent again until the receiver has gone.
     while lossy && tx.send(payload.mark(true)).is_ok() {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -119,14 +108,13 @@ fn send(job: &Job, mut tx: Sender) -> Result<Usage> {
 
 /// Also gives the number of messages that arrived.
 fn receive(job: &Job, mut rx: Receiver) -> Result<(Usage, u64)> {
-    let mut payload = Payload::new(job.size, true)?;
+    let mut payload = Payload::blank(job.size)?;
     let lossy = !rx.address().scheme().capabilities().reliable;
     let mut phase = |verifies: bool| {
         let mut count = 0;
         loop {
             let message = rx.recv()?;
-            ensure!(message.len() == job.size, "a message of {} bytes arrived", message.len());
-            payload.bytes_mut().copy_from_slice(&message);
+            copy_out(&message, payload.bytes_mut())?;
             if lossy {
                 payload.catch_up();
             }
@@ -137,29 +125,30 @@ fn receive(job: &Job, mut rx: Receiver) -> Result<(Usage, u64)> {
             payload.advance(false);
             count += 1;
             if last {
-                return Ok(count);
+                return anyhow::Ok(count);
             }
         }
     };
-    (warm_up(lossy) > 0).then(|| phase(true)).transpose()?;
+    if !lossy {
+        phase(true)?;
+    }
     let meter = Meter::thread();
     let count = phase(false)?;
     Ok((meter.stop(), job.number("count").min(count)))
 }
 
-fn explain(groups: &[&Group], report: &mut Report) {
-    report.text("Every figure is one way. Wall time runs from the first send to the last receive, and is followed by the user and system time of the sender (tx) and the receiver (rx).");
-    let columns = [
-        column("wall", |series| series.median("wall_ns").map(table::time)),
-        column("tx user", |series| series.median("sender_user_total_ns").map(table::time)),
-        column("tx sys", |series| series.median("sender_system_total_ns").map(table::time)),
-        column("rx user", |series| series.median("receiver_user_total_ns").map(table::time)),
-        column("rx sys", |series| series.median("receiver_system_total_ns").map(table::time)),
-        column::cpu("CPU/msg"),
-    ];
-    groups.iter().for_each(|group| report.group(group, &columns, true));
-    if let [first, ..] = groups {
-        let count = first.job().number("count") as f64;
-        advice::fastest(report, first, &first.title, |ns| table::time(ns * count));
-    }
+const COLUMNS: [Column; 6] = [
+    Column("wall", |series| series.median("wall_ns").map(table::time)),
+    Column("tx user", |series| series.median("sender_user_total_ns").map(table::time)),
+    Column("tx sys", |series| series.median("sender_system_total_ns").map(table::time)),
+    Column("rx user", |series| series.median("receiver_user_total_ns").map(table::time)),
+    Column("rx sys", |series| series.median("receiver_system_total_ns").map(table::time)),
+    column::cpu("CPU/msg"),
+];
+
+fn explain(groups: &[&Group], section: &mut Section) {
+    section.introduce("Every figure is one way. Wall time runs from the first send to the last receive, and is followed by the user and system time of the sender (tx) and the receiver (rx).");
+    section.rank(groups, &COLUMNS);
+    let count = groups[0].job().number("count") as f64;
+    section.advise_fastest(groups[0], &groups[0].title, |ns| table::time(ns * count));
 }

@@ -1,59 +1,51 @@
 //! Round trips: each message is answered before the next is sent.
 
-use std::time::Duration;
-
 use anyhow::Result;
+use itertools::Itertools;
 use nearwire_wire::units::format_size;
 
-use super::Experiment;
-use crate::job::{Job, Sample};
-use crate::latency::Recorder;
-use crate::plan::Plan;
-use crate::report::{Axis, Report, advice, column};
-use crate::results::{Group, Series};
-use crate::subject::{FLOORS, Subject, UNTOUCHED};
+use super::experiment::Experiment;
+use crate::report::{axis::Axis, column, section::Section};
+use crate::results::job::{Job, Sample};
+use crate::results::latency::Recorder;
+use crate::results::run::{Group, Series};
+use crate::results::stats;
+use crate::results::subject::{BARE_FILE, BARE_MEMORY, Subject, UNTOUCHED};
+use crate::runner::{plan::Plan, rounds::Limits};
 use crate::table;
-use crate::worker::{Exchange, Meter, Partner, Port, Usage, now, over_own_port};
+use crate::worker::meter::{Meter, Usage, now};
+use crate::worker::{connection::Connection, exchange::Exchange, follower::Follower};
 
 pub const PINGPONG: Experiment = Experiment {
     name: "pingpong",
     summary: "Round trips of 4 B to 16 MiB (--sizes): copied and loaned; spinning, sleeping and auto; beside bare busy-waits.",
-    by_default: true,
-    group_time: Duration::from_secs(22),
-    timeout: Duration::from_secs(30),
+    limits: Limits { group: 22, round: 30 },
     plan,
-    title: |job| format!("Round trip, {}", format_size(job.size)),
-    work: over_own_port,
     explain,
 };
 
 fn plan(plan: &mut Plan<'_>) {
+    // The short form has loans and other ways of waiting only for plain `shm`.
+    let is_varied = |subject: &&Subject| !plan.is_short() || subject.name == "shm";
     let mut subjects = Subject::schemes();
-    let loaned = subjects.iter().filter(|subject| subject.is_of("shm")).map(Subject::loaned);
-    let loaned: Vec<_> = loaned.take(if plan.is_short() { 1 } else { usize::MAX }).collect();
-    subjects.extend(loaned);
-    for subject in subjects.clone() {
-        let waits: &[_] =
-            if subject.wait == "auto" { &["wait=spin", "wait=sleep"] } else { &["wait=spin"] };
-        let shown = !plan.is_short() || subject.name == "shm";
-        subjects.extend(waits.iter().filter(|_| shown).map(|wait| subject.with(wait)));
+    let shm = subjects.iter().filter(is_varied).filter(|subject| subject.kind() == "shm");
+    subjects.extend(shm.map(Subject::loaned).collect_vec());
+    for subject in subjects.clone().iter().filter(is_varied) {
+        subjects.push(subject.with("wait=spin"));
+        subjects.extend((subject.wait == "auto").then(|| subject.with("wait=sleep")));
     }
-    subjects.extend([FLOORS[0], FLOORS[1], UNTOUCHED].map(Subject::named));
-    subjects.extend(plan.peers());
-    let subjects = plan.choose(subjects);
-    let sizes = if plan.is_short() {
-        vec![32, 1032, 1 << 20]
-    } else {
-        (1..=12).map(|power| 1 << (2 * power)).collect()
-    };
-    for size in plan.sizes(sizes) {
-        plan.add(plan.job("", size, Duration::from_millis(10)), &subjects);
+    subjects.extend([BARE_MEMORY, BARE_FILE, UNTOUCHED].map(Subject::named));
+    let subjects = plan.choose([subjects, plan.peers()].concat());
+    let all_sizes = (1..=12).map(|power| 4usize.pow(power)).collect_vec();
+    for size in plan.sizes(if plan.is_short() { &[32, 1032, 1 << 20] } else { &all_sizes }) {
+        plan.add(format!("Round trip, {}", format_size(size)), plan.job("", size, 10), &subjects);
     }
 }
 
-pub fn measure<P: Port>(job: &Job) -> Result<Sample> {
-    let (port, partner) = Partner::over(job, |port: P| {
-        let mut exchange = Exchange::follow(job, port, true)?;
+/// After the warm-up, one phase gives the mean, and another times single round trips.
+pub fn measure<C: Connection>(job: &Job) -> Result<Sample> {
+    let (connection, follower) = Follower::connect(job, |connection: C| {
+        let mut exchange = Exchange::follow(job, connection, true)?;
         exchange.follow_warm_up()?;
         let meter = Meter::process();
         exchange.follow_phase(|_| Ok(()))?;
@@ -61,7 +53,7 @@ pub fn measure<P: Port>(job: &Job) -> Result<Sample> {
         exchange.follow_phase(|_| Ok(()))?;
         exchange.leave().map(|()| usage)
     })?;
-    let mut exchange = Exchange::lead(job, port, true)?;
+    let mut exchange = Exchange::lead(job, connection, true)?;
     let (mut times, mut before) = (Recorder::default(), None);
     let batch = exchange.warm_up(job.duration)?;
     let meter = Meter::process();
@@ -74,67 +66,48 @@ pub fn measure<P: Port>(job: &Job) -> Result<Sample> {
         before.replace(now).into_iter().for_each(|before| times.record(now - before));
     })?;
     exchange.dismiss()?;
-    let sample = Usage::sample(usage.elapsed() / count as f64, count, [usage, partner.report()?]);
+    let sample = Usage::sample(usage.elapsed() / count as f64, count, [usage, follower.report()?]);
     Ok(sample.with_latency(times.finish()))
 }
 
-fn explain(groups: &[&Group], report: &mut Report) {
-    report.text(
-        "Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.",
-    );
-    let rate = column::rate("trips/s");
-    let columns = [&column::PERCENTILES[..], &[rate, column::cpu("CPU/trip")]].concat();
-    groups.iter().for_each(|group| report.group(group, &columns, true));
+fn is_loan(series: &Series) -> bool {
+    series.subject.name.contains("loan")
+}
 
-    let (size, time) = (Axis::sizes(), Axis::times("round trip"));
-    type Shown = fn(&Series) -> bool;
-    let kinds: [(_, Shown); 4] = [
-        ("default waits", |series| {
-            !series.subject.curve().contains("wait=")
-                && !series.subject.name.contains("loan")
-                && !series.subject.name.contains("memory=")
-        }),
-        ("loans", |series| {
-            series.subject.name.contains("loan") && series.subject.wait == "auto"
-                || series.subject.name == "shm"
-        }),
-        ("spinning", |series| {
-            series.subject.wait == "spin" && !series.subject.name.contains("loan")
-        }),
-        ("sleeping", |series| {
-            series.subject.wait == "sleep" && !series.subject.name.contains("loan")
-        }),
-    ];
-    for (kind, shown) in kinds {
+fn has_defaults(series: &Series) -> bool {
+    !is_loan(series) && !["wait=", "memory="].iter().any(|it| series.subject.name.contains(it))
+}
+
+fn explain(groups: &[&Group], section: &mut Section) {
+    section.introduce("Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.");
+    let own_columns = [column::rate("trips/s"), column::cpu("CPU/trip")];
+    section.rank(groups, &[&column::PERCENTILES[..], &own_columns].concat());
+
+    let time = Axis::times("round trip");
+    let mut plot = |kind: &str, is_shown: fn(&Series) -> bool| {
+        let point = |it: &Series| is_shown(it).then(|| (it.job.size as u64, it.figures("ns")));
         let title = format!("Round trip by size, {kind}");
-        report.curves(&title, groups, [&size, &time], |series| {
-            shown(series).then(|| (series.job.size as f64, series.figures("ns")))
-        });
+        section.plot_curves(&title, groups, [Axis::sizes(), time], point);
+    };
+    plot("default waits", has_defaults);
+    plot("loans", |it| (is_loan(it) && it.subject.wait == "auto") || it.subject.name == "shm");
+    plot("spinning", |it| !is_loan(it) && it.subject.wait == "spin");
+    plot("sleeping", |it| !is_loan(it) && it.subject.wait == "sleep");
+    let smallest = groups[0];
+    section.plot_distribution(smallest, time, has_defaults);
+
+    let work = |group: &Group| format!("round trips of {}", format_size(group.job().size));
+    section.advise_fastest(smallest, &work(smallest), table::time);
+    section.advise_by_need(smallest, |ns| format!("{} a round trip", table::time(ns)));
+    let sleeping = |figure| stats::median(smallest.ratios(["shm?wait=sleep", "shm"], figure));
+    if let [Some(time), Some(cpu)] = ["ns", "cpu_ns"].map(|it| sleeping(it).map(table::count)) {
+        section.advice.push(format!("shm spins while it is busy. With ?wait=sleep it never does, and a round trip takes {time} times as long and {cpu} times the CPU time."));
     }
-    if let [first, ..] = groups {
-        report.distribution(first, "round trip", kinds[0].1);
-        advice::fastest(
-            report,
-            first,
-            &format!("round trips of {}", format_size(first.job().size)),
-            table::time,
-        );
-        advice::by_need(report, first, |ns| format!("{} a round trip", table::time(ns)));
-        advice::spinning(report, first);
-    }
-    if let [_, .., last] = groups {
-        advice::fastest(
-            report,
-            last,
-            &format!("round trips of {}", format_size(last.job().size)),
-            table::time,
-        );
-        let untouched = last.series.iter().find(|series| series.subject.name == UNTOUCHED);
-        if let Some(ns) = untouched.and_then(|series| series.median("ns")) {
-            report.advise(format!(
-                "Apart from writing and reading it, a loan of that size goes there and back in {}.",
-                table::time(ns)
-            ));
+    if let [_, .., largest] = groups {
+        section.advise_fastest(largest, &work(largest), table::time);
+        if let Some(time) = largest.find(UNTOUCHED).and_then(|it| it.median("ns")).map(table::time)
+        {
+            section.advice.push(format!("Apart from writing and reading it, a loan of that size goes there and back in {time}."));
         }
     }
 }

@@ -1,168 +1,150 @@
 //! One way, to a child process, as fast as it takes them: without a pause, or in bursts.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use nearwire_wire::units::{format_count, format_size};
+use itertools::Itertools;
+use nearwire_wire::units::format_size;
 
-use super::Experiment;
-use crate::job::{Job, Sample};
-use crate::plan::Plan;
-use crate::report::{Axis, Report, advice, column};
-use crate::results::Group;
-use crate::subject::Subject;
-use crate::worker::{Exchange, Meter, Partner, Port, Usage, over_own_port};
-use crate::{stats, table};
+use super::experiment::Experiment;
+use crate::machine::cpus;
+use crate::report::column::{self, Column};
+use crate::report::{axis::Axis, section::Section};
+use crate::results::job::{Job, Sample};
+use crate::results::{run::Group, stats, subject::Subject};
+use crate::runner::{plan::Plan, rounds::Limits};
+use crate::table;
+use crate::worker::meter::{Meter, Usage};
+use crate::worker::{connection::Connection, exchange::Exchange, follower::Follower};
 
 pub const STREAM: Experiment = Experiment {
     name: "stream",
     summary: "Messages of 16 B to 8 KiB (--sizes) one way to a child; also in bursts of 40,000 bytes, with and without making the channel and the child.",
-    by_default: true,
-    group_time: Duration::from_secs(6),
-    timeout: Duration::from_secs(30),
+    limits: Limits { group: 6, round: 30 },
     plan,
-    title: |job| format!("{}, {}", name(&job.variant), format_size(job.size)),
-    work: over_own_port,
     explain,
 };
 
-const BURST_BYTES: usize = 40_000;
 const BURSTS: &str = "bursts";
-const COLD: &str = "cold bursts";
+const COLD_BURSTS: &str = "cold bursts";
 
-fn name(variant: &str) -> String {
-    let bytes = format_count(BURST_BYTES as u64);
+/// The number of messages in a burst.
+fn burst_len(job: &Job) -> u64 {
+    40_000u64.div_ceil(job.size.max(1) as u64)
+}
+
+fn title(variant: &str) -> &str {
     match variant {
-        BURSTS => format!("Bursts of {bytes} bytes"),
-        COLD => format!("Bursts of {bytes} bytes, each with a new channel and child"),
-        _ => "Stream".into(),
+        BURSTS => "Bursts of 40,000 bytes",
+        COLD_BURSTS => "Bursts of 40,000 bytes, each with a new channel and child",
+        _ => "Stream",
     }
 }
 
 fn plan(plan: &mut Plan<'_>) {
     let subjects = plan.choose([Subject::schemes(), plan.peers()].concat());
-    let (sizes, variants): (Vec<_>, &[_]) = match plan.is_short() {
-        true => (vec![32, 1032], &[""]),
-        false => ((4..=13).map(|power| 1 << power).collect(), &["", BURSTS, COLD]),
-    };
-    for &variant in variants {
-        let forks = |subject: &Subject| {
-            subject
-                .program
-                .as_ref()
-                .filter(|_| variant == COLD)
-                .map(|_| "it cannot cross a fork, which bursts with a new child need")
-        };
-        let subjects = plan.able(&subjects, forks);
-        for size in plan.sizes(sizes.clone()) {
-            plan.add(plan.job(variant, size, Duration::from_millis(10)), &subjects);
+    let all_sizes = (4..=13).map(|power| 1 << power).collect_vec();
+    let sizes = plan.sizes(if plan.is_short() { &[32, 1032] } else { &all_sizes });
+    for variant in if plan.is_short() { vec![""] } else { vec!["", BURSTS, COLD_BURSTS] } {
+        let subjects = plan.exclude(&subjects, |subject| {
+            let cannot_fork = variant == COLD_BURSTS && subject.program.is_some();
+            cannot_fork.then_some("it cannot cross a fork, which bursts with a new child need")
+        });
+        for &size in &sizes {
+            let title = format!("{}, {}", title(variant), format_size(size));
+            plan.add(title, plan.job(variant, size, 10), &subjects);
         }
     }
 }
 
-/// What the follower used, and how many messages reached it.
-type Received = (Usage, u64);
-
-pub fn measure<P: Port>(job: &Job) -> Result<Sample> {
-    let burst = BURST_BYTES.div_ceil(job.size) as u64;
-    let (sent, usage, (theirs, received)) = match job.variant.as_str() {
-        COLD => cold::<P>(job, burst)?,
-        BURSTS => warm::<P>(job, Some(burst))?,
-        _ => warm::<P>(job, None)?,
-    };
-    let sample = Usage::sample(usage.elapsed() / received as f64, received, [usage, theirs]);
-    Ok(sample.with("lost", (sent - received) as f64))
-}
-
-fn send_burst<P: Port>(exchange: &mut Exchange<P>, burst: u64) -> Result<u64> {
-    (1..burst).try_for_each(|_| exchange.send(&mut || ()))?;
-    exchange.finish(|| ()).map(|()| burst)
-}
-
-fn warm<P: Port>(job: &Job, burst: Option<u64>) -> Result<(u64, Usage, Received)> {
-    let (port, partner) = Partner::over(job, |port: P| {
-        let mut exchange = Exchange::follow(job, port, false)?;
+pub fn measure<C: Connection>(job: &Job) -> Result<Sample> {
+    if job.variant == COLD_BURSTS {
+        return measure_cold_bursts::<C>(job);
+    }
+    let in_bursts = job.variant == BURSTS;
+    let (connection, follower) = Follower::connect(job, |connection: C| {
+        let mut exchange = Exchange::follow(job, connection, false)?;
         exchange.follow_warm_up()?;
         let meter = Meter::process();
         let mut received = exchange.follow_phase(|_| Ok(()))?;
-        while burst.is_some() && !exchange.payload.was_final() {
+        while in_bursts && !exchange.payload.was_final() {
             received += exchange.follow_phase(|_| Ok(()))?;
         }
         let usage = meter.stop();
         exchange.leave().map(|()| (usage, received))
     })?;
-    let mut exchange = Exchange::lead(job, port, false)?;
+    let mut exchange = Exchange::lead(job, connection, false)?;
     let batch = exchange.warm_up(job.duration)?;
-    let (meter, start, mut sent) = (Meter::process(), Instant::now(), 0);
-    match burst {
-        None => sent = exchange.lead_phase(job.duration, batch, || ())?,
-        Some(burst) => {
-            while !exchange.payload.was_final() {
-                if start.elapsed() >= job.duration {
-                    exchange.payload.announce_end();
-                }
-                sent += send_burst(&mut exchange, burst)?;
-            }
+    let (meter, start) = (Meter::process(), Instant::now());
+    let mut sent = if in_bursts { 0 } else { exchange.lead_phase(job.duration, batch, || ())? };
+    while in_bursts && !exchange.payload.was_final() {
+        if start.elapsed() >= job.duration {
+            exchange.payload.announce_end();
         }
+        sent += send_burst(&mut exchange, burst_len(job))?;
     }
     let usage = meter.stop();
     exchange.dismiss()?;
-    Ok((sent, usage, partner.report()?))
+    let (follower_usage, received) = follower.report()?;
+    Ok(sample(sent, received, [usage, follower_usage]))
 }
 
-/// The children's use is counted with the parent's, which waits for them.
-fn cold<P: Port>(job: &Job, burst: u64) -> Result<(u64, Usage, Received)> {
-    crate::machine::pin(job.cpus[0])?;
-    let once = || {
-        let (port, child) = Partner::fork_over(job, |port: P| {
-            let mut exchange = Exchange::follow(job, port, false)?;
+/// What the children use is counted with the parent's use, because it waits for them.
+fn measure_cold_bursts<C: Connection>(job: &Job) -> Result<Sample> {
+    cpus::pin(job.cpus[0])?;
+    let burst_to_new_child = || {
+        let (connection, child) = Follower::connect_forked(job, |connection: C| {
+            let mut exchange = Exchange::follow(job, connection, false)?;
             let received = exchange.follow_phase(|_| Ok(()))?;
             exchange.leave().map(|()| received)
         })?;
-        let mut exchange = Exchange::lead(job, port, false)?;
-        send_burst(&mut exchange, burst)?;
+        let mut exchange = Exchange::lead(job, connection, false)?;
+        send_burst(&mut exchange, burst_len(job))?;
         exchange.dismiss()?;
         child.report()
     };
-    once()?;
-    let (meter, start, mut sent, mut received) = (Meter::process(), Instant::now(), 0, 0);
+    burst_to_new_child()?;
+    let (meter, start) = (Meter::process(), Instant::now());
+    let (mut sent, mut received) = (0, 0);
     while sent == 0 || start.elapsed() < job.duration {
-        (sent, received) = (sent + burst, received + once()?);
+        sent += burst_len(job);
+        received += burst_to_new_child()?;
     }
-    let usage = meter.stop();
-    Ok((sent, usage, (usage.nothing(), received)))
+    Ok(sample(sent, received, [meter.stop(), Usage::default()]))
 }
 
-fn explain(groups: &[&Group], report: &mut Report) {
-    report.text(
-        "Every figure is one way, and counts the messages that arrived. mean and median are the time for one message over the rounds, and spread is the range of their middle half. A burst ends with one answer; a new child is forked.",
-    );
-    let columns = [
-        column::rate("msgs/s"),
-        column("bytes/s", |series| {
-            Some(table::bytes(series.job.size as f64 * 1e9 / series.median("ns")?))
-        }),
-        column("mean", |series| stats::mean(&series.figures("ns")).map(table::time)),
-        column("median", |series| series.median("ns").map(table::time)),
-        column("spread", |series| {
-            Some(table::percent(2.0 * stats::spread(series.figures("ns"))?.margin()))
-        }),
-        column::cpu("CPU/msg"),
-    ];
-    for alike in groups.chunk_by(|a, b| a.job().variant == b.job().variant) {
-        alike.iter().for_each(|group| report.group(group, &columns, true));
-        let title = format!("{}: rate by size", name(&alike[0].job().variant));
-        report.curves(&title, alike, [&Axis::sizes(), &Axis::counts("messages/s")], |series| {
-            Some((series.job.size as f64, series.figures("ns").iter().map(|ns| 1e9 / ns).collect()))
-        });
+fn send_burst<C: Connection>(exchange: &mut Exchange<C>, len: u64) -> Result<u64> {
+    (1..len).try_for_each(|_| exchange.send(&mut || ()))?;
+    exchange.finish(|| ()).map(|()| len)
+}
+
+fn sample(sent: u64, received: u64, sides: [Usage; 2]) -> Sample {
+    let ns = sides[0].elapsed() / received as f64;
+    Usage::sample(ns, received, sides).with("lost", (sent - received) as f64)
+}
+
+const COLUMNS: [Column; 6] = [
+    column::rate("msgs/s"),
+    Column("bytes/s", |it| Some(table::bytes(it.job.size as f64 * 1e9 / it.median("ns")?))),
+    Column("mean", |it| stats::mean(&it.figures("ns")).map(table::time)),
+    Column("median", |it| it.median("ns").map(table::time)),
+    Column("spread", |it| Some(table::percent(2.0 * stats::spread(it.figures("ns"))?.margin()))),
+    column::cpu("CPU/msg"),
+];
+
+fn explain(groups: &[&Group], section: &mut Section) {
+    section.introduce("Every figure is one way, and counts the messages that arrived. mean and median are the time for one message over the rounds, and spread is the range of their middle half. A burst ends with one answer; a new child is forked.");
+    section.rank(groups, &COLUMNS);
+    for groups in groups.chunk_by(|a, b| a.job().variant == b.job().variant) {
+        let title = format!("{}: rate by size", title(&groups[0].job().variant));
+        let axes = [Axis::sizes(), Axis::counts("messages/s")];
+        section.plot_curves(&title, groups, axes, |it| Some((it.job.size as u64, it.rates())));
     }
-    if let [first, ..] = groups {
-        let work = format!("a stream of {} messages", format_size(first.job().size));
-        advice::fastest(report, first, &work, |ns| format!("{} a second", table::count(1e9 / ns)));
-    }
-    if let Some(cold) = groups.iter().rfind(|group| group.job().variant == COLD) {
-        let burst = BURST_BYTES.div_ceil(cold.job().size.max(1)) as f64;
+    let work = format!("a stream of {} messages", format_size(groups[0].job().size));
+    section.advise_fastest(groups[0], &work, |ns| format!("{} a second", table::rate(ns)));
+    if let Some(cold) = groups.iter().rfind(|group| group.job().variant == COLD_BURSTS) {
+        let len = burst_len(cold.job()) as f64;
         let work = format!("one burst of {} messages to a new child", format_size(cold.job().size));
-        advice::fastest(report, cold, &work, |ns| format!("{} in all", table::time(ns * burst)));
+        section.advise_fastest(cold, &work, |ns| format!("{} in all", table::time(ns * len)));
     }
 }

@@ -1,96 +1,75 @@
 //! Plain sentences, drawn from the figures and from what each scheme can do.
 
+use itertools::Itertools;
 use nearwire::Capabilities;
 
-use super::Report;
-use crate::results::{Group, Series};
-use crate::{stats, table};
+use super::section::Section;
+use crate::results::run::{Group, Series};
+use crate::results::stats;
+use crate::table;
 
 /// The subjects that a real program could choose and that lose nothing, fastest first.
 fn choices(group: &Group) -> Vec<&Series> {
-    let usable = |series: &&Series| {
-        !series.subject.floor && series.subject.can().is_none_or(|can| can.reliable)
-    };
-    group.ranked().into_iter().filter(usable).collect()
+    let mut ranked = group.ranked();
+    ranked.retain(|it| !it.subject.is_lower_bound && !it.subject.has_scheme(|can| !can.reliable));
+    ranked
 }
 
-/// What a subject is, whatever its options: its scheme, or else its first word.
-fn family(series: &Series) -> &str {
-    let name = &series.subject.name;
-    series.subject.can().map_or(name.split('?').next().unwrap_or(name), |can| can.name)
+fn has_no_options(series: &Series) -> bool {
+    series.subject.name == series.subject.kind()
 }
 
-fn is_tied(series: &Series, best: &Series) -> bool {
-    series.interval_against(best).is_some_and(|ratio| ratio.is_tie())
+fn is_tied(series: &Series, other: &Series) -> bool {
+    series.interval_against(other).is_some_and(|ratio| ratio.is_tie())
 }
 
-/// Names the fastest, who ties with it, and the first that does not. `figure` puts a time in words.
-pub fn fastest(report: &mut Report, group: &Group, work: &str, figure: impl Fn(f64) -> String) {
-    let choices = choices(group);
-    let Some((&fastest, _)) = choices.split_first().filter(|(_, others)| !others.is_empty()) else {
-        return;
-    };
-    // Options that make no sure difference are not worth asking for.
-    let plain = choices
-        .iter()
-        .find(|series| series.subject.name == family(fastest) && is_tied(series, fastest));
-    let beaten = |plain: &Series| {
-        choices.iter().any(|other| {
-            other.interval_against(plain).is_some_and(|ratio| ratio.high < 1.0)
-                && family(other) != family(plain)
-        })
-    };
-    let best = plain.copied().filter(|plain| !beaten(plain)).unwrap_or(fastest);
-    let Some(ns) = best.median("ns") else { return };
-    let (mut tied, mut behind) = (Vec::new(), None);
-    for other in choices.iter().filter(|other| family(other) != family(best)) {
-        match is_tied(other, best) {
-            true if !tied.contains(&family(other)) => tied.push(family(other)),
-            false if !tied.contains(&family(other)) => behind = behind.or(Some(other)),
-            _ => {}
+impl Section {
+    /// Names the fastest, the kinds that tie with it, and the first that does not. `figure` puts a
+    /// time in words.
+    pub fn advise_fastest(&mut self, group: &Group, work: &str, figure: impl Fn(f64) -> String) {
+        let choices = choices(group);
+        let [fastest, _, ..] = choices[..] else { return };
+        let (same_kind, rivals): (Vec<&Series>, Vec<_>) =
+            choices.iter().partition(|series| series.subject.kind() == fastest.subject.kind());
+        // Options are worth advising only if they make a sure difference: if the subject without
+        // them is slower than with them, or than a rival.
+        let plain = same_kind.into_iter().find(|it| has_no_options(it) && is_tied(it, fastest));
+        let beats = |a: &Series, b| a.interval_against(b).is_some_and(|ratio| ratio.high < 1.0);
+        let is_beaten = |plain| rivals.iter().any(|rival| beats(rival, plain));
+        let best = plain.filter(|plain| !is_beaten(plain)).unwrap_or(fastest);
+        let Some(ns) = best.median("ns") else { return };
+
+        let mut sentence =
+            format!("For {work}, {} is fastest at {}", best.subject.name, figure(ns));
+        let ties = rivals.iter().filter(|rival| is_tied(rival, best));
+        let tied = ties.map(|rival| rival.subject.kind()).unique().collect_vec();
+        if !tied.is_empty() {
+            sentence += &format!(", in a tie with {}", tied.join(", "));
         }
-    }
-    let mut sentence = format!("For {work}, {} is fastest at {}", best.subject.name, figure(ns));
-    if !tied.is_empty() {
-        sentence += &format!(", in a tie with {}", tied.join(", "));
-    }
-    if let Some((other, ratio)) =
-        behind.and_then(|other| Some((other, stats::median(other.against(best))?)))
-    {
-        sentence +=
-            &format!("; {} takes {} times as long", other.subject.name, table::count(ratio));
-    }
-    let unsure = behind.is_some_and(|other| other.interval_against(best).is_none());
-    report.advise(sentence + if unsure { ", in too few rounds to be sure." } else { "." });
-}
-
-/// For what a program may need besides speed, the fastest scheme that has it.
-pub fn by_need(report: &mut Report, group: &Group, figure: impl Fn(f64) -> String) {
-    type Has = fn(Capabilities) -> bool;
-    let needs: [(_, Has); 4] = [
-        ("tell a peer's crash from its close", |can| can.tells_death),
-        ("keep messages while neither side runs", |can| can.persistent),
-        ("share one queue among several receivers", |can| can.many_receivers),
-        ("reach another machine", |can| can.network),
-    ];
-    let choices = choices(group);
-    for (need, has) in needs {
-        let mut able = choices.iter().filter(|series| series.subject.can().is_some_and(has));
-        let plain = able.find(|series| series.subject.name == family(series));
-        if let Some((series, ns)) = plain.and_then(|series| Some((series, series.median("ns")?))) {
-            report.advise(format!("To {need}, use {} ({}).", series.subject.name, figure(ns)));
+        if let Some(next) = rivals.iter().find(|rival| !tied.contains(&rival.subject.kind()))
+            && let Some(ratio) = stats::median(next.ratios(best, "ns")).map(table::count)
+        {
+            sentence += &format!("; {} takes {ratio} times as long", next.subject.name);
+            if next.interval_against(best).is_none() {
+                sentence += ", in too few rounds to be sure";
+            }
         }
+        self.advice.push(sentence + ".");
     }
-}
 
-/// What `shm` pays and saves by never spinning.
-pub fn spinning(report: &mut Report, group: &Group) {
-    let find = |name: &str| group.series.iter().find(|series| series.subject.name == name);
-    let Some((auto, sleep)) = find("shm").zip(find("shm?wait=sleep")) else { return };
-    let against = |name| {
-        stats::median(stats::ratios(&sleep.figures(name), &auto.figures(name))).map(table::count)
-    };
-    if let Some((time, cpu)) = against("ns").zip(against("cpu_ns")) {
-        report.advise(format!("shm spins while it is busy. With ?wait=sleep it never does, and a round trip takes {time} times as long and {cpu} times the CPU time."));
+    /// For each thing that a program may need besides speed, names the fastest scheme that has it.
+    pub fn advise_by_need(&mut self, group: &Group, figure: impl Fn(f64) -> String) {
+        let choices = choices(group);
+        let mut advise = |need: &str, has: fn(Capabilities) -> bool| {
+            let mut able = choices.iter().filter(|series| series.subject.has_scheme(has));
+            let Some(fastest) = able.find(|series| has_no_options(series)) else { return };
+            let sentence =
+                |ns| format!("To {need}, use {} ({}).", fastest.subject.name, figure(ns));
+            self.advice.extend(fastest.median("ns").map(sentence));
+        };
+        advise("tell a peer's crash from its close", |can| can.tells_death);
+        advise("keep messages while neither side runs", |can| can.persistent);
+        advise("share one queue among several receivers", |can| can.many_receivers);
+        advise("reach another machine", |can| can.network);
     }
 }

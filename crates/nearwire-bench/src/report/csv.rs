@@ -3,34 +3,25 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use itertools::chain;
 
-use crate::results::Run;
+use crate::results::run::{Run, Series};
 
 pub fn render(run: &Run) -> Result<Vec<u8>> {
-    let all = || run.groups.iter().flat_map(|group| &group.series);
-    let numbers: BTreeSet<_> = all().flat_map(|series| series.job.numbers.keys()).collect();
-    let figures: BTreeSet<_> =
-        all().flat_map(|series| &series.rounds).flat_map(|round| round.keys()).collect();
+    let numbers: BTreeSet<_> = run.series().flat_map(|series| series.job.numbers.keys()).collect();
+    let rounds = run.series().flat_map(|series| &series.rounds);
+    let figures: BTreeSet<_> = rounds.flat_map(|round| round.keys()).collect();
     let mut csv = ::csv::Writer::from_writer(Vec::new());
-    let titles = ["experiment", "variant", "subject", "wait", "size", "round"].into_iter();
-    csv.write_record(
-        titles.chain(numbers.iter().chain(&figures).map(|name| name.as_str())).map(text),
-    )?;
-    for series in all() {
-        let job = &series.job;
-        for (index, round) in series.rounds.iter().enumerate() {
+    let titles = ["experiment", "variant", "subject", "wait", "size", "round"].map(text);
+    csv.write_record(chain(titles, chain(&numbers, &figures).map(|name| text(name))))?;
+    for Series { job, subject, rounds, .. } in run.series() {
+        for (round, ordinal) in rounds.iter().zip(1..) {
             let words =
-                [&job.experiment, &job.variant, &series.subject.title(), &series.subject.wait]
-                    .map(|word| text(word));
+                [&job.experiment, &job.variant, &subject.title(), &subject.wait].map(|it| text(it));
             let numbers = numbers.iter().map(|&name| job.numbers.get(name).map(u64::to_string));
             let figures = figures.iter().map(|&name| round.get(name).map(f64::to_string));
-            let places = [job.size, index + 1].map(|number| number.to_string());
-            csv.write_record(
-                words
-                    .into_iter()
-                    .chain(places)
-                    .chain(numbers.chain(figures).map(Option::unwrap_or_default)),
-            )?;
+            let values = numbers.chain(figures).map(Option::unwrap_or_default);
+            csv.write_record(chain!(words, [job.size, ordinal].map(|it| it.to_string()), values))?;
         }
     }
     Ok(csv.into_inner()?)

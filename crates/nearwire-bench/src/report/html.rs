@@ -1,17 +1,14 @@
 //! A report as one page, which loads nothing and has no script.
 
+use itertools::Itertools;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{Block, READING, Report, Table, slug};
+use super::document::{READING, Report};
+use super::table::Table;
 
 /// `drawings` are the SVG of the report's plots, in order.
-pub fn render(report: &Report, drawings: &[String]) -> String {
+pub fn render(report: &Report<'_>, drawings: &[String]) -> String {
     let mut drawings = drawings.iter();
-    let sections: Vec<_> =
-        report.blocks.chunk_by(|_, next| !matches!(next, Block::Heading(_))).collect();
-    let name = |section: &[Block]| {
-        if let Block::Heading(name) = &section[0] { name.clone() } else { String::new() }
-    };
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -19,49 +16,51 @@ pub fn render(report: &Report, drawings: &[String]) -> String {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                title { "Nearwire benchmark: " (report.title) }
+                title { "Nearwire benchmark: " (report.title()) }
                 style { (PreEscaped(include_str!("report.css"))) }
             }
             body {
                 h1 { "Nearwire benchmark" }
-                p.machine { (report.title) }
+                p.machine { (report.title()) }
                 nav {
-                    @for section in &sections { a href={ "#" (slug(&name(section))) } { (name(section)) } " " }
+                    @for section in &report.sections { a href={ "#" (slug(&section.name)) } { (section.name) } " " }
                     a href="#machine" { "machine" }
                 }
-                (list("Advice", &report.advice))
-                (list("Noise", &report.machine.warnings))
-                (list("Left out", &report.notes))
+                @for (title, lines) in report.lists() {
+                    h2 { (title) }
+                    ul { @for line in lines { li { (line) } } }
+                }
                 h2 { "Reading the figures" }
                 p { (READING) }
                 p { "A curve joins medians, and its band is their 95% confidence interval, or with fewer than 6 rounds their middle half. Both axes are logarithmic." }
-                @for section in &sections {
-                    h2 id=(slug(&name(section))) { (name(section)) }
-                    @for block in *section {
-                        @if let Block::Text(text) = block { p { (text) } }
-                        @if let (Block::Plot(plot), Some(svg)) = (block, matches!(block, Block::Plot(_)).then(|| drawings.next()).flatten()) {
-                            figure role="img" aria-label=(plot.title()) { (PreEscaped(svg)) }
-                        }
+                @for section in &report.sections {
+                    h2 id=(slug(&section.name)) { (section.name) }
+                    @if let Some(text) = &section.introduction { p { (text) } }
+                    @for (plot, svg) in section.plots.iter().zip(&mut drawings) {
+                        figure role="img" aria-label=(plot.title) { (PreEscaped(svg)) }
                     }
-                    @let tables: Vec<_> = section.iter().filter_map(|block| if let Block::Table(table) = block { Some(table) } else { None }).collect();
-                    @for (index, one) in tables.iter().filter(|table| table.prominent).enumerate() { (folded(one, index == 0)) }
-                    @if tables.iter().any(|table| !table.prominent) {
+                    @let (cases, main): (Vec<_>, Vec<_>) = section.tables.iter().partition(|table| table.is_detail);
+                    @for (index, table) in main.iter().enumerate() { (folded(table, index == 0)) }
+                    @if !cases.is_empty() {
                         details {
                             summary { "Every case" }
-                            @for one in tables.iter().filter(|table| !table.prominent) { (folded(one, false)) }
+                            @for table in cases { (folded(table, false)) }
                         }
                     }
                 }
                 h2 id="machine" { "machine" }
-                div.scroll { table { @for (name, value) in &report.machine.facts { tr { th.left scope="row" { (name) } td { (value) } } } } }
+                div.scroll { table { @for (name, value) in &report.run.machine.facts { tr { th.left scope="row" { (name) } td { (value) } } } } }
             }
         }
     };
     page.into_string()
 }
 
-fn list(title: &str, lines: &[String]) -> Markup {
-    html! { @if !lines.is_empty() { h2 { (title) } ul { @for line in lines { li { (line) } } } } }
+/// A title as the name of a file or an anchor.
+pub fn slug(title: &str) -> String {
+    let lower = title.to_lowercase().replace(',', "");
+    let words = lower.split(|c: char| !c.is_ascii_alphanumeric());
+    words.filter(|word| !word.is_empty()).join("-").chars().take(120).collect()
 }
 
 fn folded(one: &Table, open: bool) -> Markup {

@@ -1,77 +1,40 @@
 //! A report for a terminal.
 
-use super::{Block, READING, Report, Table};
-use crate::table;
+use itertools::chain;
 
-const WIDTH: usize = 100;
+use super::document::{READING, Report};
+use super::table::{Table, wrap};
 
-pub fn render(report: &Report, details: bool) -> String {
-    let mut parts = vec![wrap(&report.title, "")];
-    let facts = report.machine.facts.iter().map(|(name, value)| vec![name.clone(), value.clone()]);
-    if details {
-        parts.push(show(&Table { left: 2, ..Table::new("The machine", facts.collect()) }));
-    }
-    for block in &report.blocks {
-        match block {
-            Block::Heading(name) => parts.push(wrap(&format!("== {name}"), "")),
-            Block::Text(text) => parts.push(wrap(text, "")),
-            Block::Table(table)
-                if table.prominent || details || table.more.iter().any(|more| more.prominent) =>
-            {
-                parts.push(show(table));
-                parts.extend(table.more.iter().filter(|more| more.prominent || details).map(show));
+impl Report<'_> {
+    /// The report in 100 columns. With `details`, it has every table.
+    pub fn to_text(&self, details: bool) -> String {
+        let mut parts = vec![wrap(&self.title(), "")];
+        if details {
+            let mut facts = Table { title: "The machine".into(), left: 2, ..Table::default() };
+            self.run
+                .machine
+                .facts
+                .iter()
+                .for_each(|(name, value)| facts.push(name, [value.clone()]));
+            parts.push(facts.to_text());
+        }
+        let is_shown = |table: &&Table| details || !table.is_detail;
+        for section in &self.sections {
+            parts.push(wrap(&format!("== {}", section.name), ""));
+            parts.extend(section.introduction.iter().map(|text| wrap(text, "")));
+            for table in &section.tables {
+                let more = || table.more.iter().filter(is_shown);
+                if is_shown(&table) || more().next().is_some() {
+                    parts.extend(chain([table], more()).map(Table::to_text));
+                }
             }
-            Block::Table(_) | Block::Plot(_) => {}
         }
-    }
-    parts.push(wrap(READING, ""));
-    for (title, lines) in [
-        ("Left out", &report.notes),
-        ("Noise", &report.machine.warnings),
-        ("Advice", &report.advice),
-    ] {
-        if !lines.is_empty() {
-            parts.push(format!(
-                "{title}\n{}",
-                lines.iter().map(|line| wrap(line, "- ")).collect::<String>()
-            ));
+        parts.push(wrap(READING, ""));
+        // The advice comes last, so that it is still on the screen.
+        for (title, lines) in self.lists().iter().rev() {
+            let items: String = lines.iter().map(|line| wrap(line, "- ")).collect();
+            parts.push(format!("{title}\n{items}"));
         }
+        parts.join("\n")
     }
-    parts.join("\n")
-}
-
-/// A saved run may be anyone's, and its text must not steer a terminal or break an SVG file.
-pub fn tame(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()
-}
-
-pub fn wrap(text: &str, bullet: &str) -> String {
-    let indent = " ".repeat(bullet.len());
-    let options = textwrap::Options::new(WIDTH).initial_indent(bullet).subsequent_indent(&indent);
-    textwrap::fill(&tame(text), options.word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
-}
-
-/// A first cell that would push its row past the width gets a line of its own.
-pub fn show(table: &Table) -> String {
-    let mut rows: Vec<Vec<_>> =
-        table.rows.iter().map(|row| row.iter().map(|cell| tame(cell)).collect()).collect();
-    let labels: Vec<_> = rows
-        .iter_mut()
-        .map(|row| row.first_mut().map(std::mem::take).unwrap_or_default())
-        .collect();
-    let (rest, width) = (table::layout(&rows, table.left), |text: &str| text.chars().count());
-    let room = WIDTH.saturating_sub(rest.lines().map(width).max().unwrap_or(0));
-    let column =
-        labels.iter().map(|label| width(label)).filter(|&width| width <= room).max().unwrap_or(0);
-    let line = |(label, rest): (&String, &str)| match width(label) <= column {
-        _ if width(rest) > WIDTH => wrap(&format!("{label}{rest}"), ""),
-        true => format!("{label:column$}{rest}\n"),
-        false => format!("{}{:column$}{rest}\n", wrap(label, ""), ""),
-    };
-    let notes = table.notes.iter().map(|note| wrap(note, "  "));
-    [wrap(&table.title, "")]
-        .into_iter()
-        .chain(labels.iter().zip(rest.lines()).map(line))
-        .chain(notes)
-        .collect()
 }

@@ -1,40 +1,36 @@
-//! Numbered messages over a port, in phases. The follower answers the last message of each.
+//! Numbered messages over a connection, in phases. The follower answers the last message of each
+//! phase, so that both sides start the next one together.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::{Payload, Port};
-use crate::Job;
+use super::connection::Connection;
+use super::payload::Payload;
+use crate::results::job::Job;
 
-/// On a lossy port, the last message of a phase is repeated this often until it is answered.
+/// On a lossy connection, the last message of a phase is repeated this often until it is answered.
 const REPEAT: Duration = Duration::from_millis(1);
 
-pub struct Exchange<P> {
-    port: P,
+pub struct Exchange<C> {
+    connection: C,
     pub payload: Payload,
     /// Whether every message is answered.
     echoes: bool,
+    /// Whether gaps in the numbers are allowed.
     lossy: bool,
 }
 
-impl<P: Port> Exchange<P> {
-    pub fn lead(job: &Job, port: P, echoes: bool) -> Result<Self> {
-        Ok(Self {
-            lossy: port.is_lossy() && !echoes,
-            port,
-            payload: Payload::new(job.size, false)?,
-            echoes,
-        })
+impl<C: Connection> Exchange<C> {
+    pub fn lead(job: &Job, connection: C, echoes: bool) -> Result<Self> {
+        let lossy = connection.is_lossy() && !echoes;
+        Ok(Self { connection, payload: Payload::seeded(job.size)?, echoes, lossy })
     }
 
-    pub fn follow(job: &Job, port: P, echoes: bool) -> Result<Self> {
-        Ok(Self {
-            lossy: port.is_lossy() && !echoes,
-            port,
-            payload: Payload::new(job.size, P::COPIES)?,
-            echoes,
-        })
+    pub fn follow(job: &Job, connection: C, echoes: bool) -> Result<Self> {
+        let lossy = connection.is_lossy() && !echoes;
+        let payload = if C::COPIES { Payload::blank(job.size) } else { Payload::seeded(job.size) };
+        Ok(Self { connection, payload: payload?, echoes, lossy })
     }
 
     pub fn with_stamps(self) -> Self {
@@ -44,10 +40,10 @@ impl<P: Port> Exchange<P> {
     /// Sends a message that is not the last of its phase. `sent` runs while it is on its way.
     #[inline(always)]
     pub fn send(&mut self, sent: &mut impl FnMut()) -> Result<()> {
-        self.port.send(self.payload.mark(false))?;
+        self.connection.send(self.payload.mark(false))?;
         sent();
         if self.echoes {
-            self.port.recv(self.payload.bytes_mut())?;
+            self.connection.recv(self.payload.bytes_mut())?;
             self.payload.expect()?;
         }
         self.payload.advance(false);
@@ -56,13 +52,13 @@ impl<P: Port> Exchange<P> {
 
     /// Sends the last message of a phase, and waits for its answer.
     pub fn finish(&mut self, mut sent: impl FnMut()) -> Result<()> {
-        self.port.send(self.payload.mark(true))?;
+        self.connection.send(self.payload.mark(true))?;
         sent();
         if !self.lossy {
-            self.port.recv(self.payload.bytes_mut())?;
+            self.connection.recv(self.payload.bytes_mut())?;
         }
-        while self.lossy && !self.port.recv_within(self.payload.bytes_mut(), REPEAT)? {
-            self.port.send(self.payload.mark(true))?;
+        while self.lossy && !self.connection.recv_within(self.payload.bytes_mut(), REPEAT)? {
+            self.connection.send(self.payload.mark(true))?;
         }
         if !self.payload.expect()? {
             bail!("the wrong message was answered");
@@ -87,17 +83,17 @@ impl<P: Port> Exchange<P> {
         self.finish(sent).map(|()| count)
     }
 
-    /// Waits for the follower and warms up. It gives a batch that takes about a 32nd of `duration`,
-    /// so that looking at the clock costs nothing.
+    /// Waits for the follower and warms up. It gives the size of a batch that takes about a 32nd of
+    /// `duration`, so that reading the clock between batches costs nothing.
     pub fn warm_up(&mut self, duration: Duration) -> Result<u64> {
-        self.port.prepare(true)?;
+        self.connection.prepare(true)?;
         self.finish(|| ())?;
         Ok(self.lead_phase(duration / 4, 1, || ())? / 8 + 1)
     }
 
     /// The follower's side of [`warm_up`](Self::warm_up), which checks every byte of every message.
     pub fn follow_warm_up(&mut self) -> Result<()> {
-        self.port.prepare(false)?;
+        self.connection.prepare(false)?;
         (0..2).try_for_each(|_| self.follow_phase(Payload::verify).map(drop))
     }
 
@@ -106,14 +102,14 @@ impl<P: Port> Exchange<P> {
     pub fn follow_phase(&mut self, mut each: impl FnMut(&Payload) -> Result<()>) -> Result<u64> {
         let mut count = 0;
         loop {
-            self.port.recv(self.payload.bytes_mut())?;
+            self.connection.recv(self.payload.bytes_mut())?;
             if self.lossy && !self.payload.catch_up() {
                 continue;
             }
             let last = self.payload.expect()?;
             each(&self.payload)?;
             if last || self.echoes {
-                self.port.send(self.payload.bytes())?;
+                self.connection.send(self.payload.bytes())?;
             }
             self.payload.advance(last);
             count += 1;
@@ -123,18 +119,19 @@ impl<P: Port> Exchange<P> {
         }
     }
 
-    /// Lets the follower go. Some subjects lose an answer whose sender leaves before it is read.
+    /// Tells the follower that it may exit. It waits for this, because some subjects lose a message
+    /// whose sender exits before it is read.
     pub fn dismiss(&mut self) -> Result<()> {
-        self.port.send(self.payload.mark(true))?;
+        self.connection.send(self.payload.mark(true))?;
         self.payload.verify()
     }
 
     /// The follower's side of [`dismiss`](Self::dismiss).
     pub fn leave(mut self) -> Result<()> {
         self.payload.verify()?;
-        self.port.recv(self.payload.bytes_mut())?;
+        self.connection.recv(self.payload.bytes_mut())?;
         while self.lossy && !self.payload.catch_up() {
-            self.port.recv(self.payload.bytes_mut())?;
+            self.connection.recv(self.payload.bytes_mut())?;
         }
         Ok(())
     }
@@ -142,25 +139,21 @@ impl<P: Port> Exchange<P> {
 
 #[cfg(test)]
 mod tests {
-    use std::process::{Child, Command};
     use std::sync::mpsc;
 
     use super::*;
 
     /// Loses the sends that `loses` picks, counted from 1.
-    struct Leaky {
-        ends: (mpsc::Sender<Vec<u8>>, mpsc::Receiver<Vec<u8>>),
+    struct Lossy {
+        tx: mpsc::Sender<Vec<u8>>,
+        rx: mpsc::Receiver<Vec<u8>>,
         sent: u32,
         loses: fn(u32) -> bool,
     }
 
-    impl Port for Leaky {
-        fn lead(_: &Job, _: Command) -> Result<(Self, Child)> {
-            bail!("it is made by hand")
-        }
-
-        fn follow(_: &Job) -> Result<Self> {
-            bail!("it is made by hand")
+    impl Connection for Lossy {
+        fn open(_: &Job, _: bool) -> Result<Self> {
+            bail!("the test makes both sides")
         }
 
         fn is_lossy(&self) -> bool {
@@ -170,23 +163,18 @@ mod tests {
         fn send(&mut self, message: &[u8]) -> Result<()> {
             self.sent += 1;
             if !(self.loses)(self.sent) {
-                self.ends.0.send(message.into())?;
+                self.tx.send(message.into())?;
             }
             Ok(())
         }
 
         fn recv(&mut self, into: &mut [u8]) -> Result<()> {
-            into.copy_from_slice(&self.ends.1.recv()?);
+            into.copy_from_slice(&self.rx.recv()?);
             Ok(())
         }
 
         fn recv_within(&mut self, into: &mut [u8], timeout: Duration) -> Result<bool> {
-            Ok(self
-                .ends
-                .1
-                .recv_timeout(timeout)
-                .map(|message| into.copy_from_slice(&message))
-                .is_ok())
+            Ok(self.rx.recv_timeout(timeout).map(|message| into.copy_from_slice(&message)).is_ok())
         }
     }
 
@@ -194,14 +182,10 @@ mod tests {
     fn lost_messages_are_counted_and_a_lost_last_one_hangs_nothing() {
         let ((out, their_in), (their_out, back)) = (mpsc::channel(), mpsc::channel());
         let job = Job { size: 16, ..Job::default() };
-        let (ours, theirs) = (
-            Leaky { ends: (out, back), sent: 0, loses: |sent| sent <= 9 && sent % 3 == 0 },
-            Leaky { ends: (their_out, their_in), sent: 0, loses: |_| false },
-        );
-        let (mut leader, mut follower) = (
-            Exchange::lead(&job, ours, false).unwrap(),
-            Exchange::follow(&job, theirs, false).unwrap(),
-        );
+        let ours = Lossy { tx: out, rx: back, sent: 0, loses: |sent| [3, 6, 9].contains(&sent) };
+        let theirs = Lossy { tx: their_out, rx: their_in, sent: 0, loses: |_| false };
+        let mut leader = Exchange::lead(&job, ours, false).unwrap();
+        let mut follower = Exchange::follow(&job, theirs, false).unwrap();
         let counts = std::thread::spawn(move || {
             ([(); 2].map(|()| follower.follow_phase(Payload::verify).unwrap()), follower)
         });

@@ -1,12 +1,25 @@
 //! What a side uses while it is measured.
-#![allow(unsafe_code)]
 
+use std::array;
 use std::time::Duration;
 
+use itertools::{Itertools, chain};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::job::Sample;
+use crate::machine::proc;
+use crate::results::job::Sample;
+
+/// A meter makes this system call as it starts, only to show strace where the measurement begins.
+pub const START_CALL: &str = "getpriority";
+/// A meter makes this one as it stops. No subject makes either.
+pub const STOP_CALL: &str = "uname";
+
+/// In nanoseconds. `cpu` is exact, and the kernel splits it into `user` and `system` by sampling.
+const TIMES: [&str; 3] = ["cpu", "user", "system"];
+const EVENTS: [&str; 3] = ["switches", "minor_faults", "major_faults"];
 
 /// Nanoseconds on a clock that all processes share.
 #[inline]
@@ -22,49 +35,39 @@ fn nanoseconds(clock: ClockId) -> u64 {
 /// What one side, or several together, used.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
-    /// When the measurement began and ended.
-    pub span: [u64; 2],
-    /// In the order of [`NAMES`]. Not every kernel shows migrations.
-    counts: [Option<u64>; 7],
+    /// When the measurement began and ended, by [`now`].
+    pub start: u64,
+    pub end: u64,
+    /// The [`TIMES`] and then the [`EVENTS`].
+    counts: [u64; 6],
+    /// Not every kernel shows these.
+    migrations: Option<u64>,
 }
-
-/// `cpu` is exact. The kernel splits it into `user` and `system` by sampling.
-const NAMES: [&str; 7] =
-    ["cpu", "user", "system", "switches", "migrations", "minor_faults", "major_faults"];
 
 impl Usage {
     pub fn elapsed(&self) -> f64 {
-        (self.span[1] - self.span[0]) as f64
+        (self.end - self.start) as f64
     }
 
-    /// No use at all, at the same time.
-    pub fn nothing(self) -> Self {
-        Self { counts: [Some(0); 7], ..self }
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        let span = [self.span[0].min(other.span[0]), self.span[1].max(other.span[1])];
-        Self {
-            span,
-            counts: std::array::from_fn(|index| Some(self.counts[index]? + other.counts[index]?)),
-        }
+    /// Adds another side's counts to this one's.
+    pub fn plus(self, other: Self) -> Self {
+        let counts = array::from_fn(|index| self.counts[index] + other.counts[index]);
+        Self { counts, migrations: chain(self.migrations, other.migrations).sum1(), ..self }
     }
 
     /// The figures that every result has. `ns` is the time for one of `messages`.
     pub fn sample(ns: f64, messages: u64, [sender, receiver]: [Self; 2]) -> Sample {
-        let mut sample = Sample::default().with("ns", ns).with("messages", messages as f64);
-        let both = sender.and(receiver).counts.map(|count| count.map(|count| count as f64));
-        sample.figures.extend(both[0].map(|cpu| ("cpu_ns".into(), cpu / messages as f64)));
-        sample.figures.extend(
-            NAMES.iter().zip(both).skip(3).filter_map(|(&name, count)| Some((name.into(), count?))),
-        );
+        let both = sender.plus(receiver);
+        let mut sample = Sample::new(ns, messages)
+            .with("cpu_ns", both.counts[0] as f64 / messages as f64)
+            .with("migrations", both.migrations.map(|count| count as f64));
+        for (name, &count) in EVENTS.iter().zip(&both.counts[TIMES.len()..]) {
+            sample = sample.with(name, count as f64);
+        }
         for (side, usage) in [("sender", sender), ("receiver", receiver)] {
-            let times = NAMES.iter().zip(usage.counts).take(3);
-            sample
-                .figures
-                .extend(times.filter_map(|(name, ns)| {
-                    Some((format!("{side}_{name}_total_ns"), ns? as f64))
-                }));
+            for (name, ns) in TIMES.iter().zip(usage.counts) {
+                sample = sample.with(&format!("{side}_{name}_total_ns"), ns as f64);
+            }
         }
         sample
     }
@@ -72,75 +75,60 @@ impl Usage {
 
 /// A measurement that is under way.
 pub struct Meter {
-    whole_process: bool,
-    start: u64,
-    counts: [Option<u64>; 7],
+    whose: UsageWho,
+    /// The totals when it started.
+    before: Usage,
 }
 
 impl Meter {
     /// Counts all threads, and the children that are waited for meanwhile.
     pub fn process() -> Self {
-        Self::start(true)
+        Self::start(UsageWho::RUSAGE_SELF)
     }
 
     pub fn thread() -> Self {
-        Self::start(false)
+        Self::start(UsageWho::RUSAGE_THREAD)
     }
 
-    fn start(whole_process: bool) -> Self {
-        let counts = counts(whole_process, migrations());
-        // This call and the one in `stop` show a tracer where the measurement lies. In a PID
-        // namespace both can return 0, which rustix's forms of them do not allow for.
-        // SAFETY: it takes and returns plain numbers.
-        unsafe { libc::getpgid(0) };
-        Self { whole_process, start: now(), counts }
+    /// Reading the migrations is slow, so both here and in `stop` it lies outside the other counts.
+    fn start(whose: UsageWho) -> Self {
+        let (migrations, counts) = (migrations(), counts(whose));
+        let _ = rustix::process::getpriority_process(None);
+        Self { whose, before: Usage { start: now(), end: 0, counts, migrations } }
     }
 
     pub fn stop(self) -> Usage {
-        let span = [self.start, now()];
-        // SAFETY: it takes and returns plain numbers.
-        unsafe { libc::getsid(0) };
-        let mut after = counts(self.whole_process, None);
-        after[4] = migrations();
-        Usage {
-            span,
-            counts: std::array::from_fn(|index| {
-                Some(after[index]?.saturating_sub(self.counts[index]?))
-            }),
-        }
+        let (end, before) = (now(), self.before);
+        rustix::system::uname();
+        let after = counts(self.whose);
+        let counts = array::from_fn(|index| after[index].saturating_sub(before.counts[index]));
+        let migrations = migrations().zip(before.migrations).map(|(after, before)| after - before);
+        Usage { end, counts, migrations, ..before }
     }
 }
 
-fn counts(whole_process: bool, migrations: Option<u64>) -> [Option<u64>; 7] {
-    let (own, children) = match whole_process {
-        true => (rusage(libc::RUSAGE_SELF), rusage(libc::RUSAGE_CHILDREN)),
-        false => (rusage(libc::RUSAGE_THREAD), [0; 5]),
+/// The totals so far, in the order of [`Usage::counts`].
+fn counts(whose: UsageWho) -> [u64; 6] {
+    let own = rusage(whose);
+    let (children, clock) = match whose {
+        UsageWho::RUSAGE_THREAD => ([0; 6], ClockId::ThreadCPUTime),
+        _ => (rusage(UsageWho::RUSAGE_CHILDREN), ClockId::ProcessCPUTime),
     };
-    let cpu =
-        nanoseconds(if whole_process { ClockId::ProcessCPUTime } else { ClockId::ThreadCPUTime });
-    let [user, system, switches, minor, major] =
-        std::array::from_fn(|index| Some(own[index] + children[index]));
-    [Some(cpu + children[0] + children[1]), user, system, switches, migrations, minor, major]
+    let mut counts = array::from_fn(|index| own[index] + children[index]);
+    // For this side's own CPU time, the clock is more exact.
+    counts[0] = nanoseconds(clock) + children[0];
+    counts
 }
 
-fn rusage(who: libc::c_int) -> [u64; 5] {
-    // SAFETY: zeroes are a valid `rusage`, which is all that the call writes.
-    let used = unsafe {
-        let mut used: libc::rusage = std::mem::zeroed();
-        libc::getrusage(who, &raw mut used);
-        used
-    };
-    let ns = |time: libc::timeval| time.tv_sec as u64 * 1_000_000_000 + time.tv_usec as u64 * 1000;
-    [
-        ns(used.ru_utime),
-        ns(used.ru_stime),
-        (used.ru_nvcsw + used.ru_nivcsw) as u64,
-        used.ru_minflt as u64,
-        used.ru_majflt as u64,
-    ]
+fn rusage(whose: UsageWho) -> [u64; 6] {
+    let Ok(used) = getrusage(whose) else { return [0; 6] };
+    let [user, system] = [used.user_time(), used.system_time()].map(|it| it.num_nanoseconds());
+    let switches = used.voluntary_context_switches() + used.involuntary_context_switches();
+    let events = [switches, used.minor_page_faults(), used.major_page_faults()];
+    let [switches, minor, major] = events.map(|count| count as u64);
+    [(user + system) as u64, user as u64, system as u64, switches, minor, major]
 }
 
 fn migrations() -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/thread-self/sched").ok()?;
-    text.lines().find(|line| line.starts_with("se.nr_migrations"))?.rsplit(' ').next()?.parse().ok()
+    proc::field("/proc/thread-self/sched", "se.nr_migrations")?.parse().ok()
 }

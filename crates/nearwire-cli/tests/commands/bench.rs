@@ -54,6 +54,39 @@ fn processes(machine: &Machine) -> Vec<(String, String)> {
     std::fs::read_dir("/proc").unwrap().flatten().filter_map(own).collect()
 }
 
+/// Runs `bench` with a shell script in the place of `nearwire-peers`.
+fn bench_with_script(machine: &Machine, script: &str, words: &str) -> Output {
+    // If this process wrote the file, another test's child could inherit the descriptor, and while
+    // that is open the file cannot be run.
+    let mut tee = machine.command("tee").arg("peers").spawn().unwrap();
+    tee.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+    tee.wait_with_output().unwrap();
+    let peers = machine.0.path().join("peers");
+    std::fs::set_permissions(&peers, PermissionsExt::from_mode(0o700)).unwrap();
+    let mut command = machine.command(PROGRAM);
+    command.arg("bench").args(words.split(' ')).env("NEARWIRE_PEERS", &peers).output().unwrap()
+}
+
+/// Checks that every subject has `count` rounds, each with the figures of its experiment.
+fn assert_measured(run: &Value, count: usize) {
+    for series in series(run) {
+        let rounds = series["rounds"].as_array().unwrap();
+        assert!(rounds.len() == count || series["skipped"].is_string(), "{series}");
+        for round in rounds {
+            let figure = |name: &str| {
+                round[name].as_f64().unwrap_or_else(|| panic!("no {name} in {series}"))
+            };
+            assert!(figure("ns") > 0.0 && figure("cpu_ns") > 0.0, "{series}");
+            assert!(figure("messages") >= 1.0, "{series}");
+            if ["http", "broker"].iter().all(|name| series["job"]["experiment"] != *name) {
+                let counters = ["switches", "minor_faults", "major_faults"];
+                assert!(counters.iter().all(|name| figure(name) >= 0.0));
+            }
+            assert!(round["p50_ns"].as_f64() <= round["max_ns"].as_f64());
+        }
+    }
+}
+
 #[test]
 fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() {
     let machine = Machine::new();
@@ -92,28 +125,10 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
             );
         }
     }
-    for series in series(&run) {
-        let rounds = series["rounds"].as_array().unwrap();
-        assert!(rounds.len() == 2 || series["skipped"].is_string(), "{series}");
-        for round in rounds {
-            let figure = |name: &str| {
-                round[name].as_f64().unwrap_or_else(|| panic!("no {name} in {series}"))
-            };
-            assert!(
-                figure("ns") > 0.0 && figure("cpu_ns") > 0.0 && figure("messages") >= 1.0,
-                "{series}"
-            );
-            if ["http", "broker"].iter().all(|name| series["job"]["experiment"] != *name) {
-                assert!(
-                    ["switches", "minor_faults", "major_faults"]
-                        .iter()
-                        .all(|name| figure(name) >= 0.0)
-                );
-            }
-            assert!(round["p50_ns"].as_f64() <= round["max_ns"].as_f64());
-        }
-    }
+    assert_measured(&run, 2);
     for words in [
+        "rabbitmq is left out, because its client is in nearwire-peers",
+        "zeromq is left out, because its client is in nearwire-peers",
         "loaned shm?memory=anon sleep",
         "bare file spin",
         "process ring",
@@ -164,19 +179,9 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
             *) echo '{{"Done":{{"figures":{{"ns":5}},"latency":{{}}}}}}';;
         esac"#
     );
-    // Another test's child could inherit a descriptor that this one opened for writing.
-    let mut tee = machine.command("tee").arg("peers").spawn().unwrap();
-    tee.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
-    tee.wait_with_output().unwrap();
-    let peers = machine.0.path().join("peers");
-    std::fs::set_permissions(&peers, PermissionsExt::from_mode(0o700)).unwrap();
-    let words = "bench --only hangs,crashes,unix?max_message=10,pipe,fine --sizes 1kib --rounds 2 --timeout 5s";
-    let output = machine
-        .command(PROGRAM)
-        .args(words.split(' '))
-        .env("NEARWIRE_PEERS", &peers)
-        .output()
-        .unwrap();
+    let words =
+        "--only hangs,crashes,unix?max_message=10,pipe,fine --sizes 1kib --rounds 2 --timeout 5s";
+    let output = bench_with_script(&machine, &script, words);
     for reason in [
         "hangs failed: it did not finish within 5s",
         "crashes failed: its worker ended with signal: 9",
@@ -194,6 +199,26 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
     let memory = std::fs::read_to_string(machine.0.path().join("memory")).unwrap();
     assert!(!std::path::Path::new(memory.trim()).exists());
     assert_eq!((files(&machine).len(), processes(&machine)), (2, vec![]));
+}
+
+#[test]
+fn a_shared_server_starts_once_and_ends_with_the_run() {
+    let machine = Machine::new();
+    let script = r#"#!/bin/sh
+        sample() { echo '{"Done":{"figures":{'$1'},"latency":{}}}'; }
+        case "$*" in
+            bench-subjects) echo '[["broker",{"name":"rabbitmq"}],["broker",{"name":"zeromq","unavailable":"of a test"}]]';;
+            *"start server"*) sleep 1000 >/dev/null & echo $! >> servers; sample '"port":1234,"pid":'$!;;
+            *'"address":"1234 '$(cat servers)'"'*) kill -0 $(cat servers) && sample '"ns":5';;
+        esac"#;
+    let words = "broker --only rabbitmq,zeromq --parts echo --sizes 4,8 --rounds 2 --out out";
+    let table = flat(&text(bench_with_script(&machine, script, words)));
+    assert_eq!(table.matches("rabbitmq 5.00 ns").count(), 2, "{table}");
+    assert!(table.contains("zeromq is left out, because of a test"), "{table}");
+    let servers = std::fs::read_to_string(machine.0.path().join("servers")).unwrap();
+    assert_eq!(servers.lines().count(), 1);
+    assert!(series(&saved(&machine)).all(|series| series["job"]["address"].is_null()));
+    assert_eq!((files(&machine).len(), processes(&machine)), (3, vec![]));
 }
 
 #[test]
@@ -286,7 +311,7 @@ fn system_calls_are_counted_for_each_message() {
 #[test]
 fn it_works_inside_a_set_of_one_cpu() {
     let machine = Machine::new();
-    let cpu = nearwire_bench::machine::two_cpus().unwrap()[1].to_string();
+    let cpu = nearwire_bench::machine::cpus::choose_two().unwrap()[1].to_string();
     let run = |words: &str| {
         machine
             .command("taskset")
@@ -362,15 +387,24 @@ fn http_drives_every_server_with_every_client() {
     assert_fails(&bench(&machine, "http --parts gopher"), 2, "\"gopher\" is not a part");
 }
 
+/// It needs `nearwire-peers` beside `nearwire`. `scripts/test` builds it there, without iceoryx2.
 #[test]
-fn broker_runs_every_peer_and_one_that_the_user_started() {
+fn broker_runs_every_peer() {
     let machine = Machine::new();
-    let words =
-        "broker --sizes 70000 --connections 3 --subscribers 2 --rounds 1 --duration 1ms --out out";
-    let table = flat(&text(bench(&machine, words)));
+    let words = "bench broker --sizes 70000 --connections 3 --subscribers 2 --rounds 1 --duration 1ms --out out";
+    let mut command = machine.command(PROGRAM);
+    command.args(words.split(' ')).env_remove("NEARWIRE_PEERS");
+    let table = flat(&text(command.output().unwrap()));
     assert!(!table.contains("Left out") && table.contains("rabbitmq sleep"), "{table}");
-    assert_eq!(series(&saved(&machine)).count(), 9 + 9 + 2 + 4);
+    let run = saved(&machine);
+    assert_eq!(series(&run).count(), 9 + 9 + 2 + 4);
+    assert_measured(&run, 1);
+    assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+}
 
+#[test]
+fn broker_calls_one_that_the_user_started_and_hides_its_secret() {
+    let machine = Machine::new();
     let address = format!("unix://{}/socket?auth=secret", machine.0.path().display());
     let words = [&["broker", "--frames", "unix://socket"][..], &["reply", &address, "--echo"]];
     let own = words.map(|words| machine.start(words));

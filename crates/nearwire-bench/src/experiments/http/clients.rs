@@ -1,17 +1,15 @@
 //! The programs that make the load, and what they report.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::job::Job;
-use crate::worker::daemon::{Daemon, program};
+use crate::worker::subprocess::{Subprocess, program};
 
 /// How many requests HTTP/2 has under way on each connection.
 pub const STREAMS: u64 = 8;
 
-/// It runs only at the end, so it costs wrk nothing. Timeouts count among the failures.
+/// A script that prints wrk's counts. It runs only at the end, so it does not slow wrk.
 const WRK_REPORT: &str = r#"done = function(s)
     local e = s.errors
     print("tally", s.requests, e.connect + e.read + e.write + e.status + e.timeout, s.duration)
@@ -24,8 +22,9 @@ pub struct Tally {
     pub ns: f64,
 }
 
-pub fn of(variant: &str) -> Option<&'static str> {
-    match variant {
+/// The program that makes the load in a part of the experiment.
+pub fn of(part: &str) -> Option<&'static str> {
+    match part {
         "keep-alive" | "https" => Some("wrk"),
         "close" | "old keep-alive" => Some("ab"),
         "http2" => Some("h2load"),
@@ -33,25 +32,30 @@ pub fn of(variant: &str) -> Option<&'static str> {
     }
 }
 
-pub fn run(job: &Job, scratch: &Path, url: &str, time: Duration) -> Result<Tally> {
-    let name = of(&job.variant).context("it has no client")?;
-    let (mut command, connections) = (program(name)?, job.number("connections"));
+/// Runs the client `name` for `time`. Only ab can do without `keep_alive`.
+pub fn run(
+    name: &str,
+    keep_alive: bool,
+    connections: u64,
+    url: &str,
+    time: Duration,
+) -> Result<Tally> {
+    let mut command = program(name)?;
     command.arg(format!("-c{connections}")).env("LC_ALL", "C");
     match name {
-        // Neither takes a time under a second, but both report after Ctrl-C.
         "wrk" => {
-            std::fs::write(scratch.join("report.lua"), WRK_REPORT)?;
-            command.args(["-t1", "-d100h", "--timeout=30s", "-s"]).arg(scratch.join("report.lua"))
+            std::fs::write("report.lua", WRK_REPORT)?;
+            command.args(["-t1", "-d100h", "--timeout=30s", "-s", "report.lua"])
         }
         "ab" => {
             let most = (time.as_secs_f64() * 2e6) as u64 + connections;
             command.args(["-q", "-r", "-d", "-S", "-n", &most.to_string()]);
-            command.args((job.variant != "close").then_some("-k"))
+            command.args(keep_alive.then_some("-k"))
         }
         _ => command.args([format!("-m{STREAMS}"), format!("-D{}ms", time.as_millis())]),
     };
-    command.arg(url);
-    let mut client = Daemon::start(command, Some(job.cpus[0]))?;
+    let mut client = Subprocess::start(command.arg(url))?;
+    // wrk and ab take no time under a second, but both report after Ctrl-C.
     if name != "h2load" {
         client.interrupt_after(time)?;
     }
@@ -60,7 +64,7 @@ pub fn run(job: &Job, scratch: &Path, url: &str, time: Duration) -> Result<Tally
 }
 
 fn read(client: &str, printed: &str, time: Duration) -> Option<Tally> {
-    // The numbers on the line that starts so.
+    // The numbers on the line that begins with `start`.
     let line = |start: &str| -> Vec<f64> {
         let rest = printed.lines().find_map(|line| line.strip_prefix(start)).unwrap_or_default();
         rest.split_whitespace().filter_map(|word| word.parse().ok()).collect()
@@ -89,9 +93,8 @@ mod tests {
         let ab = "Time taken for tests:   2.000 seconds\nComplete requests:      90\nFailed requests:        3\nNon-2xx responses:      4";
         let h2load =
             "requests: 90 total, 98 started, 90 done, 83 succeeded, 7 failed, 0 errored, 0 timeout";
-        for (client, printed) in
-            [("wrk", "x\ntally\t90\t7\t2000000"), ("ab", ab), ("h2load", h2load)]
-        {
+        let wrk = "x\ntally\t90\t7\t2000000";
+        for (client, printed) in [("wrk", wrk), ("ab", ab), ("h2load", h2load)] {
             let tally = read(client, printed, Duration::from_secs(2));
             assert_eq!(tally, Some(Tally { requests: 90.0, failed: 7.0, ns: 2e9 }));
         }

@@ -5,145 +5,132 @@ mod servers;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use itertools::{Itertools, chain, iproduct};
+use nearwire_proactor::{Backend, Options, Proactor};
 use nearwire_wire::units::{format_count, format_size};
 
-use super::Experiment;
-use crate::job::{Job, Sample};
-use crate::plan::Plan;
-use crate::report::{Report, advice, column};
-use crate::results::Group;
-use crate::subject::Subject;
+use super::experiment::Experiment;
+use crate::machine::{cpus, limits::raise_descriptor_limit, proc};
+use crate::report::column::{self, Column};
+use crate::report::section::Section;
+use crate::results::job::{Job, Sample};
+use crate::results::run::Group;
+use crate::results::subject::{Subject, family};
+use crate::runner::{plan::Plan, rounds::Limits};
 use crate::table;
-use crate::worker::daemon::{self, Daemon};
+use crate::worker::subprocess;
 
 pub const HTTP: Experiment = Experiment {
     name: "http",
     summary: "nearwire serve beside nginx and h2o, under wrk, ab and h2load: files of 4 KiB to 10 MiB (--sizes) over 1 to 1,000 connections (--connections). Its parts (--parts) are keep-alive, close, old keep-alive, https, http2 and idle.",
-    by_default: false,
-    group_time: Duration::from_secs(25),
-    timeout: Duration::from_secs(60),
+    limits: Limits { group: 25, round: 60 },
     plan,
-    title,
-    work,
     explain,
 };
 
 const SUBJECTS: [&str; 6] =
     ["nearwire", "nearwire?io=epoll", "nearwire?cache=off", "nginx", "nginx?cache=off", "h2o"];
-const SMALL: [usize; 3] = [4 << 10, 25 << 10, 100 << 10];
-/// A short round would finish few requests with more than this under way, so it has fewer clients.
+const SIZES: [usize; 4] = [4 << 10, 25 << 10, 100 << 10, 10 << 20];
+/// With more bytes than this under way, a short round would finish few requests. So large files get
+/// fewer connections.
 const MOST_UNDER_WAY: u64 = 100 << 20;
-/// The clients stop in steps of up to 100 ms.
+/// The clients stop in steps of up to 100 ms, so a shorter round would not end sooner.
 const SHORTEST: Duration = Duration::from_millis(80);
 
 fn plan(plan: &mut Plan<'_>) {
-    let chosen = plan.choose(SUBJECTS.map(Subject::named).into());
-    let subjects = plan.able(&chosen, |subject| match subject.name.split('?').next() {
-        Some("nginx") if daemon::installed("nginx").is_none() => Some("nginx is not installed"),
-        Some("h2o") if daemon::installed("h2o").is_none() => Some("h2o is not installed"),
-        _ if subject.name.starts_with("nearwire") && !subject.name.contains("epoll") => {
-            daemon::lacks_io_uring()
-        }
-        _ => None,
-    });
-    // With a port for each round, ab would overflow the kernel's table of closed connections, and
-    // that resets some that are still being read. This one lies below the ports that clients get.
-    let port = fastrand::u16(20_000..30_000).to_string();
-    let subjects: Vec<_> =
-        subjects.into_iter().map(|subject| Subject { address: port.clone(), ..subject }).collect();
-    let large = [&SMALL[..], &[10 << 20]].concat();
-    let parts: [(_, &[usize], &[u64]); 6] = [
-        ("keep-alive", &large, if plan.is_alone() { &[1, 64, 1000] } else { &[64] }),
-        ("close", &SMALL, &[1, 64, 1000]),
-        ("old keep-alive", &SMALL, &[64]),
-        ("https", &SMALL[..1], &[64]),
-        ("http2", &SMALL[..1], &[64]),
-        ("idle", &SMALL[..1], &[10_000]),
+    // All rounds use one port, below those that clients get. With a port for each, ab would overflow
+    // the kernel's table of closed connections, which resets some that are still being read.
+    let port = fastrand::u16(20_000..30_000);
+    let lacks_io_uring = Proactor::with(&Options::default().backend(Backend::Uring)).is_err();
+    let subject = |name| {
+        let unavailable = match family(name) {
+            "nearwire" if name.contains("epoll") || !lacks_io_uring => None,
+            "nearwire" => Some("io_uring cannot be used here".into()),
+            server => subprocess::missing(server),
+        };
+        Subject { unavailable, address: port.to_string(), ..Subject::named(name) }
+    };
+    let subjects = plan.choose(SUBJECTS.map(subject).into());
+    let all_counts = &[1, 64, 1000][..];
+    let parts = [
+        ("keep-alive", "wrk", &SIZES[..], if plan.is_alone() { all_counts } else { &[64] }),
+        ("close", "ab", &SIZES[..3], all_counts),
+        ("old keep-alive", "ab -k", &SIZES[..3], &[64]),
+        ("https", "wrk over HTTPS", &SIZES[..1], &[64]),
+        ("http2", "h2load over HTTP/2", &SIZES[..1], &[64]),
+        ("idle", "Idle after one request", &SIZES[..1], &[10_000]),
     ];
-    let mut jobs = Vec::new();
-    for (index, (part, sizes, counts)) in parts.into_iter().enumerate() {
-        let (sizes, counts) =
-            (plan.sizes(sizes.to_vec()), plan.numbers("connections", counts.to_vec()));
-        if !plan.has_part(part, index == 0 || plan.is_alone()) {
+    for (part, work, sizes, counts) in parts {
+        let counts = plan.numbers("connections", counts);
+        if !plan.has_part(part, part == "keep-alive" || plan.is_alone()) {
             continue;
         }
-        let mut tools = clients::of(part).into_iter().chain(is_secure(part).then_some("openssl"));
-        if let Some(tool) = tools.find(|tool| daemon::installed(tool).is_none()) {
-            plan.leave_out(part, &format!("{tool} is not installed"));
+        let mut tools = chain(clients::of(part), has_tls(part).then_some("openssl"));
+        if let Some(why) = tools.find_map(subprocess::missing) {
+            plan.leave_out(part, &why);
             continue;
         }
-        for (size, &count) in
-            sizes.into_iter().flat_map(|size| counts.iter().map(move |count| (size, count)))
-        {
-            let count = count.min((MOST_UNDER_WAY / size as u64).max(1));
+        let limit = |(size, count)| (size, (MOST_UNDER_WAY / size as u64).clamp(1, count));
+        for (size, count) in iproduct!(plan.sizes(sizes), counts).map(limit).dedup() {
+            let connections = table::counted(count, "connection");
+            let title = format!("{work}, {}, {connections}", format_size(size));
             // Handshakes must be a small share of a round.
-            let time = Duration::from_millis(if is_secure(part) { 980 } else { 280 });
-            let job = plan.job(part, size, time).with("connections", count);
-            if count + count / 4 + 100 > daemon::descriptors() {
-                plan.leave_out(&title(&job), "ulimit -n is too low");
-            } else if !jobs.contains(&job) {
-                jobs.push(job);
+            let job = plan.job(part, size, if has_tls(part) { 980 } else { 280 });
+            if count + count / 4 + 100 > raise_descriptor_limit() {
+                plan.leave_out(&title, "ulimit -n is too low");
+            } else {
+                plan.add(title, job.with("connections", count), &subjects);
             }
         }
     }
-    jobs.into_iter().for_each(|job| plan.add(job, &subjects));
 }
 
-fn is_secure(part: &str) -> bool {
+fn has_tls(part: &str) -> bool {
     ["https", "http2"].contains(&part)
 }
 
-fn title(job: &Job) -> String {
-    let how = match job.variant.as_str() {
-        "keep-alive" => "wrk",
-        "close" => "ab",
-        "old keep-alive" => "ab -k",
-        "https" => "wrk over HTTPS",
-        "http2" => "h2load over HTTP/2",
-        _ => "Idle after one request",
-    };
-    let count = job.number("connections");
-    let plural = if count == 1 { "" } else { "s" };
-    format!("{how}, {}, {} connection{plural}", format_size(job.size), format_count(count))
-}
-
-fn work(job: &Job) -> Result<Sample> {
+pub fn measure(job: &Job) -> Result<Sample> {
+    let tls = has_tls(&job.variant);
     let (scratch, mut contents) = (tempfile::tempdir()?, vec![0; job.size]);
     fastrand::Rng::with_seed(1).fill(&mut contents);
-    std::fs::create_dir(scratch.path().join("site"))?;
-    std::fs::write(scratch.path().join("site/file.bin"), &contents)?;
-    daemon::descriptors();
-    let tls = is_secure(&job.variant);
-    let (server, port) = servers::start(job, scratch.path(), tls)?;
-    if job.variant == "idle" {
-        return idle(job, &server, port, &contents);
-    }
+    // The servers and clients inherit this directory, and find their files in it.
+    std::env::set_current_dir(&scratch)?;
+    std::fs::create_dir("site")?;
+    std::fs::write("site/file.bin", &contents)?;
+    raise_descriptor_limit();
+    cpus::pin(job.cpus[1])?;
+    let (server, port) = servers::start(job, tls)?;
+    cpus::pin(job.cpus[0])?;
+
+    let connections = job.number("connections");
+    let Some(client) = clients::of(&job.variant) else {
+        let (open, sample) = server.time_connections(connections, |_| fetch(port, &contents))?;
+        let sample = sample.with("resident", server.resident()?);
+        let is_closed =
+            |it: &&TcpStream| it.set_nonblocking(true).is_err() || it.peek(&mut [0]).is_ok();
+        return Ok(sample.with("failed", open.iter().filter(is_closed).count() as f64));
+    };
     if !tls {
         fetch(port, &contents)?;
     }
     let url = format!("http{}://127.0.0.1:{port}/file.bin", if tls { "s" } else { "" });
-    let warm_up = job.clone().with("connections", 1);
-    let measure = |job: &Job, time: Duration| {
-        let before = daemon::cpu_ns(server.id())?;
-        let tally = clients::run(job, scratch.path(), &url, time)?;
-        let spent = daemon::cpu_ns(server.id())? - before;
-        Ok(sample(tally.requests, tally.ns, spent).with("failed", tally.failed))
+    let load = |connections, time| {
+        let cpu_before = proc::cpu_ns(server.id())?;
+        let tally = clients::run(client, job.variant != "close", connections, &url, time)?;
+        let cpu_ns = proc::cpu_ns(server.id())? - cpu_before;
+        let sample = Sample::new(tally.ns / tally.requests, tally.requests as u64);
+        anyhow::Ok(sample.with("cpu_ns", cpu_ns / tally.requests).with("failed", tally.failed))
     };
-    // On a slow or busy machine, a short round may finish no request.
-    let patiently = |job: &Job, time: Duration| -> Result<Sample> {
+    // On a slow or busy machine, a short round may finish no request. It then gets 3 s more.
+    let load_or_retry = |connections, time: Duration| {
         let time = time.max(SHORTEST);
-        measure(job, time).or_else(|_: anyhow::Error| measure(job, time + Duration::from_secs(3)))
+        load(connections, time).or_else(|_| load(connections, time + Duration::from_secs(3)))
     };
-    patiently(&warm_up, job.duration / 4)?;
-    patiently(job, job.duration)
-}
-
-fn sample(requests: f64, ns: f64, cpu_ns: f64) -> Sample {
-    let sample = Sample::default().with("messages", requests);
-    sample.with("ns", ns / requests).with("cpu_ns", cpu_ns / requests)
+    load_or_retry(1, job.duration / 4)?;
+    load_or_retry(connections, job.duration)
 }
 
 /// Checks that the file arrives as it is, and gives the connection.
@@ -160,48 +147,26 @@ fn fetch(port: u16, contents: &[u8]) -> Result<TcpStream> {
     Ok(socket)
 }
 
-fn idle(job: &Job, server: &Daemon, port: u16, contents: &[u8]) -> Result<Sample> {
-    crate::machine::pin(job.cpus[0])?;
-    let (count, start, before) =
-        (job.number("connections"), Instant::now(), daemon::cpu_ns(server.id())?);
-    let open = (0..count).map(|_| fetch(port, contents)).collect::<Result<Vec<_>>>()?;
-    let sample = sample(
-        count as f64,
-        start.elapsed().as_nanos() as f64,
-        daemon::cpu_ns(server.id())? - before,
-    );
-    let resident = server.resident()?;
-    let is_closed = |socket: &&TcpStream| {
-        socket.set_nonblocking(true).is_err() || socket.peek(&mut [0]).is_ok()
-    };
-    Ok(sample
-        .with("resident", resident)
-        .with("failed", open.iter().filter(is_closed).count() as f64))
-}
+const COLUMNS: [Column; 4] = [
+    column::rate("requests/s"),
+    column::cpu("CPU/request"),
+    Column("failed", |it| Some(format_count(it.figures("failed").iter().sum::<f64>() as u64))),
+    column::RESIDENT,
+];
 
-fn explain(groups: &[&Group], report: &mut Report) {
-    report.text(&format!(
+fn explain(groups: &[&Group], section: &mut Section) {
+    section.introduce(&format!(
         "Each server has one thread on one CPU and no log, and the client has the other CPU. CPU time is the server's alone. The client is often the limit, so compare that too. ab without -k makes a connection for each request, and HTTP/2 has {} requests under way on each.",
         clients::STREAMS
     ));
-    let columns = [
-        column::rate("requests/s"),
-        column::cpu("CPU/request"),
-        column("failed", |series| {
-            Some(format_count(series.figures("failed").iter().sum::<f64>() as u64))
-        }),
-        column("resident", |series| series.median("resident").map(table::bytes)),
-    ];
     for group in groups {
-        report.group(group, &columns[..if group.job().variant == "idle" { 4 } else { 3 }], true);
+        section.rank(&[group], &COLUMNS[..if group.job().variant == "idle" { 4 } else { 3 }]);
     }
-    let figures = [("requests/s", "ns"), ("per CPU-second", "cpu_ns")];
-    for pair in [["nearwire", "nginx"], ["nearwire?cache=off", "nginx?cache=off"]] {
-        report.against(groups, pair[0], &figures.map(|(title, figure)| (title, pair[1], figure)));
+    for [ours, nginx] in [["nearwire", "nginx"], ["nearwire?cache=off", "nginx?cache=off"]] {
+        let columns = [["requests/s", nginx, "ns"], ["per CPU-second", nginx, "cpu_ns"]];
+        section.speedups(groups, ours, &columns);
     }
-    let typical = groups.iter().find(|group| group.job().number("connections") > 1);
-    if let Some(group) = typical.or(groups.first()) {
-        let rate = |ns| format!("{} requests a second", table::count(1e9 / ns));
-        advice::fastest(report, group, &format!("files ({})", group.title), rate);
-    }
+    let typical = groups.iter().find(|it| it.job().number("connections") > 1).unwrap_or(&groups[0]);
+    let rate = |ns| format!("{} requests a second", table::rate(ns));
+    section.advise_fastest(typical, &format!("files ({})", typical.title), rate);
 }

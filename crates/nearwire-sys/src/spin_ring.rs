@@ -1,0 +1,96 @@
+//! The benchmark's bare ring: fixed slots, a writer and a reader that busy-wait, and no care for a
+//! peer that dies.
+//!
+//! A ring's first page holds the count of messages that its reader has taken. The slots follow, and
+//! each starts with the number of the message in it.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::io::Errno;
+
+const HEADER: usize = 4096;
+
+/// One process's end of a ring, which it either writes or reads.
+#[derive(Debug)]
+pub struct SpinRing {
+    base: *mut u8,
+    /// The bytes of a slot.
+    stride: usize,
+    /// A power of two.
+    slots: u64,
+    /// The messages that this end has written or read.
+    count: u64,
+    /// The reader's count, as the writer last saw it.
+    taken: u64,
+}
+
+impl SpinRing {
+    /// Maps two rings in `file`, for messages of up to `size` bytes. Each has about 1 MiB of slots,
+    /// and at least `fewest_slots`.
+    pub fn pair(file: &File, size: u32, fewest_slots: u8) -> io::Result<[Self; 2]> {
+        let stride = (size as usize + 8).next_multiple_of(64);
+        let slots = ((1 << 20) / stride).max(fewest_slots.into()).next_power_of_two();
+        let len = HEADER + slots * stride;
+        file.set_len(2 * len as u64)?;
+        let memory = crate::forked::shared_memory(Some(file.as_fd()), 2 * len);
+        let memory = memory.map_err(io::Error::other)?;
+        let bases = [memory.at(0, len), memory.at(len, len)];
+        Ok(bases.map(|base| Self { base, stride, slots: slots as u64, count: 0, taken: 0 }))
+    }
+
+    fn readers_count(&self) -> &AtomicU64 {
+        // SAFETY: the ring starts on a multiple of 64 bytes, and is never unmapped.
+        unsafe { AtomicU64::from_ptr(self.base.cast()) }
+    }
+
+    /// Moves on to the next slot, and gives its number and its payload.
+    #[inline(always)]
+    fn advance(&mut self) -> (&'static AtomicU64, *mut u8) {
+        let index = (self.count & (self.slots - 1)) as usize;
+        let slot = self.base.wrapping_add(HEADER + index * self.stride);
+        self.count += 1;
+        // SAFETY: the slot is aligned and inside the ring, which is never unmapped.
+        (unsafe { AtomicU64::from_ptr(slot.cast()) }, slot.wrapping_add(8))
+    }
+
+    /// Waits for a free slot and copies `message` in. It fails if that is longer than a slot.
+    #[inline(always)]
+    pub fn write(&mut self, message: &[u8]) -> Result<(), Errno> {
+        if message.len() + 8 > self.stride {
+            return Err(Errno::MSGSIZE);
+        }
+        while self.count - self.taken >= self.slots {
+            self.taken = self.readers_count().load(Acquire);
+            std::hint::spin_loop();
+        }
+        let (number, payload) = self.advance();
+        // SAFETY: the reader has left this slot, and the message fits it.
+        unsafe { payload.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
+        number.store(self.count, Release);
+        Ok(())
+    }
+
+    /// Waits for a message and fills `into` from it. It fails if that is longer than a slot.
+    #[inline(always)]
+    pub fn read(&mut self, into: &mut [u8]) -> Result<(), Errno> {
+        if into.len() + 8 > self.stride {
+            return Err(Errno::MSGSIZE);
+        }
+        let ((number, payload), count) = (self.advance(), self.count);
+        while number.load(Acquire) != count {
+            std::hint::spin_loop();
+        }
+        // SAFETY: the writer has left this slot, and `into` is no longer than it.
+        unsafe { payload.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        // Publishing the count only four times a lap keeps its cache line from bouncing.
+        if count & (self.slots.div_ceil(4) - 1) == 0 {
+            self.readers_count().store(count, Release);
+        }
+        Ok(())
+    }
+}
