@@ -31,8 +31,9 @@ fn read(path: &Path) -> Result<Run> {
     struct Header {
         version: u64,
     }
-    let text = std::io::read_to_string(File::open(path)?.take(LARGEST_FILE))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_FILE).read_to_end(&mut bytes)?;
+    let text = &nearwire_wire::text::decode(&bytes)?;
     let mut run: Run = match serde_json::from_str::<Header>(text)?.version {
         1 => format_1::parse(text)?,
         VERSION => serde_json::from_str(text)?,
