@@ -123,6 +123,10 @@ fn noise_over_a_broadcast_ring_never_crashes_or_hangs_either_side() {
             let options = random.choice(["depth=3", "depth=3&overflow=block"]).unwrap();
             let mut subscriber = Subscriber::open(name.with(options)).unwrap();
             let mut publisher = Publisher::open(&name).unwrap();
+            // Noise in its position can make the publisher overrun a blocking subscriber, which
+            // then rightly reports the gap.
+            let is_final =
+                |kind: &_| *kind != Full && !(*kind == Lagged && options.ends_with("block"));
             let mut errors = Vec::new();
             for _ in 0..80 {
                 let step = match random.u8(..12) {
@@ -145,11 +149,12 @@ fn noise_over_a_broadcast_ring_never_crashes_or_hangs_either_side() {
                         .try_recv()
                         .map(|message| drop(message.map(|message| message.to_vec()))),
                 };
-                errors.extend(step.err().map(|error| error.kind()).filter(|&kind| kind != Full));
+                errors.extend(step.err().map(|error| error.kind()).filter(is_final));
             }
             drop(publisher);
             while errors.is_empty() {
-                errors.extend(subscriber.recv_timeout(TIMEOUT).err().map(|error| error.kind()));
+                let error = subscriber.recv_timeout(TIMEOUT).err();
+                errors.extend(error.map(|error| error.kind()).filter(is_final));
             }
             assert!(matches!(errors[0], Corrupt | Closed | PeerLost), "seed {seed}: {errors:?}");
             noticed += usize::from(errors[0] == Corrupt);
