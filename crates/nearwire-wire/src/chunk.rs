@@ -47,9 +47,10 @@ impl Piece {
         let (header, bytes) = record.split_first_chunk::<HEADER>()?;
         let [id, len, offset] =
             std::array::from_fn(|i| u64::from_be_bytes(header.as_chunks().0[i]));
-        let fits =
-            offset.checked_add(bytes.len() as u64)? <= len && (len == 0 || !bytes.is_empty());
-        fits.then_some((Self { id, len, offset, tag: header[24] }, bytes))
+        let is_inside = offset.checked_add(bytes.len() as u64)? <= len;
+        // Only an empty message has an empty piece.
+        let makes_progress = len == 0 || !bytes.is_empty();
+        (is_inside && makes_progress).then_some((Self { id, len, offset, tag: header[24] }, bytes))
     }
 }
 
@@ -88,11 +89,11 @@ impl std::error::Error for Error {}
 struct Partial {
     id: u64,
     len: u64,
-    /// `None` once the message is given up, so that its other pieces pass in silence.
+    /// `None` once the message is given up, so that its other pieces cause no further error.
     bytes: Option<Vec<u8>>,
 }
 
-/// Puts messages together. Its memory follows the bytes that arrived.
+/// Puts messages together. It allocates for the bytes that arrive, not for announced lengths.
 #[derive(Debug)]
 pub struct Assembler {
     /// The one that has waited longest for a piece comes first.
@@ -122,8 +123,11 @@ impl Assembler {
             self.partial.push(partial);
             return Err(Error::OutOfMemory);
         }
-        partial.bytes = partial.bytes.filter(|_| result.is_ok());
-        if piece.offset + bytes.len() as u64 == piece.len {
+        if result.is_err() {
+            partial.bytes = None;
+        }
+        let is_last = piece.offset + bytes.len() as u64 == piece.len;
+        if is_last {
             return result.map(|()| partial.bytes.map(|bytes| (piece.tag, bytes)));
         }
         self.partial.push(partial);
@@ -143,6 +147,7 @@ impl Assembler {
         Ok(())
     }
 
+    /// Drops the message that has waited longest, if there are too many or they hold too much.
     fn make_room(&mut self) -> Result<(), Error> {
         let held: usize =
             self.partial.iter().flat_map(|partial| &partial.bytes).map(Vec::len).sum();

@@ -109,26 +109,33 @@ impl std::error::Error for Error {}
 #[derive(Clone, Copy, Debug)]
 struct Extent {
     tag: u8,
+    /// Where the payload starts, and its length.
     payload: usize,
     len: usize,
+    /// Where the next frame starts.
     end: usize,
 }
 
-/// Cuts a byte stream into frames. Its memory follows the bytes that arrived, in this frame
-/// or the last large one, and never a length that was only announced.
+/// Cuts a byte stream into frames.
+///
+/// A header alone cannot make it allocate: its buffer grows only as bytes arrive, or at once to the
+/// size of the last large frame that did arrive.
 #[derive(Debug)]
 pub struct Decoder {
+    /// The bytes from `start` to `end` have arrived and are not yet taken.
     buffer: Vec<u8>,
     start: usize,
     end: usize,
     limit: usize,
-    /// The size of the last large frame. As much is believed of the next one's header.
+    /// The room that the last large frame took.
     last_large: usize,
     framing: Framing,
     /// How many bytes of the first line are known to hold no LF.
     searched: usize,
+    /// Whether the stream has ended.
     finished: bool,
-    /// The bytes of a refused frame that are still to be thrown away. For a line, any number but 0.
+    /// The bytes of a refused frame that are still to be thrown away. A line's length is not known,
+    /// so for a line any number but 0 means everything up to its LF.
     skipping: u64,
 }
 
@@ -153,7 +160,8 @@ impl Decoder {
     pub fn space(&mut self) -> Result<&mut [u8], Error> {
         let was_full = self.end == self.buffer.len();
         let frame = self.extent().ok().flatten();
-        // A large frame keeps this buffer, and its payload may be read as numbers where it lies.
+        // A large frame takes this buffer along, and its payload may then be read as numbers. So it
+        // is moved to where its payload is aligned. Other frames move to the front.
         let large = frame.filter(|frame| frame.end > KEPT_BUFFER);
         let start = large.map_or(0, |frame| frame.payload.wrapping_neg() % ALIGNMENT);
         let (size, end) = (self.buffer.len(), start + self.buffered());
@@ -162,13 +170,12 @@ impl Decoder {
             (self.start, self.end) = (0, 0);
             self.grow(FIRST_BUFFER)?;
         } else if end >= size || (was_full && size < BATCH_BUFFER) {
+            // Either there is no room, or the last read filled it and a larger one may take more.
             let doubled = size.saturating_mul(2).max(FIRST_BUFFER);
-            self.grow(match self.extent()? {
-                Some(frame) if start + frame.end > end.max(BATCH_BUFFER) => {
-                    doubled.max(self.last_large).min(start + frame.end)
-                }
-                _ => doubled,
-            })?;
+            let frame_end = self.extent()?.map_or(0, |frame| start + frame.end);
+            let is_for_one_frame = frame_end > end.max(BATCH_BUFFER);
+            let for_one_frame = doubled.max(self.last_large).min(frame_end);
+            self.grow(if is_for_one_frame { for_one_frame } else { doubled })?;
         }
         if self.start != start {
             self.buffer.copy_within(self.start..self.end, start);
@@ -186,13 +193,12 @@ impl Decoder {
     /// After [`Error::TooLarge`], throws that message away as it arrives, and goes on behind it.
     pub fn skip(&mut self) {
         if let Err(Error::TooLarge { announced }) = self.extent() {
-            let header = match (self.framing, self.buffer[self.start]) {
-                (Framing::Frames, 255) => 10,
-                (Framing::Frames, 254) => 4,
-                (Framing::Frames, _) => 2,
+            let header = match Header::parse(&self.buffer[self.start..self.end]) {
+                Some((_, _, size)) if self.framing == Framing::Frames => size,
                 _ => 0,
             };
-            (self.skipping, self.searched) = (announced.saturating_add(header), 0);
+            self.skipping = announced.saturating_add(header as u64);
+            self.searched = 0;
             self.search();
         }
     }
@@ -202,6 +208,8 @@ impl Decoder {
         self.finished = true;
     }
 
+    /// Throws away what has come of a refused frame, and looks for the end of the first line. Call
+    /// it whenever bytes were added or taken.
     fn search(&mut self) {
         if self.skipping > 0 {
             let bytes = &self.buffer[self.start..self.end];
@@ -213,7 +221,8 @@ impl Decoder {
                 _ => self.skipping,
             };
             let count = rest.min(bytes.len() as u64);
-            (self.start, self.skipping) = (self.start + count as usize, rest - count);
+            self.start += count as usize;
+            self.skipping = rest - count;
         }
         if self.framing == Framing::Lines {
             let rest = &self.buffer[self.start + self.searched..self.end];
@@ -238,7 +247,8 @@ impl Decoder {
             return Ok(None);
         };
         let payload = self.start + frame.payload;
-        (self.start, self.searched) = (self.start + frame.end, 0);
+        self.start += frame.end;
+        self.searched = 0;
         self.search();
         Ok(Some((frame.tag, &self.buffer[payload..][..frame.len])))
     }
@@ -258,8 +268,9 @@ impl Decoder {
         let mut next = Vec::new();
         next.try_reserve_exact(rest.len()).ok()?;
         next.extend_from_slice(&self.buffer[rest]);
-        (self.start, self.end, self.searched, self.last_large) =
-            (0, next.len(), 0, frame.end + ALIGNMENT);
+        (self.start, self.end) = (0, next.len());
+        self.searched = 0;
+        self.last_large = frame.end + ALIGNMENT;
         let mut buffer = std::mem::replace(&mut self.buffer, next);
         self.search();
         buffer.truncate(payload + frame.len);
@@ -281,6 +292,8 @@ impl Decoder {
         self.end - self.start
     }
 
+    /// Where the first frame lies, once that is known. With a header, that is before all of it has
+    /// arrived.
     #[inline]
     fn extent(&self) -> Result<Option<Extent>, Error> {
         let bytes = &self.buffer[self.start..self.end];
@@ -298,8 +311,9 @@ impl Decoder {
             (Framing::Lines, _) => {
                 let line = &bytes[..self.searched];
                 let len = within_limit(line.strip_suffix(b"\r").unwrap_or(line).len() as u64)?;
-                let end = bytes.len().min(line.len() + 1);
-                return Ok((end > line.len() || self.finished).then_some(bare(len, end)));
+                let has_lf = bytes.len() > line.len();
+                let end = line.len() + usize::from(has_lf);
+                return Ok((has_lf || self.finished).then_some(bare(len, end)));
             }
             _ => match Header::parse(bytes) {
                 Some(header) => header,
