@@ -16,6 +16,9 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 /// What a region's memfd is called in `/proc`.
 pub const REGION_NAME: &str = "nearwire-region";
 
+/// What `fstatfs` gives as the type of a memfd, or of a file in `/dev/shm`.
+const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
+
 /// Makes and maps `len` zeroed bytes. Every page is reserved now, so that a lack of memory is an
 /// error here and not a SIGBUS later. The file is not sealed yet.
 fn create(name: &str, memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> {
@@ -55,7 +58,7 @@ pub fn create_segment(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> 
             opened => opened.doing("open shared memory for reading")?,
         };
     seal(&file, memory, SealFlags::empty())?;
-    // Or a peer could open it again for writing.
+    // With write permission, a peer could reopen its read-only descriptor for writing through /proc.
     fs::fchmod(&file, Mode::RUSR).doing("protect shared memory")?;
     Ok((read_only, mapping))
 }
@@ -93,28 +96,26 @@ pub fn map_segment(file: BorrowedFd<'_>, options: &Options) -> Result<Mapping> {
     }
 }
 
-/// Only a lack of resources is this side's trouble. Any other failure comes from the peer's file.
+/// Maps a peer's file. If the file is of a kind that cannot be mapped so, the error is `Corrupt`.
 fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Mapping> {
     Mapping::new(Some(file), len, writable).map_err(Error::from).map_err(|error| {
-        match error.kind() {
-            ErrorKind::PermissionDenied => Error::corrupt("shared memory"),
-            _ if error.raw_os_error() == Some(libc::ENODEV) => Error::corrupt("shared memory"),
-            _ => error,
-        }
+        let is_peers_fault = error.kind() == ErrorKind::PermissionDenied
+            || error.raw_os_error() == Some(Errno::NODEV.raw_os_error());
+        if is_peers_fault { Error::corrupt("shared memory") } else { error }
     })
 }
 
+/// The length of a peer's file, if this side's options allow mapping it.
 fn checked_len(file: BorrowedFd<'_>, options: &Options) -> Result<usize> {
-    // The seals are read before the size, which they then keep true.
+    // The seals are read first: only a size that was read after them cannot shrink.
     let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
     if !sealed && options.copy && options.memory != Memory::Posix {
         let cause = "the peer's memory is not sealed, and ?copy trusts no peer";
         let remedy = "drop ?memory=posix there, or add it here to trust the peer not to truncate";
         return Err(Error::new(ErrorKind::Incompatible, cause).remedy(remedy));
     }
-    // Any other kind of file, huge pages included, can fail a page fault.
-    let in_memory =
-        fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC as fs::FsWord);
+    // A sealed file must also be on tmpfs. On huge pages, for one, a page fault can raise SIGBUS.
+    let in_memory = fs::fstatfs(file).is_ok_and(|found| found.f_type == TMPFS_MAGIC);
     let len = fs::fstat(file).ok().and_then(|found| usize::try_from(found.st_size).ok());
     len.filter(|&len| len > 0 && (in_memory || !sealed))
         .ok_or_else(|| Error::corrupt("shared memory"))

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// Sorted, and never touching each other. The lowest range that fits is used first, which keeps
-/// reusing the memory that is warm.
+/// The ranges are sorted, and no two touch. The lowest that fits is used first, so the memory that
+/// is reused is the most likely to be in the cache.
 #[derive(Debug)]
 pub struct FreeList {
     free: Vec<Range<usize>>,

@@ -1,7 +1,7 @@
 //! Received messages that still lie in their sender's pool.
 //!
-//! Each has a ticket, which goes back to the sender when the message is dropped. Until then the
-//! sender leaves its bytes alone.
+//! The sender leases each such message to the receiver, and leaves its bytes alone until the lease
+//! is released. Dropping the message does that, by writing the lease's number into the region.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -13,70 +13,69 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use nearwire_sys::fork::{Origin, PerProcess};
+use nearwire_sys::fork_handlers;
 
 use super::held_ranges::HeldRanges;
-use super::layout::{RETURN_COUNT, RETURNS, TICKETS};
-use super::region::{Access, Region, Shared};
+use super::layout::{RELEASE_COUNT, released_at};
+use super::region::Region;
 
-/// What is held of one sender's pool.
-#[derive(Debug, Default)]
-pub struct Tally {
-    /// How many tickets have gone back, ever.
-    returned: u64,
-    pub held: HeldRanges,
-    pub bytes: usize,
-}
-
-/// What a receiver and its held messages share, for one sender.
+/// All the messages that are held from one sender. The receiver and each message share it.
 #[derive(Debug)]
-pub struct Returns {
+pub struct HeldMessages {
     pub region: Region,
-    // Messages are dropped on any thread, and the region's words have one writer at a time.
-    tally: Mutex<Tally>,
-    /// What must stay alive until the last message is dropped.
+    /// Messages are dropped on any thread, and the region's words allow one writer at a time.
+    state: Mutex<HeldState>,
+    /// Something that must stay alive until the last message is dropped.
     pub kept_alive: OnceLock<Box<dyn Debug + Send + Sync>>,
 }
 
-impl Returns {
+#[derive(Debug, Default)]
+pub struct HeldState {
+    /// How many leases were released, ever.
+    released: u64,
+    pub ranges: HeldRanges,
+}
+
+impl HeldMessages {
     pub fn new(region: Region) -> Self {
-        Self { region, tally: Mutex::default(), kept_alive: OnceLock::new() }
+        Self { region, state: Mutex::default(), kept_alive: OnceLock::new() }
     }
 
     #[inline]
-    pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> MutexGuard<'_, HeldState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// A message in the sender's pool. Dropping it returns its ticket.
+/// A message in the sender's pool. Dropping it releases its lease.
 #[derive(Debug)]
 pub struct Held {
     bytes: NonNull<[u8]>,
-    /// Its entry in the tally, which keeps the bytes mapped.
+    /// Its entry in the [`HeldRanges`] of `all`, which keeps the bytes mapped.
     key: usize,
-    returns: Arc<Returns>,
-    ticket: u32,
+    all: Arc<HeldMessages>,
+    lease: u32,
     origin: Origin,
 }
 
-// SAFETY: the bytes are only read, and belong to no thread.
+// SAFETY: the bytes belong to no thread, and the other fields are `Send`.
 unsafe impl Send for Held {}
-// SAFETY: as above.
+// SAFETY: the bytes are only read, and the other fields are `Sync`.
 unsafe impl Sync for Held {}
 
 impl Held {
     /// # Safety
     ///
-    /// `key` must be the entry for `bytes` in the tally of `returns`, and belong to no other
-    /// message. The sender must have lent those bytes under `ticket`.
+    /// `key` must be the entry for `bytes` in the ranges of `all`, and belong to no other message.
+    /// The sender must have lent those bytes under `lease`.
     #[inline(always)]
     pub unsafe fn new(
         bytes: NonNull<[u8]>,
         key: usize,
-        returns: Arc<Returns>,
-        ticket: u32,
+        all: Arc<HeldMessages>,
+        lease: u32,
     ) -> Self {
-        Self { bytes, key, returns, ticket, origin: Origin::here() }
+        Self { bytes, key, all, lease, origin: Origin::here() }
     }
 }
 
@@ -86,93 +85,93 @@ impl Deref for Held {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is mapped for as long as `self` lives, and the sender does not reuse
-        // it before the ticket is back. Trusting the sender in that is what `?copy` turns off.
+        // it before the lease is released. `?copy` is for a sender that is not trusted in that.
         unsafe { self.bytes.as_ref() }
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // A forked child's copy must not free what the parent still reads.
-        if self.origin.is_here() {
-            let (region, mut tally) = (&self.returns.region, self.returns.tally());
-            // SAFETY: this was the only reader of the range.
-            unsafe { tally.held.remove(self.key) };
-            let at = RETURNS + tally.returned as usize % TICKETS * 8;
-            region.view().store(at, self.ticket.into(), Relaxed);
-            tally.returned += 1;
-            region.view().store(RETURN_COUNT, tally.returned, Release);
-            tally.bytes = tally.bytes.wrapping_sub(self.bytes.len());
+        // A forked child's copy must not release what the parent still reads.
+        if !self.origin.is_here() {
+            return;
         }
+        let mut state = self.all.lock();
+        // SAFETY: this message was the only reader of the range.
+        unsafe { state.ranges.remove(self.key) };
+        self.all.region.store(released_at(state.released), self.lease.into(), Relaxed);
+        state.released += 1;
+        self.all.region.store(RELEASE_COUNT, state.released, Release);
     }
 }
 
 /// Every connection of this process from which a message may be held.
-static ENROLLED: PerProcess<Mutex<Vec<Weak<Returns>>>> = PerProcess::new();
+static REGISTERED: PerProcess<Mutex<Vec<Weak<HeldMessages>>>> = PerProcess::new();
 
 /// The locks that keep the held messages as they are while this thread forks. The guards come
-/// first, so that they are dropped before what they borrow.
-struct Forking {
-    tallies: Vec<MutexGuard<'static, Tally>>,
-    _connections: Vec<Arc<Returns>>,
-    _enrolled: MutexGuard<'static, Vec<Weak<Returns>>>,
+/// first, so that they are dropped before the connections that they borrow.
+struct ForkLocks {
+    states: Vec<MutexGuard<'static, HeldState>>,
+    _connections: Vec<Arc<HeldMessages>>,
+    _registered: MutexGuard<'static, Vec<Weak<HeldMessages>>>,
 }
 
 thread_local! {
-// A pointer has no destructor, so this is there even for a thread that forks as it ends.
-static FORKING: Cell<Option<NonNull<Forking>>> = const { Cell::new(None) };
+    /// A pointer has no destructor, so this is usable even in a thread that forks as it ends.
+    static FORK_LOCKS: Cell<Option<NonNull<ForkLocks>>> = const { Cell::new(None) };
 }
 
-/// Makes each later fork give the child its own copy of the connection's held messages.
+/// Makes each later fork of this process give the child its own copy of these messages. Otherwise
+/// they would change under the child once the parent had released them. It returns this process.
 #[cold]
-pub fn enrol(returns: &Arc<Returns>) -> Origin {
+pub fn register_for_forks(messages: &Arc<HeldMessages>) -> Origin {
     static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
-    // First, so that in a child its handler has run before the one below.
+    // `Origin` adds a fork handler of its own, which in a child has to run before `in_child`.
     let origin = Origin::here();
-    // Not a `Once`, which a fork could leave locked. A second set of handlers finds nothing to do.
+    // A fork could leave a `Once` locked. If two threads race, the second set of handlers finds
+    // nothing to do.
     if !HAS_HANDLERS.load(Relaxed) {
-        // SAFETY: the handlers do not unwind, and the C library lets them allocate.
-        let added =
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        HAS_HANDLERS.fetch_or(added == 0, Relaxed);
+        let is_added = fork_handlers::add(before_fork, in_parent, in_child);
+        HAS_HANDLERS.fetch_or(is_added, Relaxed);
     }
-    let mut enrolled = ENROLLED.get().lock().unwrap_or_else(PoisonError::into_inner);
-    if enrolled.len() == enrolled.capacity() {
-        enrolled.retain(|returns| returns.strong_count() > 0);
+    let mut registered = REGISTERED.get().lock().unwrap_or_else(PoisonError::into_inner);
+    if registered.len() == registered.capacity() {
+        registered.retain(|messages| messages.strong_count() > 0);
     }
-    enrolled.push(Arc::downgrade(returns));
+    registered.push(Arc::downgrade(messages));
     origin
 }
 
 extern "C" fn before_fork() {
-    if FORKING.get().is_some() {
+    if FORK_LOCKS.get().is_some() {
         return;
     }
-    let enrolled = ENROLLED.get().lock().unwrap_or_else(PoisonError::into_inner);
-    let connections: Vec<_> = enrolled.iter().filter_map(Weak::upgrade).collect();
-    let mut tallies = Vec::new();
-    for returns in &connections {
-        // SAFETY: `Forking` keeps the `Arc` until it has dropped the guard.
-        let mut tally = unsafe { &*Arc::as_ptr(returns) }.tally();
-        tally.held.copy_all();
-        tallies.push(tally);
+    let registered = REGISTERED.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let connections: Vec<_> = registered.iter().filter_map(Weak::upgrade).collect();
+    let mut states = Vec::new();
+    for messages in &connections {
+        // SAFETY: `ForkLocks` keeps the `Arc` until it has dropped the guard.
+        let mut state = unsafe { &*Arc::as_ptr(messages) }.lock();
+        state.ranges.copy_all();
+        states.push(state);
     }
-    let forking = Forking { tallies, _connections: connections, _enrolled: enrolled };
-    FORKING.set(Some(NonNull::from(Box::leak(Box::new(forking)))));
+    let locks = Box::new(ForkLocks { states, _connections: connections, _registered: registered });
+    FORK_LOCKS.set(Some(NonNull::from(Box::leak(locks))));
 }
 
-fn take_forking() -> Option<Box<Forking>> {
+fn take_fork_locks() -> Option<Box<ForkLocks>> {
     // SAFETY: the pointer comes from a box in `before_fork`, and is taken once.
-    FORKING.take().map(|forking| unsafe { Box::from_raw(forking.as_ptr()) })
+    FORK_LOCKS.take().map(|locks| unsafe { Box::from_raw(locks.as_ptr()) })
 }
 
 extern "C" fn in_parent() {
-    drop(take_forking());
+    drop(take_fork_locks());
 }
 
 extern "C" fn in_child() {
-    for tally in take_forking().iter_mut().flat_map(|forking| &mut forking.tallies) {
-        // SAFETY: a child can receive only on an end that was a token, and that holds no message.
-        unsafe { tally.held.adopt_copies() };
+    for state in take_fork_locks().iter_mut().flat_map(|locks| &mut locks.states) {
+        // SAFETY: this is the child. It can receive only on an end that was made into a token, and
+        // an end that holds messages refuses to become one.
+        unsafe { state.ranges.adopt_copies() };
     }
 }

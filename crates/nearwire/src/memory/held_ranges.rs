@@ -8,8 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use nearwire_sys::mapping::Mapping;
+use slab::Slab;
 
-/// A segment is left behind once less than one part in this many is held.
+/// A retired segment is replaced by a private copy once less than one part in this many is held.
 const SPARSE: usize = 4;
 
 /// The bytes of one held message.
@@ -24,10 +25,10 @@ struct Entry {
 #[derive(Debug)]
 enum Copy {
     None,
-    /// The held messages, at their offsets in private memory. It is kept after a fork, so that a
-    /// pool of workers shares it.
+    /// The held messages, at their offsets in private memory at another address. The parent keeps
+    /// it after a fork, so that a series of forked workers shares one copy.
     Beside(Mapping),
-    /// It has taken the segment's place.
+    /// The private memory is now mapped at the segment's address.
     Adopted,
 }
 
@@ -46,8 +47,9 @@ fn id(mapping: &Arc<Mapping>) -> usize {
 /// The ranges of one sender's pool that messages point into. It keeps their segments mapped.
 #[derive(Debug, Default)]
 pub struct HeldRanges {
-    entries: Vec<Option<Entry>>,
-    len: usize,
+    entries: Slab<Entry>,
+    /// The sum of the entries' lengths.
+    bytes: usize,
     segments: Vec<Segment>,
     /// Whether any segment may be retired.
     has_retired: bool,
@@ -55,14 +57,18 @@ pub struct HeldRanges {
 
 impl HeldRanges {
     pub fn len(&self) -> usize {
-        self.len
+        self.entries.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn add_segment(&mut self, mapping: Arc<Mapping>) {
         self.segments.push(Segment { mapping, is_retired: false, copy: Copy::None });
     }
 
-    /// Lets go of a segment, or of all that is not held of it.
+    /// Unmaps a segment once no message is held in it.
     ///
     /// # Safety
     ///
@@ -77,13 +83,8 @@ impl HeldRanges {
     /// Holds a range of a segment that was added, until the key that this gives is removed.
     #[inline(always)]
     pub fn insert(&mut self, segment: &Arc<Mapping>, range: Range<usize>) -> usize {
-        let key = self.entries.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.entries.push(None);
-            self.entries.len() - 1
-        });
-        self.entries[key] = Some(Entry { segment: id(segment), range, is_copied: false });
-        self.len += 1;
-        key
+        self.bytes = self.bytes.wrapping_add(range.len());
+        self.entries.insert(Entry { segment: id(segment), range, is_copied: false })
     }
 
     /// # Safety
@@ -91,17 +92,17 @@ impl HeldRanges {
     /// Nothing may read the range any more.
     #[inline(always)]
     pub unsafe fn remove(&mut self, key: usize) {
-        let Some(entry) = self.entries[key].take() else { return };
-        self.len -= 1;
+        let Some(entry) = self.entries.try_remove(key) else { return };
+        self.bytes = self.bytes.wrapping_sub(entry.range.len());
         if entry.is_copied || self.has_retired {
             // SAFETY: the caller's promise.
             unsafe { self.free(&entry) };
         }
     }
 
-    /// Call just before a fork, while the sender still leaves every held range alone.
+    /// Copies every held range. Call it just before a fork, while no lease can be released.
     pub fn copy_all(&mut self) {
-        if self.len > 0 {
+        if !self.entries.is_empty() {
             (0..self.segments.len()).for_each(|index| self.copy(index));
         }
     }
@@ -110,7 +111,8 @@ impl HeldRanges {
     ///
     /// # Safety
     ///
-    /// Only a forked child may call this. It must receive no message from a segment that had any held.
+    /// Only a forked child may call this. From then on, it may read only the held ranges of a
+    /// segment that has any.
     pub unsafe fn adopt_copies(&mut self) {
         for index in 0..self.segments.len() {
             // SAFETY: only the held ranges are read, by the caller's promise.
@@ -128,7 +130,7 @@ impl HeldRanges {
 
     fn held_in(&self, index: usize) -> impl Iterator<Item = &Entry> {
         let segment = id(&self.segments[index].mapping);
-        self.entries.iter().flatten().filter(move |entry| entry.segment == segment)
+        self.entries.iter().map(|(_, entry)| entry).filter(move |entry| entry.segment == segment)
     }
 
     /// Unmaps a retired segment that is not held, and replaces one that is mostly unused.
@@ -149,7 +151,7 @@ impl HeldRanges {
     /// Copies a segment's held ranges that are not copied yet. Without memory it does nothing.
     fn copy(&mut self, index: usize) {
         let Segment { mapping, copy, .. } = &mut self.segments[index];
-        let entries = self.entries.iter_mut().flatten();
+        let entries = self.entries.iter_mut().map(|(_, entry)| entry);
         for entry in entries.filter(|entry| entry.segment == id(mapping) && !entry.is_copied) {
             if let Copy::None = copy {
                 *copy = Mapping::private(mapping.len()).map_or(Copy::None, Copy::Beside);
@@ -157,7 +159,7 @@ impl HeldRanges {
             let Copy::Beside(memory) = copy else { return };
             let (start, len) = (entry.range.start, entry.range.len());
             // SAFETY: both ranges are mapped, and nothing else points into the copy. The sender
-            // leaves the range alone, because its ticket is returned only after `remove`.
+            // leaves the range alone, because its lease is released only after `remove`.
             unsafe { memory.at(start, len).copy_from_nonoverlapping(mapping.at(start, len), len) };
             entry.is_copied = true;
         }
@@ -180,7 +182,7 @@ impl HeldRanges {
         matches!(copy, Copy::Adopted)
     }
 
-    /// Frees what only an entry that was just removed needed.
+    /// Frees the memory that an entry was the last to need, once that entry has been removed.
     ///
     /// # Safety
     ///

@@ -1,4 +1,14 @@
-//! Shared memory that a message or a loan can keep alive.
+//! The shared memory of the `shm` scheme. It lies below `message`, because a message or a loan can
+//! keep it alive after the end that it came from has gone.
+//!
+//! ```text
+//! layout        the bytes that two processes agree on
+//! backing       creates memfds, and checks a peer's before mapping them
+//! region        one direction of a connection: control words and a ring
+//! pool          a sender's memory for large messages: segments, cut into chunks by `free_list`
+//! held          a received message that still lies in its sender's pool
+//! held_ranges   moves such messages to private memory, for a fork or when the sender has gone
+//! ```
 
 pub mod backing;
 pub mod free_list;

@@ -26,8 +26,10 @@ const SHORTEST_HOLE: usize = 64 << 10;
 
 #[derive(Debug)]
 struct Segment {
+    /// Its key in the pool, which a later segment may get again. Channels name a segment by this.
     id: usize,
-    /// Unlike the id, it is not used again.
+    /// A number that no later segment gets. Topics name a segment by this, because a subscriber
+    /// can still find a slot that points into a segment that was freed.
     serial: u32,
     mapping: Mapping,
     // Loans are dropped on any thread.
@@ -74,12 +76,13 @@ impl Chunk {
     pub fn shrunk(mut self, len: usize) -> Self {
         let end = self.range.start + len.max(1).next_multiple_of(LINE);
         if end < self.range.end {
-            self.segment.free_list().give_back(end..std::mem::replace(&mut self.range.end, end));
+            self.segment.free_list().give_back(end..self.range.end);
+            self.range.end = end;
         }
         self
     }
 
-    /// Carries the chunk on in another process.
+    /// Makes this process the chunk's owner, after its end has moved here as a token.
     pub fn moved(&mut self) {
         self.origin = Origin::here();
     }
@@ -144,9 +147,9 @@ impl Demand {
 
 #[derive(Debug)]
 enum Entry {
-    /// `file` is kept while a peer may still need it. A segment is `known` once a peer has it.
-    Live { segment: Arc<Segment>, file: Option<OwnedFd>, known: bool, demand: Demand },
-    /// Gone here, but peers have yet to be told, so the id is not free.
+    /// `file` is kept while a peer may still need it. `is_sent` says that some peer has it.
+    Live { segment: Arc<Segment>, file: Option<OwnedFd>, is_sent: bool, demand: Demand },
+    /// Freed here. Its id stays taken until peers can be told.
     Dropped { serial: u32 },
 }
 
@@ -155,14 +158,14 @@ pub struct Pool {
     memory: Memory,
     limit: usize,
     segments: Slab<Entry>,
-    serials: u32,
+    last_serial: u32,
 }
 
 impl Pool {
     pub fn new(options: &Options) -> Self {
         // Enough for what the receiver may hold, what may be queued, and the message being written.
         let limit = options.max_message.max(1 << 30).saturating_mul(8);
-        Self { memory: options.memory, limit, segments: Slab::new(), serials: 0 }
+        Self { memory: options.memory, limit, segments: Slab::new(), last_serial: 0 }
     }
 
     /// A chunk of at least `len` bytes, aligned to a cache line.
@@ -192,7 +195,7 @@ impl Pool {
 
     #[cold]
     fn grow(&mut self, size: usize, now: Tick) -> Result<()> {
-        // Whatever is empty has just proved too small.
+        // No segment had room, so those that are empty are too small for today's messages.
         self.drop_empty(|_| true);
         let total: usize = self.live().map(|segment| segment.mapping.len()).sum();
         // Rounding up by an eighth at most lets messages that vary a little share one segment.
@@ -209,12 +212,12 @@ impl Pool {
             created => created,
         }?;
         let free_list = Mutex::new(FreeList::new(mapping.len()));
-        self.serials = self.serials.wrapping_add(1);
-        let (id, serial) = (self.segments.vacant_key(), self.serials);
+        self.last_serial = self.last_serial.wrapping_add(1);
+        let (id, serial) = (self.segments.vacant_key(), self.last_serial);
         let holes_from = mapping.len();
         let demand = Demand { peak: 0, peaked: now, since_peak: 0, used: now, holes_from };
         let segment = Arc::new(Segment { id, serial, mapping, free_list });
-        self.segments.insert(Entry::Live { segment, file: Some(file), known: false, demand });
+        self.segments.insert(Entry::Live { segment, file: Some(file), is_sent: false, demand });
         Ok(())
     }
 
@@ -233,27 +236,27 @@ impl Pool {
 
     /// The file of a segment that the only receiver does not have yet.
     pub fn take_unsent_file(&mut self, id: usize) -> Option<OwnedFd> {
-        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
-        *known = true;
+        let Entry::Live { file, is_sent, .. } = self.segments.get_mut(id)? else { return None };
+        *is_sent = true;
         file.take()
     }
 
     /// Puts back a file that could not be sent.
     pub fn keep_unsent_file(&mut self, id: usize, unsent: OwnedFd) {
-        if let Some(Entry::Live { file, known, .. }) = self.segments.get_mut(id) {
-            (*file, *known) = (Some(unsent), false);
+        if let Some(Entry::Live { file, is_sent, .. }) = self.segments.get_mut(id) {
+            (*file, *is_sent) = (Some(unsent), false);
         }
     }
 
     /// The file of a segment, for one of many peers.
     pub fn share_file(&mut self, id: usize) -> Option<BorrowedFd<'_>> {
-        let Entry::Live { file, known, .. } = self.segments.get_mut(id)? else { return None };
-        *known = true;
+        let Entry::Live { file, is_sent, .. } = self.segments.get_mut(id)? else { return None };
+        *is_sent = true;
         file.as_ref().map(AsFd::as_fd)
     }
 
-    /// Gives back the segments that have stood empty for a while.
-    pub fn trim(&mut self, now: Tick) {
+    /// Frees the segments that have been empty for a while.
+    pub fn free_idle_segments(&mut self, now: Tick) {
         self.drop_empty(|used| now.seconds_since(used) > IDLE_SECONDS);
     }
 
@@ -261,7 +264,7 @@ impl Pool {
     pub fn free_idle_pages(&mut self, now: Tick) {
         for (_, entry) in &mut self.segments {
             let Entry::Live { segment, demand, .. } = entry else { continue };
-            // A kernel that cannot reserve the pages again must keep them.
+            // Before Linux 5.14 `populate` always fails, so freed pages could not be reserved again.
             if !demand.lower_peak(now) || segment.mapping.populate(0..0).is_err() {
                 continue;
             }
@@ -277,31 +280,33 @@ impl Pool {
 
     fn drop_empty(&mut self, due: impl Fn(Tick) -> bool) {
         self.segments.retain(|_, entry| match entry {
-            Entry::Live { segment, known, demand, .. }
+            Entry::Live { segment, is_sent, demand, .. }
                 if due(demand.used) && segment.free_list().is_unused() =>
             {
                 // A stopped peer's mapping would otherwise keep the pages.
                 // SAFETY: the segment has no chunk.
                 unsafe { segment.mapping.free_shared(0..segment.mapping.len()) };
-                let known = *known;
+                // The entry is kept only if a peer has to be told.
+                let is_sent = *is_sent;
                 *entry = Entry::Dropped { serial: segment.serial };
-                known
+                is_sent
             }
             _ => true,
         });
     }
 
-    /// Frees the id of a segment that was given back, and gives it with the serial. Peers must be
-    /// told next.
+    /// The id and the serial of a segment that was freed. The id may be used again from now on, so
+    /// the caller must tell the peers at once.
     pub fn next_dropped(&mut self) -> Option<(usize, u32)> {
-        let dropped = self.segments.iter().find_map(|(id, entry)| match entry {
+        let (id, serial) = self.segments.iter().find_map(|(id, entry)| match entry {
             Entry::Dropped { serial } => Some((id, *serial)),
             Entry::Live { .. } => None,
-        });
-        dropped.inspect(|&(id, _)| drop(self.segments.remove(id)))
+        })?;
+        self.segments.remove(id);
+        Some((id, serial))
     }
 
-    /// How many chunks there are.
+    /// How many chunks exist. Each holds one reference to its segment, and so does the pool.
     pub fn chunks(&self) -> usize {
         self.live().map(|segment| Arc::strong_count(segment) - 1).sum()
     }

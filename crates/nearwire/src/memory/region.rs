@@ -10,9 +10,9 @@ use nearwire_sys::mapping::Mapping;
 
 use super::layout::{CAPACITIES, LINE, RING};
 
-/// What the ring and the bell need from memory. [`Region`] is the real thing; tests put a loom
-/// model under the same code.
-pub trait Shared: Clone {
+/// What the rings and the wake-up flags need from memory. [`Region`] is the real thing; tests put a
+/// loom model under the same code.
+pub trait SharedMemory: Clone {
     type View<'a>: Access
     where
         Self: 'a;
@@ -24,14 +24,16 @@ pub trait Shared: Clone {
     fn fence();
 
     /// An acquire or a release fence.
-    fn half_fence(order: Ordering);
+    fn ordering_fence(order: Ordering);
 
     /// A [`fence`](Self::fence) that costs nothing, and counts only against a `heavy_fence`.
     fn light_fence();
 
+    /// A costly fence that also acts as one in every thread that ran a `light_fence`.
     fn heavy_fence();
 }
 
+/// Reads and writes at byte offsets from the start of a region.
 pub trait Access {
     /// The size of the ring in bytes, a power of two.
     fn capacity(&self) -> usize;
@@ -41,7 +43,7 @@ pub trait Access {
     fn store(&self, at: usize, value: u64, order: Ordering);
 
     /// Replaces `old` with `new`, if the word still holds it.
-    fn exchange(&self, at: usize, old: u64, new: u64) -> bool;
+    fn compare_exchange(&self, at: usize, old: u64, new: u64) -> bool;
 
     /// # Safety
     ///
@@ -74,7 +76,7 @@ pub struct View<'a> {
 
 // SAFETY: words are accessed as atomics, and bytes only through the unsafe methods.
 unsafe impl Send for View<'_> {}
-// SAFETY: as above.
+// SAFETY: the same atomics and unsafe methods make shared use sound.
 unsafe impl Sync for View<'_> {}
 
 impl Region {
@@ -86,9 +88,28 @@ impl Region {
             View { base: mapping.at(0, 0), mask: (capacity - 1) as u32, region: PhantomData };
         Self { view, _mapping: Arc::new(mapping) }
     }
+
+    #[inline(always)]
+    pub fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.view.load(at, order)
+    }
+
+    #[inline(always)]
+    pub fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.view.store(at, value, order);
+    }
+
+    /// Stores a hint, unless the word has that value. The peer reads the same cache line for every
+    /// message, and a store would take the line from it.
+    #[inline(always)]
+    pub fn update_hint(&self, at: usize, value: u64) {
+        if self.load(at, Ordering::Relaxed) != value {
+            self.store(at, value, Ordering::Relaxed);
+        }
+    }
 }
 
-impl Shared for Region {
+impl SharedMemory for Region {
     type View<'a> = View<'a>;
 
     #[inline(always)]
@@ -102,11 +123,11 @@ impl Shared for Region {
     }
 
     #[inline(always)]
-    fn half_fence(order: Ordering) {
+    fn ordering_fence(order: Ordering) {
         fence(order);
     }
 
-    // membarrier(2) makes every thread of an enrolled process run a full barrier at some point
+    // membarrier(2) makes every thread of a registered process run a full barrier at some point
     // during the call. If that point lies after the light side's store, the heavy side's later
     // load sees the store. If it lies before, it also lies before the light side's load, which
     // then sees what the heavy side stored before the call. The compiler fence keeps the store and
@@ -127,7 +148,7 @@ impl View<'_> {
     // Callers check what comes from the peer, so only a fault in this crate fails the assertion.
     #[inline]
     fn at(&self, at: usize, len: usize) -> *mut u8 {
-        // The first form is for a range inside one line, where the compiler can prove it.
+        // For a range inside one line the compiler can prove this test, and then emits no check.
         let in_line = at <= RING + self.mask as usize && len <= LINE - at % LINE;
         assert!(in_line || at.checked_add(len).is_some_and(|end| end <= RING + self.capacity()));
         self.base.wrapping_add(at)
@@ -158,7 +179,7 @@ impl Access for View<'_> {
     }
 
     #[inline]
-    fn exchange(&self, at: usize, old: u64, new: u64) -> bool {
+    fn compare_exchange(&self, at: usize, old: u64, new: u64) -> bool {
         self.word(at).compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 

@@ -1,6 +1,19 @@
-//! Channels: a ring from each sender to the receiver.
+//! Channels: a ring from each sender to the receiver. `open` makes the two ends.
+//!
+//! ```text
+//! sender                  puts each message into the ring or the pool
+//! ├─ sender_wait          waits while the ring is full
+//! └─ record_writer        publishes records, and wakes the receiver
+//!    └─ receiver_death    finds out that the receiver has died or closed
+//!
+//! receiver                the receives of a fan-in of such rings
+//! └─ record_reader        turns one ring's records into messages
+//! ```
 
 pub mod open;
 pub mod receiver;
-pub mod records;
+pub mod receiver_death;
+pub mod record_reader;
+pub mod record_writer;
 pub mod sender;
+pub mod sender_wait;

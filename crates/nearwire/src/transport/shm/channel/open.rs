@@ -12,35 +12,34 @@ use crate::address::Address;
 use crate::address::options::{Memory, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::backing;
+use crate::transport::Outgoing;
 use crate::transport::shm::connection::control::Control;
-use crate::transport::shm::connection::dial::reach;
-use crate::transport::shm::connection::handshake::{self, Arrival, Offer};
+use crate::transport::shm::connection::dial;
+use crate::transport::shm::connection::handshake::Hello;
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::connection::listener::Listener;
-use crate::transport::shm::fan_in::FanIn;
+use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::name::Name;
-use crate::transport::{Incoming, Outgoing};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, poll_one};
 
 pub fn receiver(address: &Address) -> Result<ShmReceiver> {
-    let listener =
-        Listener::open(Name::resolve(address.name())?.claim()?, false, &address.options)?;
-    FanIn::with_listener(listener, &address.options)
+    let claim = Claim::acquire(Name::resolve(address.name())?)?;
+    ShmReceiver::with_listener(Listener::open(claim, false, &address.options)?)
 }
 
 pub fn listen(address: &Address) -> Result<Listener> {
-    Listener::open(Name::resolve(address.name())?.claim()?, true, &address.options)
+    Listener::open(Claim::acquire(Name::resolve(address.name())?)?, true, &address.options)
 }
 
 pub fn sender(address: &Address) -> Result<RingSender> {
-    let name = Name::resolve(address.name())?;
-    Ok(RingSender::new(reach(address, &name, false)?.0, &address.options))
+    let link = dial::connect(address, &Name::resolve(address.name())?, false)?;
+    Ok(RingSender::new(link, &address.options))
 }
 
 pub fn connect(address: &Address) -> Result<(RingSender, ShmReceiver)> {
-    let (outgoing, incoming) = reach(address, &Name::resolve(address.name())?, true)?;
-    ends(outgoing, incoming, &address.options)
+    let link = dial::connect(address, &Name::resolve(address.name())?, true)?;
+    ends(link.split()?, &address.options)
 }
 
 /// A peer that only sends gives no sender.
@@ -52,9 +51,9 @@ pub fn accept(
     loop {
         // Made first: once a peer is admitted, a lack of descriptors would lose its messages.
         let poller = Poller::new()?;
-        if let Some(Arrival { incoming, outgoing }) = listener.admit()? {
-            let sender = outgoing.map(|link| RingSender::new(link, options));
-            return Ok((sender, FanIn::with_link(poller, incoming, options)?));
+        if let Some(mut incoming) = listener.admit()? {
+            let sender = incoming.reverse.take().map(|link| RingSender::new(*link, options));
+            return Ok((sender, ShmReceiver::with_link(poller, incoming, options)?));
         }
         if deadline.passed() {
             return Err(Error::of(ErrorKind::TimedOut));
@@ -67,7 +66,7 @@ pub fn unnamed(options: &Options) -> Result<(RingSender, ShmReceiver)> {
     let region = backing::create_unnamed_region(options)?;
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let link = |socket| Link::new(region.clone(), Control::new(socket));
-    ends(link(ours), Some(link(theirs)), options)
+    ends((link(ours), link(theirs)), options)
 }
 
 /// The parent's ends, and the descriptor for its child.
@@ -77,37 +76,36 @@ pub fn to_child(options: &Options) -> Result<((RingSender, ShmReceiver), Vec<Own
             .remedy("drop ?memory=anon, or use channel and into_token with a plain fork"));
     }
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
+    let mut control = Control::new(ours);
+    // The other end is on its way to the child, which will say when it has arrived.
+    control.peer.moved(None, None)?;
     let mut deadline = Deadline::In(options.connect_timeout);
-    let mut control = Control::to_child(ours);
-    let offered = handshake::offer(&mut control, true, None, options, &mut deadline)?;
-    let (outgoing, incoming) = offered.ok_or(Error::of(ErrorKind::PeerLost))?.with(control);
-    Ok((ends(outgoing, incoming, options)?, vec![theirs]))
+    let hello = Hello::send(&mut control, true, options, &mut deadline, |_| ())?;
+    let link = hello.ok_or(Error::of(ErrorKind::PeerLost))?.into_link(control);
+    Ok((ends(link.split()?, options)?, vec![theirs]))
 }
 
 pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(RingSender, ShmReceiver)> {
     let mut control = Control::new(socket);
-    control.find_process(None)?;
-    let offer = match Offer::read(&mut control, options) {
+    control.watch_process(None)?;
+    let hello = match Hello::receive(&mut control, options) {
+        // Once the hello has been taken, the first packet can be of any other kind.
         Err(error) if error.kind() == ErrorKind::Corrupt => None,
-        offer => offer?,
+        hello => hello?,
     };
-    let Some(Arrival { incoming, outgoing: Some(outgoing) }) =
-        offer.map(|offer| offer.accept(control))
-    else {
+    let Some(Ok((incoming, outgoing))) = hello.map(|hello| hello.into_link(control).split()) else {
         return Err(Error::new(ErrorKind::InUse, "another process took the channel to the parent"));
     };
-    let (mut sender, mut fan_in) = ends(outgoing, Some(incoming), options)?;
+    let (mut sender, mut receiver) = ends((outgoing, incoming), options)?;
     sender.arrive()?;
-    fan_in.arrive()?;
-    Ok((sender, fan_in))
+    receiver.arrive()?;
+    Ok((sender, receiver))
 }
 
 fn ends(
-    outgoing: Link,
-    incoming: Option<Link>,
+    (outgoing, incoming): (Link, Link),
     options: &Options,
 ) -> Result<(RingSender, ShmReceiver)> {
-    let incoming = incoming.ok_or(Error::of(ErrorKind::Unsupported))?;
-    let fan_in = FanIn::with_link(Poller::new()?, incoming, options)?;
-    Ok((RingSender::new(outgoing, options), fan_in))
+    let receiver = ShmReceiver::with_link(Poller::new()?, incoming, options)?;
+    Ok((RingSender::new(outgoing, options), receiver))
 }

@@ -1,30 +1,29 @@
-//! The socket beside a ring. It carries bells and descriptors, and tells when the peer is gone.
+//! The socket beside a ring. It carries wake-ups and descriptors, and tells when the peer is gone.
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use nearwire_sys::process::{Process, peer_pid};
+use nearwire_sys::process::Process;
 use nearwire_sys::socket;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
-use rustix::process::{Pid, getpid};
 
+use super::peer_process::{PeerProcess, Watcher, pidfd_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{VERSION, packet};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, is_readable, poll, poll_one};
 use crate::wait::retry::{Backoff, retry};
 
-/// How long a full socket may hold up the news that an end has moved.
+/// How long a full socket may delay the packet that says that an end has moved.
 const MOVE_WAIT: Duration = Duration::from_secs(5);
+/// The most packets that one call reads, so that a peer that floods the socket cannot keep the
+/// caller there. A real queue is far shorter.
+const MOST_PACKETS: usize = 4096;
 
-/// The set that watches a [`Control`], and its key there. The socket is registered as twice the
-/// key, and the pidfd as one more.
-pub type Watcher<'a> = Option<(&'a Poller, usize)>;
-
-/// A packet that is still first in the socket's queue.
+/// A copy of the first packet in the socket's queue: a kind, for some kinds a number, and descriptors.
 pub struct Packet {
     pub bytes: [u8; 5],
     pub fds: Vec<OwnedFd>,
@@ -41,14 +40,13 @@ impl Packet {
         u32::from_be_bytes(number)
     }
 
-    pub fn version_error(&self) -> Error {
+    /// Why the two sides cannot connect, given the peer's `HELLO` or `REFUSAL`.
+    pub fn incompatibility(&self) -> Error {
         let theirs = self.number();
         if theirs == VERSION {
-            return Error::new(
-                ErrorKind::Incompatible,
-                "the peer has ?copy, and takes only sealed memory",
-            )
-            .remedy("drop ?memory=posix here, or add it there");
+            let cause = "the peer has ?copy, and takes only sealed memory";
+            let remedy = "drop ?memory=posix here, or add it there";
+            return Error::new(ErrorKind::Incompatible, cause).remedy(remedy);
         }
         let cause =
             format!("the peer has layout version {theirs}, and this side version {VERSION}");
@@ -59,71 +57,35 @@ impl Packet {
 #[derive(Debug)]
 pub struct Control {
     socket: OwnedFd,
-    /// A forked child can keep the peer's socket open, so its process is watched as well.
-    process: Process,
-    /// For errors to name.
-    pid: Option<Pid>,
-    /// A parcel that came off the socket ahead of its record.
-    parcel: Option<Vec<OwnedFd>>,
-    /// Whether the socket still leads to the process that made it.
-    unmoved: bool,
-    gone: bool,
+    pub peer: PeerProcess,
+    /// The descriptors of an `FDS` packet that was read before its record.
+    pending_fds: Option<Vec<OwnedFd>>,
+    is_gone: bool,
 }
 
 impl Control {
     pub fn new(socket: OwnedFd) -> Self {
-        let pid = peer_pid(socket.as_fd()).filter(|&pid| pid != getpid());
-        Self { socket, pid, process: Process::Unwatched, parcel: None, unmoved: true, gone: false }
-    }
-
-    /// For a socket that was just connected. A killed owner's forked child keeps its socket
-    /// listening, with nobody to accept.
-    pub fn is_alive(&mut self) -> Result<bool> {
-        self.find_process(None)?;
-        self.process_ended().map(|ended| !ended)
-    }
-
-    /// For a socket whose other end is on its way to a new program.
-    pub fn to_child(socket: OwnedFd) -> Self {
-        Self { unmoved: false, ..Self::new(socket) }
+        Self { peer: PeerProcess::new(socket.as_fd()), socket, pending_fds: None, is_gone: false }
     }
 
     /// The other direction's control, which leads to the same process.
     pub fn sibling(&self, socket: OwnedFd) -> Self {
-        Self {
-            process: self.process.clone(),
-            unmoved: self.unmoved,
-            pid: self.pid,
-            ..Self::new(socket)
-        }
+        Self { socket, peer: self.peer.clone(), pending_fds: None, is_gone: false }
     }
 
     /// Starts watching the peer's process, unless the peer has said where it is.
-    pub fn find_process(&mut self, watcher: Watcher<'_>) -> Result<()> {
-        if self.unmoved && matches!(self.process, Process::Unwatched) {
-            self.set_process(Process::behind(self.socket.as_fd())?, watcher)?;
-        }
-        Ok(())
+    pub fn watch_process(&mut self, watcher: Watcher<'_>) -> Result<()> {
+        self.peer.find(self.socket.as_fd(), watcher)
     }
 
-    /// What turns readable when the peer's process ends, if that can be watched.
-    pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
-        self.fds().nth(1)
+    /// Whether the process that was just connected to lives. A killed owner's forked child keeps
+    /// its socket listening, with nobody to accept.
+    pub fn is_alive(&mut self) -> Result<bool> {
+        self.watch_process(None)?;
+        Ok(!self.peer.has_ended()?)
     }
 
-    fn set_process(&mut self, process: Process, watcher: Watcher<'_>) -> Result<()> {
-        if let Some((poller, key)) = watcher {
-            if let Process::Watched(new) = &process {
-                poller.add(new, key * 2 + 1)?;
-            }
-            if let Process::Watched(old) = &self.process {
-                poller.remove(old);
-            }
-        }
-        self.process = process;
-        Ok(())
-    }
-
+    /// Adds the socket and the pidfd to a poller, under the keys that [`Watcher`] describes.
     pub fn watch(&self, poller: &Poller, key: usize) -> Result<()> {
         let added = self.fds().zip(key * 2..).try_for_each(|(fd, key)| poller.add(fd, key));
         added.inspect_err(|_| self.unwatch(poller))
@@ -134,54 +96,25 @@ impl Control {
     }
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let pidfd = match &self.process {
-            Process::Watched(pidfd) => Some(pidfd.as_fd()),
-            Process::Unwatched | Process::Dead => None,
-        };
-        std::iter::once(self.socket.as_fd()).chain(pidfd)
+        std::iter::once(self.socket.as_fd()).chain(self.peer.pidfd())
     }
 
-    /// Whether the peer has hung up or died, and everything that it sent here has been heard.
+    /// Whether the peer has hung up or died, and every packet that it sent has been read.
     #[inline]
     pub fn is_gone(&self) -> bool {
-        self.gone
+        self.is_gone
     }
 
     /// Takes the peer for gone, though its socket may be open in a forked child.
-    pub fn give_up(&mut self) {
-        self.gone = true;
-    }
-
-    /// Whether the process ended before it could be watched, so that no event will tell.
-    pub fn died_unseen(&self) -> bool {
-        matches!(self.process, Process::Dead)
-    }
-
-    pub fn process_ended(&self) -> Result<bool> {
-        Ok(match &self.process {
-            Process::Watched(pidfd) => is_readable(pidfd)?,
-            Process::Unwatched => false,
-            Process::Dead => true,
-        })
+    pub fn mark_gone(&mut self) {
+        self.is_gone = true;
     }
 
     /// Whether the peer has ended or hung up in both directions, so that it does nothing more.
     pub fn has_left_for_good(&self) -> bool {
         let events = poll_one(&self.socket, PollFlags::empty(), Some(Duration::ZERO));
         events.is_ok_and(|events| events.contains(PollFlags::HUP))
-            || self.process_ended().unwrap_or(false)
-    }
-
-    pub fn pid(&self) -> Option<Pid> {
-        self.pid
-    }
-
-    /// Names the peer in an error: "the sender (process 7)".
-    pub fn describe(&self, role: &str) -> String {
-        match self.pid.filter(|_| self.unmoved) {
-            Some(pid) => format!("the {role} (process {})", pid.as_raw_pid()),
-            None => format!("the {role}"),
-        }
+            || self.peer.has_ended().unwrap_or(false)
     }
 
     /// Wakes the peer. False if it has hung up.
@@ -190,7 +123,7 @@ impl Control {
         loop {
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             match rustix::net::send(&self.socket, &[packet::WAKE], flags) {
-                // A full socket is readable already.
+                // If the socket is full, the packets in it wake the peer.
                 Ok(_) | Err(Errno::AGAIN) => return true,
                 Err(Errno::INTR | Errno::NOMEM | Errno::NOBUFS) => std::thread::yield_now(),
                 Err(_) => return false,
@@ -207,23 +140,23 @@ impl Control {
     ) -> Result<bool> {
         let mut backoff = Backoff::new();
         loop {
-            let errno = match self.try_send(bytes, fds) {
+            let is_full = match self.try_send(bytes, fds) {
                 Ok(()) => return Ok(true),
                 Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => return Ok(false),
                 Err(Errno::INTR) => continue,
-                // The second counts this user's descriptors in flight, until receivers take them.
-                Err(errno @ (Errno::AGAIN | Errno::TOOMANYREFS)) => errno,
+                Err(Errno::AGAIN) => true,
+                // This user has too many descriptors in all sockets together. No event says when
+                // receivers have taken some.
+                Err(Errno::TOOMANYREFS) => false,
                 Err(errno) => return Err(Error::os("pass descriptors", errno)),
             };
-            let pause = backoff.next(deadline).ok_or_else(|| match errno {
-                Errno::AGAIN => deadline.no_room(),
-                _ => {
-                    deadline.no_room().remedy("too many descriptors are in flight; raise ulimit -n")
-                }
-            })?;
-            let writable = if errno == Errno::AGAIN { PollFlags::OUT } else { PollFlags::empty() };
-            self.sleep_for(writable, Some(pause))?;
-            if self.gone {
+            let Some(pause) = backoff.next(deadline) else {
+                let error = deadline.no_room();
+                let remedy = "too many descriptors are in flight; raise ulimit -n";
+                return Err(if is_full { error } else { error.remedy(remedy) });
+            };
+            self.sleep_for(if is_full { PollFlags::OUT } else { PollFlags::empty() }, Some(pause))?;
+            if self.is_gone {
                 return Ok(false);
             }
         }
@@ -237,12 +170,8 @@ impl Control {
     /// Tells the peer that this end is leaving its process, or has `arrived` in this one.
     pub fn announce_move(&mut self, arrived: bool) -> Result<()> {
         let own = if arrived { Process::own()? } else { Process::Unwatched };
-        let pidfd = match &own {
-            Process::Watched(pidfd) => Some(pidfd.as_fd()),
-            Process::Unwatched | Process::Dead => None,
-        };
         let sent = retry(&mut Deadline::In(MOVE_WAIT), || {
-            match self.try_send(&[packet::MOVED], pidfd.as_slice()) {
+            match self.try_send(&[packet::MOVED], pidfd_of(&own).as_slice()) {
                 Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(Some(())),
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(None),
                 Err(errno) => Err(Error::os("tell the peer of the move", errno)),
@@ -251,107 +180,108 @@ impl Control {
         sent?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "too many descriptors are in flight"))
     }
 
-    /// Sleeps until the peer rings or goes, or for `timeout`.
+    /// Sleeps until the peer sends a wake-up or goes, or for `timeout`. Only a sender calls this.
     pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
         self.sleep_for(PollFlags::empty(), timeout)
     }
 
     fn sleep_for(&mut self, also: PollFlags, timeout: Option<Duration>) -> Result<()> {
-        let (readable, ended) = match &self.process {
-            Process::Dead => (true, true),
-            Process::Unwatched => {
-                let events = poll_one(&self.socket, PollFlags::IN | also, timeout)?;
-                (!(events - PollFlags::OUT).is_empty(), false)
-            }
-            Process::Watched(pidfd) => {
-                let socket = PollFd::new(&self.socket, PollFlags::IN | also);
-                let mut fds = [socket, PollFd::new(pidfd, PollFlags::IN)];
-                poll(&mut fds, timeout)?;
-                (!(fds[0].revents() - PollFlags::OUT).is_empty(), !fds[1].revents().is_empty())
-            }
-        };
-        // Only senders sleep here, and nobody sends them parcels.
-        if (readable || ended) && (!self.hear(true, None)? || self.parcel.is_some()) {
+        if !self.peer.died_unwatched() && !self.poll(also, timeout)? {
+            return Ok(());
+        }
+        let has_read_all = self.read_packets(true, None)?;
+        // A receiver never sends an `FDS` packet.
+        if !has_read_all || self.pending_fds.is_some() {
             return Err(Error::corrupt("control packet"));
         }
         Ok(())
     }
 
-    /// Handles waiting packets: one, or if `thorough`, enough to know whether the peer is gone.
-    /// False if a parcel is in the way, because the one before it has not been taken.
-    pub fn hear(&mut self, thorough: bool, watcher: Watcher<'_>) -> Result<bool> {
-        self.hear_with(thorough, watcher, |_| Err(Error::corrupt("control packet")))
+    /// Waits for the socket or the pidfd. True if either has something to read.
+    fn poll(&self, also: PollFlags, timeout: Option<Duration>) -> Result<bool> {
+        let pidfd = self.peer.pidfd();
+        let mut fds = [
+            PollFd::new(&self.socket, PollFlags::IN | also),
+            PollFd::from_borrowed_fd(pidfd.unwrap_or(self.socket.as_fd()), PollFlags::IN),
+        ];
+        let fds = &mut fds[..1 + usize::from(pidfd.is_some())];
+        poll(fds, timeout)?;
+        Ok(fds.iter().any(|fd| !(fd.revents() - PollFlags::OUT).is_empty()))
     }
 
-    /// Like [`hear`](Self::hear), with `other` for packets of other kinds. If that fails, its
-    /// packet stays first.
-    pub fn hear_with(
+    /// Handles waiting packets: one, or if `thorough`, enough to know whether the peer is gone.
+    /// False if it stopped at an `FDS` packet, because the one before that has not been taken.
+    pub fn read_packets(&mut self, thorough: bool, watcher: Watcher<'_>) -> Result<bool> {
+        self.read_packets_with(thorough, watcher, |_| Err(Error::corrupt("control packet")))
+    }
+
+    /// Like [`read_packets`](Self::read_packets), with `handle_other` for packets of other kinds.
+    /// If that fails, its packet stays first in the queue.
+    pub fn read_packets_with(
         &mut self,
         thorough: bool,
         watcher: Watcher<'_>,
-        mut other: impl FnMut(&Packet) -> Result<()>,
+        mut handle_other: impl FnMut(&Packet) -> Result<()>,
     ) -> Result<bool> {
-        // A peer that floods the socket cannot keep the caller here. A real queue is far shorter.
-        for _ in 0..if thorough { 4096 } else { 1 } {
+        for _ in 0..if thorough { MOST_PACKETS } else { 1 } {
             let Some(mut first) = self.peek()? else {
-                // The process is asked first, so that its last packets are not missed.
-                if !thorough || self.gone || !self.process_ended()? {
+                if !thorough || self.is_gone || !self.peer.has_ended()? {
                     break;
                 }
+                // The process may have sent more packets between the peek above and its end.
                 if self.peek()?.is_none() {
-                    self.gone = true;
+                    self.is_gone = true;
                 }
                 continue;
             };
             match first.bytes[0] {
                 packet::WAKE => {}
-                packet::PARCEL if self.parcel.is_some() => return Ok(false),
-                packet::PARCEL => self.parcel = Some(first.fds),
-                packet::MOVED => {
-                    self.set_process(
-                        first
-                            .fds
-                            .pop()
-                            .map_or(Process::Unwatched, |fd| Process::Watched(fd.into())),
-                        watcher,
-                    )?;
-                    self.unmoved = false;
-                }
-                packet::REFUSAL => return Err(first.version_error()),
-                _ => other(&first)?,
+                packet::FDS if self.pending_fds.is_some() => return Ok(false),
+                packet::FDS => self.pending_fds = Some(first.fds),
+                packet::MOVED => self.peer.moved(first.fds.pop(), watcher)?,
+                packet::REFUSAL => return Err(first.incompatibility()),
+                _ => handle_other(&first)?,
             }
             self.discard();
         }
         Ok(true)
     }
 
-    /// The parcel that the current record asks for. It was sent before the record was published.
-    pub fn parcel(&mut self, watcher: Watcher<'_>) -> Result<&mut Option<Vec<OwnedFd>>> {
-        while self.parcel.is_none() {
-            if !is_readable(&self.socket)? || self.gone {
+    /// The descriptors that the next record needs. They were sent before it was published, so this
+    /// never waits. They stay here until [`take_fds`](Self::take_fds).
+    pub fn read_fds(&mut self, watcher: Watcher<'_>) -> Result<&[OwnedFd]> {
+        while self.pending_fds.is_none() {
+            if !is_readable(&self.socket)? || self.is_gone {
                 return Err(Error::corrupt("record of passed descriptors"));
             }
-            self.hear(false, watcher)?;
+            self.read_packets(false, watcher)?;
         }
-        Ok(&mut self.parcel)
+        Ok(self.pending_fds.as_deref().unwrap_or_default())
     }
 
-    /// Looks at the first packet. At the end of the stream there is none, and the peer is gone.
+    pub fn take_fds(&mut self) -> Option<Vec<OwnedFd>> {
+        self.pending_fds.take()
+    }
+
+    /// Copies the first packet. At the end of the stream there is none, and the peer is gone.
     pub fn peek(&mut self) -> Result<Option<Packet>> {
-        let (mut bytes, mut ended) = ([0; 5], false);
+        let mut bytes = [0; 5];
+        let mut has_seen_end = false;
         loop {
             match socket::peek(&self.socket, &mut bytes) {
                 // A reset is reported once, ahead of packets that can still be read.
-                Err(Errno::INTR | Errno::CONNRESET) => continue,
-                Err(Errno::AGAIN) => {}
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(Errno::AGAIN) => return Ok(None),
                 Err(errno) => return Err(Error::os("receive descriptors", errno)),
-                // The kernel looks at the queue first and at the hang-up second, so a last
-                // packet can slip in between.
-                Ok((0, _)) if !std::mem::replace(&mut ended, true) => continue,
-                Ok((0, _)) => self.gone = true,
+                // The kernel checks the queue first and the hang-up second, and a last packet can
+                // arrive in between. So only the second end of the stream counts.
+                Ok((0, _)) if !has_seen_end => has_seen_end = true,
+                Ok((0, _)) => {
+                    self.is_gone = true;
+                    return Ok(None);
+                }
                 Ok((_, fds)) => return Ok(Some(Packet { bytes, fds })),
             }
-            return Ok(None);
         }
     }
 
@@ -366,19 +296,19 @@ impl Control {
         }
     }
 
+    /// Whether the peer has yet to read a packet that this side sent.
+    pub fn has_unread_packets(&self) -> bool {
+        socket::has_unread(&self.socket).unwrap_or(false)
+    }
+
     /// Makes the peer's further packets fail. Those already sent can still be read.
-    pub fn stop_hearing(&self) {
+    pub fn shut_down_reading(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
     }
 
-    /// Makes the peer take this side for gone. Its own hang-up can still be heard.
-    pub fn stop_speaking(&self) {
+    /// Makes the peer take this side for gone. This side still learns when the peer hangs up.
+    pub fn shut_down_writing(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
-    }
-
-    /// Whether the peer has yet to hear a packet.
-    pub fn is_unheard(&self) -> bool {
-        socket::has_unread(&self.socket).unwrap_or(false)
     }
 
     /// Hangs up, even if a forked child has a copy of the socket.

@@ -1,47 +1,44 @@
 //! Connecting to the owner of a name.
 
 use super::control::Control;
-use super::handshake;
+use super::handshake::Hello;
 use super::link::Link;
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
-use crate::memory::layout::shape;
+use crate::memory::layout::region_kind;
 use crate::transport::shm::names::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
 use crate::transport::shm::names::statistics::Label;
 use crate::wait::deadline::Deadline;
 use crate::wait::retry::await_peer;
 
-/// An outgoing link, and for a two-way connection an incoming one.
-pub type Links = (Link, Option<Link>);
-
-/// Waits for the name to have a live owner, and offers it the links.
-pub fn reach(address: &Address, name: &Name, two_way: bool) -> Result<Links> {
-    let mut deadline = Deadline::In(address.options.connect_timeout).started();
-    let mut offer_deadline = deadline;
-    let links =
-        await_peer(&mut deadline, || dial(name, two_way, &address.options, &mut offer_deadline));
-    links?.ok_or_else(|| not_found(address, name))
+/// Waits for the name to have a live owner, and gives the outgoing link to it.
+pub fn connect(address: &Address, name: &Name, two_way: bool) -> Result<Link> {
+    let options = &address.options;
+    let mut deadline = Deadline::In(options.connect_timeout).started();
+    let mut hello_deadline = deadline;
+    let attempt = || try_connect(name, two_way, options, &mut hello_deadline);
+    await_peer(&mut deadline, attempt)?.ok_or_else(|| not_found(address, name))
 }
 
-/// Offers the links if the name has a live owner now.
-pub fn dial(
+/// Like [`connect`], if the name has a live owner now. `deadline` is for sending the hello.
+pub fn try_connect(
     name: &Name,
     two_way: bool,
     options: &Options,
     deadline: &mut Deadline,
-) -> Result<Option<Links>> {
+) -> Result<Option<Link>> {
     let Dial::Connected(socket) = name.connect()? else { return Ok(None) };
     let mut control = Control::new(socket);
     if !control.is_alive()? {
         return Ok(None);
     }
-    let label = |region: &_| Label::of(shape::RING, name).write(region);
-    let offered = handshake::offer(&mut control, two_way, Some(&label), options, deadline)?;
-    Ok(offered.map(|offered| offered.with(control)))
+    let label = |region: &_| Label::of(region_kind::RING, name).write(region);
+    let hello = Hello::send(&mut control, two_way, options, deadline, label)?;
+    Ok(hello.map(|hello| hello.into_link(control)))
 }
 
-/// Says so if the name is in use for another pattern.
+/// The error for a name with no owner. If another pattern uses the name, it says so.
 pub fn not_found(address: &Address, name: &Name) -> Error {
     let uses = [
         (
@@ -52,8 +49,8 @@ pub fn not_found(address: &Address, name: &Name) -> Error {
         (TOPIC, "this name is a topic's; use Publisher or nearwire pub"),
     ];
     let error = Error::not_found(address.options.connect_timeout);
-    match uses.into_iter().find(|&(suffix, _)| suffix != name.socket && name.path(suffix).exists())
-    {
+    let is_other_use = |suffix| suffix != name.socket && name.path(suffix).exists();
+    match uses.into_iter().find(|&(suffix, _)| is_other_use(suffix)) {
         Some((_, remedy)) => error.remedy(remedy),
         None => error,
     }

@@ -1,4 +1,4 @@
-//! The owner's side of a name: takes connections in and reads their offers.
+//! The owner's side of a name: accepts connections and reads their hellos.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -6,62 +6,49 @@ use nearwire_sys::fd;
 use rustix::io::fcntl_dupfd_cloexec;
 
 use super::control::Control;
-use super::handshake::{Arrival, Offer};
+use super::handshake::Hello;
+use super::link::Link;
 use crate::address::options::Options;
 use crate::error::{Doing, ErrorKind, Result};
-use crate::memory::layout::SENDER;
-use crate::transport::shm::names::name::Claim;
+use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::socket::NamedSocket;
-use crate::transport::shm::names::statistics::Label;
 use crate::transport::shm::ring::buffer::Reader;
 use crate::wait::poller::Poller;
 
 #[derive(Debug)]
 pub struct Listener {
+    /// Connections that were accepted, and whose hellos have not been read yet.
+    pending: Vec<Control>,
+    /// Readable when the socket or a pending connection needs attention. Its keys are not used.
+    poller: Poller,
+    /// Whether the owner can send to its peers.
+    is_two_way: bool,
+    is_closing: bool,
     /// Whether the name was put back since [`take_restored`](Self::take_restored).
     was_restored: bool,
-    /// Connections whose offers have not been read yet.
-    callers: Vec<Control>,
-    /// Publishers that were knocked on and have not called yet, by key. An idle one calls only
-    /// with its next message, and its death must be reported all the same.
-    expected: Vec<(u64, Control)>,
-    /// Readable when the listener or a caller needs attention.
-    poller: Poller,
-    /// How many descriptors it takes to admit one caller.
-    needed_fds: usize,
-    closing: bool,
     pub options: Options,
     pub socket: NamedSocket,
 }
 
 impl Listener {
-    pub fn open(claim: Claim, two_way: bool, options: &Options) -> Result<Self> {
+    pub fn open(claim: Claim, is_two_way: bool, options: &Options) -> Result<Self> {
         let poller = Poller::new()?;
-        let socket = NamedSocket::open(claim, &poller, 0)?;
-        // A socket, a pidfd and a ring's file. Two ways add a socket and a file.
-        let needed_fds = if two_way { 5 } else { 3 };
         Ok(Self {
-            socket,
-            callers: Vec::new(),
-            expected: Vec::new(),
+            socket: NamedSocket::open(claim, &poller, 0)?,
+            pending: Vec::new(),
             poller,
-            needed_fds,
-            closing: false,
-            options: *options,
+            is_two_way,
+            is_closing: false,
             was_restored: false,
+            options: *options,
         })
     }
 
-    pub fn has_callers(&self) -> bool {
-        !self.callers.is_empty() || !self.expected.is_empty()
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
     }
 
-    pub fn expect(&mut self, key: u64, publisher: Control) -> Result<()> {
-        publisher.pidfd().map_or(Ok(()), |pidfd| self.poller.add(pidfd, 0))?;
-        self.expected.push((key, publisher));
-        Ok(())
-    }
-
+    /// Puts the name back if something has removed it.
     pub fn keep_name(&mut self) -> Result<()> {
         self.was_restored |= self.socket.keep_name(&self.poller)?;
         Ok(())
@@ -71,89 +58,65 @@ impl Listener {
         std::mem::take(&mut self.was_restored)
     }
 
-    pub fn stop_expecting(&mut self, key: u64) -> Option<Control> {
-        let index = self.expected.iter().position(|expected| expected.0 == key)?;
-        let (_, publisher) = self.expected.swap_remove(index);
-        publisher.pidfd().inspect(|pidfd| self.poller.remove(pidfd));
-        Some(publisher)
-    }
-
-    /// Admits one peer, if any is ready. After `Exhausted` the peer is still waiting.
-    pub fn admit(&mut self) -> Result<Option<Arrival>> {
-        if !self.closing {
+    /// The incoming link of one new peer, if any is ready. After `Exhausted` the peer still waits.
+    pub fn admit(&mut self) -> Result<Option<Link>> {
+        if !self.is_closing {
             self.keep_name()?;
         }
-        let arrival = self.next_arrival()?;
-        if let Some(label) =
-            arrival.as_ref().and_then(|arrival| Label::on(&arrival.incoming.region))
-        {
-            self.stop_expecting(label.publisher);
-        }
-        Ok(arrival)
-    }
-
-    pub fn expected(&self) -> Vec<u64> {
-        self.expected.iter().map(|&(key, _)| key).collect()
-    }
-
-    /// The keys of the expected publishers whose processes have ended.
-    pub fn ended_expected(&self) -> Vec<u64> {
-        let ended = self
-            .expected
-            .iter()
-            .filter(|(_, publisher)| publisher.process_ended().unwrap_or(false));
-        ended.map(|&(key, _)| key).collect()
-    }
-
-    fn next_arrival(&mut self) -> Result<Option<Arrival>> {
         let mut index = 0;
-        while index < self.callers.len() || self.accept()? {
-            let offer = self.interview(index);
-            match &offer {
-                Err(error) if error.kind() == ErrorKind::Exhausted => return offer.map(|_| None),
-                Ok(None) if !self.callers[index].is_gone() => {
+        while index < self.pending.len() || self.accept()? {
+            let hello = match self.read_hello(index) {
+                Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
+                Ok(None) if !self.pending[index].is_gone() => {
                     index += 1;
                     continue;
                 }
-                _ => {}
-            }
-            let control = self.callers.remove(index);
+                hello => hello,
+            };
+            let control = self.pending.remove(index);
             control.unwatch(&self.poller);
-            // One that went without an offer had sent nothing, and is not worth reporting.
-            if let Some(offer) = offer.inspect_err(|_| control.hang_up())? {
-                return Ok(Some(offer.accept(control)));
+            // A peer that went without a hello had sent no message, and is not worth reporting.
+            let Some(hello) = hello.inspect_err(|_| control.hang_up())? else { continue };
+            let mut link = hello.into_link(control);
+            if !self.is_two_way {
+                link.close_reverse();
             }
+            return Ok(Some(link));
         }
         Ok(None)
     }
 
-    fn interview(&mut self, index: usize) -> Result<Option<Offer>> {
-        let control = &mut self.callers[index];
-        control.find_process(Some((&self.poller, 0)))?;
-        if self.closing {
-            control.stop_hearing();
+    fn read_hello(&mut self, index: usize) -> Result<Option<Hello>> {
+        let control = &mut self.pending[index];
+        control.watch_process(Some((&self.poller, 0)))?;
+        if self.is_closing {
+            // A hello that is not here yet then fails at its sender, who will not count as connected.
+            control.shut_down_reading();
         }
-        // Asked first, so that an offer made just before the end is not missed.
-        let ended = control.process_ended()?;
-        let offer = Offer::read(control, &self.options)?;
-        if ended && offer.is_none() {
-            control.give_up();
+        // The process is checked first, so that a hello sent just before its end is not missed.
+        let has_ended = control.peer.has_ended()?;
+        let hello = Hello::receive(control, &self.options)?;
+        if has_ended && hello.is_none() {
+            control.mark_gone();
         }
-        Ok(offer)
+        Ok(hello)
     }
 
+    /// Adds a connection to the pending ones. False if none is queued.
     fn accept(&mut self) -> Result<bool> {
-        if !self.socket.has_callers()? {
+        if !self.socket.has_queued()? {
             return Ok(false);
         }
-        // A caller that cannot be seen through stays in the kernel's queue. That also leaves one
-        // descriptor free, which senders already here need for each new segment.
-        let spare = (0..self.needed_fds).map(|_| fcntl_dupfd_cloexec(&self.poller, fd::LOWEST));
+        // Admitting takes a socket, a pidfd and a ring's file, and two ways add a socket and a file.
+        // Without that many free descriptors the peer stays in the kernel's queue. That also leaves
+        // one free, which the senders that are here already need for each new segment.
+        let needed = if self.is_two_way { 5 } else { 3 };
+        let spare = (0..needed).map(|_| fcntl_dupfd_cloexec(&self.poller, fd::LOWEST));
         drop(spare.collect::<Result<Vec<_>, _>>().doing("admit another peer")?);
         let Some(socket) = self.socket.accept()? else { return Ok(false) };
         let control = Control::new(socket);
         control.watch(&self.poller, 0)?;
-        self.callers.push(control);
+        self.pending.push(control);
         Ok(true)
     }
 
@@ -161,27 +124,25 @@ impl Listener {
     /// one of them had sent messages and closed.
     pub fn close(&mut self) -> Result<()> {
         let mut closed = Ok(());
-        self.closing = true;
+        self.is_closing = true;
         self.socket.shut_down();
         loop {
             match self.admit() {
-                Ok(Some(arrival)) => {
-                    let unread = Reader::new(arrival.incoming.region.clone());
-                    closed = closed.and(arrival.incoming.close_receiving(&unread));
-                    arrival.outgoing.inspect(|link| link.close(SENDER));
+                Ok(Some(mut link)) => {
+                    let unread = Reader::new(link.region.clone());
+                    closed = closed.and(link.close_receiving(&unread));
                 }
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incompatible) => {}
                 Ok(None) => break,
-                // A peer that cannot be looked at may have sent anything.
                 Err(error) => {
-                    closed = closed
-                        .and(Err(error.remedy("a peer that was waiting may have lost messages")));
+                    let error = error.remedy("a peer that was waiting may have lost messages");
+                    closed = closed.and(Err(error));
                     break;
                 }
             }
         }
-        self.callers.iter().for_each(Control::hang_up);
+        self.pending.iter().for_each(Control::hang_up);
         closed
     }
 }

@@ -1,22 +1,31 @@
-//! A receiver: serves its senders in turn, admits new ones, and sleeps when all are quiet.
+//! One reader of many rings. Receivers, servers, clients and subscribers are all built on it.
+//!
+//! ```text
+//! FanIn                  admits new senders, and spins or sleeps when all are quiet
+//! └─ ring_set            takes the rings in turn, and parks the quiet ones
+//!    └─ ring_receiver    one sender's ring, socket and pool, and the end of that sender
+//! ```
+//!
+//! A receive is [`recv_short`](FanIn::recv_short), and if that gives nothing, [`ready`](FanIn::ready)
+//! and then [`step`](FanIn::step). Channels and topics differ only in their [`RingReader`].
 
 pub mod ring_receiver;
+pub mod ring_set;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
-use slab::Slab;
 
-use self::ring_receiver::{RingReceiver, Track};
+use self::ring_receiver::{RingReader, RingReceiver};
+use self::ring_set::RingSet;
 use super::connection::link::Link;
 use super::connection::listener::Listener;
-use super::names::statistics::Board;
-use super::ring::wake_flag::{Fence, Recheck};
+use super::names::statistics::Counters;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{MESSAGES, PEERS, SENDER};
-use crate::memory::region::Region;
+use crate::memory::layout::{MESSAGES, PEERS};
+use crate::message::Message;
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::wait::deadline::Deadline;
@@ -25,189 +34,203 @@ use crate::wait::spin::WaitPolicy;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
-/// Up to this many senders are all polled. With more, the quiet ones are parked behind their
-/// bells, so that they cost the busy ones nothing.
-const POLLED: usize = 8;
-/// While some are parked, the kernel is asked for their bells after this many messages or spins.
-const SWEEP_EVERY: u32 = 512;
+/// While rings are parked, their sockets are polled after this many messages or spins.
+const POLL_EVERY: u32 = 512;
+/// The most senders that are admitted at once, so that a crowd does not hold up those already here.
+const MOST_ADMITTED: usize = 256;
 /// The listener's key in the poller.
 const LISTENER: usize = usize::MAX;
 
 #[derive(Debug)]
 pub struct FanIn<T> {
-    pub receivers: Slab<RingReceiver<T>>,
-    pub board: Board,
-    /// The keys of the receivers that are not parked.
-    pub active: Vec<usize>,
-    /// Where in `active` the next scan starts.
-    next: usize,
-    pub swept: Tick,
-    countdown: u32,
-    /// The length of the last large message, if nothing smaller came since.
-    pub last_len: usize,
-    pub wait_policy: WaitPolicy,
-    pub slots: Slots,
-    pub options: Options,
-    pub poller: Poller,
-    recheck: Recheck,
-    /// The keys of the receivers that `recheck` is about.
-    rechecked: Vec<usize>,
-    pub listener: Option<Listener>,
+    pub rings: RingSet<T>,
+    pub counters: Counters,
+    /// The owner sets this while it knows that more senders will come. A wait then goes on even if
+    /// no sender is left.
+    pub expects_senders: bool,
+    /// Whether a sender may have come or gone since the owner last cleared this.
+    pub has_changed: bool,
     /// Whether a sender has gone since `NoSenders` was last given.
-    pub has_lost_sender: bool,
-    /// For a subscriber: whether one of those closed cleanly, and `Closed` has yet to say so.
-    pub owes_closed: bool,
-    /// Whether a sender may have come or gone. Only a subscriber heeds and clears it.
-    pub has_news: bool,
-    /// Whether a sender is known that has no receiver, so that `Closed` would be wrong.
-    pub awaits_others: bool,
-    /// Why a sender could not be admitted. It is reported once there is nothing else to do.
-    pub starved: Option<Error>,
-    /// For a server or a client: the ways back to new senders, by key, until they are collected.
-    /// Such an fan_in reports no `Closed` of its own.
-    pub returns: Option<Vec<(usize, Option<Link>)>>,
+    has_lost_sender: bool,
+    /// When the sockets were last polled.
+    polled: Tick,
+    /// Counts down from [`POLL_EVERY`].
+    until_poll: u32,
+    /// The length of the last message if it was large, and otherwise 0. It lengthens the next spin.
+    last_len: usize,
+    wait_policy: WaitPolicy,
+    slots: Slots,
+    options: Options,
+    poller: Poller,
+    listener: Option<Listener>,
+    /// The lack of resources that keeps a sender out. It is reported when there is nothing else to do.
+    admit_error: Option<Error>,
 }
 
-impl<T: Track> FanIn<T> {
-    pub fn new(poller: Poller, board: Board, options: &Options) -> Self {
+impl<T: RingReader> FanIn<T> {
+    pub fn new(poller: Poller, counters: Counters, options: &Options) -> Self {
         Self {
-            board,
-            receivers: Slab::new(),
-            active: Vec::new(),
-            next: 0,
-            swept: Tick::STALE,
-            countdown: SWEEP_EVERY,
+            rings: RingSet::new(),
+            counters,
+            expects_senders: false,
+            has_changed: false,
+            has_lost_sender: false,
+            polled: Tick::STALE,
+            until_poll: POLL_EVERY,
             last_len: 0,
             wait_policy: WaitPolicy::new(options.wait),
             slots: Slots::default(),
             options: *options,
             poller,
-            recheck: Recheck::default(),
-            rechecked: Vec::new(),
             listener: None,
-            has_lost_sender: false,
-            owes_closed: false,
-            has_news: false,
-            awaits_others: false,
-            starved: None,
-            returns: None,
+            admit_error: None,
         }
     }
 
-    pub fn with_listener(listener: Listener, options: &Options) -> Result<Self> {
-        let mut fan_in =
-            Self::new(Poller::new()?, Board::new(&listener.socket.claim.name, options)?, options);
-        fan_in.poller.add(&listener, LISTENER)?;
+    pub fn with_listener(listener: Listener) -> Result<Self> {
+        let (name, options) = (&listener.socket.claim.name, &listener.options);
+        let mut fan_in = Self::new(Poller::new()?, Counters::new(name, options)?, options);
+        fan_in.watch(listener.as_fd())?;
         fan_in.listener = Some(listener);
         Ok(fan_in)
     }
 
     pub fn with_link(poller: Poller, link: Link, options: &Options) -> Result<Self> {
-        let mut fan_in = Self::new(poller, Board::in_ring(link.region.clone()), options);
+        let mut fan_in = Self::new(poller, Counters::in_ring(link.region.clone()), options);
         fan_in.add(link)?;
         Ok(fan_in)
     }
 
-    /// The only sender that is not parked, unless it is time to look for others.
+    pub fn listener(&mut self) -> Option<&mut Listener> {
+        self.listener.as_mut()
+    }
+
+    /// Sets [`has_changed`](Self::has_changed) and admits senders whenever `fd` is readable.
+    pub fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
+        self.poller.add(fd, LISTENER)
+    }
+
+    pub fn unwatch(&self, fd: BorrowedFd<'_>) {
+        self.poller.remove(fd);
+    }
+
+    /// The hot path: a message from the only active sender, after a brief spin if `waits`.
+    #[inline(always)]
+    pub fn recv_short(&mut self, waits: bool) -> Option<Message> {
+        let key = self.sole_sender()?;
+        self.take_short(key, waits)
+    }
+
+    /// The only sender that is not parked, unless it is time to check for others.
     #[inline(always)]
     pub fn sole_sender(&mut self) -> Option<usize> {
-        let &[key] = &self.active[..] else { return None };
-        let due = self.listener.is_some() && (self.swept != Tick::now() || self.parked_are_due());
-        (!due).then_some(key)
+        let &[key] = self.rings.active() else { return None };
+        (!self.is_poll_due()).then_some(key)
     }
 
-    /// It fails if messages are lost whose sender cannot learn of it.
-    pub fn close(&mut self) -> Result<()> {
-        // These go first, because turning callers away takes descriptors.
-        let mut closed = Ok(());
-        for receiver in self.receivers.drain() {
-            closed = closed.and(T::close(receiver));
+    #[inline(always)]
+    pub fn take_short(&mut self, key: usize, waits: bool) -> Option<Message> {
+        let receiver = self.rings.get_mut(key)?;
+        let wait_policy = waits.then_some(&mut self.wait_policy);
+        self.counters.counting(
+            waits,
+            #[inline(always)]
+            || T::take_short(receiver, &self.options, &mut self.slots, wait_policy),
+        )
+    }
+
+    /// Lets `take` try for a small message in one ring, and counts it if that gives `Ok`.
+    #[inline(always)]
+    pub fn take_small<V, E>(
+        &mut self,
+        key: usize,
+        take: impl FnOnce(&mut RingReceiver<T>, &Options, &mut Slots) -> Result<V, E>,
+    ) -> Result<V, E> {
+        let taken = take(self.rings.at(key), &self.options, &mut self.slots)?;
+        self.last_len = 0;
+        self.counters.add(MESSAGES, 1);
+        Ok(taken)
+    }
+
+    /// Takes the next event of one ring, and removes the ring after its last.
+    #[inline(never)]
+    pub fn step(&mut self, key: usize) -> Result<Event> {
+        let watcher = Some((&self.poller, key));
+        let event = self.rings.at(key).next_event(&self.options, &mut self.slots, watcher)?;
+        match &event {
+            Event::Message(message) => {
+                self.last_len = message.len();
+                self.counters.add(MESSAGES, 1);
+            }
+            Event::Closed | Event::Failed(_) => {
+                self.note_lost_sender();
+                self.remove(key);
+            }
+            _ => {}
         }
-        closed.and(self.listener.iter_mut().try_for_each(Listener::close))
+        Ok(event)
     }
 
-    /// Whether a busy sender needs the CPU that this thread is on.
-    pub fn is_crowded(&self) -> bool {
-        self.active.iter().take(POLLED).any(|&key| self.receivers[key].shares_cpu())
-    }
-
-    /// Whether a receive would find that no sender is left.
-    fn seems_deserted(&self) -> bool {
-        self.receivers.is_empty()
-            && self.returns.is_none()
-            && self.listener.as_ref().is_none_or(|listener| {
-                self.has_lost_sender && !listener.has_callers() && !self.awaits_others
-            })
-    }
-
-    /// Waits for an receiver that has something to do, and gives its key. `None` if
-    /// no sender is left, or for a subscriber, if there is [news](Self::has_news).
+    /// Waits for a ring that has something to do, and gives its key. `None` if no sender is left,
+    /// or if the reader [orders writers](RingReader::ORDERS_WRITERS) and they have changed.
     #[inline]
     pub fn ready(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
-        // Busy senders must not keep new and parked ones out.
-        if self.listener.is_some() && (self.swept != Tick::now() || self.parked_are_due()) {
-            self.housekeep()?;
+        if self.is_poll_due() {
+            self.poll_now()?;
         }
-        if let Some(key) = self.scan() {
+        if let Some(key) = self.rings.scan() {
             return Ok(Some(key));
         }
         self.wait(deadline)
     }
 
+    /// Whether it is time to poll the sockets. Otherwise busy senders would keep new and parked
+    /// ones waiting for ever. It happens once a tick, and more often while rings are parked.
     #[inline(always)]
-    pub fn scan(&mut self) -> Option<usize> {
-        for _ in 0..self.active.len() {
-            if self.next >= self.active.len() {
-                self.next = 0;
-            }
-            let key = self.active[self.next];
-            self.next += 1;
-            if self.receivers[key].is_ready() {
-                return Some(key);
-            }
-        }
-        None
+    fn is_poll_due(&mut self) -> bool {
+        self.listener.is_some() && (self.polled != Tick::now() || self.are_parked_due())
     }
 
     #[inline(always)]
-    fn parked_are_due(&mut self) -> bool {
-        self.active.len() < self.receivers.len() && {
-            self.countdown = self.countdown.saturating_sub(1);
-            self.countdown == 0
+    fn are_parked_due(&mut self) -> bool {
+        if !self.rings.has_parked() {
+            return false;
         }
+        self.until_poll = self.until_poll.saturating_sub(1);
+        self.until_poll == 0
     }
 
     #[inline(never)]
     fn wait(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
-        self.unpark_few();
+        self.rings.unpark_if_few();
         loop {
-            if self.receivers.is_empty() {
-                if self.is_deserted()? {
+            if self.rings.is_empty() {
+                if self.confirm_no_senders()? {
                     return Ok(None);
                 }
             } else if let Some(key) = self.spin(deadline)? {
                 return Ok(Some(key));
             }
-            if self.ends_for_news() {
+            if self.must_report_change() {
                 return Ok(None);
             }
             let left = deadline.left();
-            if left != Some(Duration::ZERO) && self.wait_policy.sleeps() {
+            let sleeps = self.wait_policy.sleeps();
+            // With `?wait=spin`, a `try_recv` makes a system call only once a tick.
+            let is_spinning_try = !sleeps && matches!(deadline, Deadline::Now);
+            if sleeps && left != Some(Duration::ZERO) {
                 self.sleep(left)?;
-            } else if self.wait_policy.sleeps()
-                || !matches!(deadline, Deadline::Now)
-                || self.swept != Tick::now()
-            {
-                self.sweep(Some(Duration::ZERO))?;
-                self.active.iter().for_each(|&key| self.receivers[key].audit());
+            } else if !is_spinning_try || self.polled != Tick::now() {
+                self.poll(Some(Duration::ZERO), false)?;
+                self.rings.verify_empty();
             }
-            if let Some(key) = self.scan() {
+            if let Some(key) = self.rings.scan() {
                 return Ok(Some(key));
             }
-            if let Some(error) = self.starved.take() {
+            if let Some(error) = self.admit_error.take() {
                 return Err(error);
             }
-            if self.ends_for_news() {
+            if self.must_report_change() {
                 return Ok(None);
             }
             if left == Some(Duration::ZERO) {
@@ -217,8 +240,8 @@ impl<T: Track> FanIn<T> {
     }
 
     #[inline(always)]
-    fn ends_for_news(&self) -> bool {
-        T::ORDERS_WRITERS && self.has_news
+    fn must_report_change(&self) -> bool {
+        T::ORDERS_WRITERS && self.has_changed
     }
 
     #[inline(always)]
@@ -229,11 +252,11 @@ impl<T: Track> FanIn<T> {
             self,
             self.last_len,
             deadline,
-            Self::is_crowded,
+            |fan_in| fan_in.rings.shares_cpu(),
             #[inline(always)]
-            |fan_in| match fan_in.scan() {
-                None if fan_in.parked_are_due() => {
-                    fan_in.sweep(Some(Duration::ZERO)).err().map(Err)
+            |fan_in| match fan_in.rings.scan() {
+                None if fan_in.are_parked_due() => {
+                    fan_in.poll(Some(Duration::ZERO), false).err().map(Err)
                 }
                 key => key.map(Ok),
             },
@@ -243,111 +266,55 @@ impl<T: Track> FanIn<T> {
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.park(|_| true);
-        let slept = self.sweep(if self.active.is_empty() { timeout } else { Some(Duration::ZERO) });
-        self.unpark_few();
+        self.rings.park(|_| true);
+        let is_any_ready = !self.rings.active().is_empty();
+        let slept = self.poll(if is_any_ready { Some(Duration::ZERO) } else { timeout }, false);
+        self.rings.unpark_if_few();
         slept
     }
 
-    #[inline]
-    pub fn unpark_few(&mut self) {
-        if self.receivers.len() <= POLLED && self.active.len() < self.receivers.len() {
-            (0..self.receivers.capacity().min(2 * POLLED)).for_each(|key| self.unpark(key));
-        }
-    }
-
-    /// Parks the chosen receivers, but for those that turn out to be ready.
-    fn park(&mut self, mut choose: impl FnMut(&mut RingReceiver<T>) -> bool) {
-        let mut fence: Option<Fence> = None;
-        for &key in &self.active {
-            let receiver = &mut self.receivers[key];
-            receiver.parked = choose(receiver);
-            if receiver.parked {
-                let needed = receiver.raise_flag();
-                fence = fence.max(Some(needed));
-                if self.recheck.note(needed) && !self.rechecked.contains(&key) {
-                    self.rechecked.push(key);
-                }
-            }
-        }
-        let Some(fence) = fence else { return };
-        fence.then::<Region, _>(|| {
-            self.active.retain(|&key| {
-                let receiver = &mut self.receivers[key];
-                receiver.audit();
-                if receiver.parked && receiver.is_ready() {
-                    receiver.lower_flag();
-                    receiver.parked = false;
-                }
-                !receiver.parked
-            });
-        });
-    }
-
-    fn unpark(&mut self, key: usize) {
-        if let Some(receiver) = self.receivers.get_mut(key).filter(|receiver| receiver.parked) {
-            receiver.lower_flag();
-            receiver.parked = false;
-            receiver.shares_cpu();
-            self.active.push(key);
-        }
+    pub fn poll_once_a_tick(&mut self) -> Result<()> {
+        if self.polled == Tick::now() { Ok(()) } else { self.poll_now() }
     }
 
     #[cold]
-    pub fn housekeep(&mut self) -> Result<()> {
-        if self.swept != Tick::now() && self.receivers.len() > POLLED {
-            self.park(RingReceiver::is_idle);
+    fn poll_now(&mut self) -> Result<()> {
+        if self.polled != Tick::now() {
+            self.rings.park_idle();
         }
-        self.sweep(Some(Duration::ZERO))
+        self.poll(Some(Duration::ZERO), false)
     }
 
-    /// Waits up to `timeout` for the kernel to report bells, hang-ups, deaths and new senders.
-    fn sweep(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.sweep_with(timeout, false)
-    }
-
-    /// If `thorough`, it reads each socket that has anything to its end.
-    pub fn sweep_with(&mut self, timeout: Option<Duration>, thorough: bool) -> Result<()> {
-        self.poller.wait(self.recheck.cap(timeout))?;
-        for index in 0..self.rechecked.len() {
-            if self.receivers.get(self.rechecked[index]).is_some_and(RingReceiver::is_ready) {
-                self.unpark(self.rechecked[index]);
-            }
-        }
-        if self.recheck.is_over() {
-            self.rechecked.clear();
-        }
-        (self.swept, self.countdown, self.starved) = (Tick::now(), SWEEP_EVERY, None);
-        let mut knocked = false;
+    /// Waits up to `timeout` for the kernel to report wake-ups, hang-ups, deaths and new senders.
+    /// It reads one packet from each readable socket, or if `thorough`, all of them.
+    pub fn poll(&mut self, timeout: Option<Duration>, thorough: bool) -> Result<()> {
+        self.poller.wait(self.rings.cap(timeout))?;
+        self.rings.recheck();
+        self.polled = Tick::now();
+        self.until_poll = POLL_EVERY;
+        self.admit_error = None;
+        let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {
-            let key = event / 2;
-            knocked |= event == LISTENER;
-            if let Some(receiver) = self.receivers.get_mut(key) {
-                let is_process = event % 2 == 1;
-                receiver.hear(thorough || is_process, &self.options, Some((&self.poller, key)));
-                self.has_news |= receiver.has_departed();
-                self.unpark(key);
+            is_listener_ready |= event == LISTENER;
+            let (key, is_pidfd) = (event / 2, event % 2 == 1);
+            if let Some(receiver) = self.rings.get_mut(key) {
+                let watcher = Some((&self.poller, key));
+                receiver.read_packets(thorough || is_pidfd, &self.options, watcher);
+                self.has_changed |= receiver.has_departed();
+                self.rings.unpark(key);
             }
         }
-        self.has_news |= knocked;
-        if knocked { self.admit() } else { Ok(()) }
+        self.has_changed |= is_listener_ready;
+        if is_listener_ready { self.admit() } else { Ok(()) }
     }
 
     fn admit(&mut self) -> Result<()> {
-        // A limit, so that a crowd of new senders does not starve those already here.
-        for _ in 0..256 {
+        for _ in 0..MOST_ADMITTED {
             match self.listener.as_mut().map_or(Ok(None), Listener::admit) {
                 Ok(None) => break,
-                Ok(Some(arrival)) => {
-                    let key = self.add(arrival.incoming)?;
-                    match &mut self.returns {
-                        Some(returns) => returns.push((key, arrival.outgoing)),
-                        // A two-way peer learns that nothing will come back.
-                        None => arrival.outgoing.iter().for_each(|link| link.close(SENDER)),
-                    }
-                }
+                Ok(Some(link)) => _ = self.add(link)?,
                 Err(error) if error.kind() == ErrorKind::Exhausted => {
-                    self.starved = Some(error);
+                    self.admit_error = Some(error);
                     break;
                 }
                 Err(error) => return Err(error),
@@ -356,57 +323,47 @@ impl<T: Track> FanIn<T> {
         Ok(())
     }
 
+    /// Whether a sender waits that could not be admitted for lack of resources.
+    pub fn has_unadmitted(&self) -> bool {
+        self.admit_error.is_some()
+    }
+
     pub fn add(&mut self, link: Link) -> Result<usize> {
-        link.control
-            .watch(&self.poller, self.receivers.vacant_key())
-            .map_err(Error::dropped_peer)?;
-        let key = self.receivers.insert(RingReceiver::new(link, &self.options));
-        self.active.push(key);
-        self.has_news = true;
-        self.board.set(PEERS, self.receivers.len());
+        link.control.watch(&self.poller, self.rings.vacant_key()).map_err(Error::dropped_peer)?;
+        let key = self.rings.insert(RingReceiver::new(link, &self.options));
+        self.has_changed = true;
+        self.counters.set(PEERS, self.rings.len());
         Ok(key)
     }
 
     /// Hangs up on a sender.
     pub fn remove(&mut self, key: usize) {
-        let receiver = self.receivers.remove(key);
+        let receiver = self.rings.remove(key);
         receiver.link.control.unwatch(&self.poller);
         T::abandon(receiver);
-        self.has_news = true;
-        self.active.retain(|&other| other != key);
-        self.next = self.next.saturating_sub(1);
-        self.board.set(PEERS, self.receivers.len());
+        self.has_changed = true;
+        self.counters.set(PEERS, self.rings.len());
     }
 
-    /// Gives an receiver its turn, and removes it after its last.
-    #[inline(never)]
-    pub fn step(&mut self, key: usize) -> Result<Event> {
-        let watcher = Some((&self.poller, key));
-        let turn = self.receivers[key].turn(&self.options, &mut self.slots, watcher)?;
-        match &turn {
-            Event::Message(message) => {
-                self.last_len = message.len();
-                self.board.add(MESSAGES, 1);
-            }
-            Event::Closed | Event::Failed(_) => {
-                self.has_lost_sender = self.returns.is_none();
-                self.remove(key);
-            }
-            _ => {}
-        }
-        Ok(turn)
+    /// Makes the next wait that finds no sender say so.
+    pub fn note_lost_sender(&mut self) {
+        self.has_lost_sender = true;
     }
 
-    /// With no sender connected: whether it is time to say so, since none waits to be admitted.
-    fn is_deserted(&mut self) -> Result<bool> {
-        if self.listener.is_none() {
-            return Ok(self.returns.is_none());
+    /// Whether it is time to say that no sender is left, as far as is known without a system call.
+    fn has_no_senders(&self) -> bool {
+        let is_quiet = |listener: &Listener| self.has_lost_sender && !listener.has_pending();
+        self.rings.is_empty()
+            && !self.expects_senders
+            && self.listener.as_ref().is_none_or(is_quiet)
+    }
+
+    /// Like [`has_no_senders`](Self::has_no_senders), but it admits any that wait first.
+    fn confirm_no_senders(&mut self) -> Result<bool> {
+        if self.listener.is_some() && self.has_lost_sender && !self.expects_senders {
+            self.admit()?;
         }
-        if !self.has_lost_sender {
-            return Ok(false);
-        }
-        self.admit()?;
-        Ok(self.seems_deserted() && !self.ends_for_news() && self.starved.is_none())
+        Ok(self.has_no_senders() && !self.must_report_change() && !self.has_unadmitted())
     }
 
     /// The event for a wait that found no sender left.
@@ -414,24 +371,37 @@ impl<T: Track> FanIn<T> {
         self.has_lost_sender = false;
         if self.listener.is_some() { Event::NoSenders } else { Event::Ended }
     }
+
+    /// Carries on in this process, after the end has moved here as a token.
+    pub fn arrive(&mut self) -> Result<()> {
+        let mut rings = self.rings.iter_mut();
+        rings.try_for_each(|(key, receiver)| receiver.arrive(Some((&self.poller, key))))
+    }
+
+    /// It fails if messages are lost whose sender cannot learn of it.
+    pub fn close(&mut self) -> Result<()> {
+        // The rings go first, because the listener needs free descriptors to turn peers away.
+        let closed = self.rings.drain().map(T::close).fold(Ok(()), Result::and);
+        closed.and(self.listener.iter_mut().try_for_each(Listener::close))
+    }
 }
 
-impl<T: Track> Pollable for FanIn<T> {
+impl<T: RingReader> Pollable for FanIn<T> {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        self.park(|_| true);
-        let quiet = self.active.is_empty() && !self.seems_deserted();
-        quiet.then(|| Wakeup::on([self.poller.as_fd()]).within(self.recheck.cap(None)))
+        self.rings.park(|_| true);
+        let is_quiet = self.rings.active().is_empty() && !self.has_no_senders();
+        is_quiet.then(|| Wakeup::on([self.poller.as_fd()]).within(self.rings.cap(None)))
     }
 
     fn may_be_ready(&mut self) -> bool {
-        self.unpark_few();
-        self.active.iter().any(|&key| self.receivers[key].is_ready())
-            || self.swept != Tick::now()
-            || self.parked_are_due()
-            || self.seems_deserted()
+        self.rings.unpark_if_few();
+        self.rings.active().iter().any(|&key| self.rings[key].is_ready())
+            || self.polled != Tick::now()
+            || self.are_parked_due()
+            || self.has_no_senders()
     }
 
     fn shares_cpu(&self) -> Option<bool> {
-        Some(self.is_crowded())
+        Some(self.rings.shares_cpu())
     }
 }

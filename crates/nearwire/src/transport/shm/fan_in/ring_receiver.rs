@@ -1,4 +1,5 @@
-//! The receiving end of one sender's ring.
+//! The receiving end of one sender's ring. This is where a receiver learns that a sender has closed
+//! or died: after the last record, so that no message is lost to the news.
 
 use nearwire_sys::barrier;
 
@@ -6,23 +7,25 @@ use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{RECEIVER, SENDER};
 use crate::memory::region::Region;
+use crate::message::Message;
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
 use crate::transport::Event;
-use crate::transport::shm::connection::control::{Packet, Watcher};
-use crate::transport::shm::connection::link::{Link, share_cpu};
+use crate::transport::shm::connection::control::Packet;
+use crate::transport::shm::connection::link::Link;
+use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::pool::mapped::MappedPool;
 use crate::transport::shm::ring::buffer::Corrupt;
-use crate::transport::shm::ring::wake_flag::{Fence, WakeFlag};
-use crate::wait::spin::Streak;
+use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
+use crate::transport::shm::ring::wake_flag::WakeFlag;
+use crate::wait::spin::{Streak, WaitPolicy};
 
-/// A kind of ring, as its reader sees it.
-pub trait Track: Sized {
+/// What differs between reading a channel's ring and a topic's.
+pub trait RingReader: Sized {
     /// What the writer is called in errors.
     const PEER: &str;
     /// The bytes of one writer's large messages that may be held before further ones are copied.
     const MOST_HELD: usize;
-
     /// Whether a wait ends when a writer comes or goes, so that their messages can be put in order.
     const ORDERS_WRITERS: bool = false;
 
@@ -33,10 +36,19 @@ pub trait Track: Sized {
     fn position(&self) -> u64;
 
     /// Checks that a ring that looks empty is so.
-    fn audit(&self) -> Result<(), Corrupt>;
+    fn verify_empty(&self) -> Result<(), Corrupt>;
 
     /// Whether the reader stands exactly where a writer that has stopped left off.
     fn is_at_end(&self) -> bool;
+
+    /// The hot path: takes the next message if it is of the most common kind, and otherwise leaves
+    /// it to [`take`](Self::take). With a `wait_policy`, it spins a few microseconds for one.
+    fn take_short(
+        receiver: &mut RingReceiver<Self>,
+        options: &Options,
+        slots: &mut Slots,
+        wait_policy: Option<&mut WaitPolicy>,
+    ) -> Option<Message>;
 
     /// Takes a record of any kind, if there is one.
     fn take(
@@ -47,7 +59,7 @@ pub trait Track: Sized {
     ) -> Result<Option<Event>>;
 
     /// Handles a packet that only this kind of writer sends.
-    fn heed(_: &Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
+    fn handle_packet(_: &Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
         Err(Error::corrupt("control packet"))
     }
 
@@ -55,9 +67,7 @@ pub trait Track: Sized {
     fn close(receiver: RingReceiver<Self>) -> Result<()>;
 
     /// Leaves a writer that has gone or broken the protocol.
-    fn abandon(receiver: RingReceiver<Self>) {
-        receiver.link.control.hang_up();
-    }
+    fn abandon(receiver: RingReceiver<Self>);
 }
 
 #[derive(Debug)]
@@ -65,141 +75,159 @@ pub struct RingReceiver<T> {
     pub ring: T,
     pub wake_flag: WakeFlag<Region>,
     pub streak: Streak,
-    /// Whether there is more to do than take records: the sender is gone, or `fault` is set.
-    stirred: bool,
+    /// Whether there is more to report than records: the sender is gone, or `fault` is set.
+    has_event: bool,
+    /// An error that is reported after the records that are in the ring.
     fault: Option<Error>,
-    /// Whether the flag is up, so that only the bell brings this receiver another turn.
-    pub parked: bool,
+    /// Whether the wake-up flag is raised and the ring is not polled.
+    pub is_parked: bool,
     /// The position at the last [`is_idle`](Self::is_idle).
     seen: u64,
     pub link: Link,
     pub pool: MappedPool,
 }
 
-impl<T: Track> RingReceiver<T> {
+/// The start of a hot path: the header that `poll` finds at once, or with a `wait_policy`, within a
+/// few microseconds.
+#[inline(always)]
+pub fn poll_briefly<H>(
+    region: &Region,
+    streak: &mut Streak,
+    wait_policy: Option<&mut WaitPolicy>,
+    poll: impl Fn() -> Option<H>,
+) -> Option<H> {
+    if let Some(header) = poll() {
+        streak.found();
+        return Some(header);
+    }
+    let wait_policy = wait_policy.filter(|wait_policy| wait_policy.would_spin())?;
+    if reader_shares_cpu(region) {
+        return None;
+    }
+    streak.caught_up();
+    wait_policy.spin_briefly(poll)
+}
+
+impl<T: RingReader> RingReceiver<T> {
     pub fn new(link: Link, options: &Options) -> Self {
         Self {
             ring: T::new(link.region.clone(), options),
             wake_flag: link.wake_flag(RECEIVER, SENDER),
-            stirred: link.control.died_unseen(),
             streak: Streak::default(),
+            has_event: link.control.peer.died_unwatched(),
             fault: None,
-            parked: false,
+            is_parked: false,
             seen: u64::MAX,
             pool: MappedPool::new(link.region.clone(), T::MOST_HELD),
             link,
         }
     }
 
+    /// Whether [`next_event`](Self::next_event) has something to do.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.ring.has_record() || self.stirred
+        self.ring.has_record() || self.has_event
     }
 
     /// Whether nothing was taken since the last call.
     pub fn is_idle(&mut self) -> bool {
-        std::mem::replace(&mut self.seen, self.ring.position()) == self.ring.position()
-    }
-
-    #[inline]
-    pub fn shares_cpu(&self) -> bool {
-        share_cpu(&self.link.region, RECEIVER, SENDER)
+        let position = self.ring.position();
+        std::mem::replace(&mut self.seen, position) == position
     }
 
     pub fn has_departed(&self) -> bool {
-        self.link.control.is_gone() || self.link.control.died_unseen()
+        self.link.control.is_gone() || self.link.control.peer.died_unwatched()
     }
 
-    pub fn holds_messages(&self) -> bool {
-        !self.pool.is_empty()
+    /// Call after the reader has moved to `position`. It wakes a sender that waits for that room.
+    #[inline(always)]
+    pub fn wake_sender(&mut self, position: u64) {
+        if self.wake_flag.must_wake(position) {
+            self.link.control.wake();
+        }
     }
 
-    pub fn raise_flag(&mut self) -> Fence {
-        self.wake_flag.raise(self.ring.position() + 1)
-    }
-
-    pub fn lower_flag(&mut self) {
-        self.wake_flag.lower();
-    }
-
+    /// Carries on in this process, after the end has moved here as a token.
     pub fn arrive(&mut self, watcher: Watcher<'_>) -> Result<()> {
         self.wake_flag.moved(barrier::enrol());
-        self.link.control.find_process(watcher)?;
-        self.stirred |= self.link.control.died_unseen();
+        self.link.control.watch_process(watcher)?;
+        self.has_event |= self.link.control.peer.died_unwatched();
         self.link.control.announce_move(true)
     }
 
-    /// Looks for damage that would keep the ring empty for ever.
-    pub fn audit(&mut self) {
-        if self.ring.audit().is_err() {
-            self.stir(Error::corrupt("record header"));
+    /// Checks for damage that would make the ring look empty for ever.
+    pub fn verify_empty(&mut self) {
+        if self.ring.verify_empty().is_err() {
+            self.set_fault(Error::corrupt("record header"));
         }
     }
 
     /// Handles one packet, or if `thorough`, enough to know whether the sender has gone.
-    pub fn hear(&mut self, thorough: bool, options: &Options, watcher: Watcher<'_>) {
-        let heed = |packet: &Packet| T::heed(packet, &mut self.pool, options);
-        match self.link.control.hear_with(thorough, watcher, heed) {
-            // A sender publishes one parcel's record before it sends the next parcel.
-            Ok(false) if !self.ring.has_record() => self.stir(Error::corrupt("order of packets")),
-            Ok(_) => self.stirred |= self.link.control.is_gone(),
-            Err(error) => self.stir(error),
+    pub fn read_packets(&mut self, thorough: bool, options: &Options, watcher: Watcher<'_>) {
+        let handle = |packet: &Packet| T::handle_packet(packet, &mut self.pool, options);
+        match self.link.control.read_packets_with(thorough, watcher, handle) {
+            // A sender publishes the record of one `FDS` packet before it sends the next.
+            Ok(false) if !self.ring.has_record() => {
+                self.set_fault(Error::corrupt("order of packets"));
+            }
+            Ok(_) => self.has_event |= self.link.control.is_gone(),
+            Err(error) => self.set_fault(error),
         }
     }
 
-    fn stir(&mut self, fault: Error) {
+    fn set_fault(&mut self, fault: Error) {
         self.fault = Some(fault);
-        self.stirred = true;
+        self.has_event = true;
     }
 
-    /// Takes a record of any kind, or reports the sender's end. After an `Err` the receiver goes on.
-    pub fn turn(
+    /// Takes a record of any kind, or reports the sender's end. After an `Err` the ring goes on,
+    /// and after `Closed` or `Failed` it must be removed.
+    pub fn next_event(
         &mut self,
         options: &Options,
         slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Event> {
-        let turn = T::take(self, options, slots, watcher).transpose();
-        match turn.unwrap_or_else(|| self.after_last_record(options, watcher)) {
+        let taken = T::take(self, options, slots, watcher).transpose();
+        match taken.unwrap_or_else(|| self.after_last_record(options, watcher)) {
             Ok(Event::Message(message)) if message.len() > options.max_message => {
                 Err(Limit::skipped(options, message.len()))
             }
-            Err(error)
-                if !matches!(
-                    error.kind(),
-                    ErrorKind::Exhausted | ErrorKind::TooLarge | ErrorKind::Lagged
-                ) =>
-            {
-                Ok(Event::Failed(error))
-            }
-            turn => turn,
+            Err(error) => match error.kind() {
+                ErrorKind::Exhausted | ErrorKind::TooLarge | ErrorKind::Lagged => Err(error),
+                _ => Ok(Event::Failed(error)),
+            },
+            event => event,
         }
     }
 
     fn after_last_record(&mut self, options: &Options, watcher: Watcher<'_>) -> Result<Event> {
-        // A lack of descriptors may have passed since it was noted.
-        let starved = self.fault.take_if(|fault| fault.kind() == ErrorKind::Exhausted).is_some();
-        if starved || self.link.control.died_unseen() {
-            self.hear(true, options, watcher);
+        // A packet that could not be read for lack of descriptors is tried again, since some may
+        // have been closed meanwhile.
+        let exhausted = self.fault.take_if(|fault| fault.kind() == ErrorKind::Exhausted);
+        if exhausted.is_some() || self.link.control.peer.died_unwatched() {
+            self.read_packets(true, options, watcher);
         }
-        self.stirred = self.has_departed();
+        self.has_event = self.has_departed();
         if let Some(fault) = self.fault.take() {
             return Err(fault);
         }
         if !self.link.control.is_gone() {
             return Ok(Event::Nothing);
         }
-        // The mark is read first: it makes the records before it visible.
-        let closed = self.link.has_closed(SENDER)?;
+        // The closed mark is read first, because that makes the records before it visible.
+        let has_closed = self.link.has_closed(SENDER)?;
         if self.ring.has_record() {
             return Ok(Event::Nothing);
         }
-        if self.ring.audit().is_err() || (closed && !self.ring.is_at_end()) {
+        // Only after a clean close must the positions agree. A sender that was killed may have
+        // published a record and not yet stored its position.
+        if self.ring.verify_empty().is_err() || (has_closed && !self.ring.is_at_end()) {
             return Err(Error::corrupt("record header"));
         }
-        if closed {
+        if has_closed {
             return Ok(Event::Closed);
         }
-        Err(Error::died(&self.link.control.describe(T::PEER)))
+        Err(Error::died(&self.link.control.peer.describe(T::PEER)))
     }
 }

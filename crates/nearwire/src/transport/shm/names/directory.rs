@@ -56,7 +56,7 @@ impl Directory {
     pub fn restored(&self) -> Result<Self> {
         if fs::lstat(&self.path).is_err_and(|errno| errno == Errno::NOENT) {
             Self::at(self.path.clone(), self.is_chosen)?;
-            // If another user was quicker, it is that user's to set up.
+            // This fails if another user made it first, who then sets its mode.
             let _ = open_directory(&self.path).and_then(|made| self.share(made, self.mode));
         }
         Self::at(self.path.clone(), self.is_chosen)
@@ -88,7 +88,7 @@ impl Directory {
         mode
     }
 
-    /// Whether the directory's owner is known to get in where its group does.
+    /// Whether the directory's owner is known to be root or a member of the directory's group.
     fn owner_has_group(&self) -> bool {
         let is_member = || {
             getegid() == self.group || getgroups().is_ok_and(|groups| groups.contains(&self.group))
@@ -105,6 +105,7 @@ impl Directory {
     /// Makes a directory in it or further down, unless there is one.
     pub fn create_subdirectory(&self, path: &Path) -> Result<()> {
         let files = self.file_mode().bits();
+        // Whoever may read a file may enter the directory.
         let mode = Mode::from_raw_mode(files | (files & 0o444) >> 2);
         let made = match fs::mkdir(path, mode) {
             Err(Errno::EXIST) => match fs::lstat(path) {
@@ -130,7 +131,7 @@ impl Directory {
 
     fn share(&self, file: impl AsFd, mode: Mode) -> Result<(), Errno> {
         let (owner, group) = self.owners();
-        // That fails for a user who is not in the group, and then the mode has to do.
+        // This fails for a user outside the group. `file_mode` allows for that.
         let _ = fs::fchown(&file, owner, group);
         // The umask must not keep out whoever the directory lets in.
         fs::fchmod(&file, mode)

@@ -1,5 +1,14 @@
 //! Names in the file system, and the statistics that their owners publish.
+//!
+//! ```text
+//! socket       an owner's listening socket, which puts the name back if it is removed
+//! claim        the lock that makes a process the owner
+//! name         the paths of a name's files, and connecting to its owner
+//! directory    where names live, and who may use them
+//! statistics   what an end leaves for `nearwire ls` to read
+//! ```
 
+pub mod claim;
 pub mod directory;
 pub mod name;
 pub mod socket;

@@ -1,7 +1,7 @@
 //! The socket that listens under a name, and puts the name back when something removes it.
 //!
 //! systemd's `RemoveIPC` empties a user's part of `/dev/shm` at logout, also under processes that
-//! live on. Nothing can keep it from that, so the owner looks at its name now and then.
+//! live on. Nothing can keep it from that, so the owner checks its name now and then.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
@@ -10,11 +10,11 @@ use nearwire_sys::event::TimerFd;
 use nearwire_sys::socket;
 use rustix::net::Shutdown;
 
-use super::name::Claim;
+use super::claim::Claim;
 use crate::error::{Error, ErrorKind, Result};
 use crate::wait::poller::{Poller, is_readable};
 
-/// How often the name is looked at. It must be back within a second.
+/// How often the name is checked. It must be back within a second.
 const CHECK_EVERY: Duration = Duration::from_millis(750);
 /// How soon a first failure to put it back is tried again. It may only have been a race.
 const RETRY: Duration = Duration::from_millis(50);
@@ -27,10 +27,10 @@ pub struct NamedSocket {
     /// The key of the sockets and the timer in the owner's poller.
     key: usize,
     /// The socket file's time, which is this owner's [key](super::name::Name::key) for life.
-    born: Duration,
+    created: Duration,
     /// The attempts in a row to put the name back that failed.
     failures: u32,
-    _protection: Option<OwnedFd>,
+    _directory_lock: Option<OwnedFd>,
     pub claim: Claim,
 }
 
@@ -38,18 +38,18 @@ impl NamedSocket {
     /// The poller reports `key` when it is time to [`accept`](Self::accept) or to
     /// [`keep_name`](Self::keep_name).
     pub fn open(claim: Claim, poller: &Poller, key: usize) -> Result<Self> {
-        let born = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (timer, _protection) = (TimerFd::new()?, claim.name.directory.protect());
+        let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (timer, _directory_lock) = (TimerFd::new()?, claim.name.directory.protect());
         poller.add(&timer, key)?;
         let mut listener =
-            Self { sockets: Vec::new(), timer, key, born, failures: 0, _protection, claim };
+            Self { sockets: Vec::new(), timer, key, created, failures: 0, _directory_lock, claim };
         listener.listen(poller)?;
         listener.check_in(CHECK_EVERY);
         Ok(listener)
     }
 
     fn listen(&mut self, poller: &Poller) -> Result<()> {
-        let socket = self.claim.listen(self.born)?;
+        let socket = self.claim.listen(self.created)?;
         poller.add(&socket, self.key).inspect_err(|_| self.claim.remove_sockets())?;
         self.sockets.push(socket);
         Ok(())
@@ -60,28 +60,26 @@ impl NamedSocket {
         let _ = self.timer.set(Some(delay), Some(CHECK_EVERY));
     }
 
-    pub fn has_callers(&self) -> Result<bool> {
+    pub fn has_queued(&self) -> Result<bool> {
         self.sockets.iter().try_fold(false, |any, socket| Ok(any || is_readable(socket)?))
     }
 
     pub fn accept(&self) -> Result<Option<OwnedFd>> {
-        Ok(self
-            .sockets
-            .iter()
-            .find_map(|listener| socket::accept(listener).transpose())
-            .transpose()?)
+        let accepted = self.sockets.iter().find_map(|socket| socket::accept(socket).transpose());
+        Ok(accepted.transpose()?)
     }
 
-    /// If it is time, looks at the name and puts it back. True if it had to. When that keeps
-    /// failing, the error comes once.
+    /// If it is time, checks the name and puts it back. True if it had to. If that fails twice in a
+    /// row, the error is given once, and later attempts fail in silence.
     pub fn keep_name(&mut self, poller: &Poller) -> Result<bool> {
-        if !self.timer.take() {
+        let is_due = self.timer.take();
+        if !is_due {
             return Ok(false);
         }
         if self.sockets.len() > 1 && !is_readable(&self.sockets[0])? {
             poller.remove(self.sockets.remove(0));
         }
-        if self.claim.is_whole() { Ok(false) } else { self.restore(poller) }
+        if self.claim.is_reachable() { Ok(false) } else { self.restore(poller) }
     }
 
     /// Like [`keep_name`](Self::keep_name), at any time. It is quicker, and sees only that the
@@ -94,7 +92,7 @@ impl NamedSocket {
         let restored = self.claim.renew().and_then(|()| self.listen(poller));
         self.failures = if restored.is_ok() { 0 } else { self.failures.saturating_add(1) };
         match restored {
-            Ok(()) => self._protection = self.claim.name.directory.protect(),
+            Ok(()) => self._directory_lock = self.claim.name.directory.protect(),
             Err(_) if self.failures == 1 => self.check_in(RETRY),
             Err(error) if self.failures == 2 => return Err(lost_name(&error)),
             Err(_) => {}

@@ -1,7 +1,7 @@
-//! Leaves regions where an onlooker can find them.
+//! What an end leaves for `nearwire ls` to read: its counters, and the files of its rings.
 //!
-//! An onlooker opens a region through `/proc/PID/fd`, so it needs nothing from the processes that
-//! it looks at, and leaves nothing behind when they are killed.
+//! The reader opens those through `/proc/PID/fd`. So it needs no answer from the processes that it
+//! lists, and they leave nothing behind when they are killed.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,56 +15,60 @@ use super::name::Name;
 use crate::address::options::{Memory, Options};
 use crate::error::Result;
 use crate::memory::backing;
-use crate::memory::layout::{CAPACITIES, LABEL, LABELLED, MESSAGES, RING, shape};
-use crate::memory::region::{Access, Region, Shared};
+use crate::memory::layout::{CAPACITIES, LABEL, LABEL_MAGIC, MESSAGES, RING, region_kind};
+use crate::memory::region::Region;
 
-type Kept = Mutex<Option<OwnedFd>>;
+type SharedFile = Mutex<Option<OwnedFd>>;
 
-static EXHIBITS: PerProcess<Mutex<Vec<Weak<Kept>>>> = PerProcess::new();
+static INSPECTABLE: PerProcess<Mutex<Vec<Weak<SharedFile>>>> = PerProcess::new();
 
 /// Says whose region this is. See [`LABEL`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Label {
-    pub shape: u64,
+    /// A [`region_kind`].
+    pub kind: u64,
+    /// The [key](Name::key) of the name's owner. The other fields are for a broadcast ring.
     pub owner: u64,
     pub publisher: u64,
     pub depth: u64,
 }
 
 impl Label {
-    pub fn of(shape: u64, owner: &Name) -> Self {
-        Self { shape, owner: owner.key().unwrap_or(0), ..Self::default() }
+    pub fn of(kind: u64, owner: &Name) -> Self {
+        Self { kind, owner: owner.key().unwrap_or(0), ..Self::default() }
     }
 
     pub fn write(&self, region: &Region) {
-        let words = [LABELLED, self.shape, self.owner, self.publisher, self.depth];
+        let words = [LABEL_MAGIC, self.kind, self.owner, self.publisher, self.depth];
         for (index, word) in words.into_iter().enumerate() {
-            region.view().store(LABEL + index * 8, word, Relaxed);
+            region.store(LABEL + index * 8, word, Relaxed);
         }
     }
 
     pub fn read(word: impl Fn(usize) -> u64) -> Option<Self> {
-        let [mark, shape, owner, publisher, depth] = std::array::from_fn(|n| word(LABEL + n * 8));
-        (mark == LABELLED).then_some(Self { shape, owner, publisher, depth })
+        let [magic, kind, owner, publisher, depth] = std::array::from_fn(|n| word(LABEL + n * 8));
+        (magic == LABEL_MAGIC).then_some(Self { kind, owner, publisher, depth })
     }
 
     pub fn on(region: &Region) -> Option<Self> {
-        Self::read(|at| region.view().load(at, Relaxed))
+        Self::read(|at| region.load(at, Relaxed))
     }
 }
 
-/// A ring's file, which is kept open for onlookers alone.
+/// A ring's file, which is kept open only so that `nearwire ls` can find it.
 #[derive(Debug)]
-pub struct Exhibit {
-    _file: Arc<Kept>,
+pub struct InspectableFile {
+    _file: Arc<SharedFile>,
 }
 
-impl Exhibit {
-    /// Once half of the process's descriptors are in use, this closes every exhibit instead.
+impl InspectableFile {
+    /// Once half of the process's descriptors are in use, this closes every such file instead, so
+    /// that statistics never cost the program a connection.
     pub fn keep(file: OwnedFd) -> Option<Self> {
-        let mut all = EXHIBITS.get().lock().unwrap_or_else(PoisonError::into_inner);
-        // The kernel gives out the lowest number that is free.
-        if file.as_raw_fd() as u64 >= getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2 {
+        let mut all = INSPECTABLE.get().lock().unwrap_or_else(PoisonError::into_inner);
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        // The kernel gives out the lowest free number, so all those below this file's are in use.
+        if file.as_raw_fd() as u64 >= limit / 2 {
             for kept in all.drain(..).filter_map(|kept| kept.upgrade()) {
                 kept.lock().unwrap_or_else(PoisonError::into_inner).take();
             }
@@ -81,23 +85,23 @@ impl Exhibit {
 
 /// Where an end counts what it has done.
 #[derive(Debug)]
-pub struct Board {
+pub struct Counters {
     region: Region,
     _file: Option<OwnedFd>,
 }
 
-impl Board {
+impl Counters {
     /// For the owner of a name, once it listens.
     pub fn new(owner: &Name, options: &Options) -> Result<Self> {
         let mut options = *options;
         (options.capacity, options.memory) = (*CAPACITIES.start(), Memory::Memfd);
         let (file, region) = backing::create_region(&options)?;
-        Label::of(shape::BOARD, owner).write(&region);
+        Label::of(region_kind::COUNTERS, owner).write(&region);
         Ok(Self { region, _file: Some(file) })
     }
 
-    /// For an end that nobody looks at.
-    pub fn unseen() -> Result<Self> {
+    /// For an end that `nearwire ls` does not list.
+    pub fn private() -> Result<Self> {
         let mapping = Mapping::new(None, RING + CAPACITIES.start(), true)?;
         Ok(Self::in_ring(Region::new(mapping)))
     }
@@ -109,29 +113,36 @@ impl Board {
 
     #[inline(always)]
     pub fn add(&self, at: usize, count: u64) {
-        let words = self.region.view();
-        words.store(at, words.load(at, Relaxed).wrapping_add(count), Relaxed);
+        self.region.store(at, self.get(at).wrapping_add(count), Relaxed);
     }
 
-    /// Counts the message that `take` may give. If that `waits` a moment for one, the count goes up
-    /// first and back after a miss, which keeps it out of the latency.
+    #[inline(always)]
+    pub fn subtract(&self, at: usize, count: u64) {
+        self.add(at, count.wrapping_neg());
+    }
+
+    /// Counts the message that `take` may give. If that `waits` a moment for one, the count is raised
+    /// before the wait and lowered again if none came, which keeps it out of the latency.
     #[inline(always)]
     pub fn counting<T>(&self, waits: bool, take: impl FnOnce() -> Option<T>) -> Option<T> {
         if waits {
             self.add(MESSAGES, 1);
         }
         let taken = take();
-        if taken.is_some() != waits {
-            self.add(MESSAGES, if waits { u64::MAX } else { 1 });
+        match (waits, &taken) {
+            (true, None) => self.subtract(MESSAGES, 1),
+            (false, Some(_)) => self.add(MESSAGES, 1),
+            _ => {}
         }
         taken
     }
 
+    #[inline(always)]
     pub fn get(&self, at: usize) -> u64 {
-        self.region.view().load(at, Relaxed)
+        self.region.load(at, Relaxed)
     }
 
     pub fn set(&self, at: usize, value: usize) {
-        self.region.view().store(at, value as u64, Relaxed);
+        self.region.store(at, value as u64, Relaxed);
     }
 }

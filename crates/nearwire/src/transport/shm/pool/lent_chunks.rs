@@ -5,66 +5,71 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use slab::Slab;
 
 use crate::error::{Error, Result};
-use crate::memory::layout::{RETURN_COUNT, RETURNS, TICKETS};
-use crate::memory::region::{Access, Region, Shared};
+use crate::memory::layout::{LEASES, RELEASE_COUNT, released_at};
+use crate::memory::region::Region;
 
-/// Keeps each `T`, and with it a chunk, until the receiver returns its ticket.
+/// Keeps each `T`, and with it a chunk, until the receiver releases its lease.
 #[derive(Debug)]
 pub struct LentChunks<T> {
     region: Region,
-    sent: Slab<T>,
-    returned: u64,
+    /// By the numbers of their leases.
+    chunks: Slab<T>,
+    /// How many of the receiver's releases have been handled, ever.
+    released: u64,
 }
 
 impl<T> LentChunks<T> {
     pub fn new(region: Region) -> Self {
-        Self { region, sent: Slab::new(), returned: 0 }
+        Self { region, chunks: Slab::new(), released: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.sent.len()
+        self.chunks.len()
     }
 
-    pub fn get(&self, ticket: usize) -> Option<&T> {
-        self.sent.get(ticket)
+    pub fn get(&self, lease: usize) -> Option<&T> {
+        self.chunks.get(lease)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.sent.iter_mut().map(|(_, kept)| kept)
+        self.chunks.iter_mut().map(|(_, chunk)| chunk)
     }
 
-    pub fn issue(&mut self, kept: T) -> Result<usize> {
-        if self.sent.len() == TICKETS {
+    /// Gives the number of a new lease. Each side limits itself to half of the leases, so they run
+    /// out only if the receiver breaks the protocol.
+    pub fn lend(&mut self, chunk: T) -> Result<usize> {
+        if self.chunks.len() == LEASES {
             self.reclaim()?;
         }
-        if self.sent.len() == TICKETS {
+        if self.chunks.len() == LEASES {
             return Err(Error::corrupt("count of returned messages"));
         }
-        Ok(self.sent.insert(kept))
+        Ok(self.chunks.insert(chunk))
     }
 
-    /// Ends a ticket that the receiver can no longer come to have.
-    pub fn cancel(&mut self, ticket: usize) {
-        self.sent.try_remove(ticket);
+    /// Ends the lease of a message that the receiver can no longer take.
+    pub fn cancel(&mut self, lease: usize) {
+        self.chunks.try_remove(lease);
     }
 
-    /// Asks for the lines that [`reclaim`](Self::reclaim) will read, without waiting for them.
+    /// Starts fetching the cache lines that [`reclaim`](Self::reclaim) will read.
     pub fn prefetch(&self) {
-        for at in [RETURN_COUNT, RETURNS + self.returned as usize % TICKETS * 8] {
-            std::hint::black_box(self.region.view().load(at, Relaxed));
+        for at in [RELEASE_COUNT, released_at(self.released)] {
+            std::hint::black_box(self.region.load(at, Relaxed));
         }
     }
 
-    /// Lets go of the chunks whose tickets came back.
+    /// Drops the chunks whose leases were released.
     pub fn reclaim(&mut self) -> Result<()> {
-        // Acquire: the tickets are written, and the receiver is done reading their chunks.
-        let count = self.region.view().load(RETURN_COUNT, Acquire);
-        while self.returned != count {
-            let ticket =
-                self.region.view().load(RETURNS + self.returned as usize % TICKETS * 8, Relaxed);
-            let kept = usize::try_from(ticket).ok().and_then(|ticket| self.sent.try_remove(ticket));
-            drop(kept.ok_or_else(|| Error::corrupt("list of returned messages"))?);
-            self.returned += 1;
+        // Acquire: the leases' numbers are written, and the receiver is done reading their chunks.
+        let count = self.region.load(RELEASE_COUNT, Acquire);
+        while self.released != count {
+            let lease = self.region.load(released_at(self.released), Relaxed);
+            let lease = usize::try_from(lease).unwrap_or(usize::MAX);
+            if self.chunks.try_remove(lease).is_none() {
+                return Err(Error::corrupt("list of returned messages"));
+            }
+            self.released += 1;
         }
         Ok(())
     }

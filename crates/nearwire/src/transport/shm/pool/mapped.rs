@@ -2,68 +2,80 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use nearwire_sys::fork::Origin;
 use nearwire_sys::mapping::Mapping;
+use nearwire_sys::racy_copy;
 
 use crate::address::options::Options;
 use crate::error::{Error, Result};
-use crate::memory::held::{Held, Returns, enrol};
-use crate::memory::layout::{RETURN_COUNT, RETURNS, SEGMENTS, TICKETS};
-use crate::memory::region::{Access, Region, Shared};
+use crate::memory::held::{Held, HeldMessages, register_for_forks};
+use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
+use crate::memory::region::{Access, Region, SharedMemory};
 use crate::message::Message;
 use crate::message::slots::Slots;
 use crate::transport::shm::connection::control::Control;
 
+/// Where a sender says that a message lies in its pool. Nothing here has been checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Location {
+    pub segment: usize,
+    pub offset: usize,
+    pub len: usize,
+    pub lease: usize,
+}
+
+impl Location {
+    /// Reads the first four words of a record or a slot.
+    #[inline(always)]
+    pub fn from_words(words: &[u64]) -> Self {
+        let word = |index: usize| usize::try_from(words[index]).unwrap_or(usize::MAX);
+        Self { segment: word(0), offset: word(1), len: word(2), lease: word(3) }
+    }
+}
+
 #[derive(Debug)]
 pub struct MappedPool {
     segments: BTreeMap<usize, Arc<Mapping>>,
-    returns: Arc<Returns>,
+    held: Arc<HeldMessages>,
     most_bytes: usize,
-    /// How many tickets were taken, ever.
-    taken: usize,
-    /// The process whose forks look after the held messages, from the first of them on.
-    enrolled: Option<Origin>,
+    /// How many leased messages were taken, ever.
+    taken: u64,
+    /// The process whose forks copy the held messages. It is set when the first is taken.
+    registered_in: Option<Origin>,
 }
 
 impl MappedPool {
-    /// Beyond `most_bytes` or half the tickets, further messages are copied out. So a receiver
-    /// that keeps its messages never starves the sender, and dropping one never has to wake it.
+    /// While `most_bytes` or half the leases are held, further messages are copied out. So the
+    /// sender never has to wait for a held message, and dropping one never has to wake it.
     pub fn new(region: Region, most_bytes: usize) -> Self {
-        let returns = Returns::new(region);
-        Self {
-            segments: BTreeMap::new(),
-            returns: Arc::new(returns),
-            most_bytes,
-            taken: 0,
-            enrolled: None,
-        }
+        let held = Arc::new(HeldMessages::new(region));
+        Self { segments: BTreeMap::new(), held, most_bytes, taken: 0, registered_in: None }
     }
 
-    /// Adds a segment, or drops one.
+    /// Adds a segment, or with `None` removes one.
     pub fn set_segment(&mut self, id: usize, mapping: Option<Mapping>) -> Result<()> {
         if mapping.is_some() && self.segments.len() > 2 * SEGMENTS {
             return Err(Error::corrupt("number of segments"));
         }
-        let held = &mut self.returns.tally().held;
+        let ranges = &mut self.held.lock().ranges;
         if let Some(old) = self.segments.remove(&id) {
-            // SAFETY: it is out of the table, through which alone new messages are read.
-            unsafe { held.retire(&old) };
+            // SAFETY: new messages are read only through `segments`, which no longer has it.
+            unsafe { ranges.retire(&old) };
         }
         if let Some(mapping) = mapping.map(Arc::new) {
-            held.add_segment(Arc::clone(&mapping));
+            ranges.add_segment(Arc::clone(&mapping));
             self.segments.insert(id, mapping);
         }
         Ok(())
     }
 
-    /// Asks for the lines that dropping the next message will write, if the last was dropped.
+    /// Prefetches the lines that releasing the next message will write, if all before it were.
     pub fn prefetch(&self) {
-        for at in [RETURN_COUNT, RETURNS + self.taken % TICKETS * 8] {
-            self.returns.region.view().prefetch(at);
+        for at in [RELEASE_COUNT, released_at(self.taken)] {
+            self.held.region.view().prefetch(at);
         }
     }
 
@@ -72,82 +84,72 @@ impl MappedPool {
     }
 
     /// Hangs `control` up once no message is held.
-    pub fn hang_up_last(self, control: Control) {
-        let _ = self.returns.kept_alive.set(Box::new(HangUpOnDrop(control, Origin::here())));
+    pub fn hang_up_when_released(self, control: Control) {
+        let _ = self.held.kept_alive.set(Box::new(HangUpOnDrop(control, Origin::here())));
     }
 
-    pub fn is_empty(&self) -> bool {
-        Arc::strong_count(&self.returns) == 1
+    pub fn holds_messages(&self) -> bool {
+        Arc::strong_count(&self.held) > 1
     }
 
-    fn segment_of(&self, [segment, offset, len, _]: [usize; 4]) -> Result<&Arc<Mapping>> {
+    /// The segment of a message, if the whole message lies inside it.
+    fn segment_of(&self, Location { segment, offset, len, .. }: Location) -> Result<&Arc<Mapping>> {
         let mapping = self.segments.get(&segment);
         mapping
             .filter(|mapping| offset <= mapping.len() && len <= mapping.len() - offset)
             .ok_or_else(|| Error::corrupt("description of a large message"))
     }
 
-    /// Copies a message that has no ticket, so that the sender may be writing over it. The caller
+    /// Copies a message that has no lease, so that the sender may be writing over it. The caller
     /// must check afterwards that it was not.
-    pub fn copy_unclaimed(
-        &self,
-        tag: u8,
-        place @ [_, offset, len, _]: [usize; 4],
-        slots: &mut Slots,
-    ) -> Result<Message> {
-        static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
-            libc::memcpy;
-        let from = self.segment_of(place)?.at(offset, len);
-        // SAFETY: both ranges are mapped, and no reference to the source is made. The volatile read
-        // hides which function is called, so the compiler assumes nothing about the bytes. To the
-        // processor, a racing write only makes some of them newer.
-        slots.write(tag, len, |to| unsafe {
-            std::ptr::read_volatile(&MEMCPY)(to.as_mut_ptr().cast(), from.cast(), len);
-        })
+    pub fn copy_unleased(&self, tag: u8, at: Location, slots: &mut Slots) -> Result<Message> {
+        let segment = self.segment_of(at)?;
+        slots.write(tag, at.len, |to| racy_copy::copy_out(segment, at.offset, to))
     }
 
-    /// Makes a message of what a record describes. After `Exhausted` nothing has changed.
+    /// Makes a message of leased bytes, in place or as a copy. After `Exhausted` nothing has changed.
     #[inline(always)]
     pub fn message(
         &mut self,
         tag: u8,
-        place @ [_, offset, len, ticket]: [usize; 4],
+        location: Location,
         options: &Options,
         slots: &mut Slots,
     ) -> Result<Message> {
-        if !self.enrolled.is_some_and(Origin::is_here) {
-            self.enrolled = Some(enrol(&self.returns));
+        if !self.registered_in.is_some_and(Origin::is_here) {
+            self.registered_in = Some(register_for_forks(&self.held));
         }
-        let segment = self.segment_of(place)?;
+        let Location { offset, len, lease, .. } = location;
+        let segment = self.segment_of(location)?;
         let start =
             NonNull::new(segment.at(offset, len)).ok_or_else(|| Error::corrupt("segment"))?;
         let bytes = NonNull::slice_from_raw_parts(start, len);
-        let (mut tally, mut copy) = (self.returns.tally(), None);
-        let full = tally.held.len() >= TICKETS / 2 || tally.bytes >= self.most_bytes;
-        if len <= options.max_message && (options.copy || full) {
-            drop(tally);
-            // SAFETY: the range is mapped, and the sender leaves it alone while its ticket is out.
+        let mut state = self.held.lock();
+        let is_full = state.ranges.len() >= LEASES / 2 || state.ranges.bytes() >= self.most_bytes;
+        let mut copy = None;
+        // A message over `max_message` is not copied, since the caller is about to drop it.
+        if len <= options.max_message && (options.copy || is_full) {
+            drop(state);
+            // SAFETY: the range is mapped, and the sender leaves it alone during the lease.
             copy = Some(slots.copy(tag, unsafe { bytes.as_ref() })?);
-            tally = self.returns.tally();
+            state = self.held.lock();
         }
-        tally.bytes = tally.bytes.wrapping_add(len);
-        let key = tally.held.insert(segment, offset..offset + len);
-        drop(tally);
-        // Once it is copied, holding it is only the way to return its ticket.
-        let returns = Arc::clone(&self.returns);
-        // SAFETY: the entry was made just above for these bytes, and the record names the ticket.
-        let held = unsafe { Held::new(bytes, key, returns, ticket as u32) };
+        let key = state.ranges.insert(segment, offset..offset + len);
+        drop(state);
+        // SAFETY: the entry was made just above for these bytes, and the sender named the lease.
+        let held = unsafe { Held::new(bytes, key, Arc::clone(&self.held), lease as u32) };
         self.taken = self.taken.wrapping_add(1);
+        // If there is a copy, `held` is dropped here, which releases the lease.
         Ok(copy.unwrap_or_else(|| slots.hold(tag, held)))
     }
 }
 
 impl Drop for MappedPool {
     fn drop(&mut self) {
-        if self.enrolled.is_some_and(Origin::is_here) {
-            let held = &mut self.returns.tally().held;
+        if self.registered_in.is_some_and(Origin::is_here) {
+            let ranges = &mut self.held.lock().ranges;
             // SAFETY: only `self` reads the segments other than through a held message.
-            self.segments.values().for_each(|segment| unsafe { held.retire(segment) });
+            self.segments.values().for_each(|segment| unsafe { ranges.retire(segment) });
         }
     }
 }

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::memory::layout::{
     FIRST_LINE, HEADER, Header, LINE, RECEIVER, RING, SENDER, footprint, kind,
 };
-use crate::memory::region::{Access, Shared};
+use crate::memory::region::{Access, SharedMemory};
 
 /// How far ahead of itself the writer prefetches.
-const AHEAD: u64 = 48 * LINE as u64;
+const PREFETCH_AHEAD: u64 = 48 * LINE as u64;
 
 /// The peer wrote something that the protocol rules out.
 #[derive(Debug, PartialEq, Eq)]
@@ -23,11 +23,11 @@ pub struct Corrupt;
 pub struct Writer<S> {
     memory: S,
     position: u64,
-    /// A lap past the reader's position when last seen.
+    /// How far the writer may go: the reader's position when it was last read, plus the capacity.
     limit: u64,
 }
 
-impl<S: Shared> Writer<S> {
+impl<S: SharedMemory> Writer<S> {
     pub fn new(memory: S) -> Self {
         let limit = memory.view().capacity() as u64;
         Self { memory, position: 0, limit }
@@ -38,6 +38,7 @@ impl<S: Shared> Writer<S> {
         self.position
     }
 
+    /// The reader's position at the last [`refresh`](Self::refresh).
     #[inline]
     pub fn taken(&self) -> u64 {
         self.limit - self.memory.view().capacity() as u64
@@ -88,8 +89,8 @@ impl<S: Shared> Writer<S> {
         }
         let (memory, position) = (self.memory.view(), self.position);
         let (at, next) = (offset(&memory, position), position + size as u64);
-        clear_mark(&memory, next);
-        // The reader polls the first line, so that one is written last and taken from it once.
+        clear_stale_header(&memory, next);
+        // The reader polls the first line. Writing it last moves it between the caches only once.
         let (first, rest) = payload.split_at(payload.len().min(FIRST_LINE));
         // SAFETY: there is room, so the reader has left these bytes, and it does not come back to
         // them before the header is stored.
@@ -103,19 +104,20 @@ impl<S: Shared> Writer<S> {
         memory.store(SENDER.position, next, Release);
         self.position = next;
 
-        // Lines that the reader used last lap take long to get back, so they are asked for early.
-        if next + AHEAD <= self.limit {
-            for back in 1..=(size / LINE).min(AHEAD as usize / LINE - 1) {
-                memory.prefetch(offset(&memory, next + AHEAD - (back * LINE) as u64));
+        // Free lines are still in the reader's cache from the last lap, and slow to get back.
+        if next + PREFETCH_AHEAD <= self.limit {
+            for back in 1..=(size / LINE).min(PREFETCH_AHEAD as usize / LINE - 1) {
+                memory.prefetch(offset(&memory, next + PREFETCH_AHEAD - (back * LINE) as u64));
             }
         }
         Some(next)
     }
 
+    /// Fills the rest of the lap, because a record never wraps.
     #[cold]
     fn skip(&mut self) {
         let (memory, next) = (self.memory.view(), self.position + self.left_in_lap() as u64);
-        clear_mark(&memory, next);
+        clear_stale_header(&memory, next);
         let header = Header::new(self.position, kind::SKIP, 0, 0);
         memory.store(offset(&memory, self.position), header.0, Release);
         self.position = next;
@@ -129,9 +131,9 @@ impl<S: Shared> Writer<S> {
 
 /// Makes sure that the ring looks empty at `position`, where the reader will poll next. The word
 /// there may be payload of an earlier lap that happens to look like a header. If the ring is full
-/// it is a header that is still unread, but that has the mark of the last lap and is left alone.
+/// it is a header that is still unread, which has the last lap's sequence and is left alone.
 #[inline(always)]
-fn clear_mark(memory: &impl Access, position: u64) {
+fn clear_stale_header(memory: &impl Access, position: u64) {
     let stale = memory.load(offset(memory, position), Relaxed);
     if Header(stale).is_for(position) {
         memory.store(offset(memory, position), !stale, Relaxed);
@@ -146,20 +148,20 @@ pub struct Reader<S> {
 
 /// The place of the next record. It holds all that it needs by value, so that nothing has to be
 /// loaded between a record's arrival and its use.
-pub struct Cursor<'a, S: Shared + 'a> {
+pub struct Cursor<'a, S: SharedMemory + 'a> {
     memory: S::View<'a>,
     position: u64,
     reader: &'a mut u64,
 }
 
 /// The next record. It stays in the ring until [`take`](Self::take).
-pub struct Record<'a, S: Shared> {
+pub struct Record<'a, S: SharedMemory> {
     cursor: Cursor<'a, S>,
     header: Header,
     size: usize,
 }
 
-impl<S: Shared> Reader<S> {
+impl<S: SharedMemory> Reader<S> {
     pub fn new(memory: S) -> Self {
         Self { memory, position: 0 }
     }
@@ -179,7 +181,7 @@ impl<S: Shared> Reader<S> {
         header_at(&self.memory.view(), self.position).is_some()
     }
 
-    /// Whether a message waits, perhaps behind records that only tidy the pool.
+    /// Whether a message waits, perhaps behind records that only add or drop segments.
     pub fn has_message(&self) -> bool {
         let memory = self.memory.view();
         let lap = (self.position..).step_by(LINE).take(memory.capacity() / LINE);
@@ -189,12 +191,12 @@ impl<S: Shared> Reader<S> {
 
     pub fn peek(&mut self) -> Result<Option<Record<'_, S>>, Corrupt> {
         let cursor = self.cursor();
-        cursor.look().map(|header| cursor.record(header)).transpose()
+        cursor.header().map(|header| cursor.record(header)).transpose()
     }
 
     /// Checks that a ring that looks empty is so. A damaged header would hide its record, and all
     /// that follow, for ever.
-    pub fn audit(&self) -> Result<(), Corrupt> {
+    pub fn verify_empty(&self) -> Result<(), Corrupt> {
         let written = self.memory.view().load(SENDER.position, Acquire);
         if written > self.position && !self.has_record() { Err(Corrupt) } else { Ok(()) }
     }
@@ -205,9 +207,9 @@ impl<S: Shared> Reader<S> {
     }
 }
 
-impl<'a, S: Shared> Cursor<'a, S> {
+impl<'a, S: SharedMemory> Cursor<'a, S> {
     #[inline(always)]
-    pub fn look(&self) -> Option<Header> {
+    pub fn header(&self) -> Option<Header> {
         header_at(&self.memory, self.position)
     }
 
@@ -219,7 +221,7 @@ impl<'a, S: Shared> Cursor<'a, S> {
         (read(&record.payload().as_chunks().0[0]), record.take())
     }
 
-    /// The record whose header [`look`](Self::look) gave.
+    /// The record whose header [`header`](Self::header) gave.
     #[inline(always)]
     pub fn record(self, header: Header) -> Result<Record<'a, S>, Corrupt> {
         let left = RING + self.memory.capacity() - offset(&self.memory, self.position);
@@ -231,7 +233,7 @@ impl<'a, S: Shared> Cursor<'a, S> {
     }
 }
 
-impl<S: Shared> Record<'_, S> {
+impl<S: SharedMemory> Record<'_, S> {
     #[inline]
     pub fn header(&self) -> Header {
         self.header

@@ -1,5 +1,5 @@
-//! Runs the real ring and bell over loom's memory, in every order that the C++ model allows. That
-//! model is weaker than both x86-64 and aarch64.
+//! Runs the real ring and wake-up flags over loom's memory, in every order that the C++ model
+//! allows. That model is weaker than both x86-64 and aarch64.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -13,7 +13,7 @@ use loom::thread;
 use super::buffer::{Reader, Writer};
 use super::wake_flag::WakeFlag;
 use crate::memory::layout::{FIRST_LINE, Header, LINE, RECEIVER, RING, SENDER, kind};
-use crate::memory::region::{Access, Shared};
+use crate::memory::region::{Access, SharedMemory};
 
 /// loom's threads take turns on one real thread, so plain cells hold the bytes.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Model {
     }
 }
 
-impl Shared for Model {
+impl SharedMemory for Model {
     type View<'a> = &'a Cells;
 
     fn view(&self) -> &Cells {
@@ -54,7 +54,7 @@ impl Shared for Model {
         fence(SeqCst);
     }
 
-    fn half_fence(order: Ordering) {
+    fn ordering_fence(order: Ordering) {
         fence(order);
     }
 
@@ -92,7 +92,7 @@ impl Access for &Cells {
         self.words[&at].store(value, order);
     }
 
-    fn exchange(&self, at: usize, old: u64, new: u64) -> bool {
+    fn compare_exchange(&self, at: usize, old: u64, new: u64) -> bool {
         self.words[&at].compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
@@ -116,7 +116,7 @@ impl Access for &Cells {
     }
 }
 
-/// A socket's worth of bells. A lost wake-up leaves a thread here for ever, which loom reports.
+/// Counts wake-ups as the socket would. If one is lost, a thread sleeps for ever and loom says so.
 #[derive(Clone)]
 struct Socket(Rc<(loom::sync::Mutex<usize>, loom::sync::Condvar)>);
 
@@ -125,17 +125,17 @@ impl Socket {
         Self(Rc::new((loom::sync::Mutex::new(0), loom::sync::Condvar::new())))
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         *self.0.0.lock().unwrap() += 1;
         self.0.1.notify_one();
     }
 
     fn sleep(&self) {
-        let mut bells = self.0.0.lock().unwrap();
-        while *bells == 0 {
-            bells = self.0.1.wait(bells).unwrap();
+        let mut wakeups = self.0.0.lock().unwrap();
+        while *wakeups == 0 {
+            wakeups = self.0.1.wait(wakeups).unwrap();
         }
-        *bells -= 1;
+        *wakeups -= 1;
     }
 }
 
@@ -146,31 +146,31 @@ fn check(lines: usize, busy: bool, messages: Vec<Vec<u8>>) {
     builder.check(move || {
         LIGHT_FENCES.set(busy);
         let (memory, data, room) = (Model::new(lines), Socket::new(), Socket::new());
-        let bell = |own, peer| {
-            let mut bell = WakeFlag::new(memory.clone(), own, peer, busy);
-            busy.then(|| bell.hurry());
-            bell
+        let flag = |own, peer| {
+            let mut flag = WakeFlag::new(memory.clone(), own, peer, busy);
+            busy.then(|| flag.make_busy());
+            flag
         };
         let sender = {
-            let (mut ring, mut bell) = (Writer::new(memory.clone()), bell(SENDER, RECEIVER));
+            let (mut ring, mut flag) = (Writer::new(memory.clone()), flag(SENDER, RECEIVER));
             let (messages, data, room) = (messages.clone(), data.clone(), room.clone());
             thread::spawn(move || {
                 for message in messages {
                     while !ring.has_room(message.len()) {
                         let wanted = ring.room_at(message.len());
-                        if bell.raise(wanted).then::<Model, _>(|| ring.refresh()).unwrap() < wanted
+                        if flag.raise(wanted).then::<Model, _>(|| ring.refresh()).unwrap() < wanted
                         {
                             room.sleep();
                         }
-                        bell.lower();
+                        flag.lower();
                     }
-                    if bell.must_wake(ring.push(kind::PLAIN, 7, &message).unwrap()) {
-                        data.ring();
+                    if flag.must_wake(ring.push(kind::PLAIN, 7, &message).unwrap()) {
+                        data.wake();
                     }
                 }
             })
         };
-        let (mut ring, mut bell) = (Reader::new(memory.clone()), bell(RECEIVER, SENDER));
+        let (mut ring, mut flag) = (Reader::new(memory.clone()), flag(RECEIVER, SENDER));
         let mut received = Vec::new();
         while received.len() < messages.len() {
             if let Some(record) = ring.peek().unwrap() {
@@ -178,14 +178,14 @@ fn check(lines: usize, busy: bool, messages: Vec<Vec<u8>>) {
                     assert_eq!((record.header().kind(), record.header().tag()), (kind::PLAIN, 7));
                     received.push(record.payload().to_vec());
                 }
-                if bell.must_wake(record.take()) {
-                    room.ring();
+                if flag.must_wake(record.take()) {
+                    room.wake();
                 }
             } else {
-                if !bell.raise(ring.position() + 1).then::<Model, _>(|| ring.has_record()) {
+                if !flag.raise(ring.position() + 1).then::<Model, _>(|| ring.has_record()) {
                     data.sleep();
                 }
-                bell.lower();
+                flag.lower();
             }
         }
         assert_eq!(received, messages);
@@ -221,12 +221,12 @@ fn old_payload_never_passes_for_a_header() {
 }
 
 #[test]
-fn a_healthy_ring_never_fails_its_audit() {
+fn a_healthy_ring_is_never_taken_for_damaged() {
     loom::model(|| {
         let memory = Model::new(2);
         let mut writer = Writer::new(memory.clone());
         let sender = thread::spawn(move || writer.push(kind::PLAIN, 0, &[1; 8]));
-        assert_eq!(Reader::new(memory).audit(), Ok(()));
+        assert_eq!(Reader::new(memory).verify_empty(), Ok(()));
         sender.join().unwrap();
     });
 }

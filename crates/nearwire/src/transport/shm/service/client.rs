@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use crate::address::Address;
-use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{ANSWER_LINES, LINE, MOST_CALLS, answer};
 use crate::message::limit::Limit;
@@ -11,10 +10,10 @@ use crate::message::loan::Loan;
 use crate::transport::calls::{Answers, Calling};
 use crate::transport::shm::channel::receiver::ShmReceiver;
 use crate::transport::shm::channel::sender::RingSender;
-use crate::transport::shm::connection::dial::{Links, dial, not_found, reach};
-use crate::transport::shm::fan_in::FanIn;
-use crate::transport::shm::names::name::{Name, SERVICE};
-use crate::transport::shm::names::statistics::Board;
+use crate::transport::shm::connection::dial::{self, not_found};
+use crate::transport::shm::connection::link::Link;
+use crate::transport::shm::names::name::Name;
+use crate::transport::shm::names::statistics::Counters;
 use crate::transport::{Event, Outgoing};
 use crate::wait::absence::Absence;
 use crate::wait::deadline::Deadline;
@@ -23,11 +22,11 @@ use crate::wait::retry::retry;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
-/// One connection. After its server has closed it may still bring answers, beside a newer one.
-struct Session {
-    /// Its key in the fan_in.
+/// A connection to one server. After that has closed it may still answer, beside a newer one.
+struct Connection {
+    /// Its key in the fan-in.
     key: usize,
-    /// The call that was its request 0.
+    /// The call that was its request 0. The server numbers requests from 0 on each connection.
     first: u64,
     /// The request that the next answer is for.
     next: u64,
@@ -39,20 +38,23 @@ struct Session {
 
 /// Why the last call could not start in time.
 #[derive(Clone, Copy, PartialEq)]
-enum Hold {
+enum BlockedOn {
+    /// The name had no live server.
     Server,
+    /// [`MOST_CALLS`] were open.
     Answers,
+    /// The ring of requests was full.
     Room,
 }
 
 pub struct ShmClient {
     fan_in: ShmReceiver,
-    /// The way to the server of the last session, until that is known to have gone.
+    /// The way to the server of the last connection, until that is known to have gone.
     sender: Option<RingSender>,
-    sessions: Vec<Session>,
+    connections: Vec<Connection>,
     /// The number of the next call.
     calls: u64,
-    hold: Hold,
+    blocked_on: BlockedOn,
     name: Name,
     address: Address,
 }
@@ -62,42 +64,32 @@ impl ShmClient {
         let mut address = address.clone();
         let options = &mut address.options;
         options.capacity = options.capacity.max((ANSWER_LINES * LINE).next_power_of_two());
-        let mut name = Name::resolve(address.name())?;
-        name.socket = SERVICE;
-        let (poller, board) = (Poller::new()?, Board::unseen()?);
-        let mut fan_in = FanIn::new(poller, board, &Self::receiving(&address.options));
-        fan_in.returns = Some(Vec::new());
-        let links = reach(&address, &name, true)?;
-        let mut caller = Self {
+        // A low `max_message` is for replies. A `SEEK` or the reason of an error must still arrive.
+        let mut receiving = *options;
+        receiving.max_message = receiving.max_message.max(8 << 10);
+        let name = Name::of_service(address.name())?;
+        let mut fan_in = ShmReceiver::new(Poller::new()?, Counters::private()?, &receiving);
+        fan_in.expects_senders = true;
+        let link = dial::connect(&address, &name, true)?;
+        let mut client = Self {
             fan_in,
             sender: None,
-            sessions: Vec::new(),
+            connections: Vec::new(),
             calls: 0,
-            hold: Hold::Room,
+            blocked_on: BlockedOn::Room,
             name,
             address,
         };
-        caller.begin(links)?;
-        Ok(caller)
+        client.add_connection(link)?;
+        Ok(client)
     }
 
-    /// A low `max_message` is for replies, and must not cost a reason or a seek.
-    fn receiving(options: &Options) -> Options {
-        let mut options = *options;
-        options.max_message = options.max_message.max(8 << 10);
-        options
-    }
-
-    fn begin(&mut self, (outgoing, incoming): Links) -> Result<()> {
-        let server = outgoing.control.describe("server");
-        let key = self.fan_in.add(incoming.ok_or(Error::of(ErrorKind::Unsupported))?)?;
-        self.sessions.push(Session {
-            key,
-            first: self.calls,
-            next: 0,
-            open: VecDeque::new(),
-            server,
-        });
+    fn add_connection(&mut self, link: Link) -> Result<()> {
+        let (outgoing, incoming) = link.split()?;
+        let server = outgoing.control.peer.describe("server");
+        let key = self.fan_in.add(incoming)?;
+        let open = VecDeque::new();
+        self.connections.push(Connection { key, first: self.calls, next: 0, open, server });
         self.sender = Some(RingSender::new(outgoing, &self.address.options));
         Ok(())
     }
@@ -115,6 +107,7 @@ impl ShmClient {
         self.sender.as_mut().ok_or(Error::of(ErrorKind::NotFound))
     }
 
+    /// Checks the server, and connects again if it has gone.
     #[inline(never)]
     fn connect(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
         if let Some(sender) = &mut self.sender {
@@ -128,13 +121,13 @@ impl ShmClient {
             }
         }
         self.collect(answers)?;
-        self.hold = Hold::Server;
+        self.blocked_on = BlockedOn::Server;
         let options = self.address.options;
         let absence = Absence::begin(&options);
         let mut wait = Deadline::In(absence.time_left(deadline)).started();
-        let mut offer_wait = wait;
-        match retry(&mut wait, || dial(&self.name, true, &options, &mut offer_wait))? {
-            Some(links) => self.begin(links),
+        let mut hello_wait = wait;
+        match retry(&mut wait, || dial::try_connect(&self.name, true, &options, &mut hello_wait))? {
+            Some(link) => self.add_connection(link),
             None => absence.fail(*deadline, "server", not_found(&self.address, &self.name)),
         }
     }
@@ -152,26 +145,28 @@ impl ShmClient {
         if !self.has_credit() {
             self.await_credit(deadline, answers)?;
         }
-        self.hold = Hold::Room;
-        let (Some(sender), Some(session)) = (&mut self.sender, self.sessions.last_mut()) else {
+        self.blocked_on = BlockedOn::Room;
+        let (Some(sender), Some(connection)) = (&mut self.sender, self.connections.last_mut())
+        else {
             return Err(Error::of(ErrorKind::PeerLost));
         };
-        send(sender, *deadline).map_err(|error| session.explain(error))?;
-        session.open.push_back(call);
+        send(sender, *deadline).map_err(|error| connection.explain(error))?;
+        connection.open.push_back(call);
         self.calls = call + 1;
         Ok(())
     }
 
+    /// Whether another call may be opened, without risk that its answer does not fit the ring.
     #[inline(always)]
     fn has_credit(&self) -> bool {
         self.sender.is_none()
-            || self.sessions.last().is_none_or(|last| last.open.len() < MOST_CALLS)
+            || self.connections.last().is_none_or(|last| last.open.len() < MOST_CALLS)
     }
 
     #[cold]
     fn await_credit(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
         while !self.has_credit() {
-            self.hold = Hold::Answers;
+            self.blocked_on = BlockedOn::Answers;
             self.receive_one(deadline, answers).map_err(|error| match error.kind() {
                 ErrorKind::TimedOut => deadline.no_room().remedy(format!(
                     "the server has {MOST_CALLS} of this client's calls to answer first"
@@ -182,51 +177,53 @@ impl ShmClient {
         self.sender(deadline, answers).map(drop)
     }
 
-    /// Takes in all that has come.
+    /// Handles every record that has arrived.
     fn collect(&mut self, answers: &mut Answers) -> Result<()> {
-        let failure = std::iter::repeat_with(|| self.receive_one(&mut Deadline::Now, answers))
-            .find_map(Result::err);
-        failure.filter(|error| error.kind() != ErrorKind::TimedOut).map_or(Ok(()), Err)
+        loop {
+            match self.receive_one(&mut Deadline::Now, answers) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(()),
+                received => received?,
+            }
+        }
     }
 
     /// Handles one record from a server, which may be an answer.
     #[inline(always)]
     pub fn receive_one(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
-        let (key, turn) = self.fan_in.recv_keyed(deadline)?;
-        let Some(index) = self.sessions.iter().position(|session| session.key == key) else {
+        let (key, event) = self.fan_in.recv_keyed(deadline)?;
+        let Some(index) = self.connections.iter().position(|connection| connection.key == key)
+        else {
             return Ok(());
         };
-        let limit = &self.address.options;
-        let answer = match turn {
-            Ok(Event::Message(reply))
-                if reply.tag() == answer::REPLY && reply.len() <= limit.max_message =>
-            {
+        let limit = self.address.options.max_message;
+        let answer = match event {
+            Ok(Event::Message(reply)) if reply.tag() == answer::REPLY && reply.len() <= limit => {
                 Ok(reply)
             }
-            turn => match self.interpret(index, turn, answers)? {
+            event => match self.handle_other(index, event, answers)? {
                 Some(error) => Err(error),
                 None => return Ok(()),
             },
         };
-        let session = &mut self.sessions[index];
-        let call = session.first.wrapping_add(session.next);
-        session.next = session.next.wrapping_add(1);
-        match session.find(call).and_then(|at| session.open.remove(at)) {
+        let connection = &mut self.connections[index];
+        let call = connection.first.wrapping_add(connection.next);
+        connection.next = connection.next.wrapping_add(1);
+        match connection.find(call).and_then(|at| connection.open.remove(at)) {
             Some(_) => answers.push((call, answer)),
             None => self.abandon(index, answers),
         }
         Ok(())
     }
 
-    /// Handles any turn but a reply. If it answers the next request, that is with this error.
+    /// Handles any event but a reply. It gives an error if that is the answer to the next request.
     #[inline(never)]
-    fn interpret(
+    fn handle_other(
         &mut self,
         index: usize,
-        turn: Result<Event>,
+        event: Result<Event>,
         answers: &mut Answers,
     ) -> Result<Option<Error>> {
-        let message = match turn {
+        let message = match event {
             Ok(Event::Message(message)) => message,
             Ok(Event::Nothing | Event::NoSenders | Event::Ended) => return Ok(None),
             Ok(Event::Closed) => {
@@ -240,7 +237,7 @@ impl ShmClient {
             Err(error) if error.kind() == ErrorKind::TooLarge => return Ok(Some(error)),
             Err(error) => return Err(error),
         };
-        let session = &mut self.sessions[index];
+        let connection = &mut self.connections[index];
         match (message.tag(), message[..].try_into().map(u64::from_ne_bytes)) {
             (answer::REPLY, _) => {
                 return Ok(Some(Limit::skipped(&self.address.options, message.len())));
@@ -249,8 +246,8 @@ impl ShmClient {
                 return Ok(Some(Error::rejected(String::from_utf8_lossy(&message).into())));
             }
             (answer::DROPPED, _) => return Ok(Some(Error::of(ErrorKind::Unanswered))),
-            (answer::SEEK, Ok(number)) => session.next = number,
-            (answer::FAREWELL, Ok(taken)) => {
+            (answer::SEEK, Ok(number)) => connection.next = number,
+            (answer::CLOSING, Ok(taken)) => {
                 self.fail(index, taken, &Error::of(ErrorKind::Closed), answers);
             }
             _ => self.abandon(index, answers),
@@ -261,24 +258,25 @@ impl ShmClient {
     /// Hangs up on a server that broke the protocol.
     #[cold]
     fn abandon(&mut self, index: usize, answers: &mut Answers) {
-        self.fan_in.remove(self.sessions[index].key);
+        self.fan_in.remove(self.connections[index].key);
         self.end(index, &Error::corrupt("answer"), answers);
     }
 
+    /// Fails all open calls of a connection whose ring has been removed, and forgets it.
     fn end(&mut self, index: usize, why: &Error, answers: &mut Answers) {
         self.fail(index, 0, why, answers);
-        self.sessions.remove(index);
+        self.connections.remove(index);
     }
 
-    /// Fails a session's calls from its request `from` on, and starts no more there.
+    /// Fails a connection's calls from its request `from` on, and starts no more there.
     fn fail(&mut self, index: usize, from: u64, why: &Error, answers: &mut Answers) {
-        if index + 1 == self.sessions.len() {
+        if index + 1 == self.connections.len() {
             let _ = self.sender.take().as_mut().map(RingSender::close);
         }
-        let session = &mut self.sessions[index];
-        let error = session.explain(why.clone());
-        let kept = session.open.partition_point(|&call| call - session.first < from);
-        answers.extend(session.open.drain(kept..).map(|call| (call, Err(error.clone()))));
+        let connection = &mut self.connections[index];
+        let error = connection.explain(why.clone());
+        let kept = connection.open.partition_point(|&call| call - connection.first < from);
+        answers.extend(connection.open.drain(kept..).map(|call| (call, Err(error.clone()))));
     }
 }
 
@@ -319,28 +317,28 @@ impl Calling for ShmClient {
     }
 
     fn absence(&self) -> Option<Error> {
-        (self.hold == Hold::Server).then(|| not_found(&self.address, &self.name))
+        (self.blocked_on == BlockedOn::Server).then(|| not_found(&self.address, &self.name))
     }
 
     fn arm_send(&mut self) -> Option<Wakeup<'_>> {
-        match (self.hold, self.has_credit(), &mut self.sender) {
-            (Hold::Server, ..) => Some(Wakeup::timed(Wakeup::RETRY)),
-            (Hold::Answers, credit, _) => (!credit).then(Wakeup::default),
-            (Hold::Room, _, sender) => sender.as_mut()?.arm(),
+        match (self.blocked_on, self.has_credit(), &mut self.sender) {
+            (BlockedOn::Server, ..) => Some(Wakeup::timed(Wakeup::RETRY)),
+            (BlockedOn::Answers, credit, _) => (!credit).then(Wakeup::default),
+            (BlockedOn::Room, _, sender) => sender.as_mut()?.arm(),
         }
     }
 
     #[cfg(feature = "tokio")]
     fn may_send(&self) -> bool {
-        match self.hold {
-            Hold::Server => false,
-            Hold::Answers => self.has_credit(),
-            Hold::Room => self.sender.is_none(),
+        match self.blocked_on {
+            BlockedOn::Server => false,
+            BlockedOn::Answers => self.has_credit(),
+            BlockedOn::Room => self.sender.is_none(),
         }
     }
 
     fn close(&mut self) {
-        // A call whose answer was never collected has not been taken for a success.
+        // Open calls are no silent loss: the program has not been told that any of them succeeded.
         let _ = self.sender.as_mut().map(RingSender::close);
         let _ = self.fan_in.close();
     }
@@ -360,7 +358,8 @@ impl Pollable for ShmClient {
     }
 }
 
-impl Session {
+impl Connection {
+    /// The index of a call in `open`. Most answers come in order.
     #[inline(always)]
     fn find(&self, call: u64) -> Option<usize> {
         match self.open.front() {

@@ -1,22 +1,39 @@
 //! A ring of one-line slots whose writer may overwrite what was not read.
 //!
-//! The reader copies a line and then checks that the writer had not come round to it, so small
+//! The reader copies a slot and then checks that the writer had not come round to it, so small
 //! messages need no read-modify-write. A large message keeps memory alive, so the two sides settle
-//! who has it with one compare-and-swap on its stamp.
+//! who has it with one compare-and-swap on its header.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::memory::layout::{FIRST_LINE, HEADER, LINE, RECEIVER, RING, SENDER, Stamp, form};
-use crate::memory::region::{Access, Shared};
+use crate::memory::layout::{
+    FIRST_LINE, HEADER, LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind,
+};
+use crate::memory::region::{Access, SharedMemory};
 use crate::transport::shm::ring::buffer::Corrupt;
 
-/// The payload of a line.
+/// The payload of a slot.
 pub type Words = [u64; FIRST_LINE / 8];
 
-/// How many slots ahead of itself the writer prefetches.
-const AHEAD: u64 = 48;
+/// Pads a payload that fits a slot.
+#[inline(always)]
+pub fn to_words(payload: &[u8]) -> Words {
+    let mut line = [0; FIRST_LINE];
+    line[..payload.len()].copy_from_slice(payload);
+    std::array::from_fn(|index| u64::from_ne_bytes(line.as_chunks().0[index]))
+}
 
-/// The slots for a reader that wants the newest `depth`. The rest give it time to copy a line
+#[inline(always)]
+pub fn to_bytes(words: Words) -> [u8; FIRST_LINE] {
+    let mut line = [0; FIRST_LINE];
+    line.copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
+    line
+}
+
+/// How many slots ahead of itself the writer prefetches.
+const PREFETCH_AHEAD: u64 = 48;
+
+/// The slots for a reader that wants the newest `depth`. The rest give it time to copy a slot
 /// before the writer comes round.
 pub fn slots_for(depth: usize) -> usize {
     (2 * depth).next_power_of_two().max(256)
@@ -45,7 +62,7 @@ pub struct Writer<S> {
     taken: u64,
 }
 
-impl<S: Shared> Writer<S> {
+impl<S: SharedMemory> Writer<S> {
     pub fn new(memory: S) -> Self {
         Self { memory, position: 0, taken: 0 }
     }
@@ -60,7 +77,8 @@ impl<S: Shared> Writer<S> {
         self.taken
     }
 
-    /// Whether the reader has no more use for what `position` pointed to, as far as is known.
+    /// Whether the memory of the message at `position` may be reused: the reader was past it when
+    /// last seen, or its slot has been overwritten.
     pub fn is_past(&self, position: u64) -> bool {
         position < self.taken || position + slots(&self.memory.view()) < self.position
     }
@@ -76,33 +94,38 @@ impl<S: Shared> Writer<S> {
         Ok(taken)
     }
 
-    /// Publishes a line. A large message in its slot must have been claimed or revoked.
+    /// Publishes a slot. A large message in its slot must have been claimed or revoked.
     #[inline(always)]
-    pub fn push(&mut self, form: u8, tag: u8, len: u8, words: &[u64]) -> Stamp {
+    pub fn push(&mut self, kind: u8, tag: u8, len: u8, words: &[u64]) -> SlotHeader {
         let (memory, position) = (self.memory.view(), self.position);
         let at = offset(&memory, position);
-        let stamp = Stamp::new(lap(&memory, position), form, tag, len);
-        // A reader that sees any store after this, here or in the pool, sees that it was lapped.
-        S::half_fence(Release);
+        let header = SlotHeader::new(lap(&memory, position), kind, tag, len);
+        // This orders the earlier headers before the stores that follow, here and in the pool. So a
+        // reader that has copied any overwritten byte also sees a header that shows it was lapped.
+        S::ordering_fence(Release);
         for (index, &word) in words.iter().take(FIRST_LINE / 8).enumerate() {
             memory.store(at + HEADER + index * 8, word, Relaxed);
         }
-        memory.store(at, stamp.0, Release);
+        memory.store(at, header.0, Release);
         self.position = position + 1;
         memory.store(SENDER.position, self.position, Release);
-        memory.prefetch(offset(&memory, position + AHEAD));
-        stamp
+        memory.prefetch(offset(&memory, position + PREFETCH_AHEAD));
+        header
     }
 
-    /// Asks for the next line ahead of a push.
+    /// Prefetches the next slot ahead of a push.
     pub fn prefetch(&self) {
         self.memory.view().prefetch(offset(&self.memory.view(), self.position));
     }
 
     /// Takes a large message back. False if the reader has claimed it.
-    pub fn revoke(&self, position: u64, stamp: Stamp) -> bool {
+    pub fn revoke(&self, position: u64, header: SlotHeader) -> bool {
         let memory = self.memory.view();
-        memory.exchange(offset(&memory, position), stamp.0, stamp.with_form(form::GONE).0)
+        memory.compare_exchange(
+            offset(&memory, position),
+            header.0,
+            header.with_kind(slot_kind::GONE).0,
+        )
     }
 }
 
@@ -114,7 +137,7 @@ pub struct Reader<S> {
     depth: u64,
 }
 
-impl<S: Shared> Reader<S> {
+impl<S: SharedMemory> Reader<S> {
     pub fn new(memory: S, depth: usize) -> Self {
         let depth = (depth as u64).min(slots(&memory.view()) - 1);
         Self { memory, position: 0, depth }
@@ -125,32 +148,34 @@ impl<S: Shared> Reader<S> {
         self.position
     }
 
-    /// The stamp in the next slot, if that has changed since the last lap.
+    /// The header in the next slot, if that has changed since the last lap.
     #[inline(always)]
-    pub fn look(&self) -> Option<Stamp> {
-        self.stamp_at(self.position)
+    pub fn header(&self) -> Option<SlotHeader> {
+        self.header_at(self.position)
     }
 
     #[inline(always)]
-    fn stamp_at(&self, position: u64) -> Option<Stamp> {
+    fn header_at(&self, position: u64) -> Option<SlotHeader> {
         let memory = self.memory.view();
-        let stamp = Stamp(memory.load(offset(&memory, position), Acquire));
-        (!stamp.is_of(lap(&memory, position) - 1)).then_some(stamp)
+        let header = SlotHeader(memory.load(offset(&memory, position), Acquire));
+        (!header.is_from_lap(lap(&memory, position) - 1)).then_some(header)
     }
 
-    /// The hot path: the line that [`look`](Self::look) found, unless it is too old or damaged.
+    /// The hot path: the slot that [`header`](Self::header) found, unless it is too old or damaged.
     #[inline(always)]
-    pub fn read(&self, stamp: Stamp) -> Option<Words> {
+    pub fn read(&self, header: SlotHeader) -> Option<Words> {
         let words = self.words();
-        (self.is_fresh() && stamp.is_of(lap(&self.memory.view(), self.position))).then_some(words)
+        (self.is_fresh() && header.is_from_lap(lap(&self.memory.view(), self.position)))
+            .then_some(words)
     }
 
     /// Like [`read`](Self::read), for a large message. Only claiming it shows that the words are
     /// whole and that it is still wanted.
     #[inline(always)]
-    pub fn read_large(&self, stamp: Stamp) -> Option<Words> {
-        (stamp.form() == form::LARGE && stamp.is_of(lap(&self.memory.view(), self.position)))
-            .then(|| self.words())
+    pub fn read_large(&self, header: SlotHeader) -> Option<Words> {
+        (header.kind() == slot_kind::LARGE
+            && header.is_from_lap(lap(&self.memory.view(), self.position)))
+        .then(|| self.words())
     }
 
     #[inline(always)]
@@ -161,57 +186,70 @@ impl<S: Shared> Reader<S> {
     }
 
     /// Whether the next message is still among the newest, which shows that what was read of it is
-    /// whole. Unlike the writer's position, the slot that tells is seldom written.
+    /// whole. It checks the slot `depth` further on, which is more likely to be in this CPU's cache
+    /// than the writer's position, because it is written only once a lap.
     #[inline(always)]
     fn is_fresh(&self) -> bool {
-        S::half_fence(Acquire);
-        self.stamp_at(self.position + self.depth).is_none()
+        S::ordering_fence(Acquire);
+        self.header_at(self.position + self.depth).is_none()
     }
 
-    /// Whether all that was read of the next message so far, in its line or in the pool, is whole.
+    /// Whether all that was read of the next message so far, in its slot or in the pool, is whole.
     pub fn is_intact(&self) -> bool {
         self.is_fresh() || self.written() < self.position + slots(&self.memory.view())
     }
 
-    pub fn slots(&self) -> u64 {
+    pub fn capacity(&self) -> u64 {
         slots(&self.memory.view())
     }
 
-    pub fn written(&self) -> u64 {
+    /// How many messages were published after the reader's position, overwritten or not.
+    pub fn unread(&self) -> u64 {
+        self.written().saturating_sub(self.position)
+    }
+
+    fn written(&self) -> u64 {
         self.memory.view().load(SENDER.position, Acquire)
     }
 
     /// Skips to the oldest message that is wanted, adds those skipped to `missed`, and reads it.
-    pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(Stamp, Words)>, Corrupt> {
+    pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(SlotHeader, Words)>, Corrupt> {
         loop {
-            let Some(stamp) = self.look() else { return Ok(None) };
-            if let Some(words) = self.read_large(stamp).or_else(|| self.read(stamp)) {
-                return Ok(Some((stamp, words)));
+            let Some(header) = self.header() else { return Ok(None) };
+            if let Some(words) = self.read_large(header).or_else(|| self.read(header)) {
+                return Ok(Some((header, words)));
             }
             let written = self.written();
+            // No real writer gets this far, and sums of positions must not overflow.
             if written >> 62 != 0 {
                 return Err(Corrupt);
             }
             let oldest = written.saturating_sub(self.depth).max(self.position);
-            *missed += oldest - std::mem::replace(&mut self.position, oldest);
-            // Being among the newest a moment ago is enough, or a flood would starve the reader.
-            let (stamp, words) = (self.look().ok_or(Corrupt)?, self.words());
+            *missed += oldest - self.position;
+            self.position = oldest;
+            // The message need only be whole, and not still among the newest. Otherwise a fast
+            // writer could keep the reader skipping for ever.
+            let (header, words) = (self.header().ok_or(Corrupt)?, self.words());
             if self.is_intact() {
-                let expected = stamp.is_of(lap(&self.memory.view(), self.position));
-                return if expected { Ok(Some((stamp, words))) } else { Err(Corrupt) };
+                let expected = header.is_from_lap(lap(&self.memory.view(), self.position));
+                return if expected { Ok(Some((header, words))) } else { Err(Corrupt) };
             }
         }
     }
 
-    /// Asks for the next line, so that reading it and claiming it are one transfer.
+    /// Prefetches the next slot for writing, so that reading and claiming it take one cache miss.
     pub fn prefetch(&self) {
         self.memory.view().prefetch(offset(&self.memory.view(), self.position));
     }
 
     /// Takes the next message, a large one. False if the writer has taken it back.
-    pub fn claim(&self, stamp: Stamp) -> bool {
+    pub fn claim(&self, header: SlotHeader) -> bool {
         let memory = self.memory.view();
-        memory.exchange(offset(&memory, self.position), stamp.0, stamp.with_form(form::CLAIMED).0)
+        memory.compare_exchange(
+            offset(&memory, self.position),
+            header.0,
+            header.with_kind(slot_kind::CLAIMED).0,
+        )
     }
 
     /// Moves past the next message, and gives the new position.
@@ -222,9 +260,13 @@ impl<S: Shared> Reader<S> {
         self.position
     }
 
-    /// Checks that a wheel that looks empty is so.
-    pub fn audit(&self) -> Result<(), Corrupt> {
-        if self.written() > self.position && self.look().is_none() { Err(Corrupt) } else { Ok(()) }
+    /// Checks that a ring that looks empty is so.
+    pub fn verify_empty(&self) -> Result<(), Corrupt> {
+        if self.written() > self.position && self.header().is_none() {
+            Err(Corrupt)
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether the reader stands exactly where a writer that has stopped left off.

@@ -20,16 +20,16 @@ use crate::wait::wakeup::Wakeup;
 
 /// How long the thread leaves a subscriber that it could not admit before it tries again.
 const PAUSE: Duration = Duration::from_millis(100);
-/// The longest sleep of a send in an event loop. The thread may take the event meant for it.
+/// The longest sleep of a send in an event loop, since the thread may consume its wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// A publisher that shares its state with such a thread.
 pub struct LateJoinerThread {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Shared {
+struct SharedState {
     publisher: Mutex<ShmPublisher>,
     /// A copy of the publisher's epoll descriptor, which can be slept on without the lock.
     events: OwnedFd,
@@ -37,7 +37,7 @@ struct Shared {
     stop: EventFd,
 }
 
-impl Shared {
+impl SharedState {
     fn lock(&self) -> MutexGuard<'_, ShmPublisher> {
         self.publisher.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -55,7 +55,7 @@ impl Shared {
                 return;
             }
             // The publisher's next call reports what keeps failing.
-            has_failed = self.lock().sweep(Some(Duration::ZERO)).is_err();
+            has_failed = self.lock().poll(Some(Duration::ZERO)).is_err();
         }
     }
 }
@@ -65,7 +65,7 @@ impl LateJoinerThread {
         let events = publisher.events().try_clone_to_owned().doing("copy a descriptor");
         let fds = events.and_then(|events| Ok((events, EventFd::new()?)));
         let (events, stop) = fds.inspect_err(|_| publisher.abort())?;
-        let shared = Arc::new(Shared { publisher: Mutex::new(publisher), events, stop });
+        let shared = Arc::new(SharedState { publisher: Mutex::new(publisher), events, stop });
         let for_thread = Arc::clone(&shared);
         let builder = std::thread::Builder::new().name("nearwire-retain".into());
         // The program's own threads must get its signals.
@@ -84,8 +84,9 @@ impl LateJoinerThread {
 
 impl Drop for LateJoinerThread {
     fn drop(&mut self) {
-        // Only a forked child's copy still has the handle, of a thread that did not come along.
-        // That thread's reference also keeps the publisher, which it may have been changing.
+        // Only a forked child's copy still has the handle here, and the thread does not exist in the
+        // child. The thread's `Arc` keeps the publisher, which it may have been changing, from
+        // being dropped.
         std::mem::forget(self.thread.take());
     }
 }

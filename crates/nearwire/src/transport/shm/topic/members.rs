@@ -8,12 +8,14 @@ use std::path::PathBuf;
 
 use nearwire_sys::fork::Origin;
 use rustix::fs;
+use rustix::io::Errno;
 
+use super::queue_policy::{Overflow, QueuePolicy};
 use super::spool::SPOOL;
-use super::terms::{Overflow, Terms};
 use crate::error::{Error, ErrorKind, Result};
+use crate::transport::shm::names::claim::{Claim, owner_of};
 use crate::transport::shm::names::directory;
-use crate::transport::shm::names::name::{Claim, Name, TOPIC};
+use crate::transport::shm::names::name::{LOCK, Name, TOPIC};
 use crate::wait::deadline::Deadline;
 use crate::wait::retry::retry;
 
@@ -23,8 +25,8 @@ const JOIN_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Publisher,
-    /// With the terms that it chose, if it did.
-    Subscriber(Option<Terms>),
+    /// With the policy that it chose, if it did.
+    Subscriber(Option<QueuePolicy>),
 }
 
 impl Role {
@@ -32,7 +34,7 @@ impl Role {
         match self {
             Self::Publisher => format!("pub.{id:016x}"),
             Self::Subscriber(chosen) => {
-                let Terms { depth, bytes, overflow } = chosen.unwrap_or(Terms::DEFAULT);
+                let QueuePolicy { depth, bytes, overflow } = chosen.unwrap_or(QueuePolicy::DEFAULT);
                 let overflow = match overflow {
                     Overflow::Report => "default",
                     Overflow::Drop => "drop",
@@ -49,8 +51,9 @@ impl Role {
             ["sub", _, _, _, "default"] => Some(Self::Subscriber(None)),
             ["sub", _, depth, bytes, overflow] => {
                 let overflow = if overflow == "block" { Overflow::Block } else { Overflow::Drop };
-                let terms = Terms::clamped(depth.parse().ok()?, bytes.parse().ok()?, overflow);
-                Some(Self::Subscriber(Some(terms)))
+                let policy =
+                    QueuePolicy::clamped(depth.parse().ok()?, bytes.parse().ok()?, overflow);
+                Some(Self::Subscriber(Some(policy)))
             }
             _ => None,
         }
@@ -75,18 +78,9 @@ impl Members {
         let mut failure = Error::of(ErrorKind::TimedOut);
         let claim = retry(&mut Deadline::In(JOIN_WAIT), || {
             let name = member(&self.topic, &role.file(nearwire_sys::random()));
-            // The last to leave may remove the directory, another user may not have opened it up
-            // yet, and a participant may take a lock file that is not locked yet for stale.
-            match self
-                .topic
-                .directory
-                .create_subdirectory(&self.directory)
-                .and_then(|()| name.claim())
-            {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::InUse | ErrorKind::PermissionDenied)
-                        || error.raw_os_error() == Some(libc::ENOENT) =>
-                {
+            let created = self.topic.directory.create_subdirectory(&self.directory);
+            match created.and_then(|()| Claim::acquire(name)) {
+                Err(error) if may_be_race(&error) => {
                     failure = error;
                     Ok(None)
                 }
@@ -102,13 +96,14 @@ impl Members {
 
     /// Whether a member lives. What a dead one left is removed.
     pub fn is_live(member: &Name) -> Result<bool> {
-        match member.owner() {
+        match owner_of(member) {
             Ok(None) => {
-                if let Ok(_claim) = member.clone().claim() {
+                // Dropping the claim removes the member's socket and lock file.
+                if let Ok(_claim) = Claim::acquire(member.clone()) {
                     let _ = std::fs::remove_dir_all(member.path(SPOOL));
                 }
             }
-            // Another user's file, which it has not opened up yet.
+            // Another user has just made the lock file, and has yet to set its mode.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
             owner => return owner.map(|_| true),
         }
@@ -124,12 +119,12 @@ impl Drop for Members {
         // A spool is made after its subscriber's lock file, so one with none is of no use.
         for file in directory::list(&self.directory).unwrap_or_default() {
             if let Some((owner, SPOOL)) = file.rsplit_once('.')
-                && !member(&self.topic, owner).path("lock").exists()
+                && !member(&self.topic, owner).path(LOCK).exists()
             {
                 let _ = std::fs::remove_dir_all(self.directory.join(&file));
             }
         }
-        // One that lives will tidy up when it leaves.
+        // If any member lives, it removes the directory when it leaves.
         let members = self.members().unwrap_or_default();
         if !members.iter().any(|(name, _)| Self::is_live(name).unwrap_or(true)) {
             let _ = fs::rmdir(&self.directory);
@@ -137,8 +132,15 @@ impl Drop for Members {
     }
 }
 
+/// Whether a join may have failed only because of another participant. That may have taken the new
+/// lock file for a dead member's, have yet to set the mode of the directory, or have removed it.
+fn may_be_race(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InUse | ErrorKind::PermissionDenied)
+        || error.raw_os_error() == Some(Errno::NOENT.raw_os_error())
+}
+
 fn member(topic: &Name, file: &str) -> Name {
-    topic.beside(format!("{}.{TOPIC}/{file}", topic.file()))
+    topic.beside(format!("{}.{TOPIC}/{file}", topic.file))
 }
 
 /// Every participant of a topic, living or not.

@@ -11,7 +11,7 @@ pub enum Overflow {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct QueuePolicy {
     /// The messages that may wait for the subscriber.
     pub depth: usize,
     /// The bytes of large messages that may wait for it.
@@ -19,12 +19,16 @@ pub struct Terms {
     pub overflow: Overflow,
 }
 
-impl Terms {
+impl QueuePolicy {
     pub const DEFAULT: Self = Self { depth: 1024, bytes: 128 << 20, overflow: Overflow::Report };
     /// The ceiling of `bytes`.
     pub const MOST_BYTES: usize = 1 << 30;
 
-    /// The terms that an address asks for, if it has `depth` or `overflow`.
+    /// The large messages that may wait for a subscriber. With those that it may hold, and the few
+    /// that are changing hands, they stay within the leases.
+    pub const MOST_LARGE: usize = 500;
+
+    /// The policy that an address asks for, if it has `depth` or `overflow`.
     pub fn chosen(options: &Options) -> Option<Self> {
         let overflow = if options.block == Some(true) { Overflow::Block } else { Overflow::Drop };
         match (options.depth, options.block) {
@@ -49,7 +53,7 @@ impl Terms {
         self.overflow != Overflow::Drop
     }
 
-    /// The terms in one word: `bytes` from bit 32, `depth` from bit 8, and the overflow below.
+    /// The policy in one word: `bytes` from bit 32, `depth` from bit 8, and the overflow below.
     pub fn encode(self) -> u64 {
         (self.bytes as u64) << 32 | (self.depth as u64) << 8 | self.overflow as u64
     }

@@ -1,4 +1,4 @@
-//! A publisher's end of a lane.
+//! Appends a publisher's messages to a log in a subscriber's [spool](crate::transport::shm::topic::spool).
 
 use std::fs::File;
 use std::io::{BufReader, IoSlice};
@@ -8,26 +8,28 @@ use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, writev};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Header, LaneId, Part, Spool, kind};
 use crate::error::{Doing, Result};
-use crate::transport::shm::names::name::Claim;
-use crate::transport::shm::topic::terms::Terms;
+use crate::transport::shm::names::claim::Claim;
+use crate::transport::shm::topic::queue_policy::QueuePolicy;
+use crate::transport::shm::topic::spool::{Header, LogId, Part, Spool, kind};
 
 /// A part is not ended for its count of messages while it is shorter than this.
 const SHORTEST_PART: u64 = 64 << 10;
 
 /// It holds the newest messages in two parts, and removes the older to start a third. For a
 /// subscriber that blocks it removes nothing, and has no room once it holds `depth` messages.
-pub struct Lane {
+pub struct SpoolWriter {
     spool: Spool,
-    terms: Terms,
+    policy: QueuePolicy,
     publisher: u64,
     part: Part,
     /// `None` if the part ends in half a record, or could not be made.
     file: Option<File>,
+    /// The bytes of whole records in the part.
     len: u64,
-    /// The lane's number for the next message, and how many of its messages are this publisher's.
+    /// The number of the next message, counted over all the log's publishers.
     next: u64,
+    /// How many of the log's messages are this publisher's.
     sent: u64,
     /// Whether the subscriber may know of this publisher, and so must be told when it leaves.
     pub is_known: bool,
@@ -36,37 +38,38 @@ pub struct Lane {
     _claim: Claim,
 }
 
-impl Lane {
-    /// Carries on the first lane that nobody else is writing.
-    pub fn open(spool: Spool, terms: Terms, publisher: u64) -> Result<Self> {
-        let lanes = (0..).map(|number| LaneId { terms: terms.encode(), number });
-        let mut claims =
-            lanes.map(|lane| Result::<_>::Ok(spool.claim(lane)?.map(|claim| (lane, claim))));
-        let (lane, _claim) = claims.find_map(Result::transpose).expect("the lanes do not end")?;
-        let last = spool.parts_of(lane)?.pop();
-        let part = last.unwrap_or(Part { lane, ..Part::default() });
-        let longest = longest_part(&spool);
-        let (file, len, next, is_known) = (None, 0, part.first, false);
-        let mut lane = Self {
+impl SpoolWriter {
+    /// Continues the first log that nobody else is writing.
+    pub fn open(spool: Spool, policy: QueuePolicy, publisher: u64) -> Result<Self> {
+        let mut log = LogId { policy: policy.encode(), number: 0 };
+        let claim = loop {
+            match spool.claim(log)? {
+                Some(claim) => break claim,
+                None => log.number += 1,
+            }
+        };
+        let last = spool.parts_of(log)?.pop();
+        let part = last.unwrap_or(Part { log, ..Part::default() });
+        let mut writer = Self {
+            longest: longest_part(&spool),
             spool,
-            terms,
+            policy,
             publisher,
             part,
-            file,
-            len,
-            next,
+            file: None,
+            len: 0,
+            next: part.first,
             sent: 0,
-            is_known,
-            longest,
-            _claim,
+            is_known: false,
+            _claim: claim,
         };
         if last.is_some() {
-            lane.find_end()?;
+            writer.find_end()?;
         }
-        if lane.file.is_none() || lane.len + Header::LEN as u64 > longest {
-            lane.start_part()?;
+        if writer.file.is_none() || writer.len + Header::LEN as u64 > writer.longest {
+            writer.start_part()?;
         }
-        Ok(lane)
+        Ok(writer)
     }
 
     fn find_end(&mut self) -> Result<()> {
@@ -83,19 +86,19 @@ impl Lane {
         Ok(())
     }
 
-    /// Whether a message of `len` bytes can be appended with no loss that the terms forbid.
+    /// Whether a message of `len` bytes can be appended with no loss that the policy forbids.
     pub fn has_room(&mut self, len: usize) -> bool {
-        if !self.terms.blocks() {
+        if !self.policy.blocks() {
             return true;
         }
-        let Ok(parts) = self.spool.parts_of(self.part.lane) else { return false };
+        let Ok(parts) = self.spool.parts_of(self.part.log) else { return false };
         let size =
             |&part| fs::lstat(self.spool.path_of(part)).map_or(0, |found| found.st_size as u64);
         let waiting =
             self.next.saturating_sub(parts.first().map_or(self.next, |oldest| oldest.first));
         let bytes = parts.iter().map(size).fold(len as u64, u64::saturating_add);
-        let is_full = waiting >= self.terms.depth as u64
-            || (waiting > 0 && bytes > self.spool.free_space().min(self.terms.bytes as u64));
+        let is_full = waiting >= self.policy.depth as u64
+            || (waiting > 0 && bytes > self.spool.free_space().min(self.policy.bytes as u64));
         if !is_full && self.reserve(len) {
             return true;
         }
@@ -107,8 +110,7 @@ impl Lane {
     }
 
     fn reserve(&self, len: usize) -> bool {
-        // With the record that ends this publisher's run.
-        let needed = (2 * Header::LEN + len) as u64;
+        let needed = space_for(len);
         self.len + needed <= self.longest
             && self.file.as_ref().is_some_and(|file| {
                 let reserved = fs::fallocate(file, FallocateFlags::KEEP_SIZE, self.len, needed);
@@ -119,11 +121,10 @@ impl Lane {
     /// If the message cannot be written, the subscriber counts it as missed.
     pub fn push(&mut self, tag: u8, payload: &[u8]) {
         let has_enough =
-            self.next - self.part.first >= self.terms.depth as u64 && self.len >= SHORTEST_PART;
-        // With the record that ends this publisher's run.
-        let end = self.len + (2 * Header::LEN + payload.len()) as u64;
-        let is_long = self.len > 0 && end > self.longest.min(self.terms.bytes as u64 / 2);
-        if !self.terms.blocks() && (has_enough || is_long) {
+            self.next - self.part.first >= self.policy.depth as u64 && self.len >= SHORTEST_PART;
+        let end = self.len + space_for(payload.len());
+        let is_long = self.len > 0 && end > self.longest.min(self.policy.bytes as u64 / 2);
+        if !self.policy.blocks() && (has_enough || is_long) {
             let _ = self.start_part();
         }
         let is_written = self.append(kind::MESSAGE, tag, payload);
@@ -131,7 +132,7 @@ impl Lane {
         self.sent += 1;
         self.is_known = true;
         if !is_written {
-            // The new part's name has the number that shows the gap.
+            // The next part's name has the number of its first message, which shows the gap.
             let _ = self.start_part();
         }
     }
@@ -176,12 +177,11 @@ impl Lane {
     }
 
     fn start_part(&mut self) -> Result<()> {
-        if !self.terms.blocks() {
-            let parts = self.spool.parts_of(self.part.lane)?;
-            parts
-                .into_iter()
-                .filter(|&part| part < self.part)
-                .for_each(|part| self.spool.remove(part));
+        if !self.policy.blocks() {
+            let parts = self.spool.parts_of(self.part.log)?;
+            for older in parts.into_iter().filter(|&part| part < self.part) {
+                self.spool.remove(older);
+            }
         }
         let part = Part { index: self.part.index + 1, first: self.next, ..self.part };
         let (directory, path) = (&self.spool.subscriber.directory, self.spool.path_of(part));
@@ -192,7 +192,12 @@ impl Lane {
     }
 }
 
-/// A part leaves most of the file system to others, and writing past `ulimit -f` would raise SIGXFSZ.
+/// The bytes that a message needs, together with the record that may have to end the log after it.
+fn space_for(len: usize) -> u64 {
+    (2 * Header::LEN + len) as u64
+}
+
+/// A part takes at most a quarter of the free space, and writing past `ulimit -f` would raise SIGXFSZ.
 fn longest_part(spool: &Spool) -> u64 {
     let allowed = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     (spool.free_space() / 4).max(SHORTEST_PART).min(allowed)

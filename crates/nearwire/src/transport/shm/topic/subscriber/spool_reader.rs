@@ -1,4 +1,4 @@
-//! A subscriber's end of its lanes.
+//! Reads the logs in a subscriber's [spool](crate::transport::shm::topic::spool).
 
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
@@ -6,114 +6,115 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::{Header, LaneId, Part, Spool, kind};
+use super::backlog::Pending;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::message::alloc::zeroed;
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
-use crate::transport::shm::topic::leftovers::Leftover;
-use crate::transport::shm::topic::terms::Terms;
+use crate::transport::shm::topic::queue_policy::QueuePolicy;
+use crate::transport::shm::topic::spool::{Header, LogId, Part, Spool, kind};
 
-/// How far one lane has been read.
+/// How far one log has been read.
 #[derive(Default)]
 struct Cursor {
     part: Part,
     offset: u64,
-    /// The number of the next message.
+    /// The number of the next message, counted over all the log's publishers.
     next: u64,
-    /// The number that the last record's publisher gives to the message after the last that was read.
+    /// The [`Header::number`] of the present publisher's next message, if none is lost before it.
     expected: u64,
-    /// The messages lost that nobody has been told of.
-    untold: u64,
+    /// The messages lost that no `Lagged` has reported.
+    unreported: u64,
     /// The last record.
     last: Option<Header>,
 }
 
-/// What one reading brought, besides leftovers.
+/// What one pass over the spool brought, besides entries for the backlog.
 #[derive(Default)]
 pub struct Findings {
     pub missed: u64,
-    /// The keys of the publishers that were heard.
+    /// The keys of the publishers whose records were read.
     pub publishers: Vec<u64>,
+    /// Whether one of those closed cleanly.
     pub has_closed: bool,
-    /// Whether more may come.
-    pub has_writer: bool,
 }
 
-pub struct Reader {
-    cursors: BTreeMap<LaneId, Cursor>,
+pub struct SpoolReader {
+    cursors: BTreeMap<LogId, Cursor>,
     slots: Slots,
     options: Options,
 }
 
-/// One reading of one lane.
-struct Reading<'a> {
-    terms: Terms,
+/// One pass over one log.
+struct LogPass<'a> {
+    policy: QueuePolicy,
     cursor: &'a mut Cursor,
-    batch: &'a mut Vec<Leftover>,
+    batch: &'a mut Vec<Pending>,
     found: &'a mut Findings,
     slots: &'a mut Slots,
     options: &'a Options,
 }
 
-impl Reader {
+impl SpoolReader {
     pub fn new(options: &Options) -> Self {
         Self { cursors: BTreeMap::new(), slots: Slots::default(), options: *options }
     }
 
+    /// Whether a log had a writer at the last pass, so that more may come.
+    pub fn has_writer(&self) -> bool {
+        !self.cursors.is_empty()
+    }
+
     /// Adds all that is new to `batch`, and removes what no publisher needs any more. What cannot
     /// be read now stays for the next call.
-    pub fn read(&mut self, spool: &Spool, batch: &mut Vec<Leftover>) -> Findings {
+    pub fn read(&mut self, spool: &Spool, batch: &mut Vec<Pending>) -> Findings {
         let mut found = Findings::default();
-        let Ok(mut lanes) = spool.parts() else {
-            found.has_writer = !self.cursors.is_empty();
-            return found;
-        };
-        lanes.dedup_by_key(|part| part.lane);
-        self.cursors.retain(|&lane, _| lanes.iter().any(|part| part.lane == lane));
-        for Part { lane, .. } in lanes {
-            let cursor = self.cursors.entry(lane).or_default();
+        let Ok(mut logs) = spool.parts() else { return found };
+        logs.dedup_by_key(|part| part.log);
+        self.cursors.retain(|&log, _| logs.iter().any(|part| part.log == log));
+        for Part { log, .. } in logs {
+            let cursor = self.cursors.entry(log).or_default();
             let (slots, options) = (&mut self.slots, &self.options);
-            let terms = Terms::decode(lane.terms);
-            let mut reading = Reading { terms, cursor, batch, found: &mut found, slots, options };
-            let is_finished = reading.lane(spool, lane).unwrap_or_else(|error| {
+            let policy = QueuePolicy::decode(log.policy);
+            let mut pass = LogPass { policy, cursor, batch, found: &mut found, slots, options };
+            let is_finished = pass.read_log(spool, log).unwrap_or_else(|error| {
                 // A lack of resources may pass, and the subscriber's other calls show it too.
                 if error.kind() != ErrorKind::Exhausted {
-                    reading.add(Err(error));
+                    pass.add(Err(error));
                 }
                 false
             });
             if is_finished {
-                self.cursors.remove(&lane);
+                self.cursors.remove(&log);
             }
         }
-        found.has_writer = !self.cursors.is_empty();
         found
     }
 }
 
-impl Reading<'_> {
-    /// True if the lane had no writer, and is gone.
-    fn lane(&mut self, spool: &Spool, lane: LaneId) -> Result<bool> {
-        let claim = spool.claim(lane)?;
-        let parts = spool.parts_of(lane)?;
+impl LogPass<'_> {
+    /// True if the log had no writer, and has been removed.
+    fn read_log(&mut self, spool: &Spool, log: LogId) -> Result<bool> {
+        // Getting the claim shows that the log has no writer, and keeps a new one out meanwhile.
+        let claim = spool.claim(log)?;
+        let parts = spool.parts_of(log)?;
         for (index, &part) in parts.iter().enumerate() {
-            self.part(spool, part)?;
+            self.read_part(spool, part)?;
             // Only the last part can still grow.
             if index + 1 < parts.len() || claim.is_some() {
                 spool.remove(part);
             }
         }
-        self.tell_gap();
+        self.report_gap();
         if claim.is_some() {
-            self.end_run();
+            self.report_death();
         }
         Ok(claim.is_some())
     }
 
-    fn part(&mut self, spool: &Spool, part: Part) -> Result<()> {
+    fn read_part(&mut self, spool: &Spool, part: Part) -> Result<()> {
         if part < self.cursor.part {
             return Ok(());
         }
@@ -141,16 +142,16 @@ impl Reading<'_> {
                 Err(Limit::skipped(self.options, len))
             };
             self.cursor.offset += Header::LEN as u64 + header.len;
-            self.record(header, message);
+            self.add_record(header, message);
         }
         Ok(())
     }
 
-    fn record(&mut self, header: Header, message: Result<Message>) {
+    fn add_record(&mut self, header: Header, message: Result<Message>) {
         if self.cursor.last.is_none_or(|last| last.publisher != header.publisher) {
-            // The end of the last publisher's run may be among what was dropped.
-            if self.cursor.untold == 0 {
-                self.end_run();
+            // After a gap, the last publisher's close may be among what was dropped.
+            if self.cursor.unreported == 0 {
+                self.report_death();
             }
             self.cursor.expected = 0;
             self.found.publishers.push(header.publisher);
@@ -159,7 +160,7 @@ impl Reading<'_> {
         }
         self.cursor.last = Some(header);
         self.found.has_closed |= header.kind == kind::CLOSED;
-        self.tell_gap();
+        self.report_gap();
         if header.kind != kind::MESSAGE {
             return;
         }
@@ -174,29 +175,28 @@ impl Reading<'_> {
     }
 
     fn miss(&mut self, count: u64) {
-        self.cursor.untold += count;
+        self.cursor.unreported += count;
         self.found.missed += count;
     }
 
-    fn tell_gap(&mut self) {
-        let missed = std::mem::take(&mut self.cursor.untold);
-        if missed > 0 && self.terms.reports_gaps() {
+    fn report_gap(&mut self) {
+        let missed = std::mem::take(&mut self.cursor.unreported);
+        if missed > 0 && self.policy.reports_gaps() {
             self.add(Err(Error::lagged(missed)));
         }
     }
 
     /// Reports the last publisher's death, unless it said that it was leaving.
-    fn end_run(&mut self) {
+    fn report_death(&mut self) {
         if self.cursor.last.is_some_and(|last| matches!(last.kind, kind::MESSAGE | kind::ABORTED)) {
             self.add(Err(Error::died("the publisher")));
         }
     }
 
     fn add(&mut self, outcome: Result<Message>) {
-        let (time, publisher) = self.cursor.last.map_or_else(
-            || (nearwire_sys::clock::monotonic(), 0),
-            |last| (last.time, last.publisher),
-        );
-        self.batch.push(Leftover { time, publisher, terms: self.terms, outcome });
+        let last = self.cursor.last;
+        let time = last.map_or_else(nearwire_sys::clock::monotonic, |last| last.time);
+        let publisher = last.map_or(0, |last| last.publisher);
+        self.batch.push(Pending { time, publisher, policy: self.policy, outcome });
     }
 }

@@ -1,0 +1,148 @@
+//! Turns the records of a channel's ring into messages.
+
+use std::os::fd::AsFd;
+
+use crate::address::options::Options;
+use crate::error::{Error, Result};
+use crate::memory::backing;
+use crate::memory::layout::{FIRST_LINE, SEGMENTS, kind};
+use crate::memory::region::Region;
+use crate::message::Message;
+use crate::message::slots::Slots;
+use crate::transport::Event;
+use crate::transport::shm::connection::peer_process::Watcher;
+use crate::transport::shm::fan_in::ring_receiver::{RingReader, RingReceiver, poll_briefly};
+use crate::transport::shm::pool::mapped::Location;
+use crate::transport::shm::ring::buffer::{Corrupt, Reader, Record};
+use crate::wait::spin::WaitPolicy;
+
+pub type RecordReader = Reader<Region>;
+
+impl RingReader for RecordReader {
+    const PEER: &str = "sender";
+    const MOST_HELD: usize = 1 << 30;
+
+    fn new(region: Region, _: &Options) -> Self {
+        Self::new(region)
+    }
+
+    #[inline(always)]
+    fn has_record(&self) -> bool {
+        self.has_record()
+    }
+
+    fn position(&self) -> u64 {
+        self.position()
+    }
+
+    fn verify_empty(&self) -> Result<(), Corrupt> {
+        self.verify_empty()
+    }
+
+    fn is_at_end(&self) -> bool {
+        self.is_at_end()
+    }
+
+    /// Takes a message that fits one line.
+    #[inline(always)]
+    fn take_short(
+        receiver: &mut RingReceiver<Self>,
+        options: &Options,
+        slots: &mut Slots,
+        wait_policy: Option<&mut WaitPolicy>,
+    ) -> Option<Message> {
+        // All that does not depend on the message is done before the wait for it.
+        let free_slot = slots.free_slot()?;
+        let limit = options.max_message.min(FIRST_LINE) as u16;
+        let cursor = receiver.ring.cursor();
+        let header = poll_briefly(
+            &receiver.link.region,
+            &mut receiver.streak,
+            wait_policy,
+            #[inline(always)]
+            || cursor.header(),
+        )?;
+        if !header.is_plain(limit) {
+            return None;
+        }
+        let (message, position) =
+            cursor.take_line(|line| free_slot.copy_line(header.tag(), line, header.len()));
+        receiver.wake_sender(position);
+        Some(message)
+    }
+
+    fn take(
+        receiver: &mut RingReceiver<Self>,
+        options: &Options,
+        slots: &mut Slots,
+        watcher: Watcher<'_>,
+    ) -> Result<Option<Event>> {
+        let RingReceiver { ring, link, pool, .. } = receiver;
+        let Some(record) = ring.peek().map_err(|_| Error::corrupt("record header"))? else {
+            return Ok(None);
+        };
+        let header = record.header();
+        // Whatever can fail for lack of resources comes before the record is taken, so that a later
+        // receive can try it again.
+        let has_fds = header.kind() & kind::WITH_FDS != 0;
+        if has_fds {
+            link.control.read_fds(watcher)?;
+        }
+        let mut message = match header.kind() & !kind::WITH_FDS {
+            kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
+            kind::POOLED => {
+                let location = Location::from_words(&words::<4>(&record)?);
+                Some(pool.message(header.tag(), location, options, slots)?)
+            }
+            kind::ADD_SEGMENT => {
+                let id = segment_id(&record)?;
+                let file = link.control.read_fds(watcher)?.first();
+                let file = file.ok_or_else(|| Error::corrupt("segment"))?;
+                let mapping = backing::map_segment(file.as_fd(), options)?;
+                link.control.take_fds();
+                pool.set_segment(id, Some(mapping))?;
+                None
+            }
+            kind::DROP_SEGMENT => {
+                pool.set_segment(segment_id(&record)?, None)?;
+                None
+            }
+            kind::SKIP => None,
+            _ => return Err(Error::corrupt("record header")),
+        };
+        if has_fds && let (Some(fds), Some(message)) = (link.control.take_fds(), &mut message) {
+            message.set_fds(fds);
+        }
+        let position = record.take();
+        receiver.wake_sender(position);
+        Ok(Some(message.map_or(Event::Nothing, Event::Message)))
+    }
+
+    fn close(mut receiver: RingReceiver<Self>) -> Result<()> {
+        receiver.link.close_receiving(&receiver.ring)
+    }
+
+    fn abandon(mut receiver: RingReceiver<Self>) {
+        receiver.link.control.hang_up();
+        receiver.link.close_reverse();
+    }
+}
+
+impl RecordReader {
+    /// The next record, if it is a message of up to `limit` bytes in the ring, with no descriptors.
+    #[inline]
+    pub fn peek_plain(&mut self, limit: usize) -> Option<Record<'_, Region>> {
+        let record = self.peek().ok()??;
+        let limit = limit.try_into().unwrap_or(u16::MAX);
+        record.header().is_plain(limit).then_some(record)
+    }
+}
+
+fn words<const N: usize>(record: &Record<'_, Region>) -> Result<[u64; N]> {
+    record.words().map_err(|_| Error::corrupt("record length"))
+}
+
+fn segment_id(record: &Record<'_, Region>) -> Result<usize> {
+    let [id] = words(record)?;
+    if id < SEGMENTS as u64 { Ok(id as usize) } else { Err(Error::corrupt("segment number")) }
+}

@@ -1,0 +1,88 @@
+//! Watches the process at the other end of a socket. A hang-up alone would miss some deaths,
+//! because a forked child can keep a dead peer's socket open.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nearwire_sys::process::{Process, peer_pid};
+use rustix::process::{Pid, getpid};
+
+use crate::error::Result;
+use crate::wait::poller::{Poller, is_readable};
+
+/// The poller that watches a connection, if any, and the connection's key. The poller reports the
+/// socket as twice the key, and the pidfd as one more.
+pub type Watcher<'a> = Option<(&'a Poller, usize)>;
+
+#[derive(Clone, Debug)]
+pub struct PeerProcess {
+    process: Process,
+    /// The process that made the socket's other end, unless it is this one.
+    pub pid: Option<Pid>,
+    /// Whether that end has left the process that made it. Only a `MOVED` packet then says where it is.
+    has_moved: bool,
+}
+
+impl PeerProcess {
+    pub fn new(socket: BorrowedFd<'_>) -> Self {
+        let pid = peer_pid(socket).filter(|&pid| pid != getpid());
+        Self { process: Process::Unwatched, pid, has_moved: false }
+    }
+
+    /// Starts watching the process that made the other end of `socket`, unless that end has moved.
+    pub fn find(&mut self, socket: BorrowedFd<'_>, watcher: Watcher<'_>) -> Result<()> {
+        if !self.has_moved && matches!(self.process, Process::Unwatched) {
+            self.replace(Process::behind(socket)?, watcher)?;
+        }
+        Ok(())
+    }
+
+    /// Follows the peer to the process of `pidfd`, or with `None`, stops watching while it moves.
+    pub fn moved(&mut self, pidfd: Option<OwnedFd>, watcher: Watcher<'_>) -> Result<()> {
+        let process = pidfd.map_or(Process::Unwatched, |pidfd| Process::Watched(pidfd.into()));
+        self.replace(process, watcher)?;
+        self.has_moved = true;
+        Ok(())
+    }
+
+    fn replace(&mut self, process: Process, watcher: Watcher<'_>) -> Result<()> {
+        if let Some((poller, key)) = watcher {
+            if let Some(new) = pidfd_of(&process) {
+                poller.add(new, key * 2 + 1)?;
+            }
+            if let Some(old) = self.pidfd() {
+                poller.remove(old);
+            }
+        }
+        self.process = process;
+        Ok(())
+    }
+
+    /// What turns readable when the process ends, if that can be watched.
+    pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
+        pidfd_of(&self.process)
+    }
+
+    /// Whether the process ended before it could be watched, so that no poller will report it.
+    pub fn died_unwatched(&self) -> bool {
+        matches!(self.process, Process::Dead)
+    }
+
+    pub fn has_ended(&self) -> Result<bool> {
+        self.pidfd().map_or(Ok(self.died_unwatched()), is_readable)
+    }
+
+    /// Names the peer in an error: "the sender (process 7)".
+    pub fn describe(&self, role: &str) -> String {
+        match self.pid.filter(|_| !self.has_moved) {
+            Some(pid) => format!("the {role} (process {})", pid.as_raw_pid()),
+            None => format!("the {role}"),
+        }
+    }
+}
+
+pub fn pidfd_of(process: &Process) -> Option<BorrowedFd<'_>> {
+    match process {
+        Process::Watched(pidfd) => Some(pidfd.as_fd()),
+        Process::Unwatched | Process::Dead => None,
+    }
+}

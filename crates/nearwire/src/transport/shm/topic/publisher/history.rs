@@ -1,0 +1,45 @@
+//! The messages that a publisher with `?retain` keeps for late joiners.
+
+use std::collections::VecDeque;
+
+use super::item::Item;
+use crate::transport::shm::pool::large_queue::LargeQueue;
+use crate::transport::shm::topic::queue_policy::QueuePolicy;
+
+pub struct History {
+    items: VecDeque<Item>,
+    retain: usize,
+    /// The large ones among the items. They keep to the limits of a subscriber's queue, so that a
+    /// new subscriber has leases for them all.
+    large: LargeQueue<()>,
+}
+
+impl History {
+    pub fn new(retain: usize) -> Self {
+        let large = LargeQueue::new(QueuePolicy::MOST_LARGE, QueuePolicy::MOST_BYTES);
+        Self { items: VecDeque::new(), retain, large }
+    }
+
+    pub fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    pub fn last(&self, count: usize) -> impl Iterator<Item = &Item> {
+        self.items.range(self.items.len() - count..)
+    }
+
+    pub fn push(&mut self, item: Item) {
+        if self.retain == 0 {
+            return;
+        }
+        if item.is_large() {
+            self.large.push(0, item.len, ());
+        }
+        self.items.push_back(item);
+        while self.items.len() > self.retain || self.large.is_over_limit() {
+            if self.items.pop_front().is_some_and(|oldest| oldest.is_large()) {
+                self.large.pop_front();
+            }
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! A publisher's end of the ring to one subscriber, and the memory that this subscriber pins.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use rustix::io::Errno;
+
+use super::item::{Body, Item};
+use crate::memory::layout::{
+    CLOSED, LONGEST_SMALL, RECEIVER, SENDER, SlotHeader, packet, slot_kind,
+};
+use crate::memory::pool::{Chunk, Pool};
+use crate::memory::region::Region;
+use crate::transport::shm::connection::control::Packet;
+use crate::transport::shm::connection::link::Link;
+use crate::transport::shm::connection::peer_process::Watcher;
+use crate::transport::shm::names::name::Name;
+use crate::transport::shm::pool::large_queue::{LargeQueue, Queued};
+use crate::transport::shm::pool::lent_chunks::LentChunks;
+use crate::transport::shm::ring::room_wait::RingWriter;
+use crate::transport::shm::ring::wake_flag::WakeFlag;
+use crate::transport::shm::topic::broadcast_ring::{Words, Writer};
+use crate::transport::shm::topic::queue_policy::QueuePolicy;
+use crate::transport::shm::topic::spool::Marker;
+
+/// With more new segments than this unread in its socket, a subscriber is taken to have stopped.
+const MOST_UNREAD_SEGMENTS: usize = 8;
+
+#[derive(Debug)]
+pub struct Subscription {
+    pub ring: Writer<Region>,
+    wake_flag: WakeFlag<Region>,
+    pub policy: QueuePolicy,
+    /// The subscriber has closed. It gets nothing more, but may hold messages until it hangs up.
+    pub has_left: bool,
+    /// The subscriber has written something that the protocol rules out.
+    is_corrupt: bool,
+    /// The chunks of small messages, by position, while the subscriber may copy them.
+    small: VecDeque<(u64, Arc<Chunk>)>,
+    /// The large messages that it may yet claim, each with its slot's header and its lease.
+    unclaimed: LargeQueue<(SlotHeader, usize)>,
+    /// The chunks of large messages, each with the ring's position after it.
+    lent: LentChunks<(u64, Arc<Chunk>)>,
+    /// The serials of the segments that the subscriber has.
+    segments: BTreeSet<u32>,
+    /// The serials of its segments that were freed, until it has been told.
+    freed_segments: Vec<u32>,
+    /// The segments sent since the subscriber was last known to have read every packet.
+    unread_segments: usize,
+    /// It is kept until the subscriber is known to have accepted the connection.
+    marker: Option<Marker>,
+    pub link: Link,
+    pub name: Name,
+}
+
+impl Subscription {
+    pub fn new(link: Link, name: Name, policy: QueuePolicy, marker: Marker) -> Self {
+        Self {
+            ring: Writer::new(link.region.clone()),
+            wake_flag: link.wake_flag(SENDER, RECEIVER),
+            policy,
+            has_left: false,
+            is_corrupt: false,
+            small: VecDeque::new(),
+            unclaimed: LargeQueue::new(QueuePolicy::MOST_LARGE, policy.bytes),
+            lent: LentChunks::new(link.region.clone()),
+            segments: BTreeSet::new(),
+            freed_segments: Vec::new(),
+            unread_segments: 0,
+            marker: Some(marker),
+            link,
+            name,
+        }
+    }
+
+    /// Whether the publisher has to wait for this subscriber.
+    #[inline(always)]
+    pub fn blocks(&self) -> bool {
+        self.policy.blocks() && !self.has_left && !self.is_corrupt
+    }
+
+    /// The position that a blocking subscriber must reach before a message of `len` bytes fits.
+    #[inline(always)]
+    pub fn room_at(&self, len: usize) -> u64 {
+        let room = (self.ring.position() + 1).saturating_sub(self.policy.depth as u64);
+        if len > LONGEST_SMALL { room.max(self.unclaimed.room_at(len)) } else { room }
+    }
+
+    /// Gives the subscriber the segment of `chunk`, unless it has it. False if its socket has no
+    /// room now.
+    pub fn send_segment(&mut self, chunk: &Chunk, pool: &mut Pool) -> bool {
+        if self.segments.contains(&chunk.serial()) {
+            return true;
+        }
+        self.report_freed_segments();
+        self.unread_segments += 1;
+        let bytes = Packet::numbered(packet::ADD_SEGMENT, chunk.serial());
+        match self.link.control.try_send(&bytes, pool.share_file(chunk.segment()).as_slice()) {
+            // A subscriber that has gone must not hold the publisher up.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(_) => return false,
+        }
+        if self.marker.as_mut().is_some_and(|marker| !marker.add(chunk.segment_len())) {
+            self.marker = None;
+        }
+        self.segments.insert(chunk.serial());
+        true
+    }
+
+    /// Whether new segments are piling up in the socket.
+    pub fn has_stopped_reading(&mut self) -> bool {
+        if self.unread_segments > MOST_UNREAD_SEGMENTS && !self.link.control.has_unread_packets() {
+            self.unread_segments = 0;
+        }
+        self.unread_segments > MOST_UNREAD_SEGMENTS
+    }
+
+    pub fn note_freed_segment(&mut self, serial: u32) {
+        if self.segments.remove(&serial) && !self.has_left {
+            self.freed_segments.push(serial);
+        }
+    }
+
+    /// Tells the subscriber of as many freed segments as its socket has room for.
+    pub fn report_freed_segments(&mut self) {
+        while let Some(&serial) = self.freed_segments.last() {
+            let bytes = Packet::numbered(packet::DROP_SEGMENT, serial);
+            if self.link.control.try_send(&bytes, &[]).is_err() {
+                return;
+            }
+            self.freed_segments.pop();
+        }
+    }
+
+    /// The hot path: publishes a message that fits its slot.
+    #[inline(always)]
+    pub fn push_inline(&mut self, tag: u8, len: usize, words: &Words) {
+        self.ring.push(slot_kind::INLINE, tag, len as u8, words);
+        self.after_push();
+    }
+
+    pub fn push(&mut self, item: &Item, pool: &mut Pool) {
+        let chunk = match &item.body {
+            Body::Inline(words) => return self.push_inline(item.tag, item.len, words),
+            Body::Pooled(chunk) => chunk,
+        };
+        let position = self.ring.position();
+        let words = |lease| [chunk.serial().into(), chunk.offset() as u64, item.len as u64, lease];
+        if !self.send_segment(chunk, pool) {
+            // The subscriber could not read the message, so it counts it as missed.
+            self.ring.push(slot_kind::GONE, 0, 0, &[]);
+        } else if !item.is_large() {
+            self.ring.push(slot_kind::SMALL, item.tag, 0, &words(0));
+            self.small.push_back((position, Arc::clone(chunk)));
+        } else if let Ok(lease) = self.lent.lend((position + 1, Arc::clone(chunk))) {
+            let header = self.ring.push(slot_kind::LARGE, item.tag, 0, &words(lease as u64));
+            self.unclaimed.push(position + 1, item.len, (header, lease));
+        } else {
+            self.is_corrupt = true;
+        }
+        self.after_push();
+    }
+
+    #[inline(always)]
+    fn after_push(&mut self) {
+        if self.wake_flag.must_wake(self.ring.position()) {
+            self.link.control.wake();
+        }
+        if !self.unclaimed.entries().is_empty() || !self.small.is_empty() {
+            self.drop_old_messages();
+        }
+    }
+
+    /// Drops the chunks that the subscriber has passed, and revokes the large messages that are
+    /// beyond its limits. So no large message is left to claim in a slot that is about to be reused.
+    #[inline(never)]
+    fn drop_old_messages(&mut self) {
+        while let Some(&(position, _)) = self.small.front()
+            && (self.has_left || self.ring.is_past(position))
+        {
+            self.small.pop_front();
+        }
+        while let Some(&Queued { end, value: (header, lease), .. }) =
+            self.unclaimed.entries().front()
+        {
+            // If the subscriber has taken and released it, a later message may have its lease.
+            let is_lent = self.lent.get(lease).is_some_and(|&(lent_end, _)| lent_end == end);
+            let is_too_old = end + self.policy.depth as u64 <= self.ring.position();
+            let is_within_limits =
+                self.policy.blocks() || !(is_too_old || self.unclaimed.is_over_limit());
+            if is_lent && is_within_limits && !self.has_left && !self.ring.is_past(end - 1) {
+                break;
+            }
+            if is_lent && self.ring.revoke(end - 1, header) {
+                self.lent.cancel(lease);
+            }
+            self.unclaimed.pop_front();
+        }
+    }
+
+    /// Starts fetching the cache lines that [`reclaim`](Self::reclaim) will read.
+    pub fn prefetch_releases(&self) {
+        self.lent.prefetch();
+    }
+
+    /// Drops every chunk that the subscriber is done with.
+    pub fn reclaim(&mut self) {
+        if self.lent.len() > 0 {
+            self.is_corrupt |= self.lent.reclaim().is_err();
+        }
+        if !self.small.is_empty() {
+            self.is_corrupt |= self.ring.refresh().is_err();
+        }
+        self.drop_old_messages();
+    }
+
+    /// Handles an event on the socket or the pidfd. This is how a publisher learns that the
+    /// subscriber has closed or died.
+    pub fn read_packets(&mut self, watcher: Watcher<'_>) {
+        if !matches!(self.link.control.read_packets(true, watcher), Ok(true)) {
+            self.link.control.mark_gone();
+        }
+        match self.link.has_closed(RECEIVER) {
+            Ok(has_closed) => self.has_left |= has_closed,
+            Err(_) => self.is_corrupt = true,
+        }
+    }
+
+    /// Stops sending to a subscriber after damage. What it holds stays its own until it hangs up.
+    pub fn leave_if_corrupt(&mut self) {
+        if self.is_corrupt && !self.has_left {
+            self.has_left = true;
+            // A mark that is neither open nor closed makes the subscriber report `Corrupt`.
+            self.link.region.store(SENDER.closed, !CLOSED, Release);
+            self.link.control.shut_down_writing();
+        }
+    }
+}
+
+impl RingWriter for Subscription {
+    fn region(&self) -> &Region {
+        &self.link.region
+    }
+
+    fn wake_flag(&mut self) -> &mut WakeFlag<Region> {
+        &mut self.wake_flag
+    }
+
+    fn has_reached(&mut self, position: u64) -> bool {
+        if self.ring.taken() < position {
+            self.is_corrupt |= self.ring.refresh().is_err();
+        }
+        self.ring.taken() >= position || !self.blocks()
+    }
+}
