@@ -138,6 +138,25 @@ fn a_gap_after_a_cleaner_is_counted_also_if_its_publisher_has_closed() {
 }
 
 #[test]
+fn a_subscriber_that_drops_in_silence_counts_a_gap_after_a_cleaner_that_no_message_follows() {
+    in_own_directory(|directory| {
+        let mut subscriber = Subscriber::open("shm://news?depth=8").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        let mut publisher = Publisher::open("shm://news").unwrap();
+        publish(&mut publisher, 0..5, 8);
+        until(|| {
+            assert_eq!(pending_events(&mut subscriber), []);
+            (nearwire::names().unwrap().len() == 2).then_some(())
+        });
+        drop(publisher);
+        assert_eq!(
+            (pending_events(&mut subscriber), subscriber.missed()),
+            (vec![Event::Ended(Closed)], 5)
+        );
+    });
+}
+
+#[test]
 fn a_subscriber_that_comes_just_after_a_cleaner_gets_the_next_message() {
     in_own_directory(|directory| {
         let mut publisher = Publisher::open("shm://news").unwrap();
