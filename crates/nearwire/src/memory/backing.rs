@@ -58,7 +58,8 @@ pub fn create_segment(memory: Memory, len: usize) -> Result<(OwnedFd, Mapping)> 
             opened => opened.doing("open shared memory for reading")?,
         };
     seal(&file, memory, SealFlags::empty())?;
-    // With write permission, a peer could reopen its read-only descriptor for writing through /proc.
+    // With write permission, a peer could reopen its read-only descriptor for writing through
+    // /proc.
     fs::fchmod(&file, Mode::RUSR).doing("protect shared memory")?;
     Ok((read_only, mapping))
 }

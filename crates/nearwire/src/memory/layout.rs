@@ -172,7 +172,8 @@ pub mod answer {
     pub const DROPPED: u8 = 2;
     /// The payload is the number of the request that the next answer is for.
     pub const SEEK: u8 = 3;
-    /// The server has closed. The payload is how many requests it took; those may still be answered.
+    /// The server has closed. The payload is how many requests it took; those may still be
+    /// answered.
     pub const CLOSING: u8 = 4;
 }
 

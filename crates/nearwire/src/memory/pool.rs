@@ -264,7 +264,8 @@ impl Pool {
     pub fn free_idle_pages(&mut self, now: Tick) {
         for (_, entry) in &mut self.segments {
             let Entry::Live { segment, demand, .. } = entry else { continue };
-            // Before Linux 5.14 `populate` always fails, so freed pages could not be reserved again.
+            // Before Linux 5.14 `populate` always fails, so freed pages could not be reserved
+            // again.
             if !demand.lower_peak(now) || segment.mapping.populate(0..0).is_err() {
                 continue;
             }

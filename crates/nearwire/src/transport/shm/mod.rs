@@ -15,6 +15,9 @@
 //! ring/         the ring buffer, and when to wake its reader or writer
 //! ```
 //!
+//! A sender learns of its receiver's death in `channel/receiver_death`, and a receiver of a
+//! sender's in `fan_in/ring_receiver`. A subscriber's loss is counted in `topic/subscriber/loss`.
+//!
 //! The bytes that both sides agree on are in [`layout`](crate::memory::layout).
 
 pub mod channel;

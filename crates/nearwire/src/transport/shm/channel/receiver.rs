@@ -67,7 +67,8 @@ impl ShmReceiver {
         })
     }
 
-    /// The next event of any sender, with its key. After `Closed` or `Failed` the key is free again.
+    /// The next event of any sender, with its key. After `Closed` or `Failed` the key is free
+    /// again.
     #[inline(always)]
     pub fn recv_keyed(&mut self, deadline: &mut Deadline) -> Result<(usize, Result<Event>)> {
         if let Some(key) = self.sole_sender() {

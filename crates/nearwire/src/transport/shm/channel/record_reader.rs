@@ -13,7 +13,7 @@ use crate::transport::Event;
 use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::fan_in::ring_receiver::{RingReader, RingReceiver, poll_briefly};
 use crate::transport::shm::pool::mapped::Location;
-use crate::transport::shm::ring::buffer::{Corrupt, Reader, Record};
+use crate::transport::shm::ring::buffer::{Reader, Record};
 use crate::wait::spin::WaitPolicy;
 
 pub type RecordReader = Reader<Region>;
@@ -33,14 +33,6 @@ impl RingReader for RecordReader {
 
     fn position(&self) -> u64 {
         self.position()
-    }
-
-    fn verify_empty(&self) -> Result<(), Corrupt> {
-        self.verify_empty()
-    }
-
-    fn is_at_end(&self) -> bool {
-        self.is_at_end()
     }
 
     /// Takes a message that fits one line.

@@ -155,7 +155,7 @@ impl RingSender {
     fn wait_for_room(&mut self, room: u64, batch: u64, deadline: &mut Deadline) -> Result<()> {
         let batch = batch.max(batch_position(self.writer.ring.position(), self.capacity));
         let last_len = self.last_len();
-        self.wait.for_room(&mut self.writer, [room, batch], last_len, deadline)
+        self.wait.for_room(&mut self.writer, room, batch, last_len, deadline)
     }
 
     /// Waits until a pooled message of `len` bytes may be queued.
@@ -168,7 +168,8 @@ impl RingSender {
         self.wait_for_room(ring_room.max(queue_room), quarter_taken, deadline)
     }
 
-    /// Sends descriptors ahead of their record, and gives the bit that the record's kind then needs.
+    /// Sends descriptors ahead of their record, and gives the bit that the record's kind then
+    /// needs.
     fn send_fds(&mut self, fds: &[BorrowedFd<'_>], deadline: &mut Deadline) -> Result<u8> {
         if fds.is_empty() {
             return Ok(0);
@@ -246,7 +247,8 @@ impl Outgoing for RingSender {
         let Some(segment) = self.segment_of(loan) else {
             return self.send(tag, loan, &[], deadline);
         };
-        // Whatever can run out of time comes before the chunk is taken, so that the loan survives it.
+        // Whatever can run out of time comes before the chunk is taken, so that the loan survives
+        // it.
         self.check()?;
         self.wait_for_queue(len, &mut deadline)?;
         self.send_segment(segment, &mut deadline)?;
@@ -269,7 +271,8 @@ impl Outgoing for RingSender {
         if self.writer.receiver.has_reported_failure() {
             return Ok(());
         }
-        // The poll comes before this side's hang-up, after which the receiver would always look gone.
+        // The poll comes before this side's hang-up, after which the receiver would always look
+        // gone.
         let _ = self.writer.receiver.poll();
         self.writer.receiver.link.close(SENDER);
         match self.writer.fail_if_gone() {

@@ -31,7 +31,8 @@ impl SenderWait {
     pub fn for_room(
         &mut self,
         writer: &mut RecordWriter,
-        [room, batch]: [u64; 2],
+        room: u64,
+        batch: u64,
         last_len: usize,
         deadline: &mut Deadline,
     ) -> Result<()> {

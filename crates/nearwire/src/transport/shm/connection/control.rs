@@ -23,7 +23,8 @@ const MOVE_WAIT: Duration = Duration::from_secs(5);
 /// caller there. A real queue is far shorter.
 const MOST_PACKETS: usize = 4096;
 
-/// A copy of the first packet in the socket's queue: a kind, for some kinds a number, and descriptors.
+/// A copy of the first packet in the socket's queue: a kind, for some kinds a number, and
+/// descriptors.
 pub struct Packet {
     pub bytes: [u8; 5],
     pub fds: Vec<OwnedFd>,

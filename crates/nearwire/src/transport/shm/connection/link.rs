@@ -64,8 +64,8 @@ impl Link {
         }
     }
 
-    /// Leaves as a receiver, whose `ring` stands after the last record that it took. It fails if that
-    /// loses messages of a sender that has closed, and so will never learn of it.
+    /// Leaves as a receiver, whose `ring` stands after the last record that it took. It fails if
+    /// that loses messages of a sender that has closed, and so will never learn of it.
     pub fn close_receiving(&mut self, ring: &Reader<Region>) -> Result<()> {
         self.close(RECEIVER);
         self.close_reverse();

@@ -90,7 +90,8 @@ impl Listener {
         let control = &mut self.pending[index];
         control.watch_process(Some((&self.poller, 0)))?;
         if self.is_closing {
-            // A hello that is not here yet then fails at its sender, who will not count as connected.
+            // A hello that is not here yet then fails at its sender, who will not count as
+            // connected.
             control.shut_down_reading();
         }
         // The process is checked first, so that a hello sent just before its end is not missed.
@@ -107,9 +108,9 @@ impl Listener {
         if !self.socket.has_queued()? {
             return Ok(false);
         }
-        // Admitting takes a socket, a pidfd and a ring's file, and two ways add a socket and a file.
-        // Without that many free descriptors the peer stays in the kernel's queue. That also leaves
-        // one free, which the senders that are here already need for each new segment.
+        // Admitting takes a socket, a pidfd and a ring's file, and two ways add a socket and a
+        // file. Without that many free descriptors the peer stays in the kernel's queue. That also
+        // leaves one free, which the senders that are here already need for each new segment.
         let needed = if self.is_two_way { 5 } else { 3 };
         let spare = (0..needed).map(|_| fcntl_dupfd_cloexec(&self.poller, fd::LOWEST));
         drop(spare.collect::<Result<Vec<_>, _>>().doing("admit another peer")?);

@@ -18,7 +18,8 @@ pub struct PeerProcess {
     process: Process,
     /// The process that made the socket's other end, unless it is this one.
     pub pid: Option<Pid>,
-    /// Whether that end has left the process that made it. Only a `MOVED` packet then says where it is.
+    /// Whether that end has left the process that made it. Only a `MOVED` packet then says where it
+    /// is.
     has_moved: bool,
 }
 

@@ -6,8 +6,9 @@
 //!    └─ ring_receiver    one sender's ring, socket and pool, and the end of that sender
 //! ```
 //!
-//! A receive is [`recv_short`](FanIn::recv_short), and if that gives nothing, [`ready`](FanIn::ready)
-//! and then [`step`](FanIn::step). Channels and topics differ only in their [`RingReader`].
+//! A receive is [`recv_short`](FanIn::recv_short), and if that gives nothing,
+//! [`ready`](FanIn::ready) and then [`step`](FanIn::step). Channels and topics differ only in their
+//! [`RingReader`].
 
 pub mod ring_receiver;
 pub mod ring_set;
@@ -63,7 +64,8 @@ pub struct FanIn<T> {
     options: Options,
     poller: Poller,
     listener: Option<Listener>,
-    /// The lack of resources that keeps a sender out. It is reported when there is nothing else to do.
+    /// The lack of resources that keeps a sender out. It is reported when there is nothing else to
+    /// do.
     admit_error: Option<Error>,
 }
 

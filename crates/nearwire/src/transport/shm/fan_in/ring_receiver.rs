@@ -1,12 +1,12 @@
 //! The receiving end of one sender's ring. This is where a receiver learns that a sender has closed
-//! or died: after the last record, so that no message is lost to the news.
+//! or died. That is reported only after the sender's last record has been taken.
 
 use nearwire_sys::barrier;
 
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{RECEIVER, SENDER};
-use crate::memory::region::Region;
+use crate::memory::region::{Region, SharedMemory};
 use crate::message::Message;
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
@@ -15,7 +15,7 @@ use crate::transport::shm::connection::control::Packet;
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::pool::mapped::MappedPool;
-use crate::transport::shm::ring::buffer::Corrupt;
+use crate::transport::shm::ring::buffer::{hides_record, written};
 use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
 use crate::transport::shm::ring::wake_flag::WakeFlag;
 use crate::wait::spin::{Streak, WaitPolicy};
@@ -34,12 +34,6 @@ pub trait RingReader: Sized {
     fn has_record(&self) -> bool;
 
     fn position(&self) -> u64;
-
-    /// Checks that a ring that looks empty is so.
-    fn verify_empty(&self) -> Result<(), Corrupt>;
-
-    /// Whether the reader stands exactly where a writer that has stopped left off.
-    fn is_at_end(&self) -> bool;
 
     /// The hot path: takes the next message if it is of the most common kind, and otherwise leaves
     /// it to [`take`](Self::take). With a `wait_policy`, it spins a few microseconds for one.
@@ -157,9 +151,13 @@ impl<T: RingReader> RingReceiver<T> {
 
     /// Checks for damage that would make the ring look empty for ever.
     pub fn verify_empty(&mut self) {
-        if self.ring.verify_empty().is_err() {
+        if self.hides_record() {
             self.set_fault(Error::corrupt("record header"));
         }
+    }
+
+    fn hides_record(&self) -> bool {
+        hides_record(&self.link.region.view(), self.ring.position(), || self.ring.has_record())
     }
 
     /// Handles one packet, or if `thorough`, enough to know whether the sender has gone.
@@ -222,7 +220,8 @@ impl<T: RingReader> RingReceiver<T> {
         }
         // Only after a clean close must the positions agree. A sender that was killed may have
         // published a record and not yet stored its position.
-        if self.ring.verify_empty().is_err() || (has_closed && !self.ring.is_at_end()) {
+        let is_at_end = written(&self.link.region.view()) == self.ring.position();
+        if self.hides_record() || (has_closed && !is_at_end) {
             return Err(Error::corrupt("record header"));
         }
         if has_closed {

@@ -5,7 +5,8 @@
 //! `NAME.sock`. A topic is the directory `NAME.topic`, in which each participant owns a name.
 //!
 //! In a sticky directory, nobody can replace the socket that another user's killed process left.
-//! The new owner's is then `NAME.c-UID` or `NAME.s-UID`, and the newest socket is the one that counts.
+//! The new owner's is then `NAME.c-UID` or `NAME.s-UID`, and the newest socket is the one that
+//! counts.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};

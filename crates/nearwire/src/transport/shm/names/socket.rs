@@ -72,8 +72,7 @@ impl NamedSocket {
     /// If it is time, checks the name and puts it back. True if it had to. If that fails twice in a
     /// row, the error is given once, and later attempts fail in silence.
     pub fn keep_name(&mut self, poller: &Poller) -> Result<bool> {
-        let is_due = self.timer.take();
-        if !is_due {
+        if !self.timer.take() {
             return Ok(false);
         }
         if self.sockets.len() > 1 && !is_readable(&self.sockets[0])? {

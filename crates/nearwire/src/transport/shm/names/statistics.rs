@@ -121,8 +121,8 @@ impl Counters {
         self.add(at, count.wrapping_neg());
     }
 
-    /// Counts the message that `take` may give. If that `waits` a moment for one, the count is raised
-    /// before the wait and lowered again if none came, which keeps it out of the latency.
+    /// Counts the message that `take` may give. If that `waits` a moment for one, the count is
+    /// raised before the wait and lowered again if none came, which keeps it out of the latency.
     #[inline(always)]
     pub fn counting<T>(&self, waits: bool, take: impl FnOnce() -> Option<T>) -> Option<T> {
         if waits {

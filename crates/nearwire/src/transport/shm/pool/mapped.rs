@@ -107,7 +107,8 @@ impl MappedPool {
         slots.write(tag, at.len, |to| racy_copy::copy_out(segment, at.offset, to))
     }
 
-    /// Makes a message of leased bytes, in place or as a copy. After `Exhausted` nothing has changed.
+    /// Makes a message of leased bytes, in place or as a copy. After `Exhausted` nothing has
+    /// changed.
     #[inline(always)]
     pub fn message(
         &mut self,

@@ -193,18 +193,6 @@ impl<S: SharedMemory> Reader<S> {
         let cursor = self.cursor();
         cursor.header().map(|header| cursor.record(header)).transpose()
     }
-
-    /// Checks that a ring that looks empty is so. A damaged header would hide its record, and all
-    /// that follow, for ever.
-    pub fn verify_empty(&self) -> Result<(), Corrupt> {
-        let written = self.memory.view().load(SENDER.position, Acquire);
-        if written > self.position && !self.has_record() { Err(Corrupt) } else { Ok(()) }
-    }
-
-    /// Whether the reader stands exactly where a writer that has stopped left off.
-    pub fn is_at_end(&self) -> bool {
-        self.memory.view().load(SENDER.position, Acquire) == self.position
-    }
 }
 
 impl<'a, S: SharedMemory> Cursor<'a, S> {
@@ -263,6 +251,17 @@ impl<S: SharedMemory> Record<'_, S> {
         self.cursor.memory.store(RECEIVER.position, next, Release);
         next
     }
+}
+
+/// The writer's position, in either kind of ring. Every record before it is visible from then on.
+pub fn written(memory: &impl Access) -> u64 {
+    memory.load(SENDER.position, Acquire)
+}
+
+/// Whether the writer is past the reader's `position`, and yet the reader finds no record there. A
+/// damaged header would otherwise hide its record, and all that follow, for ever.
+pub fn hides_record(memory: &impl Access, position: u64, has_record: impl Fn() -> bool) -> bool {
+    written(memory) > position && !has_record()
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::buffer::{Reader, Writer};
+use super::buffer::{Reader, Writer, hides_record, written};
 use super::wake_flag::WakeFlag;
 use crate::memory::layout::{FIRST_LINE, Header, LINE, RECEIVER, RING, SENDER, kind};
 use crate::memory::region::{Access, SharedMemory};
@@ -190,7 +190,7 @@ fn check(lines: usize, busy: bool, messages: Vec<Vec<u8>>) {
         }
         assert_eq!(received, messages);
         sender.join().unwrap();
-        assert!(ring.is_at_end() && !ring.has_record());
+        assert!(written(&memory.view()) == ring.position() && !ring.has_record());
     });
 }
 
@@ -226,7 +226,8 @@ fn a_healthy_ring_is_never_taken_for_damaged() {
         let memory = Model::new(2);
         let mut writer = Writer::new(memory.clone());
         let sender = thread::spawn(move || writer.push(kind::PLAIN, 0, &[1; 8]));
-        assert_eq!(Reader::new(memory).verify_empty(), Ok(()));
+        let reader = Reader::new(memory.clone());
+        assert!(!hides_record(&memory.view(), reader.position(), || reader.has_record()));
         sender.join().unwrap();
     });
 }

@@ -4,8 +4,8 @@
 //! the flag. With a fence in the middle of both, at least one sees the other.
 //!
 //! That costs the waker a fence for each message. So a side that has not slept for a while sets its
-//! flag to `BUSY`, which promises a heavy fence (`membarrier`) before its next sleep. While the flag
-//! says so, the waker needs only a compiler fence.
+//! flag to `BUSY`, which promises a heavy fence (`membarrier`) before its next sleep. While the
+//! flag says so, the waker needs only a compiler fence.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};

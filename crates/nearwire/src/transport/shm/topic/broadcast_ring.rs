@@ -10,7 +10,7 @@ use crate::memory::layout::{
     FIRST_LINE, HEADER, LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind,
 };
 use crate::memory::region::{Access, SharedMemory};
-use crate::transport::shm::ring::buffer::Corrupt;
+use crate::transport::shm::ring::buffer::{Corrupt, written};
 
 /// The payload of a slot.
 pub type Words = [u64; FIRST_LINE / 8];
@@ -208,8 +208,8 @@ impl<S: SharedMemory> Reader<S> {
         self.written().saturating_sub(self.position)
     }
 
-    fn written(&self) -> u64 {
-        self.memory.view().load(SENDER.position, Acquire)
+    pub fn written(&self) -> u64 {
+        written(&self.memory.view())
     }
 
     /// Skips to the oldest message that is wanted, adds those skipped to `missed`, and reads it.
@@ -258,19 +258,5 @@ impl<S: SharedMemory> Reader<S> {
         self.position += 1;
         self.memory.view().store(RECEIVER.position, self.position, Release);
         self.position
-    }
-
-    /// Checks that a ring that looks empty is so.
-    pub fn verify_empty(&self) -> Result<(), Corrupt> {
-        if self.written() > self.position && self.header().is_none() {
-            Err(Corrupt)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Whether the reader stands exactly where a writer that has stopped left off.
-    pub fn is_at_end(&self) -> bool {
-        self.written() == self.position
     }
 }

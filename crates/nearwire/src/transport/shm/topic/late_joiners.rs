@@ -84,8 +84,8 @@ impl LateJoinerThread {
 
 impl Drop for LateJoinerThread {
     fn drop(&mut self) {
-        // Only a forked child's copy still has the handle here, and the thread does not exist in the
-        // child. The thread's `Arc` keeps the publisher, which it may have been changing, from
+        // Only a forked child's copy still has the handle here, and the thread does not exist in
+        // the child. The thread's `Arc` keeps the publisher, which it may have been changing, from
         // being dropped.
         std::mem::forget(self.thread.take());
     }

@@ -1,4 +1,4 @@
-//! Runs the real ring under loom, with a writer that overwrites and revokes.
+//! Runs the real broadcast ring under loom, with a writer that overwrites and revokes.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +7,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
 use super::broadcast_ring::{Reader, Writer};
-use crate::memory::layout::{LINE, RECEIVER, RING, SENDER, slot_kind};
+use crate::memory::layout::{LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind};
 use crate::transport::shm::ring::model::Model;
 
 fn explore(run: impl Fn() + Send + Sync + 'static) {
@@ -27,7 +27,7 @@ fn drain(
     mut reader: Reader<Model>,
     writer: thread::JoinHandle<()>,
     sent: u64,
-    mut take: impl FnMut(&Reader<Model>, crate::memory::layout::SlotHeader, [u64; 7]) -> bool,
+    mut take: impl FnMut(&Reader<Model>, SlotHeader, [u64; 7]) -> bool,
 ) {
     let (mut writer, mut received, mut missed, mut last) = (Some(writer), 0, 0, None);
     loop {
@@ -48,7 +48,7 @@ fn drain(
         }
     }
     assert_eq!((received + missed, last), (sent, Some(sent - 1)));
-    assert!(reader.is_at_end() && reader.verify_empty().is_ok());
+    assert_eq!(reader.written(), reader.position());
 }
 
 #[test]

@@ -6,7 +6,9 @@ use crate::address::options::{DEEPEST, Options};
 pub enum Overflow {
     /// Nobody chose to lose messages, so each gap is an error.
     Report,
+    /// The program chose to lose the oldest messages, so a gap is no error.
     Drop,
+    /// Publishers wait for room.
     Block,
 }
 

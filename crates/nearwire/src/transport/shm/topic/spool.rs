@@ -4,7 +4,8 @@
 //! that subscriber can end it. So each publisher leaves a *marker* in the subscriber's spool
 //! directory when it connects, and the subscriber removes the markers when it has accepted the
 //! connections. Once too many markers are of publishers that have gone, new publishers do not
-//! connect. They append their messages to a *log* there instead, from which they can drop the oldest.
+//! connect. They append their messages to a *log* there instead, from which they can drop the
+//! oldest.
 //!
 //! | File | Is |
 //! | --- | --- |

@@ -45,8 +45,8 @@ enum Attempt {
 pub struct Discovery {
     /// Whether the directory may hold a subscriber that has no ring.
     pub must_scan: bool,
-    /// Connections whose hellos could not be sent yet, by the files of the subscribers' names. A new
-    /// connection for each attempt would fill the subscriber's queue.
+    /// Connections whose hellos could not be sent yet, by the files of the subscribers' names. A
+    /// new connection for each attempt would fill the subscriber's queue.
     dialled: HashMap<String, Control>,
     options: Options,
     /// The [key](Name::key) of this publisher's name.
@@ -61,7 +61,8 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    /// Joins the topic. The poller then reports [`LISTENER`] when it is time to [`accept`](Self::accept).
+    /// Joins the topic. The poller then reports [`LISTENER`] when it is time to
+    /// [`accept`](Self::accept).
     pub fn join(address: &Address, poller: &Poller) -> Result<Self> {
         let members = Members::of(address.name())?;
         let listener = NamedSocket::open(members.join(Role::Publisher)?, poller, LISTENER)?;
@@ -77,7 +78,8 @@ impl Discovery {
         })
     }
 
-    /// Accepts and drops the connections of new subscribers, and keeps this publisher's name in place.
+    /// Accepts and drops the connections of new subscribers, and keeps this publisher's name in
+    /// place.
     pub fn accept(&mut self, poller: &Poller) -> Result<()> {
         // Subscribers that came while the name was missing could not connect.
         self.must_scan |= self.listener.keep_name(poller)?;

@@ -21,7 +21,8 @@ use crate::transport::shm::topic::broadcast_ring::to_words;
 use crate::transport::shm::topic::members::Members;
 use crate::wait::poller::Poller;
 
-/// While the pool has room, chunks are reclaimed from the subscribers once in this many allocations.
+/// While the pool has room, chunks are reclaimed from the subscribers once in this many
+/// allocations.
 const RECLAIM_EVERY: u32 = 32;
 /// For a message this long they are reclaimed every time. One more such chunk in rotation can push
 /// them all out of the processor's cache, which makes each slower to fill by a half.

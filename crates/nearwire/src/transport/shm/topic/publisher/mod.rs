@@ -202,7 +202,8 @@ impl ShmPublisher {
         self.poll(Some(Duration::ZERO))
     }
 
-    /// Waits up to `timeout` for the kernel to report wake-ups, hang-ups, deaths and new subscribers.
+    /// Waits up to `timeout` for the kernel to report wake-ups, hang-ups, deaths and new
+    /// subscribers.
     pub fn poll(&mut self, timeout: Option<Duration>) -> Result<()> {
         let mut timeout = if self.discovery.must_scan { Some(Duration::ZERO) } else { timeout };
         let accepted = loop {

@@ -1,4 +1,4 @@
-//! Appends a publisher's messages to a log in a subscriber's [spool](crate::transport::shm::topic::spool).
+//! Appends a publisher's messages to a log in a subscriber's [`Spool`].
 
 use std::fs::File;
 use std::io::{BufReader, IoSlice};
@@ -197,7 +197,8 @@ fn space_for(len: usize) -> u64 {
     (2 * Header::LEN + len) as u64
 }
 
-/// A part takes at most a quarter of the free space, and writing past `ulimit -f` would raise SIGXFSZ.
+/// A part takes at most a quarter of the free space, and writing past `ulimit -f` would raise
+/// SIGXFSZ.
 fn longest_part(spool: &Spool) -> u64 {
     let allowed = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     (spool.free_space() / 4).max(SHORTEST_PART).min(allowed)

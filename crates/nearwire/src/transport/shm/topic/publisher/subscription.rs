@@ -173,7 +173,8 @@ impl Subscription {
     }
 
     /// Drops the chunks that the subscriber has passed, and revokes the large messages that are
-    /// beyond its limits. So no large message is left to claim in a slot that is about to be reused.
+    /// beyond its limits. So no large message is left to claim in a slot that is about to be
+    /// reused.
     #[inline(never)]
     fn drop_old_messages(&mut self) {
         while let Some(&(position, _)) = self.small.front()

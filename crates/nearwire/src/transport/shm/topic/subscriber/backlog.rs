@@ -58,8 +58,8 @@ impl Backlog {
         self.queue.extend(batch);
     }
 
-    /// Drops the oldest until the rest keep to their policies, and gives how many messages that was.
-    /// `newer` counts the messages that wait at live publishers which have sent since a time.
+    /// Drops the oldest until the rest keep to their policies, and gives how many messages that
+    /// was. `newer` counts the messages that wait at live publishers which have sent since a time.
     pub fn trim(&mut self, newer: impl Fn(u64) -> u64) -> u64 {
         let mut dropped = 0;
         while let Some(&Pending { time, policy, publisher, .. }) = self.queue.front() {

@@ -72,7 +72,8 @@ impl ShmSubscriber {
                 continue;
             }
             let Some(key) = key else {
-                // Clean closes are reported last, when all that those publishers left has been taken.
+                // Clean closes are reported last, when all that those publishers left has been
+                // taken.
                 if std::mem::take(&mut publishers.has_clean_departure) {
                     return Ok(Event::Closed);
                 }
@@ -96,7 +97,8 @@ impl ShmSubscriber {
         let dropped = backlog.trim(|time| publishers.queued_since(time));
         publishers.fan_in.counters.add(DROPS, dropped);
         match updated {
-            // Taking messages may free resources. If not, the error comes when the backlog is empty.
+            // Taking messages may free resources. If not, the error comes when the backlog is
+            // empty.
             Err(error) if error.kind() == ErrorKind::Exhausted && backlog.has_outcome() => Ok(()),
             updated => updated,
         }

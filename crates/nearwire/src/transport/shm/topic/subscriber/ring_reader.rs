@@ -21,7 +21,6 @@ use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::fan_in::ring_receiver::{RingReader, RingReceiver, poll_briefly};
 use crate::transport::shm::names::statistics::Label;
 use crate::transport::shm::pool::mapped::{Location, MappedPool};
-use crate::transport::shm::ring::buffer::Corrupt;
 use crate::transport::shm::topic::broadcast_ring::{Reader, to_bytes};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::wait::spin::WaitPolicy;
@@ -94,14 +93,6 @@ impl RingReader for TopicReader {
 
     fn position(&self) -> u64 {
         self.slots.position()
-    }
-
-    fn verify_empty(&self) -> Result<(), Corrupt> {
-        self.slots.verify_empty()
-    }
-
-    fn is_at_end(&self) -> bool {
-        self.slots.is_at_end()
     }
 
     /// Takes a message that follows no gap, and is inline or large like the last one.
@@ -179,7 +170,8 @@ impl RingReader for TopicReader {
     /// this sets the closed mark now, and hangs up when the last of those is dropped.
     fn abandon(mut receiver: RingReceiver<Self>) {
         receiver.ring.after_gap = None;
-        // A publisher that has gone reuses nothing, and keeping its connection costs two descriptors.
+        // A publisher that has gone reuses nothing, and keeping its connection costs two
+        // descriptors.
         if receiver.link.control.has_left_for_good() {
             return;
         }

@@ -1,4 +1,4 @@
-//! Reads the logs in a subscriber's [spool](crate::transport::shm::topic::spool).
+//! Reads the logs in a subscriber's [`Spool`].
 
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
