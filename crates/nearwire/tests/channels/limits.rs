@@ -257,21 +257,17 @@ fn a_peer_without_membarrier_loses_no_wake_up() {
 fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
     let pair = program(|address| {
         let (mut tx, mut rx) = channel(address).unwrap();
-        let start = std::time::Instant::now();
         say("start");
         for _ in 0..1000 {
             tx.send(&[0; 1032]).unwrap();
             rx.recv().unwrap();
         }
         say("end");
-        say(start.elapsed().as_nanos());
     });
     for scheme in schemes(|can| can.name != "shm") {
         let log = tempfile::NamedTempFile::new().unwrap();
         let strace = ["strace", "-f", "-o", log.path().to_str().unwrap()];
-        let mut pair = Process::start(&mut pair.wrapped(&strace, scheme));
-        pair.succeeds();
-        let nanoseconds: usize = pair.hear_rest()[2].parse().unwrap();
+        Process::start(&mut pair.wrapped(&strace, scheme)).succeeds();
         let log = std::fs::read_to_string(&log).unwrap();
         let (_, traced) = log.split_once("said: start").unwrap();
         let (traced, _) = traced.split_once("said: end").unwrap();
@@ -279,10 +275,7 @@ fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
         let aside = ["sigprocmask", "clock_gettime", "resumed"];
         let calls =
             traced.lines().filter(|line| !aside.iter().any(|word| line.contains(word))).count();
-        // Each end of a file checks once in a timer tick that it is still there.
-        let tick = rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec;
-        let checks = 2 * nanoseconds / tick as usize;
-        let expected = if scheme == "file" { 0..checks + 30 } else { 2000..2030 };
-        assert!(expected.contains(&calls), "{scheme}: {calls} calls");
+        let expected = if scheme == "file" { 0 } else { 2000 };
+        assert!((expected..expected + 30).contains(&calls), "{scheme}: {calls} calls");
     }
 }

@@ -60,9 +60,7 @@ fn a_busy_channel_allocates_nothing() {
                 ALLOCATIONS.get() - before
             };
             assert!(run() > 0, "warming up allocates, which shows that the count works");
-            // Two seconds after it has grown, the pool gives back the segments that it has outgrown.
-            // That allocates, and on a loaded machine it can fall into a run.
-            assert!((0..3).any(|_| run() == 0), "{size} bytes, {kept} kept");
+            assert_eq!(run(), 0, "{size} bytes, {kept} kept");
         }
     }
 }
