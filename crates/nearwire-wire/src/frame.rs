@@ -190,6 +190,32 @@ impl Decoder {
         self.search();
     }
 
+    /// In place of [`space`](Self::space) and [`filled`](Self::filled), for a reader that appends to
+    /// a vector. `read` gets the bytes that are not yet taken, and must only add to them.
+    pub fn append<T>(&mut self, read: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        self.buffer.truncate(self.end);
+        self.buffer.drain(..self.start);
+        let outcome = read(&mut self.buffer);
+        self.start = 0;
+        self.end = self.buffer.len();
+        self.search();
+        outcome
+    }
+
+    /// The tag, the payload's length and the payload so far of a next frame that is incomplete, and
+    /// with its header longer than `size`. To read the rest elsewhere, call [`clear`](Self::clear).
+    pub fn peek_longer_than(&self, size: usize) -> Option<(u8, usize, &[u8])> {
+        let frame = self.extent().ok()??;
+        let arrived = &self.buffer[self.start + frame.payload..self.end];
+        (frame.end > size && arrived.len() < frame.len).then_some((frame.tag, frame.len, arrived))
+    }
+
+    /// Forgets the bytes that are not yet taken. The next byte must start a frame.
+    pub fn clear(&mut self) {
+        self.start = self.end;
+        self.searched = 0;
+    }
+
     /// After [`Error::TooLarge`], throws that message away as it arrives, and goes on behind it.
     pub fn skip(&mut self) {
         if let Err(Error::TooLarge { announced }) = self.extent() {
@@ -416,6 +442,19 @@ mod tests {
                 decoder.next_frame().unwrap().map(|(tag, bytes)| vec![(tag, bytes.to_vec())]);
             assert_eq!(rest.or(decode(&mut decoder, bytes, 9).ok()), Some(vec![(0, vec![9])]));
         }
+    }
+
+    #[test]
+    fn the_rest_of_a_long_frame_can_be_read_elsewhere() {
+        let mut decoder = Decoder::new(Framing::Frames, 100);
+        decoder.append(|bytes| bytes.extend([1, 0, 5, 50, 7, 1, 2]));
+        assert_eq!(decoder.peek_longer_than(0), None);
+        assert_eq!(decoder.next_frame(), Ok(Some((0, &[5][..]))));
+        assert_eq!(decoder.peek_longer_than(52), None);
+        assert_eq!(decoder.peek_longer_than(51), Some((7, 50, &[1, 2][..])));
+        decoder.clear();
+        decoder.append(|bytes| bytes.extend([1, 3, 9]));
+        assert_eq!(decoder.next_frame(), Ok(Some((3, &[9][..]))));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::calls::{Calling, Serving};
 use super::kernel::schemes::{fifo, inet, mq, pipe, sysv, unix};
-use super::remote::broker::connection::LocalDial;
+use super::remote::broker::dial::LocalDial;
 use super::remote::nats::publisher::NatsPublisher;
 use super::remote::nats::subscriber::NatsSubscriber;
 use super::shm::channel::receiver::ShmReceiver;

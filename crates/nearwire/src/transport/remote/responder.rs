@@ -17,16 +17,14 @@ pub fn rejection(reason: &[u8]) -> Error {
     }
 }
 
-/// Answers one request with `send`, which takes a reply or a reason. For `send` a lost connection
-/// is no error, since the client learns of it.
+/// Answers one request with `send`, which takes a reply or a reason. `send` must not fail for a lost
+/// connection, since the client finds that out for itself.
 pub fn responder(
     address: &Address,
     send: impl Fn(Result<&[u8], &str>) -> Result<()> + Send + Sync + 'static,
 ) -> Responder {
-    Responder {
-        route: Arc::new(Route { address: Arc::clone(&address.redacted), send }),
-        request: 0,
-    }
+    let route = Arc::new(Route { address: Arc::clone(&address.redacted), send });
+    Responder { route, request: 0 }
 }
 
 struct Route<F> {

@@ -1,4 +1,5 @@
-//! What the name in a remote address holds: `[credentials@]host:port[,host:port…][/subject]`.
+//! The servers that a remote address names, as in `[credentials@]host:port[,host:port…][/subject]`,
+//! and the errors of failing to reach them.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -21,11 +22,12 @@ pub struct Host {
     pub port: u16,
 }
 
-#[derive(Clone, Default)]
-pub struct Place {
+#[derive(Default)]
+pub struct ServerList {
     pub credentials: Option<Credentials>,
     /// Empty on `unix` and `shm`.
     pub hosts: Vec<Host>,
+    /// Empty except on `nats`.
     pub subject: String,
 }
 
@@ -33,44 +35,57 @@ pub fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into()
 }
 
-impl Place {
+/// Whether another attempt to connect would fail in the same way.
+pub fn is_permanent(error: &Error) -> bool {
+    use ErrorKind::{Incompatible, InvalidAddress, PermissionDenied, Unsupported};
+    matches!(error.kind(), Incompatible | InvalidAddress | PermissionDenied | Unsupported)
+}
+
+/// The error for a `server` that could not be reached within `?connect_timeout`.
+pub fn not_reached(server: &str, address: &Address, last_failure: Option<&Error>) -> Error {
+    let waited = address.options.connect_timeout;
+    let why = last_failure.map_or(String::new(), |error| format!(": {}", error.cause()));
+    Error::new(ErrorKind::NotFound, format!("no {server} answered within {waited:?}{why}"))
+}
+
+impl Credentials {
+    fn parse(text: &str) -> Self {
+        match text.split_once(':') {
+            Some((user, password)) => Self::Password(decode(user), decode(password)),
+            None => Self::Token(decode(text)),
+        }
+    }
+}
+
+impl ServerList {
     pub fn of(address: &Address) -> Result<Self> {
-        let credentials = |text: &str| match text.split_once(':') {
-            Some((user, password)) => Credentials::Password(decode(user), decode(password)),
-            None => Credentials::Token(decode(text)),
-        };
         let (form, default_port) = match address.scheme() {
             Scheme::Nats => ("nats://[credentials@]host:port[,host:port…]/subject", Some(4222)),
             Scheme::Tcp => ("tcp://[credentials@]host:port", None),
             _ => {
-                return Ok(Self {
-                    credentials: address.option("auth").map(credentials),
-                    ..Self::default()
-                });
+                let credentials = address.option("auth").map(Credentials::parse);
+                return Ok(Self { credentials, ..Self::default() });
             }
         };
-        let invalid =
-            |what| Error::new(ErrorKind::InvalidAddress, what).remedy(format!("write {form}"));
-        let (given, rest) =
-            address.name().rsplit_once('@').map_or((None, address.name()), |(a, b)| (Some(a), b));
+        let (credentials, rest) = match address.name().rsplit_once('@') {
+            Some((credentials, rest)) => (Some(Credentials::parse(credentials)), rest),
+            None => (None, address.name()),
+        };
         let (hosts, subject) = rest.split_once('/').unwrap_or((rest, ""));
-        let hosts = hosts
-            .split(',')
-            .map(|host| Host::parse(host, default_port))
-            .collect::<Option<Vec<_>>>();
-        let hosts = hosts.ok_or_else(|| invalid("a host or its port is not valid"))?;
-        match (address.scheme(), subject) {
-            (Scheme::Nats, "") => Err(invalid("the address has no subject")),
-            (Scheme::Tcp, _) if !subject.is_empty() => {
-                Err(invalid("a queue is named with ?queue=NAME"))
-            }
-            _ => Ok(Self { credentials: given.map(credentials), hosts, subject: decode(subject) }),
-        }
+        let hosts = hosts.split(',').map(|host| Host::parse(host, default_port)).collect();
+        let fault = match (hosts, address.scheme()) {
+            (None, _) => "a host or its port is not valid",
+            (_, Scheme::Nats) if subject.is_empty() => "the address has no subject",
+            (_, Scheme::Tcp) if !subject.is_empty() => "a queue is named with ?queue=NAME",
+            (Some(hosts), _) => return Ok(Self { credentials, hosts, subject: decode(subject) }),
+        };
+        Err(Error::new(ErrorKind::InvalidAddress, fault).remedy(format!("write {form}")))
     }
 }
 
 impl Host {
     pub fn parse(text: &str, default_port: Option<u16>) -> Option<Self> {
+        // The colons in `[::1]` do not start a port.
         let (name, port) = match text.trim().rsplit_once(':').filter(|_| !text.ends_with(']')) {
             Some((name, port)) => (name, port.parse().ok()?),
             None => (text.trim(), default_port?),
@@ -79,16 +94,13 @@ impl Host {
         (!name.is_empty()).then(|| Self { name: name.into(), port })
     }
 
-    /// IPv4 first.
+    /// Its addresses, with those of IPv4 first.
     pub fn resolve(&self) -> Result<Vec<SocketAddr>> {
-        let missing = |error| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("cannot find the host {:?}: {error}", self.name),
-            )
-        };
-        let mut found: Vec<_> =
-            (&*self.name, self.port).to_socket_addrs().map_err(missing)?.collect();
+        let Self { name, port } = self;
+        let found = (name.as_str(), *port).to_socket_addrs().map_err(|error| {
+            Error::new(ErrorKind::NotFound, format!("cannot find the host {name:?}: {error}"))
+        })?;
+        let mut found: Vec<_> = found.collect();
         found.sort_by_key(SocketAddr::is_ipv6);
         Ok(found)
     }

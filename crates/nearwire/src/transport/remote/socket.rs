@@ -1,5 +1,5 @@
-//! A stream socket, with or without TLS, that one thread may read while another writes. Only
-//! [`Socket::wait`] waits.
+//! A stream socket with a send buffer, with or without TLS, that one thread may read while another
+//! writes. Reads and writes never block.
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -11,17 +11,19 @@ use nearwire_sys::fork::Origin;
 use nearwire_sys::private::Private;
 use nearwire_sys::{socket, tcp};
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use super::tls::Session;
-use crate::error::{Error, ErrorKind};
-use crate::wait::poller::{poll, poll_one};
+use super::tls::{Session, Trust};
+use crate::error::{Error, ErrorKind, Result};
+use crate::wait::deadline::Deadline;
+use crate::wait::linger::{left_after, linger};
+use crate::wait::poller::poll_one;
 
-/// How much is encrypted ahead of the socket.
-const AHEAD: usize = 256 << 10;
-const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+/// The most that one [`Socket::write`] encrypts, so that a long message is not copied whole.
+const ENCRYPTED_AT_ONCE: usize = 256 << 10;
+const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 pub struct Socket {
     fd: Private,
@@ -31,17 +33,18 @@ pub struct Socket {
 
 #[derive(Default)]
 struct State {
-    /// As it goes on the wire, with how much of it has gone.
+    /// The send buffer, as it goes on the wire. The kernel has its first `flushed` bytes.
     out: Vec<u8>,
-    sent: usize,
-    /// All that the kernel has ever been given.
+    flushed: usize,
+    /// How many bytes the kernel has been given since the socket was made.
     written: u64,
-    /// With a buffer for its records.
+    /// The TLS session, with a buffer for the records that are read.
     tls: Option<(Session, Vec<u8>)>,
 }
 
-/// `PeerLost`, unless another try would meet the same failure.
-pub fn lost(error: io::Error) -> Error {
+/// The error of a connection that failed: `PeerLost`, unless a new one would fail in the same way.
+fn failure(error: impl Into<io::Error>) -> Error {
+    let error = error.into();
     let remedy = "check that the server speaks TLS, and give its authority as ?ca=PATH";
     match Errno::from_io_error(&error) {
         Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Error::os("connect", errno),
@@ -58,10 +61,10 @@ impl Socket {
     }
 
     /// Starts to connect. A machine that vanishes, or takes nothing, ends the connection in 2 minutes.
-    pub fn dial(place: SocketAddr) -> io::Result<Self> {
-        let fd = tcp::dial(place)?;
-        sockopt::set_tcp_nodelay(&fd, true)?;
-        tcp::drop_unresponsive_peer(&fd)?;
+    pub fn dial(server: SocketAddr) -> Result<Self> {
+        let fd = tcp::dial(server).map_err(failure)?;
+        sockopt::set_tcp_nodelay(&fd, true).map_err(failure)?;
+        tcp::drop_unresponsive_peer(&fd).map_err(failure)?;
         Ok(Self::new(fd))
     }
 
@@ -69,84 +72,88 @@ impl Socket {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What is written from now on goes out once the handshake is done.
-    pub fn secure(&self, mut session: Session) {
+    /// Starts a handshake with `host`. What is written from now on goes out once that is done.
+    pub fn start_tls(&self, trust: &Trust, host: &str) -> Result<()> {
+        let mut session = trust.connect(host).map_err(failure)?;
         let state = &mut *self.state();
-        session.seal(&[], &mut state.out);
+        session.encrypt(&[], &mut state.out);
         state.tls = Some((session, Vec::with_capacity(64 << 10)));
+        Ok(())
     }
 
-    pub fn is_shaking(&self) -> bool {
+    pub fn is_handshaking(&self) -> bool {
         self.state().tls.as_ref().is_some_and(|(session, _)| !session.is_ready())
     }
 
-    /// Appends what has come, up to the capacity of `into` or with TLS a little more. False if
-    /// nothing had. The end of the stream is an error.
-    pub fn read(&self, into: &mut Vec<u8>) -> io::Result<bool> {
+    /// Appends what has arrived, and says whether anything had. Without TLS it reads no more than
+    /// `into` has spare capacity for, which must not be 0. The end of the stream is an error.
+    pub fn read(&self, into: &mut Vec<u8>) -> Result<bool> {
         let State { tls, out, .. } = &mut *self.state();
         let target = tls.as_mut().map_or(&mut *into, |(_, records)| records);
         match net::recv(&self.fd, spare_capacity(target), RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-            Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            received => received?,
+            Ok((0, _)) => return Err(failure(io::ErrorKind::UnexpectedEof)),
+            received => received.map_err(failure)?,
         };
         if let Some((session, records)) = tls {
-            session.open(records, into)?;
+            session.decrypt(records, into).map_err(failure)?;
             records.clear();
-            session.seal(&[], out);
+            // What was read may call for an answer, or have finished the handshake.
+            session.encrypt(&[], out);
         }
         Ok(true)
     }
 
-    /// Takes what it can of `parts` after their first `skip` bytes, and says how much.
-    pub fn offer(&self, parts: [&[u8]; 3], skip: usize) -> io::Result<usize> {
+    /// Takes what it can of `parts` after their first `skip` bytes, and says how much. It takes
+    /// nothing while the send buffer cannot be flushed.
+    pub fn write<const N: usize>(&self, parts: [&[u8]; N], skip: usize) -> Result<usize> {
         let state = &mut *self.state();
-        if !self.push(state)? {
+        if !state.flush(&self.fd)? {
             return Ok(0);
         }
-        let Some((session, _)) = &mut state.tls else {
-            return match net::sendmsg(
-                &self.fd,
-                &window(parts, skip, usize::MAX),
-                &mut Default::default(),
-                SEND,
-            ) {
-                Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-                sent => Ok(sent.inspect(|&len| state.written += len as u64)?),
-            };
+        if let Some((session, _)) = &mut state.tls {
+            let plain = window(parts, skip, ENCRYPTED_AT_ONCE);
+            session.encrypt(&plain, &mut state.out);
+            state.flush(&self.fd)?;
+            return Ok(plain.iter().map(|part| part.len()).sum());
+        }
+        let rest = window(parts, skip, usize::MAX);
+        let count = match net::sendmsg(&self.fd, &rest, &mut Default::default(), SEND_FLAGS) {
+            Err(Errno::AGAIN | Errno::INTR) => 0,
+            sent => sent.map_err(failure)?,
         };
-        let plain = window(parts, skip, AHEAD);
-        session.seal(&plain, &mut state.out);
-        self.push(state).map(|_| plain.iter().map(|part| part.len()).sum())
+        state.written += count as u64;
+        Ok(count)
     }
 
-    /// Takes all of `parts` after their first `skip` bytes, for later flushes.
-    pub fn queue(&self, parts: [&[u8]; 3], skip: usize) {
-        let (State { tls, out, sent, .. }, rest) =
-            (&mut *self.state(), window(parts, skip, usize::MAX));
-        if *sent > out.len() / 2 {
-            out.drain(..std::mem::take(sent));
+    /// Puts all of `parts` after their first `skip` bytes in the send buffer, for later flushes.
+    pub fn queue<const N: usize>(&self, parts: [&[u8]; N], skip: usize) {
+        let State { tls, out, flushed, .. } = &mut *self.state();
+        if *flushed > out.len() / 2 {
+            out.drain(..*flushed);
+            *flushed = 0;
         }
+        let rest = window(parts, skip, usize::MAX);
         match tls {
-            Some((session, _)) => session.seal(&rest, out),
+            Some((session, _)) => session.encrypt(&rest, out),
             None => rest.iter().for_each(|part| out.extend_from_slice(part)),
         }
     }
 
-    /// Says whether all has gone.
-    pub fn flush(&self) -> io::Result<bool> {
-        self.push(&mut self.state())
+    /// Gives the kernel what it will take of the send buffer, and says whether that was all.
+    pub fn flush(&self) -> Result<bool> {
+        self.state().flush(&self.fd)
     }
 
+    /// How many bytes are in the send buffer.
     pub fn unsent(&self) -> usize {
-        let state = self.state();
-        state.out.len() - state.sent
+        self.state().unsent()
     }
 
-    /// How many bytes this socket has taken, since it was made.
-    pub fn taken(&self) -> u64 {
+    /// How many bytes this socket has accepted for sending, since it was made.
+    pub fn accepted(&self) -> u64 {
         let state = self.state();
-        state.written + (state.out.len() - state.sent) as u64
+        state.written + state.unsent() as u64
     }
 
     /// How many of those have reached the peer's machine.
@@ -155,44 +162,66 @@ impl Socket {
         state.written.saturating_sub(socket::queued(&self.fd).unwrap_or(0) as u64)
     }
 
-    /// Waits for something to read if it `reads`, and for room if it `writes` or has bytes unsent.
-    pub fn wait(&self, reads: bool, writes: bool, timeout: Option<Duration>) {
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, reads);
-        flags.set(PollFlags::OUT, writes || self.unsent() > 0);
-        let _ = poll_one(&self.fd, flags, timeout);
+    /// Waits for `events`, and also for room if the send buffer is not empty.
+    pub fn wait(&self, mut events: PollFlags, timeout: Option<Duration>) {
+        if self.unsent() > 0 {
+            events |= PollFlags::OUT;
+        }
+        let _ = poll_one(&self.fd, events, timeout);
+    }
+
+    /// For a close: repeats `wait`, which may time out, for as long as the server takes what was sent.
+    pub fn linger(&self, mut wait: impl FnMut(&mut Deadline) -> Result<()>) -> Result<()> {
+        // Later bytes are no progress, since even a stopped server's kernel takes a few pings.
+        let accepted = self.accepted();
+        let left = || accepted.saturating_sub(self.delivered()) as usize;
+        match linger(|deadline| left_after(wait(deadline), left())) {
+            Err(error) if error.is_wait() => {
+                let cause = "the server has not taken all that was sent, and the rest may be lost";
+                let remedy =
+                    "a close waits until the server has taken nothing for 5 s; check the server";
+                Err(Error::new(ErrorKind::TimedOut, cause).remedy(remedy))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Whether the connection was reset, or has failed.
     pub fn has_ended(&self) -> bool {
-        let mut fds = [PollFd::new(&self.fd, PollFlags::empty())];
-        poll(&mut fds, Some(Duration::ZERO)).is_ok() && !fds[0].revents().is_empty()
+        let events = poll_one(&self.fd, PollFlags::empty(), Some(Duration::ZERO));
+        events.is_ok_and(|events| !events.is_empty())
     }
 
     /// Ends the connection for every thread and process that has it.
     pub fn shut_down(&self) {
         let _ = net::shutdown(&self.fd, net::Shutdown::Both);
     }
+}
 
-    fn push(&self, State { out, sent, written, .. }: &mut State) -> io::Result<bool> {
-        while *sent < out.len() {
-            let count = match net::send(&self.fd, &out[*sent..], SEND) {
+impl State {
+    fn unsent(&self) -> usize {
+        self.out.len() - self.flushed
+    }
+
+    fn flush(&mut self, fd: &Private) -> Result<bool> {
+        while self.unsent() > 0 {
+            let count = match net::send(fd, &self.out[self.flushed..], SEND_FLAGS) {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-                count => count?,
+                sent => sent.map_err(failure)?,
             };
-            *sent += count;
-            *written += count as u64;
+            self.flushed += count;
+            self.written += count as u64;
         }
-        *sent = 0;
-        out.clear();
-        out.shrink_to(2 * AHEAD);
+        self.flushed = 0;
+        self.out.clear();
+        self.out.shrink_to(2 * ENCRYPTED_AT_ONCE);
         Ok(true)
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // A forked child's copy would keep the connection open.
+        // A mere close would leave the connection open while a forked child has a copy.
         if self.origin.is_here() {
             self.shut_down();
         }
@@ -205,11 +234,13 @@ impl AsFd for Socket {
     }
 }
 
-fn window(parts: [&[u8]; 3], mut skip: usize, mut most: usize) -> [IoSlice<'_>; 3] {
+/// Up to `most` bytes of `parts`, after their first `skip`.
+fn window<const N: usize>(parts: [&[u8]; N], mut skip: usize, mut most: usize) -> [IoSlice<'_>; N] {
     parts.map(|part| {
         let rest = &part[skip.min(part.len())..];
         let taken = &rest[..most.min(rest.len())];
-        (skip, most) = (skip.saturating_sub(part.len()), most - taken.len());
+        skip = skip.saturating_sub(part.len());
+        most -= taken.len();
         IoSlice::new(taken)
     })
 }

@@ -1,9 +1,9 @@
-//! The client's side of TLS, if the `tls` feature is on.
+//! The client's side of TLS, without any I/O. Without the `tls` feature, the types have no values.
 
-pub use self::form::{Session, Trust};
+pub use self::imp::{Session, Trust};
 
 #[cfg(feature = "tls")]
-mod form {
+mod imp {
     use std::io::{self, BufRead, IoSlice, Write};
     use std::sync::Arc;
 
@@ -15,7 +15,7 @@ mod form {
     use crate::error::{Error, ErrorKind, Result};
     use crate::transport::remote::servers::decode;
 
-    /// The authorities of `?ca`, or else the system's.
+    /// The certificate authorities to trust: those of `?ca`, or else the system's.
     #[derive(Clone)]
     pub struct Trust(Arc<ClientConfig>);
 
@@ -35,29 +35,28 @@ mod form {
                 None => rustls_native_certs::load_native_certs().certs,
             };
             let mut roots = RootCertStore::empty();
-            if roots.add_parsable_certificates(certificates).0 == 0 {
+            let (added, _) = roots.add_parsable_certificates(certificates);
+            if added == 0 {
                 return Err(invalid("there is no certificate to trust".into())
                     .remedy("give a PEM file as ?ca=PATH"));
             }
-            let builder = ClientConfig::builder_with_provider(
-                rustls::crypto::aws_lc_rs::default_provider().into(),
-            );
-            let builder = builder
+            let provider = rustls::crypto::aws_lc_rs::default_provider();
+            let builder = ClientConfig::builder_with_provider(provider.into())
                 .with_safe_default_protocol_versions()
                 .map_err(|error| invalid(error.to_string()))?;
             Ok(Self(builder.with_root_certificates(roots).with_no_client_auth().into()))
         }
 
-        pub fn begin(&self, host: &str) -> io::Result<Session> {
-            let name = ServerName::try_from(host.to_owned()).map_err(refusal)?;
-            let mut connection = ClientConnection::new(self.0.clone(), name).map_err(refusal)?;
+        pub fn connect(&self, host: &str) -> io::Result<Session> {
+            let name = ServerName::try_from(host.to_owned()).map_err(tls_error)?;
+            let mut connection = ClientConnection::new(self.0.clone(), name).map_err(tls_error)?;
             connection.set_buffer_limit(None);
             Ok(Session(connection.into()))
         }
     }
 
-    /// Trying again will not help.
-    fn refusal(cause: impl std::fmt::Display) -> io::Error {
+    /// The kind `InvalidData` marks a failure that another attempt would meet again.
+    fn tls_error(cause: impl std::fmt::Display) -> io::Error {
         io::Error::new(io::ErrorKind::InvalidData, format!("TLS failed: {cause}"))
     }
 
@@ -66,16 +65,18 @@ mod form {
             !self.0.is_handshaking()
         }
 
-        /// Appends the records for `plain`, after any that are owed.
-        pub fn seal(&mut self, plain: &[IoSlice<'_>], records: &mut Vec<u8>) {
+        /// Appends the records for `plain`, after any that the handshake has to send. During the
+        /// handshake, `plain` is kept for a later call.
+        pub fn encrypt(&mut self, plain: &[IoSlice<'_>], records: &mut Vec<u8>) {
             // With no buffer limit it takes everything, and writing to a vector cannot fail.
             let _ = self.0.writer().write_vectored(plain);
             while self.0.wants_write() && self.0.write_tls(records).is_ok() {}
         }
 
-        pub fn open(&mut self, mut records: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
+        /// Takes in all of `records`, and appends the text of those that are whole to `plain`.
+        pub fn decrypt(&mut self, mut records: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
             while !records.is_empty() && self.0.read_tls(&mut records)? > 0 {
-                self.0.process_new_packets().map_err(refusal)?;
+                self.0.process_new_packets().map_err(tls_error)?;
                 let mut reader = self.0.reader();
                 while let Ok(bytes @ [_, ..]) = reader.fill_buf() {
                     let len = bytes.len();
@@ -89,7 +90,7 @@ mod form {
 }
 
 #[cfg(not(feature = "tls"))]
-mod form {
+mod imp {
     use std::io::{self, IoSlice};
 
     use crate::address::Address;
@@ -106,7 +107,7 @@ mod form {
             Err(error.remedy("turn on the tls feature of the nearwire crate"))
         }
 
-        pub fn begin(&self, _: &str) -> io::Result<Session> {
+        pub fn connect(&self, _: &str) -> io::Result<Session> {
             match *self {}
         }
     }
@@ -116,11 +117,11 @@ mod form {
             match *self {}
         }
 
-        pub fn seal(&mut self, _: &[IoSlice<'_>], _: &mut Vec<u8>) {
+        pub fn encrypt(&mut self, _: &[IoSlice<'_>], _: &mut Vec<u8>) {
             match *self {}
         }
 
-        pub fn open(&mut self, _: &[u8], _: &mut Vec<u8>) -> io::Result<()> {
+        pub fn decrypt(&mut self, _: &[u8], _: &mut Vec<u8>) -> io::Result<()> {
             match *self {}
         }
     }

@@ -1,4 +1,7 @@
-//! Frames to and from a broker, on one connection.
+//! Frames to and from a broker, on one socket or one pair of rings.
+//!
+//! A spin here always yields. A client, the broker and a worker all take part in each call, so one
+//! of the others may well need this CPU.
 
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -7,7 +10,8 @@ use std::time::Duration;
 
 use nearwire_sys::fork::Origin;
 use nearwire_sys::page;
-use nearwire_wire::frame::Header;
+use nearwire_wire::frame::{self, Decoder, Framing, Header};
+use rustix::event::PollFlags;
 
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
@@ -15,151 +19,165 @@ use crate::message::Message;
 use crate::message::alloc::reserve;
 use crate::message::limit::Limit;
 use crate::message::slots::Slots;
-use crate::transport::remote::socket::{Socket, lost};
+use crate::transport::remote::socket::Socket;
 use crate::transport::{Event, Rx, Tx};
 use crate::wait::deadline::Deadline;
 use crate::wait::spin::WaitPolicy;
 use crate::wait::wakeup::Wakeup;
 
-/// The size of reads. A longer message is read straight into its own buffer.
-const BUFFER: usize = 32 << 10;
-/// How soon to come back to a write that has found no room, where nothing will say so.
-const SOON: Duration = Duration::from_millis(1);
+/// A frame of this length is received however low `?max_message` is, since it may be a reason.
+pub const LONGEST_REASON: usize = 8 << 10;
+/// The size of reads. A frame that does not fit is read straight into a buffer of its own.
+const READ_SIZE: usize = 32 << 10;
+/// How soon to try a write again that found no room, where nothing will report room.
+const WRITE_RETRY: Duration = Duration::from_millis(1);
 
+pub struct Link {
+    pub writer: Writer,
+    pub reader: Reader,
+}
+
+impl Link {
+    pub fn on_socket(socket: Socket, options: Options) -> Self {
+        let socket = Arc::new(socket);
+        let reader = SocketReader {
+            socket: Arc::clone(&socket),
+            decoder: Decoder::new(Framing::Frames, options.max_message.max(LONGEST_REASON)),
+            long: None,
+            wait_policy: WaitPolicy::new(options.wait),
+            last_len: 0,
+            options,
+            slots: Slots::default(),
+        };
+        Self { writer: Writer::Socket(socket), reader: Reader::Socket(reader.into()) }
+    }
+
+    pub fn on_rings((sender, receiver): (Tx, Rx), options: Options) -> Self {
+        let origin = Origin::here();
+        let writer = RingWriter { sender: Mutex::new(sender), origin };
+        let reader = RingReader { receiver, wait_policy: WaitPolicy::new(options.wait), origin };
+        Self { writer: Writer::Ring(writer.into()), reader: Reader::Ring(reader) }
+    }
+}
+
+/// Each request that a worker has taken holds a clone, to send its answer from any thread.
 #[derive(Clone)]
 pub enum Writer {
-    Stream(Arc<Socket>),
-    Memory(Arc<ShmWriter>),
-}
-
-pub enum Reader {
-    Stream(Box<Stream>),
-    Memory(ShmReader, WaitPolicy),
-}
-
-pub struct Stream {
-    pub socket: Arc<Socket>,
-    buffer: Vec<u8>,
-    start: usize,
-    /// The tag of a long message, its place in its buffer, and that buffer so far.
-    long: Option<(u8, Range<usize>, Vec<u8>)>,
-    patience: WaitPolicy,
-    last_len: usize,
-    /// How much of a message that is too long is still to come.
-    skip: u64,
-    options: Options,
-    slots: Slots,
+    Socket(Arc<Socket>),
+    Ring(Arc<RingWriter>),
 }
 
 impl Writer {
-    /// Once it has begun, a message is sent whole, if need be during later calls. While there is no
-    /// room it calls `drain`, if there is one, since the broker may be waiting for just that.
+    /// Takes one of a connection's first frames, which a socket sends once it is connected.
+    pub fn queue(&self, tag: u8, payload: &[u8]) -> Result<()> {
+        match self {
+            Self::Socket(socket) => {
+                socket.queue([Header::new(payload.len(), tag).as_bytes(), payload], 0)
+            }
+            Self::Ring(ring) => ring.send(tag, payload, Deadline::Never)?,
+        }
+        Ok(())
+    }
+
+    /// Sends a frame. If time runs out after a part has gone, the rest goes during later calls.
+    ///
+    /// While there is no room it calls `receive`, if there is one. The broker may be waiting for this
+    /// end to take its answers before it takes more requests.
     pub fn send(
         &self,
         tag: u8,
         payload: &[u8],
         deadline: &mut Deadline,
-        mut drain: Option<&mut dyn FnMut() -> Result<()>>,
+        mut receive: Option<&mut dyn FnMut() -> Result<()>>,
     ) -> Result<()> {
-        let (header, mut done) = (Header::new(payload.len(), tag), 0);
-        let (parts, len) =
-            ([header.as_bytes(), payload, &[]], header.as_bytes().len() + payload.len());
+        let header = Header::new(payload.len(), tag);
+        let parts = [header.as_bytes(), payload];
+        let len = header.as_bytes().len() + payload.len();
+        let mut written = 0;
         loop {
             match self {
-                Self::Stream(socket) => {
-                    let taken =
-                        if done < len { socket.offer(parts, done).map_err(lost)? } else { 0 };
-                    done += taken;
-                    if done == len && socket.flush().map_err(lost)? {
+                Self::Socket(socket) => {
+                    if written < len {
+                        written += socket.write(parts, written)?;
+                    }
+                    if written == len && socket.flush()? {
                         return Ok(());
                     }
-                    if done > 0 && deadline.passed() {
-                        socket.queue(parts, done);
+                    if written > 0 && deadline.passed() {
+                        socket.queue(parts, written);
                         return Ok(());
                     }
-                    socket.wait(drain.is_some(), true, deadline.left());
+                    let reads = if receive.is_some() { PollFlags::IN } else { PollFlags::empty() };
+                    socket.wait(PollFlags::OUT | reads, deadline.left());
                 }
-                Self::Memory(sender) => {
-                    let pause = if let Deadline::Now = deadline {
-                        Deadline::Now
-                    } else {
-                        Deadline::In(SOON)
-                    };
-                    match sender.send(tag, payload, pause) {
+                Self::Ring(ring) => {
+                    let may_wait = !matches!(deadline, Deadline::Now);
+                    let step = if may_wait { Deadline::In(WRITE_RETRY) } else { Deadline::Now };
+                    match ring.send(tag, payload, step) {
                         Err(error) if error.is_wait() => {}
                         sent => return sent,
                     }
                 }
             }
-            drain.as_mut().map_or(Ok(()), |drain| drain())?;
-            if done == 0 && deadline.passed() {
+            if let Some(receive) = &mut receive {
+                receive()?;
+            }
+            if written == 0 && deadline.passed() {
                 return Err(deadline.no_room());
             }
         }
     }
 }
 
-impl Reader {
-    pub fn stream(socket: Arc<Socket>, options: Options) -> Self {
-        let (buffer, (start, long, skip, slots)) = (Vec::with_capacity(BUFFER), Default::default());
-        Self::Stream(
-            Stream {
-                socket,
-                buffer,
-                start,
-                long,
-                patience: WaitPolicy::new(options.wait),
-                last_len: 0,
-                skip,
-                options,
-                slots,
-            }
-            .into(),
-        )
-    }
+pub enum Reader {
+    Socket(Box<SocketReader>),
+    Ring(RingReader),
+}
 
-    /// After `TimedOut` and `TooLarge` the connection goes on. A spin always yields: three processes
-    /// take part, so another of them may well need this CPU.
+impl Reader {
+    /// After `TimedOut`, `TooLarge` and `Exhausted` the connection goes on.
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        let (receiver, patience) = match self {
-            Self::Stream(stream) => return stream.recv(deadline),
-            Self::Memory(receiver, patience) => (receiver, patience),
-        };
-        loop {
-            let poll = |receiver: &mut ShmReader| {
-                if !receiver.0.may_be_ready() {
-                    return None;
-                }
-                unless_timed_out(receiver.recv(&mut Deadline::Now)).transpose()
-            };
-            if let Some(received) = patience.spin(receiver, 0, deadline, |_| true, poll) {
-                return received;
-            }
-            if patience.sleeps() || deadline.passed() {
-                break;
-            }
+        match self {
+            Self::Socket(reader) => reader.recv(deadline),
+            Self::Ring(reader) => reader.recv(deadline),
         }
-        receiver.recv(deadline)
     }
 
     pub fn arm(&mut self) -> Option<Wakeup<'_>> {
         match self {
-            Self::Stream(stream) => {
-                let socket = &stream.socket;
-                Some(
-                    Wakeup::on([Socket::as_fd(socket)])
-                        .within((socket.unsent() > 0).then_some(SOON)),
-                )
+            Self::Socket(reader) => {
+                // Only a receive flushes the rest of a frame that a send has left.
+                let flush_in = (reader.socket.unsent() > 0).then_some(WRITE_RETRY);
+                Some(Wakeup::on([Socket::as_fd(&reader.socket)]).within(flush_in))
             }
-            Self::Memory(receiver, _) => receiver.0.arm(),
+            Self::Ring(reader) => reader.receiver.arm(),
         }
     }
 }
 
-impl Stream {
+pub struct SocketReader {
+    socket: Arc<Socket>,
+    decoder: Decoder,
+    /// While there is one, reads go there and not to the decoder.
+    long: Option<LongFrame>,
+    wait_policy: WaitPolicy,
+    last_len: usize,
+    options: Options,
+    slots: Slots,
+}
+
+/// A frame that is being read into the buffer that its message will own, which saves a copy.
+struct LongFrame {
+    tag: u8,
+    buffer: Vec<u8>,
+    /// Where in `buffer` the payload goes.
+    payload: Range<usize>,
+}
+
+impl SocketReader {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
         loop {
-            if let Some(message) = self.take()? {
+            if let Some(message) = self.take_message()? {
                 self.last_len = message.len();
                 return Ok(message);
             }
@@ -167,120 +185,146 @@ impl Stream {
         }
     }
 
-    /// Reads at least one byte.
+    /// Takes the next frame, if all of it has been read.
+    fn take_message(&mut self) -> Result<Option<Message>> {
+        if let Some(mut long) = self.long.take_if(|long| long.buffer.len() >= long.payload.end) {
+            self.decoder.append(|bytes| bytes.extend(long.buffer.drain(long.payload.end..)));
+            return Ok(Some(self.slots.adopt_from(long.tag, long.buffer, long.payload.start)));
+        }
+        match self.decoder.peek() {
+            Ok(Some((tag, payload))) => {
+                // The frame is taken only once it is copied, so that running out of memory loses none.
+                let message = self.slots.copy(tag, payload)?;
+                let _ = self.decoder.next_frame();
+                return Ok(Some(message));
+            }
+            Ok(None) => {}
+            Err(frame::Error::TooLarge { announced }) => {
+                self.decoder.skip();
+                return Err(Limit::skipped(&self.options, announced as usize));
+            }
+            Err(frame::Error::OutOfMemory) => return Err(Error::of(ErrorKind::Exhausted)),
+        }
+        if let Some((tag, len, arrived)) = self.decoder.peek_longer_than(READ_SIZE) {
+            let mut buffer = Vec::new();
+            reserve(&mut buffer, len + page::MAX_PADDING)?;
+            let start = page::pad(&mut buffer);
+            buffer.extend_from_slice(arrived);
+            self.long = Some(LongFrame { tag, buffer, payload: start..start + len });
+            self.decoder.clear();
+        }
+        Ok(None)
+    }
+
+    /// Waits until something has been read.
     fn fill(&mut self, deadline: &mut Deadline) -> Result<()> {
-        let socket = &self.socket;
-        let into = self.long.as_mut().map_or(&mut self.buffer, |long| &mut long.2);
-        let mut read = || {
-            // What the broker has said before closing matters more than a write that fails.
-            let flushed = socket.flush();
-            match socket.read(into) {
+        let mut try_read = || {
+            let flushed = self.socket.flush();
+            let read = match &mut self.long {
+                Some(long) => self.socket.read(&mut long.buffer),
+                None => self.decoder.append(|bytes| {
+                    // The decoder holds only part of one frame, of `READ_SIZE` at most.
+                    bytes.reserve(READ_SIZE - bytes.len());
+                    self.socket.read(bytes)
+                }),
+            };
+            match read {
+                // A failed write counts only once all is read, since the broker may have said why.
                 Ok(false) => flushed.err().map(Err),
                 read => Some(read.map(drop)),
             }
         };
-        let mut spins = true;
+        let mut has_slept = false;
         loop {
-            let mut outcome = read();
-            if outcome.is_none() && spins {
-                outcome =
-                    self.patience.spin(&mut read, self.last_len, deadline, |_| true, |read| read());
+            let mut outcome = try_read();
+            if outcome.is_none() && !has_slept {
+                outcome = self.wait_policy.spin(
+                    &mut try_read,
+                    self.last_len,
+                    deadline,
+                    |_| true,
+                    |it| it(),
+                );
             }
             if let Some(outcome) = outcome {
-                return outcome.map_err(lost);
+                return outcome;
             }
             if deadline.passed() {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
-            if self.patience.sleeps() {
-                spins = false;
-                socket.wait(true, false, deadline.left());
+            if self.wait_policy.sleeps() {
+                self.socket.wait(PollFlags::IN, deadline.left());
+                has_slept = true;
             }
         }
-    }
-
-    /// With `None`, there is room for a read.
-    fn take(&mut self) -> Result<Option<Message>> {
-        if let Some((tag, place, mut bytes)) =
-            self.long.take_if(|(_, place, bytes)| bytes.len() >= place.end)
-        {
-            self.buffer.extend(bytes.drain(place.end..));
-            return Ok(Some(self.slots.adopt_from(tag, bytes, place.start)));
-        }
-        let skipped = self.skip.min((self.buffer.len() - self.start) as u64);
-        (self.start, self.skip) = (self.start + skipped as usize, self.skip - skipped);
-        let rest = &self.buffer[self.start..];
-        match Header::parse(rest) {
-            Some((len, _, head)) if len > self.options.max_message.max(8 << 10) as u64 => {
-                self.skip = len.saturating_add(head as u64);
-                return Err(Limit::skipped(&self.options, len as usize));
-            }
-            Some((len, tag, head)) if rest.len() >= head + len as usize => {
-                self.start += head + len as usize;
-                return self.slots.copy(tag, &rest[head..][..len as usize]).map(Some);
-            }
-            Some((len, tag, head)) if head + len as usize > BUFFER => {
-                let mut bytes = Vec::new();
-                reserve(&mut bytes, len as usize + page::MAX_PADDING)?;
-                let start = page::pad(&mut bytes);
-                bytes.extend_from_slice(&rest[head..]);
-                (self.long, self.start) =
-                    (Some((tag, start..start + len as usize, bytes)), self.buffer.len());
-            }
-            _ => {}
-        }
-        self.buffer.drain(..std::mem::take(&mut self.start));
-        Ok(None)
     }
 }
 
 /// The ring to a broker. Dropping it closes it, in the process that made it.
-pub struct ShmWriter(Mutex<Tx>, Origin);
+pub struct RingWriter {
+    sender: Mutex<Tx>,
+    origin: Origin,
+}
 
-impl ShmWriter {
-    pub fn new(sender: Tx) -> Self {
-        Self(Mutex::new(sender), Origin::here())
-    }
-
-    pub fn send(&self, tag: u8, payload: &[u8], deadline: Deadline) -> Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).send(tag, payload, &[], deadline)
+impl RingWriter {
+    fn send(&self, tag: u8, payload: &[u8], deadline: Deadline) -> Result<()> {
+        self.sender.lock().unwrap_or_else(PoisonError::into_inner).send(tag, payload, &[], deadline)
     }
 }
 
-impl Drop for ShmWriter {
+impl Drop for RingWriter {
     fn drop(&mut self) {
-        if self.1.is_here() {
-            let _ = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).close();
+        if self.origin.is_here() {
+            let _ = self.sender.get_mut().unwrap_or_else(PoisonError::into_inner).close();
         }
     }
 }
 
 /// The ring from a broker. Dropping it closes it, in the process that made it.
-pub struct ShmReader(Rx, Origin);
+pub struct RingReader {
+    receiver: Rx,
+    wait_policy: WaitPolicy,
+    origin: Origin,
+}
 
-impl ShmReader {
-    pub fn new(receiver: Rx) -> Self {
-        Self(receiver, Origin::here())
-    }
-
+impl RingReader {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
+        let poll = |receiver: &mut Rx| {
+            if !receiver.may_be_ready() {
+                return None;
+            }
+            unless_timed_out(next_message(receiver, &mut Deadline::Now)).transpose()
+        };
         loop {
-            match self.0.next(deadline)? {
-                Event::Message(message) => return Ok(message),
-                Event::Nothing => {}
-                Event::Failed(error) => return Err(error),
-                Event::Closed | Event::NoSenders | Event::Ended => {
-                    return Err(Error::of(ErrorKind::Closed));
-                }
+            if let Some(received) =
+                self.wait_policy.spin(&mut self.receiver, 0, deadline, |_| true, poll)
+            {
+                return received;
+            }
+            if self.wait_policy.sleeps() || deadline.passed() {
+                return next_message(&mut self.receiver, deadline);
             }
         }
     }
 }
 
-impl Drop for ShmReader {
+fn next_message(receiver: &mut Rx, deadline: &mut Deadline) -> Result<Message> {
+    loop {
+        match receiver.next(deadline)? {
+            Event::Message(message) => return Ok(message),
+            Event::Nothing => {}
+            Event::Failed(error) => return Err(error),
+            Event::Closed | Event::NoSenders | Event::Ended => {
+                return Err(Error::of(ErrorKind::Closed));
+            }
+        }
+    }
+}
+
+impl Drop for RingReader {
     fn drop(&mut self) {
-        if self.1.is_here() {
-            let _ = self.0.close();
+        if self.origin.is_here() {
+            let _ = self.receiver.close();
         }
     }
 }

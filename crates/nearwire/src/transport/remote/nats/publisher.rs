@@ -1,4 +1,7 @@
 //! A topic's publisher.
+//!
+//! NATS does not say who subscribes. So a publisher counts its subscribers with a *survey*: a request
+//! on the topic's control subject, which each Nearwire subscriber answers with its id.
 
 use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
@@ -6,26 +9,31 @@ use std::time::Duration;
 
 use nearwire_wire::nats;
 
-use super::connection::{Connection, Role};
-use super::stamp::{ABORT_HEADER, MESSAGE_HEADER, Policy, Stamp};
-use super::{OWN_SUBJECTS, place, unique};
+use super::connection::{Connection, Ping};
+use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
+use super::shared::{Handler, State};
+use super::subjects::{self, CONTROL_PREFIX, unique_token};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 
-/// How long subscribers have to answer a roll call.
-const ROLL_CALL: Duration = Duration::from_millis(200);
+/// How long subscribers have to answer a survey.
+const SURVEY_TIME: Duration = Duration::from_millis(200);
 
-/// The subscribers that have answered roll calls with this reply subject.
 #[derive(Default)]
-struct Roll(Vec<u8>, HashSet<Vec<u8>>);
+struct Survey {
+    /// Each survey has its own, so that late answers to an earlier one do not count.
+    reply_subject: Vec<u8>,
+    subscribers: HashSet<Vec<u8>>,
+}
 
-impl Role for Roll {
-    fn take(&mut self, _: &[u8], message: nats::Message<'_>, _: &mut Vec<u8>) {
-        if message.subject == self.0 && message.headers.is_empty() {
-            self.1.insert(message.payload.into());
+impl Handler for Survey {
+    fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, _: &mut Vec<u8>) {
+        // A message with headers is the server's notice that nobody listens.
+        if message.subject == self.reply_subject && message.headers.is_empty() {
+            self.subscribers.insert(message.payload.into());
         }
     }
 
@@ -35,43 +43,44 @@ impl Role for Roll {
 }
 
 pub struct NatsPublisher {
-    connection: Connection<Roll>,
+    connection: Connection<Survey>,
     subject: String,
     id: String,
+    /// The number of the next message.
     sent: u64,
-    policy: Policy,
-    /// Whether a message was sent since the last flush, and the ping of a flush that timed out.
+    policy: OverflowPolicy,
+    /// Whether a message was sent since the last flush.
     is_unflushed: bool,
-    ping: Option<(u64, u64)>,
-    /// When the roll is called again, while a wait for subscribers goes on.
-    roll_call: Option<Deadline>,
+    /// The ping of a flush that timed out, for which the next flush goes on waiting.
+    ping: Option<Ping>,
+    /// While a wait for subscribers is unfinished, when to repeat its survey.
+    next_survey: Option<Deadline>,
 }
 
 impl NatsPublisher {
     pub fn open(address: &Address) -> Result<Self> {
-        let (place, id) = (place(address, false)?, unique());
-        let (subject, subscription) =
-            (place.subject.clone(), format!("SUB {OWN_SUBJECTS}here.{id}.* 1\r\n"));
-        let connection = Connection::open(address, place, subscription, Roll::default())?;
+        let servers = subjects::parse(address, false)?;
+        let id = unique_token();
+        let subscription = format!("SUB {CONTROL_PREFIX}here.{id}.* 1\r\n");
         Ok(Self {
-            connection,
-            subject,
+            subject: servers.subject.clone(),
+            connection: Connection::open(address, servers, subscription, Survey::default())?,
             id,
             sent: 0,
-            policy: Policy::of(&address.options),
+            policy: OverflowPolicy::of(&address.options),
             is_unflushed: false,
             ping: None,
-            roll_call: None,
+            next_survey: None,
         })
     }
 
     fn needs_confirming(&self) -> bool {
         let state = self.connection.shared.lock();
-        self.is_unflushed && (state.is_unsettled() || state.trouble.is_some())
+        self.is_unflushed && (state.has_unconfirmed() || state.pending_error.is_some())
     }
 
-    /// Ends a flush. It fails if this or an earlier connection went with messages unconfirmed.
-    fn conclude(&mut self, is_confirmed: bool, remedy: &'static str) -> Result<()> {
+    /// Fails if this connection or an earlier one was lost with messages unconfirmed.
+    fn finish_flush(&mut self, is_confirmed: bool, remedy: &'static str) -> Result<()> {
         self.ping = None;
         let was_unflushed = std::mem::take(&mut self.is_unflushed);
         let is_lost = !is_confirmed || self.connection.shared.lock().has_lost_unconfirmed;
@@ -82,39 +91,22 @@ impl NatsPublisher {
         Ok(())
     }
 
-    /// It follows the last message, and does not wait for room.
-    fn announce_abort(&self) {
-        let (subject, headers) = (self.roll_subject(), self.stamp(0).to_headers(ABORT_HEADER));
-        let notice =
-            nats::Message { subject: subject.as_bytes(), headers: &headers, ..Default::default() };
-        let mut bytes = Vec::new();
-        notice.write(None, &mut bytes);
-        self.connection.write(&mut self.connection.shared.lock(), [&bytes, &[], &[]]);
+    fn header(&self, tag: u8) -> TopicHeader<'_> {
+        TopicHeader { publisher: &self.id, number: self.sent, tag, policy: self.policy }
     }
 
-    fn stamp(&self, tag: u8) -> Stamp<'_> {
-        Stamp { publisher: &self.id, number: self.sent, tag, policy: self.policy }
-    }
-
-    /// Every Nearwire subscriber of the topic hears this subject, and no other program need.
-    fn roll_subject(&self) -> String {
-        format!("{OWN_SUBJECTS}who.{}", self.subject)
-    }
-
-    fn call_the_roll(&mut self, deadline: &mut Deadline) -> Result<()> {
-        let subject = self.roll_subject();
+    /// Sends a survey. Unless it repeats that of an unfinished wait, the count starts afresh.
+    fn survey(&mut self, deadline: &mut Deadline) -> Result<()> {
         let mut state = self.connection.shared.lock();
-        if self.roll_call.is_none() {
-            state.role =
-                Roll(format!("{OWN_SUBJECTS}here.{}.{}", self.id, unique()).into(), HashSet::new());
+        if self.next_survey.is_none() {
+            let reply_subject = format!("{CONTROL_PREFIX}here.{}.{}", self.id, unique_token());
+            state.handler = Survey { reply_subject: reply_subject.into(), ..Survey::default() };
         }
-        let reply = state.role.0.clone();
+        let reply = &state.handler.reply_subject.clone();
         drop(state);
-        let message =
-            nats::Message { subject: subject.as_bytes(), reply: &reply, ..Default::default() };
-        self.connection.publish(message, deadline)?;
-        self.roll_call = Some(Deadline::In(ROLL_CALL).started());
-        Ok(())
+        let subject = subjects::control(&self.subject);
+        let message = nats::Message { subject: subject.as_bytes(), reply, ..Default::default() };
+        self.connection.publish(message, deadline).map(drop)
     }
 }
 
@@ -126,71 +118,83 @@ impl Outgoing for NatsPublisher {
         _: &[BorrowedFd<'_>],
         mut deadline: Deadline,
     ) -> Result<()> {
-        let headers = self.stamp(tag).to_headers(MESSAGE_HEADER);
-        let message = nats::Message {
-            subject: self.subject.as_bytes(),
-            reply: &[],
-            headers: &headers,
-            payload,
-        };
         if !self.is_unflushed {
-            // Only a roll call can have been lost since the last flush.
+            // No message was sent since the last flush, so whatever was lost since was only a survey.
             self.connection.shared.lock().has_lost_unconfirmed = false;
         }
+        let headers = &self.header(tag).encode(MESSAGE_HEADER);
+        let message =
+            nats::Message { subject: self.subject.as_bytes(), reply: &[], headers, payload };
         self.connection.publish(message, &mut deadline)?;
         self.sent += 1;
-        (self.is_unflushed, self.ping) = (true, None);
+        self.is_unflushed = true;
+        self.ping = None;
         Ok(())
     }
 
     fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
-        let is_confirmed = !self.needs_confirming() || {
-            let ping = *self.ping.get_or_insert_with(|| self.connection.ping());
-            self.connection.confirm(ping, deadline)?
-        };
-        self.conclude(is_confirmed, "subscribers count them as missed; sending can go on")
+        let mut is_confirmed = true;
+        if self.needs_confirming() {
+            self.ping = self.ping.or_else(|| self.connection.ping());
+            is_confirmed = match self.ping {
+                Some(ping) => self.connection.await_pong(ping, deadline)?,
+                None => false,
+            };
+        }
+        self.finish_flush(is_confirmed, "subscribers count them as missed; sending can go on")
     }
 
     fn close(&mut self) -> Result<()> {
-        let is_confirmed = !self.needs_confirming() || self.connection.settle()?;
-        self.conclude(is_confirmed, "flush from time to time, to learn sooner what to send again")
+        let is_confirmed = !self.needs_confirming() || self.connection.linger()?;
+        self.finish_flush(
+            is_confirmed,
+            "flush from time to time, to learn sooner what to send again",
+        )
     }
 
     fn arm(&mut self) -> Option<Wakeup<'_>> {
         Some(Wakeup::timed(Wakeup::RETRY))
     }
 
+    /// The notice follows the last message, and does not wait for room.
     fn abort(&mut self) {
-        self.announce_abort();
-        let _ = self.connection.settle();
+        let subject = subjects::control(&self.subject);
+        let headers = &self.header(0).encode(ABORT_HEADER);
+        let mut notice = Vec::new();
+        nats::Message { subject: subject.as_bytes(), headers, ..Default::default() }
+            .write(None, &mut notice);
+        self.connection.write(&mut self.connection.shared.lock(), [&notice]);
+        let _ = self.connection.linger();
     }
 }
 
 impl Publishing for NatsPublisher {
     fn subscribers(&mut self) -> Result<usize> {
-        self.roll_call = None;
-        self.call_the_roll(&mut Deadline::Never)?;
-        self.roll_call = None;
-        std::thread::sleep(ROLL_CALL);
-        Ok(self.connection.shared.lock().role.1.len())
+        self.next_survey = None;
+        self.survey(&mut Deadline::Never)?;
+        std::thread::sleep(SURVEY_TIME);
+        Ok(self.connection.shared.lock().handler.subscribers.len())
     }
 
     fn wait_for_subscribers(&mut self, count: usize, mut deadline: Deadline) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
+        let enough =
+            |state: &mut State<Survey>| (state.handler.subscribers.len() >= count).then_some(());
         loop {
-            if self.roll_call.is_none_or(|mut next| next.passed()) {
-                self.call_the_roll(&mut deadline)?;
+            // A subscriber that joins after a survey has not heard it.
+            if self.next_survey.is_none_or(|mut next| next.passed()) {
+                self.survey(&mut deadline)?;
+                self.next_survey = Some(Deadline::In(SURVEY_TIME).started());
             }
-            let mut wait = Deadline::In(deadline.within(ROLL_CALL));
-            match self
-                .connection
-                .wait(&mut wait, |state| (state.role.1.len() >= count).then_some(()))
-            {
+            match self.connection.wait(&mut Deadline::In(deadline.within(SURVEY_TIME)), enough) {
+                Ok(()) => break,
                 Err(error) if error.is_wait() && !deadline.passed() => {}
-                waited => return waited.inspect(|()| self.roll_call = None),
+                Err(error) => return Err(error),
             }
         }
+        self.next_survey = None;
+        Ok(())
     }
 }

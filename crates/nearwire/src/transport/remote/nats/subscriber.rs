@@ -1,12 +1,13 @@
-//! A topic's subscriber.
+//! A topic's subscriber: the queues in which its messages wait, and the count of those it missed.
 
 use std::collections::{HashMap, VecDeque};
 
 use nearwire_wire::nats;
 
-use super::connection::{Connection, Role};
-use super::stamp::{ABORT_HEADER, MESSAGE_HEADER, Policy, Stamp};
-use super::{MOST_HELD, OWN_SUBJECTS, place, unique};
+use super::connection::Connection;
+use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
+use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
+use super::subjects::{self, CONTROL_PREFIX, unique_token};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
@@ -16,17 +17,20 @@ use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
-/// A subscriber starts afresh when it has heard this many publishers, and keeps no more notices
-/// that one has aborted.
+/// A subscriber forgets all publishers' numbers once it has heard this many. It is also the most
+/// notices of an abort that are queued.
 const MOST_PUBLISHERS: usize = 65_536;
-/// Messages whose publisher's policy finds no queue are kept as if it had chosen none.
+/// The most policies that have a queue at once. Messages with a further one go in the first queue.
 const MOST_QUEUES: usize = 8;
-/// The subscription on which publishers call the roll, and say that they abort.
-const ROLL_SID: &str = "2";
+/// The longest gap that is believed, so that a forged number cannot use up the count.
+const LONGEST_GAP: u64 = 1 << 40;
+/// The id of the subscription to the topic's control subject.
+const CONTROL_SID: &str = "2";
 
 struct Arrival {
-    /// Its place among all arrivals.
+    /// Counts up across all queues, so that they can be merged again.
     order: u64,
+    /// How many messages were lost right before it.
     missed: u64,
     /// Whether a gap before it is reported as `Lagged`.
     reports_gap: bool,
@@ -48,23 +52,21 @@ impl Arrival {
 /// `depth=1` cannot push out the messages of one that chose to lose none.
 #[derive(Default)]
 struct Queue {
-    policy: Policy,
+    policy: OverflowPolicy,
     arrivals: VecDeque<Arrival>,
     bytes: usize,
 }
 
 impl Queue {
     fn depth(&self) -> usize {
-        self.policy.depth.unwrap_or(MOST_HELD[1])
+        self.policy.depth.unwrap_or(MOST_QUEUED_MESSAGES)
     }
 
+    /// A queue that does not block makes room by dropping its oldest messages, but never the newest.
     fn push(&mut self, arrival: Arrival) {
         self.bytes += arrival.size();
         self.arrivals.push_back(arrival);
-        while !self.policy.blocks()
-            && self.arrivals.len() > 1
-            && (self.arrivals.len() > self.depth() || self.bytes > MOST_HELD[0])
-        {
+        while !self.policy.blocks() && self.arrivals.len() > 1 && self.is_over_limit() {
             let Some(oldest) = self.pop() else { break };
             let next = &mut self.arrivals[0];
             next.missed = next.missed.saturating_add(oldest.missed).saturating_add(1);
@@ -73,33 +75,44 @@ impl Queue {
     }
 
     fn pop(&mut self) -> Option<Arrival> {
-        self.arrivals.pop_front().inspect(|arrival| self.bytes -= arrival.size())
+        let arrival = self.arrivals.pop_front()?;
+        self.bytes -= arrival.size();
+        Some(arrival)
+    }
+
+    fn is_over_limit(&self) -> bool {
+        self.arrivals.len() > self.depth() || self.bytes > MOST_QUEUED_BYTES
     }
 
     fn is_full(&self) -> bool {
-        self.policy.blocks() && (self.arrivals.len() >= self.depth() || self.bytes >= MOST_HELD[0])
+        self.policy.blocks()
+            && (self.arrivals.len() >= self.depth() || self.bytes >= MOST_QUEUED_BYTES)
     }
 }
 
+/// All that has arrived and that the subscriber has not taken.
 #[derive(Default)]
-struct Inbox {
+struct Backlog {
+    /// What this subscriber answers a survey with.
     id: String,
     /// The subscriber's own choice, which outranks the publishers'.
-    policy: Policy,
+    policy: OverflowPolicy,
     /// The first has the subscriber's own policy.
     queues: Vec<Queue>,
-    /// They take no room from messages, and none is dropped for a newer one.
+    /// Kept apart, so that a notice of an abort neither pushes out a message nor is pushed out.
     aborts: VecDeque<Arrival>,
+    /// The `order` of the latest arrival.
     arrived: u64,
     /// The number that each publisher's next message should have.
     publishers: HashMap<String, u64>,
+    /// Whether a connection was lost since the latest arrival.
     has_reconnected: bool,
 }
 
-impl Inbox {
-    fn new(policy: Policy) -> Self {
+impl Backlog {
+    fn new(policy: OverflowPolicy) -> Self {
         let queues = vec![Queue { policy, ..Queue::default() }];
-        Self { id: unique(), policy, queues, ..Self::default() }
+        Self { id: unique_token(), policy, queues, ..Self::default() }
     }
 
     /// The oldest arrival.
@@ -114,36 +127,44 @@ impl Inbox {
     }
 
     /// How many of that publisher's messages did not come before this one.
-    fn account(&mut self, stamp: &Stamp<'_>) -> u64 {
-        let next = stamp.number.saturating_add(1);
-        if let Some(expected) = self.publishers.get_mut(stamp.publisher) {
-            let missed = stamp.number.saturating_sub(*expected).min(1 << 40);
+    fn count_missed(&mut self, header: &TopicHeader<'_>) -> u64 {
+        let next = header.number.saturating_add(1);
+        if let Some(expected) = self.publishers.get_mut(header.publisher) {
+            let missed = header.number.saturating_sub(*expected).min(LONGEST_GAP);
             *expected = next.max(*expected);
             return missed;
         }
         if self.publishers.len() >= MOST_PUBLISHERS {
             self.publishers.clear();
         }
-        self.publishers.insert(stamp.publisher.into(), next);
+        self.publishers.insert(header.publisher.into(), next);
         0
     }
 
     /// Numbers what has come, and says which policy it falls under.
-    fn admit(&mut self, stamp: Option<&Stamp<'_>>, content: Content) -> (Arrival, Policy) {
-        let publishers_policy = stamp.map(|stamp| stamp.policy).unwrap_or_default();
+    fn admit(
+        &mut self,
+        header: Option<&TopicHeader<'_>>,
+        content: Content,
+    ) -> (Arrival, OverflowPolicy) {
+        let publishers_policy = header.map(|header| header.policy).unwrap_or_default();
         let policy = if self.policy.is_chosen() { self.policy } else { publishers_policy };
-        let missed = stamp.map_or(0, |stamp| self.account(stamp));
-        // Of a publisher that has not been heard again, nobody knows how much is missing.
-        let missed = missed.max(std::mem::take(&mut self.has_reconnected).into());
+        let mut missed = header.map_or(0, |header| self.count_missed(header));
+        if std::mem::take(&mut self.has_reconnected) {
+            // Messages may have been lost from publishers that are never heard again. Nobody knows
+            // how many, so the gap counts as at least one.
+            missed = missed.max(1);
+        }
         self.arrived += 1;
         let reports_gap = !policy.accepts_gaps();
         (Arrival { order: self.arrived, missed, reports_gap, content }, policy)
     }
 
-    fn queue_for(&mut self, policy: Policy) -> &mut Queue {
+    fn queue_for(&mut self, policy: OverflowPolicy) -> &mut Queue {
         if let Some(index) = self.queues.iter().position(|queue| queue.policy == policy) {
             return &mut self.queues[index];
         }
+        // Empty queues make way, except the first.
         self.queues.retain(|queue| queue.policy == self.policy || !queue.arrivals.is_empty());
         let index = self.queues.len();
         if index == MOST_QUEUES {
@@ -153,33 +174,36 @@ impl Inbox {
         &mut self.queues[index]
     }
 
-    fn take_roll_message(&mut self, message: nats::Message<'_>, answers: &mut Vec<u8>) {
+    /// Answers a survey, or queues the notice of an abort.
+    fn on_control_message(&mut self, message: nats::Message<'_>, out: &mut Vec<u8>) {
         if !message.reply.is_empty() {
             let (subject, payload) = (message.reply, self.id.as_bytes());
-            nats::Message { subject, payload, ..Default::default() }.write(None, answers);
+            nats::Message { subject, payload, ..Default::default() }.write(None, out);
         }
-        if let Some(stamp) = message.header(ABORT_HEADER).and_then(Stamp::parse)
+        if let Some(header) = message.header(ABORT_HEADER).and_then(TopicHeader::parse)
             && self.aborts.len() < MOST_PUBLISHERS
         {
-            let (arrival, _) = self.admit(Some(&stamp), Content::Abort);
+            let (arrival, _) = self.admit(Some(&header), Content::Abort);
             self.aborts.push_back(arrival);
         }
     }
 }
 
-impl Role for Inbox {
-    fn take(&mut self, sid: &[u8], message: nats::Message<'_>, answers: &mut Vec<u8>) {
-        if sid == ROLL_SID.as_bytes() {
-            return self.take_roll_message(message, answers);
+impl Handler for Backlog {
+    const REPORTS_ABSENCE: bool = true;
+
+    fn on_message(&mut self, sid: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
+        if sid == CONTROL_SID.as_bytes() {
+            return self.on_control_message(message, out);
         }
-        // A wildcard matches these too.
-        if message.subject.starts_with(OWN_SUBJECTS.as_bytes()) {
+        // A subscription with a wildcard can match control subjects, which carry no messages.
+        if message.subject.starts_with(CONTROL_PREFIX.as_bytes()) {
             return;
         }
-        let stamp = message.header(MESSAGE_HEADER).and_then(Stamp::parse);
-        let tag = stamp.as_ref().map_or(0, |stamp| stamp.tag);
+        let header = message.header(MESSAGE_HEADER).and_then(TopicHeader::parse);
+        let tag = header.as_ref().map_or(0, |header| header.tag);
         let content = Content::Message { tag, payload: message.payload.into() };
-        let (arrival, policy) = self.admit(stamp.as_ref(), content);
+        let (arrival, policy) = self.admit(header.as_ref(), content);
         self.queue_for(policy).push(arrival);
     }
 
@@ -191,17 +215,13 @@ impl Role for Inbox {
         self.queues.iter().any(Queue::is_full)
     }
 
-    fn connection_lost(&mut self) {
+    fn on_connection_lost(&mut self) {
         self.has_reconnected = true;
-    }
-
-    fn minds_absence(&self) -> bool {
-        true
     }
 }
 
 pub struct NatsSubscriber {
-    connection: Connection<Inbox>,
+    connection: Connection<Backlog>,
     /// What follows the gap that was just reported.
     after_gap: Option<Arrival>,
     slots: Slots,
@@ -210,11 +230,11 @@ pub struct NatsSubscriber {
 
 impl NatsSubscriber {
     pub fn open(address: &Address) -> Result<Self> {
-        let place = place(address, true)?;
-        let subscriptions =
-            format!("SUB {0} 1\r\nSUB {OWN_SUBJECTS}who.{0} {ROLL_SID}\r\n", place.subject);
-        let inbox = Inbox::new(Policy::of(&address.options));
-        let connection = Connection::open(address, place, subscriptions, inbox)?;
+        let servers = subjects::parse(address, true)?;
+        let control = subjects::control(&servers.subject);
+        let subscriptions = format!("SUB {} 1\r\nSUB {control} {CONTROL_SID}\r\n", servers.subject);
+        let backlog = Backlog::new(OverflowPolicy::of(&address.options));
+        let connection = Connection::open(address, servers, subscriptions, backlog)?;
         Ok(Self { connection, after_gap: None, slots: Slots::default(), missed: 0 })
     }
 
@@ -222,7 +242,7 @@ impl NatsSubscriber {
         if let Some(arrival) = self.after_gap.take() {
             return Ok(arrival);
         }
-        let arrival = self.connection.wait(deadline, |state| state.role.pop())?;
+        let arrival = self.connection.wait(deadline, |state| state.handler.pop())?;
         let missed = arrival.missed;
         self.missed = self.missed.saturating_add(missed);
         if missed > 0 && arrival.reports_gap {

@@ -11,19 +11,20 @@ use std::io::Write;
 
 use crate::address::options::{DEEPEST, Options};
 
+/// The header's name on a message.
 pub const MESSAGE_HEADER: &str = "Nearwire";
-/// Of the notice that a publisher has aborted. Its number is the one after the last message's.
+/// Its name on the notice that a publisher has aborted, whose number follows the last message's.
 pub const ABORT_HEADER: &str = "Nearwire-Abort";
 const LONGEST_ID: usize = 32;
 
-/// What an end chose for a subscriber that falls behind.
+/// What an end chose with `?depth` and `?overflow`, for a subscriber that falls behind.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Policy {
+pub struct OverflowPolicy {
     pub depth: Option<usize>,
     pub block: Option<bool>,
 }
 
-impl Policy {
+impl OverflowPolicy {
     pub fn of(options: &Options) -> Self {
         Self { depth: options.depth, block: options.block }
     }
@@ -42,20 +43,20 @@ impl Policy {
     }
 }
 
-pub struct Stamp<'a> {
+pub struct TopicHeader<'a> {
     pub publisher: &'a str,
     pub number: u64,
     pub tag: u8,
-    pub policy: Policy,
+    pub policy: OverflowPolicy,
 }
 
-impl<'a> Stamp<'a> {
+impl<'a> TopicHeader<'a> {
     pub fn parse(value: &'a [u8]) -> Option<Self> {
         let mut words = str::from_utf8(value).ok()?.split(' ');
         let publisher = words.next().filter(|id| id.len() <= LONGEST_ID)?;
         let number = words.next()?.parse().ok()?;
         let tag = words.next()?.parse().ok()?;
-        let mut policy = Policy::default();
+        let mut policy = OverflowPolicy::default();
         for option in words.filter_map(|word| word.split_once('=')) {
             match option {
                 ("depth", depth) => {
@@ -70,7 +71,7 @@ impl<'a> Stamp<'a> {
     }
 
     /// All of a message's headers, with this one under `name`.
-    pub fn to_headers(&self, name: &str) -> Vec<u8> {
+    pub fn encode(&self, name: &str) -> Vec<u8> {
         let Self { publisher, number, tag, policy } = self;
         let mut headers = Vec::with_capacity(112);
         let _ = write!(headers, "NATS/1.0\r\n{name}: {publisher} {number} {tag}");

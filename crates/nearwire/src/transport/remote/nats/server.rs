@@ -1,0 +1,143 @@
+//! A service's server. It is a member of a queue group, and its errors travel in the headers that
+//! NATS services use.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use nearwire_wire::nats::{self, error_headers, is_literal};
+
+use super::connection::Connection;
+use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
+use super::subjects;
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::Message;
+use crate::message::limit::Limit;
+use crate::message::slots::Slots;
+use crate::transport::calls::{Answer, Responder, Serving};
+use crate::transport::remote::responder::responder;
+use crate::transport::remote::servers::decode;
+use crate::wait::deadline::Deadline;
+use crate::wait::wakeup::Wakeup;
+use crate::wait::watched::Pollable;
+
+struct Request {
+    payload: Vec<u8>,
+    /// Empty if the request wants no answer.
+    reply_subject: Vec<u8>,
+}
+
+#[derive(Default)]
+struct RequestQueue {
+    requests: VecDeque<Request>,
+    bytes: usize,
+}
+
+impl RequestQueue {
+    fn pop(&mut self) -> Option<Request> {
+        let request = self.requests.pop_front()?;
+        self.bytes -= request.payload.len();
+        Some(request)
+    }
+}
+
+impl Handler for RequestQueue {
+    // A request keeps the connection alive, and may be answered after its server has closed.
+    const LINGERS: bool = true;
+
+    fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
+        let nats::Message { payload, reply, .. } = message;
+        if self.requests.len() < MOST_QUEUED_MESSAGES && self.bytes < MOST_QUEUED_BYTES {
+            self.bytes += payload.len();
+            self.requests
+                .push_back(Request { payload: payload.into(), reply_subject: reply.into() });
+        } else if !reply.is_empty() {
+            let reason = "the server has too many requests waiting";
+            let (headers, payload) = (&error_headers(reason), reason.as_bytes());
+            nats::Message { subject: reply, reply: &[], headers, payload }.write(None, out);
+        }
+    }
+
+    fn is_ready(&self) -> bool {
+        !self.requests.is_empty()
+    }
+}
+
+pub struct NatsServer {
+    connection: Arc<Connection<RequestQueue>>,
+    slots: Slots,
+}
+
+impl NatsServer {
+    pub fn open(address: &Address) -> Result<Self> {
+        let servers = subjects::parse(address, true)?;
+        let group = address.option("queue").map_or("nearwire".into(), decode);
+        if !is_literal(group.as_bytes()) || group.len() > 255 {
+            let cause = "a queue group is a word of up to 255 bytes";
+            return Err(Error::new(ErrorKind::InvalidAddress, cause));
+        }
+        let subscription = format!("SUB {} {group} 1\r\n", servers.subject);
+        let connection = Connection::open(address, servers, subscription, RequestQueue::default())?;
+        Ok(Self { connection: connection.into(), slots: Slots::default() })
+    }
+
+    fn responder(&self, subject: Vec<u8>) -> Responder {
+        let connection = Arc::clone(&self.connection);
+        responder(&self.connection.shared.address, move |answer| {
+            if subject.is_empty() {
+                return Ok(());
+            }
+            let headers = &answer.err().map(error_headers).unwrap_or_default();
+            let payload = answer.unwrap_or_else(str::as_bytes);
+            let message = nats::Message { subject: &subject, reply: &[], headers, payload };
+            match connection.publish(message, &mut Deadline::Never) {
+                Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+                _ => Ok(()),
+            }
+        })
+    }
+}
+
+impl Serving for NatsServer {
+    fn recv(&mut self, deadline: &mut Deadline) -> Result<(Message, Responder)> {
+        loop {
+            let request = self.connection.wait(deadline, |state| state.handler.pop())?;
+            let responder = self.responder(request.reply_subject);
+            match Limit::of(&self.connection.shared.address.options).check(request.payload.len()) {
+                Ok(()) => return Ok((self.slots.adopt(0, request.payload), responder)),
+                Err(error) => responder.send(Answer::Rejected(error.cause()))?,
+            }
+        }
+    }
+
+    /// It answers the requests that it has not taken, so that their calls fail at once.
+    fn close(&mut self) -> Result<()> {
+        let connection = &self.connection;
+        let mut state = connection.shared.lock();
+        let has_unconfirmed_answers = state.has_unconfirmed();
+        state.subscriptions.clear();
+        connection.write(&mut state, [b"UNSUB 1\r\n"]);
+        drop(state);
+        // Once the server has confirmed the UNSUB, no more requests can come.
+        match connection.linger() {
+            Ok(true) => {}
+            _ if !has_unconfirmed_answers => return Ok(()),
+            Ok(false) => {
+                let cause = "the NATS server was lost, and perhaps answers with it";
+                return Err(Error::new(ErrorKind::PeerLost, cause).remedy("their calls time out"));
+            }
+            Err(error) => return Err(error),
+        }
+        let untaken = std::mem::take(&mut connection.shared.lock().handler);
+        for request in untaken.requests {
+            let _ = self.responder(request.reply_subject).send(Answer::Dropped);
+        }
+        Ok(())
+    }
+}
+
+impl Pollable for NatsServer {
+    fn arm(&mut self) -> Option<Wakeup<'_>> {
+        self.connection.arm()
+    }
+}

@@ -1,0 +1,160 @@
+//! The state that an end shares with the thread of its connection.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use nearwire_sys::event::EventFd;
+use nearwire_wire::nats::Message;
+
+use crate::address::Address;
+use crate::error::{Error, Result};
+use crate::transport::remote::servers::{Host, not_reached};
+use crate::transport::remote::socket::Socket;
+use crate::wait::absence::Absence;
+
+/// The most bytes that a [`Handler`] queues for its end.
+pub const MOST_QUEUED_BYTES: usize = 64 << 20;
+/// The most messages that it queues, unless `?depth` says otherwise.
+pub const MOST_QUEUED_MESSAGES: usize = 65_536;
+
+/// What one kind of end does with incoming messages, and where they wait for it. The connection's
+/// thread calls this with the state locked.
+pub trait Handler: Send + 'static {
+    /// Whether dropping the connection waits for the server to confirm what was sent.
+    const LINGERS: bool = false;
+    /// Whether a waiting end is told once no server has been found for `?connect_timeout`.
+    const REPORTS_ABSENCE: bool = false;
+
+    /// Takes a message of the subscription `sid`. What it appends to `out` is sent to the server.
+    fn on_message(&mut self, sid: &[u8], message: Message<'_>, out: &mut Vec<u8>);
+
+    fn on_connection_lost(&mut self) {}
+
+    /// Whether it has something for its end.
+    fn is_ready(&self) -> bool;
+
+    /// Whether the socket should be left unread until the end has taken something.
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+pub struct State<H> {
+    pub handler: H,
+    /// The SUB lines for each new connection.
+    pub subscriptions: String,
+    /// The servers that the address names, and after them those that the cluster has named.
+    pub hosts: Vec<Host>,
+    /// `None` while no connection has finished its handshake.
+    pub socket: Option<Arc<Socket>>,
+    pub max_payload: usize,
+    /// The number of the present or next connection, which is how many have been lost.
+    pub generation: u64,
+    /// While there is no socket: since when, and why the last attempt failed.
+    pub absence: Absence,
+    pub last_failure: Option<Error>,
+    /// How many pings were sent on this connection, and how many answered. A server answers in
+    /// order, so a pong confirms everything that was sent before its ping.
+    pub pings: u64,
+    pub pongs: u64,
+    /// The number of the first ping after the last write, whether or not it has been sent.
+    pub confirming_ping: u64,
+    /// Whether a connection was lost before it had confirmed all.
+    pub has_lost_unconfirmed: bool,
+    /// An error that the end's next call reports.
+    pub pending_error: Option<Error>,
+    /// Whether the end waits for [`Shared::ready`].
+    pub is_armed: bool,
+    /// Whether a close has waited for the server in vain, so that a later one need not.
+    pub has_given_up: bool,
+    /// Whether the end has gone, so that the thread should finish.
+    pub is_closed: bool,
+}
+
+impl<H: Handler> State<H> {
+    /// Whether something was sent that the server has not confirmed.
+    pub fn has_unconfirmed(&self) -> bool {
+        self.pongs < self.confirming_ping
+    }
+
+    /// Whether a call that waits to receive would now return.
+    pub fn is_ready(&self) -> bool {
+        self.handler.is_ready() || self.pending_error.is_some()
+    }
+}
+
+pub struct Shared<H> {
+    pub address: Address,
+    state: Mutex<State<H>>,
+    /// Wakes an end that waits in a call.
+    pub changed: Condvar,
+    /// Wakes an end that waits in a wait set or an event loop.
+    pub ready: EventFd,
+    /// Wakes the thread: there is something to flush, there is room to read again, or the end has gone.
+    pub wake_thread: EventFd,
+}
+
+impl<H: Handler> Shared<H> {
+    pub fn new(
+        address: &Address,
+        hosts: Vec<Host>,
+        subscriptions: String,
+        handler: H,
+    ) -> Result<Self> {
+        let state = State {
+            handler,
+            subscriptions,
+            hosts,
+            socket: None,
+            max_payload: 0,
+            generation: 0,
+            absence: Absence::begin(&address.options),
+            last_failure: None,
+            pings: 0,
+            pongs: 0,
+            confirming_ping: 0,
+            has_lost_unconfirmed: false,
+            pending_error: None,
+            is_armed: false,
+            has_given_up: false,
+            is_closed: false,
+        };
+        Ok(Self {
+            address: address.clone(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            ready: EventFd::new()?,
+            wake_thread: EventFd::new()?,
+        })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State<H>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Unlocks the state after a change, and wakes the end.
+    pub fn notify(&self, mut state: MutexGuard<'_, State<H>>) {
+        if state.is_armed && state.is_ready() {
+            state.is_armed = false;
+            self.ready.set();
+        }
+        drop(state);
+        self.changed.notify_all();
+    }
+
+    pub fn lose_connection(&self, failure: Option<Error>) {
+        let mut state = self.lock();
+        state.has_lost_unconfirmed |= state.has_unconfirmed();
+        state.confirming_ping = 0;
+        state.socket = None;
+        state.generation += 1;
+        state.absence = Absence::begin(&self.address.options);
+        state.last_failure = failure;
+        state.handler.on_connection_lost();
+        self.notify(state);
+    }
+
+    pub fn not_reached(&self, last_failure: Option<&Error>) -> Error {
+        not_reached("NATS server", &self.address, last_failure)
+            .remedy("start one, or wait longer with ?connect_timeout=30s")
+    }
+}

@@ -1,0 +1,36 @@
+//! The subject in an address, and the subjects that Nearwire makes up.
+
+use nearwire_wire::nats::{is_literal, is_pattern};
+
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::remote::servers::ServerList;
+
+/// The start of the subjects on which publishers and subscribers talk among themselves.
+pub const CONTROL_PREFIX: &str = "_NEARWIRE.";
+
+/// Reads an address, and checks its subject. Only an end that receives may have wildcards.
+pub fn parse(address: &Address, allows_wildcards: bool) -> Result<ServerList> {
+    let servers = ServerList::of(address)?;
+    let fault = match servers.subject.as_bytes() {
+        subject if !is_pattern(subject) || subject.len() > 2048 => {
+            "a subject is up to 2,048 bytes of words with dots between them, and no space"
+        }
+        subject if !allows_wildcards && !is_literal(subject) => {
+            "only a subscriber or a server can have * or > in its subject"
+        }
+        _ => return Ok(servers),
+    };
+    Err(Error::new(ErrorKind::InvalidAddress, fault))
+}
+
+/// Where a publisher asks who subscribes to `topic`, and says that it aborts. Every Nearwire
+/// subscriber of the topic listens here, and no other program has a reason to.
+pub fn control(topic: &str) -> String {
+    format!("{CONTROL_PREFIX}who.{topic}")
+}
+
+/// A word for a subject, which no other call gives.
+pub fn unique_token() -> String {
+    format!("{:016x}", nearwire_sys::random())
+}
