@@ -14,7 +14,7 @@ use crate::Parsed;
 
 /// The longest arguments of a client's line, as in nats-server.
 pub const LONGEST_LINE: usize = 4096;
-/// A server's line can list a whole cluster.
+/// The longest arguments of a server's line, which can list a whole cluster.
 const LONGEST_NOTICE: usize = 1 << 20;
 /// The headers that say that a request has reached nobody.
 pub const NO_RESPONDERS: &[u8] = b"NATS/1.0 503\r\n\r\n";
@@ -38,7 +38,7 @@ pub struct Message<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Command<'a> {
-    /// Its JSON.
+    /// With its options, as JSON.
     Connect(&'a [u8]),
     Publish(Message<'a>),
     /// An HPUB, even one with no headers.
@@ -49,7 +49,7 @@ pub enum Command<'a> {
         group: &'a [u8],
         sid: &'a [u8],
     },
-    /// It ends once `after` messages have been delivered in all.
+    /// The subscription ends once it has had `after` messages in all, and so with 0 at once.
     Unsubscribe {
         sid: &'a [u8],
         after: u64,
@@ -64,7 +64,7 @@ pub enum Command<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Notice<'a> {
-    /// Its JSON.
+    /// With what the server says of itself, as JSON.
     Info(&'a [u8]),
     Message {
         sid: &'a [u8],
@@ -142,6 +142,7 @@ pub fn parse_notice(input: &[u8], max_payload: usize) -> Result<Parsed<Notice<'_
     };
     let notice = match verb {
         "MSG " | "HMSG " => {
+            // Taking the sid out from after the subject leaves the arguments of a PUB or HPUB.
             let (mut words, count) = words(rest);
             let sid = words[1];
             words[1] = words[0];
@@ -161,7 +162,8 @@ pub fn parse_notice(input: &[u8], max_payload: usize) -> Result<Parsed<Notice<'_
 
 type Line<'a> = (&'static str, &'a [u8], usize);
 
-/// The verb, the arguments and the whole length. A space in a verb stands for a tab too.
+/// Reads the line that `input` starts with: its verb, its arguments and its whole length. `None` if
+/// it is incomplete. Verbs match in either case, and a space in one matches a tab too.
 #[inline]
 fn line<'a>(
     input: &'a [u8],
@@ -174,6 +176,7 @@ fn line<'a>(
     let verb = verbs.iter().find(|verb| input.iter().zip(verb.bytes()).all(fits));
     let verb = verb.ok_or(Fault::Unknown)?;
     let Some(rest) = input.get(verb.len()..) else { return Ok(None) };
+    // A line within the limit has its CRLF within two more bytes, so the search stops there.
     let rest = &rest[..rest.len().min(limit + 2)];
     let end = rest.iter().position(|&byte| byte == b'\n');
     let arguments = &rest[..end.unwrap_or(rest.len())];
@@ -183,7 +186,7 @@ fn line<'a>(
     Ok(end.map(|end| (*verb, arguments.trim_ascii(), verb.len() + end + 1)))
 }
 
-/// The first six words and their count. No operation has as many.
+/// The first six words and their count. No operation has six, so that count stands for too many.
 #[inline]
 fn words(line: &[u8]) -> ([&[u8]; 6], usize) {
     let mut words = [&line[..0]; 6];
@@ -192,6 +195,7 @@ fn words(line: &[u8]) -> ([&[u8]; 6], usize) {
     (words, count)
 }
 
+/// Reads up to nine digits, which cannot overflow.
 #[inline]
 fn number(digits: &[u8]) -> Option<usize> {
     let add =
@@ -199,6 +203,7 @@ fn number(digits: &[u8]) -> Option<usize> {
     (1..=9).contains(&digits.len()).then(|| digits.iter().try_fold(0, add)).flatten()
 }
 
+/// Reads a message whose line has the arguments `words`, and whose bytes follow it at `start`.
 #[inline]
 fn message<'a>(
     input: &'a [u8],

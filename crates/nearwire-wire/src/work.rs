@@ -17,7 +17,7 @@ pub const UNAUTHORIZED: &str = "the broker needs the right token, or user and pa
 /// The error for a peer that does not start with TLS where it must.
 pub const NEEDS_TLS: &str = "the broker needs TLS here";
 
-/// Checks a queue's name, in which nothing stands for `default`.
+/// Checks a queue's name, and gives it as text. An empty name means `default`.
 pub fn queue_name(name: &[u8]) -> Result<&str, &'static str> {
     let name = str::from_utf8(if name.is_empty() { b"default" } else { name }).ok();
     name.filter(|name| name.len() <= 255 && !name.contains(char::is_control))

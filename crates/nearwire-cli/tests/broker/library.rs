@@ -171,3 +171,34 @@ fn a_brokers_unix_names_follow_the_librarys_rules_for_paths_and_users() {
     };
     assert_eq!([format!("{name}-open"), name].map(other_user_is_heard), [true, false]);
 }
+
+#[test]
+fn a_missing_local_broker_is_reported_with_the_one_time_that_was_waited() {
+    let scratch = Scratch::new();
+    for name in [format!("unix://{}", scratch.path("socket").display()), memory(&scratch)] {
+        let error = Client::open(format!("{name}?queue=q&connect_timeout=10ms")).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::NotFound);
+        let cause = "no broker answered within 10ms: nobody has opened this name";
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn an_async_workers_close_leaves_the_runtime_free_while_it_waits_for_the_broker() {
+    let broker = broker(&Scratch::new(), "", "");
+    let mut worker = Server::open(broker.queue("q")).unwrap();
+    let mut client = Client::open(broker.queue("q")).unwrap();
+    let (call, reply) = (client.start(b"").unwrap(), vec![7; 30 << 20]);
+    let request = worker.recv_timeout(TIMEOUT).unwrap();
+    broker.process.signal(Signal::STOP);
+    broker.process.until_asleep();
+    nearwire::embed::without_waiting(|| request.reply(&reply)).unwrap();
+    drop(request);
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let closing = nearwire::tokio::Async::new(worker).unwrap().close();
+        // The one thread reaches this only if the close does not block it.
+        let resuming = async { broker.process.signal(Signal::CONT) };
+        tokio::join!(biased; closing, resuming).0.unwrap();
+    });
+    assert!(*client.wait_timeout(call, TIMEOUT).unwrap() == reply);
+}

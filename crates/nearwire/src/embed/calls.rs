@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::message::loan::Loan;
 use crate::service::client::{Call, Client};
+use crate::wait::absence::Absence;
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 
@@ -119,7 +120,7 @@ impl Calls for Client {
     }
 
     fn set_alarm(&mut self, alarm: &mut Alarm, waited: Duration) -> Result<bool> {
-        let is_late = waited >= self.address().options.connect_timeout;
+        let is_late = Absence::after(waited, &self.address().options).is_too_long();
         self.with("call", 0, |calls| {
             let has_server = match calls.transport.absence() {
                 Some(error) if is_late => return Err(error),

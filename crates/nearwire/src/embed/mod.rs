@@ -22,6 +22,7 @@ use crate::channel::sender::Sender;
 use crate::channel::unnamed;
 use crate::error::{Error, ErrorKind, Result};
 use crate::service::request::Request;
+use crate::wait::absence::Absence;
 use crate::wait::interrupt;
 
 pub use self::alarm::Alarm;
@@ -45,7 +46,7 @@ pub fn try_open<T>(
     open: impl FnOnce(Address) -> Result<T>,
 ) -> Result<Option<T>> {
     let address = Address::parse(address)?;
-    let has_time_left = waited < address.options.connect_timeout;
+    let has_time_left = !Absence::after(waited, &address.options).is_too_long();
     let (opened, would_have_waited) = interrupt::until_pause(|| open(address));
     match opened {
         Err(_) if would_have_waited && has_time_left => Ok(None),

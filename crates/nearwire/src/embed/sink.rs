@@ -58,10 +58,7 @@ macro_rules! sink_methods {
                 *sent = messages.len();
                 return Ok(());
             }
-            let longest = messages.iter().map(|message| message.len()).max().unwrap_or(0);
-            self.0.call("send_batch", longest, |transport| {
-                messages.iter().try_for_each(|message| transport.validate(message))
-            })?;
+            self.0.check_batch(messages)?;
             let deadline = Deadline::from(timeout).started();
             for message in messages {
                 self.submit("send_batch", 0, message, deadline)?;

@@ -80,14 +80,20 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         self.call(name, message.len(), |transport| transport.send(tag, message, fds, deadline))
     }
 
-    /// If one of the messages is too long, or holds what the framing forbids, none is sent.
-    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
+    /// Fails if one of the messages is too long, or holds what the framing forbids.
+    pub fn check_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
         let mut messages = messages.iter().map(AsRef::as_ref);
         let longest = messages.clone().map(<[u8]>::len).max().unwrap_or(0);
         self.call("send_batch", longest, |transport| {
-            messages.clone().try_for_each(|message| transport.validate(message))?;
-            transport.send_batch(&mut messages)
+            messages.try_for_each(|message| transport.validate(message))
         })
+    }
+
+    /// If [`check_batch`](Self::check_batch) fails, none is sent.
+    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.check_batch(messages)?;
+        let mut messages = messages.iter().map(AsRef::as_ref);
+        self.call("send_batch", 0, |transport| transport.send_batch(&mut messages))
     }
 
     pub fn loan(&mut self, len: usize) -> Result<Loan> {

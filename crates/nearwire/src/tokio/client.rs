@@ -11,12 +11,15 @@ use ::tokio::sync::oneshot;
 use ::tokio::task::AbortHandle;
 use nearwire_sys::fork::Origin;
 
-use super::{Sleeper, opening, stopped};
+use super::runtime::{open, shutting_down};
+use super::sleeper::Sleeper;
 use crate::address::Address;
-use crate::error::{Error, Result, check_not_forked};
+use crate::error::{Result, check_not_forked};
 use crate::message::Message;
 use crate::message::loan::Loan;
 use crate::service::client::Call;
+use crate::transport::calls::Calling;
+use crate::wait::absence::Absence;
 use crate::wait::deadline::Deadline;
 
 /// An async [`crate::Client`]. Its clones share one connection, on which their calls run at once.
@@ -25,7 +28,7 @@ pub struct Client(Arc<Handle>);
 
 struct Handle {
     state: Arc<Mutex<State>>,
-    /// Calls start one at a time, in the order in which they came.
+    /// Held by the call that is starting, so that calls start one at a time, in the order they came.
     starter: ::tokio::sync::Mutex<Sleeper>,
     /// The task that hands out replies. It is not left to the calls, since a call that is no
     /// longer polled would then hold up the rest.
@@ -34,15 +37,28 @@ struct Handle {
     origin: Origin,
 }
 
+/// Where the answer to each open call goes.
+type Waiting = HashMap<Call, oneshot::Sender<Result<Message>>>;
+
 struct State {
     /// `None` once the dispatcher has stopped.
     client: Option<crate::Client>,
-    waiting: HashMap<Call, oneshot::Sender<Result<Message>>>,
+    waiting: Waiting,
     dispatcher: Option<Waker>,
-    /// The call that waits to start.
+    /// Wakes the call that waits to start.
     starter: Option<Waker>,
     /// Since when there has been no server.
-    absent: Option<Instant>,
+    absent_since: Option<Instant>,
+}
+
+fn transport(client: &mut crate::Client) -> &mut dyn Calling {
+    &mut *client.0.inner.end.transport
+}
+
+fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
+        waker.wake();
+    }
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -52,7 +68,7 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
 impl Client {
     /// Like [`crate::Client::open`].
     pub async fn open(address: impl AsRef<str>) -> Result<Self> {
-        Self::new(opening(address, crate::Client::open).await?)
+        Self::new(open(address, crate::Client::open).await?)
     }
 
     /// Makes a client async. The replies to calls that it has in flight are discarded.
@@ -61,14 +77,15 @@ impl Client {
     ///
     /// Outside a runtime that has its I/O driver.
     pub fn new(client: crate::Client) -> Result<Self> {
-        let (starter, sleeper, address) =
-            (Sleeper::new()?.into(), Sleeper::new()?, client.address().clone());
+        let starter = Sleeper::new()?.into();
+        let sleeper = Sleeper::new()?;
+        let address = client.address().clone();
         let state = State {
             client: Some(client),
             waiting: HashMap::new(),
             dispatcher: None,
             starter: None,
-            absent: None,
+            absent_since: None,
         };
         let state = Arc::new(Mutex::new(state));
         let mut dispatcher = Dispatcher { state: Arc::clone(&state), sleeper };
@@ -96,25 +113,31 @@ impl Client {
         self.complete(|client| client.start_loan_by(&mut loan, Deadline::Now)).await
     }
 
+    /// Drops this clone. The connection closes with the last one.
+    pub async fn close(self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts a call, and waits for its answer.
     async fn complete(
         &self,
         mut start: impl FnMut(&mut crate::Client) -> Result<Call>,
     ) -> Result<Message> {
         let started = self.start(|client, waiting| {
-            let (call, (tx, rx)) = (start(client)?, oneshot::channel());
+            let call = start(client)?;
+            let (tx, rx) = oneshot::channel();
             waiting.insert(call, tx);
             Ok(rx)
         });
-        // A cancelled call keeps its place until it is answered, as it does at the server.
-        started.await?.await.unwrap_or_else(|_| Err(stopped()))
+        // If this future is dropped, the call stays open until it is answered, as it does at the server.
+        let answer = started.await?;
+        answer.await.unwrap_or_else(|_| Err(shutting_down()))
     }
 
+    /// Repeats `attempt`, which must not wait, until there is a server and room.
     async fn start<T>(
         &self,
-        mut attempt: impl FnMut(
-            &mut crate::Client,
-            &mut HashMap<Call, oneshot::Sender<Result<Message>>>,
-        ) -> Result<T>,
+        mut attempt: impl FnMut(&mut crate::Client, &mut Waiting) -> Result<T>,
     ) -> Result<T> {
         let Handle { state, starter, address, origin, .. } = &*self.0;
         check_not_forked(*origin).map_err(|error| error.at(&address.redacted, "call"))?;
@@ -122,34 +145,28 @@ impl Client {
         let mut sleeper = starter.lock().await;
         let start = |cx: &mut Context<'_>| {
             let state = &mut *lock(state);
-            let client = state.client.as_mut().ok_or_else(stopped)?;
-            let attempt = |client: &mut crate::Client| match attempt(client, &mut state.waiting) {
-                Err(error)
-                    if error.is_wait() && client.0.inner.end.transport.absence().is_some() =>
-                {
-                    // Calls that queue for a missing server wait side by side, not in a row.
-                    let waited =
-                        began.max(*state.absent.get_or_insert_with(Instant::now)).elapsed();
-                    let absent = client
-                        .0
-                        .inner
-                        .end
-                        .transport
-                        .absence()
-                        .filter(|_| waited >= address.options.connect_timeout);
-                    Err(absent.map_or(error, |absent| absent.at(&address.redacted, "call")))
+            let client = state.client.as_mut().ok_or_else(shutting_down)?;
+            let attempt = |client: &mut crate::Client| {
+                let attempted = attempt(client, &mut state.waiting);
+                let must_wait = attempted.as_ref().is_err_and(|error| error.is_wait());
+                let Some(not_found) = must_wait.then(|| transport(client).absence()).flatten()
+                else {
+                    state.absent_since = None;
+                    return attempted;
+                };
+                // The time that this call spent behind others counts too. Otherwise each call in the
+                // queue would wait for a whole `?connect_timeout` of its own, one after another.
+                let absent_since = *state.absent_since.get_or_insert_with(Instant::now);
+                let waited = began.max(absent_since).elapsed();
+                if Absence::after(waited, &address.options).is_too_long() {
+                    return Err(not_found.at(&address.redacted, "call"));
                 }
-                attempted => {
-                    state.absent = None;
-                    attempted
-                }
+                attempted
             };
-            let started = sleeper.poll(cx, client, attempt, |client, sleep| {
-                sleep(client.0.inner.end.transport.arm_send())
-            });
+            let started = sleeper.poll(cx, client, attempt, |client| transport(client).arm_send());
             state.starter = started.is_pending().then(|| cx.waker().clone());
-            // The attempt may have taken answers in, or left the client without its bell.
-            state.dispatcher.take().into_iter().for_each(Waker::wake);
+            // The attempt may have received answers, or used up the wake-up that the dispatcher awaits.
+            wake(&mut state.dispatcher);
             started
         };
         poll_fn(start).await
@@ -186,32 +203,26 @@ impl Dispatcher {
             match call {
                 Ok(call) => {
                     let answer = client.wait(call);
-                    let _ = state.waiting.remove(&call).map(|waiter| waiter.send(answer));
+                    if let Some(waiter) = state.waiting.remove(&call) {
+                        let _ = waiter.send(answer);
+                    }
                 }
                 Err(error) => {
-                    fail_all(client, &mut state.waiting, &error);
-                    state.starter.take().into_iter().for_each(Waker::wake);
+                    // Resources have run out. All who wait are told, and the next call tries again.
+                    for (call, waiter) in state.waiting.drain() {
+                        client.cancel(call);
+                        let _ = waiter.send(Err(error.clone()));
+                    }
+                    wake(&mut state.starter);
                     break;
                 }
             }
         }
-        if client.0.inner.end.transport.may_send() {
-            state.starter.take().into_iter().for_each(Waker::wake);
+        if transport(client).may_send() {
+            wake(&mut state.starter);
         }
         state.dispatcher = Some(cx.waker().clone());
         Poll::Pending
-    }
-}
-
-/// Reports a lack of resources to all who wait. The next call makes the dispatcher try again.
-fn fail_all(
-    client: &mut crate::Client,
-    waiting: &mut HashMap<Call, oneshot::Sender<Result<Message>>>,
-    error: &Error,
-) {
-    for (call, waiter) in waiting.drain() {
-        client.cancel(call);
-        let _ = waiter.send(Err(error.clone()));
     }
 }
 
@@ -220,6 +231,6 @@ impl Drop for Dispatcher {
         let mut state = lock(&self.state);
         state.client = None;
         state.waiting.clear();
-        state.starter.take().into_iter().for_each(Waker::wake);
+        wake(&mut state.starter);
     }
 }

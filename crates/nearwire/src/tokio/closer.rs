@@ -1,11 +1,11 @@
-//! Closes an end off the runtime's threads if that may wait.
+//! Closes or aborts an end, on a blocking thread if that may wait.
 
 use std::ops::{Deref, DerefMut};
-use std::time::Duration;
 
-use super::stopped;
+use super::runtime::unblock;
 use crate::address::scheme::Scheme;
 use crate::error::Result;
+use crate::wait::deadline::Deadline;
 use crate::wait::linger::{left_after, linger};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,35 +21,18 @@ pub trait End: Send + Sized + 'static {
         false
     }
 
-    fn leave(self, _how: Leaving) -> Result<()> {
+    fn close(self) -> Result<()>;
+
+    /// Only an end that sends can abort. Any other is dropped, and so closes.
+    fn abort(self) {}
+
+    /// Sends what a `Sink` had taken.
+    fn send_unsent(&mut self, _message: &[u8], _: Deadline) -> Result<()> {
         Ok(())
     }
-
-    /// Sends what a `Sink` had taken, waiting up to `timeout`.
-    fn send_unsent(&mut self, _message: &[u8], _timeout: Option<Duration>) -> Result<()> {
-        Ok(())
-    }
-}
-
-macro_rules! sends {
-    () => {
-        fn leave(self, how: Leaving) -> Result<()> {
-            if how == Leaving::Close {
-                return self.close();
-            }
-            self.abort();
-            Ok(())
-        }
-
-        fn send_unsent(&mut self, message: &[u8], timeout: Option<Duration>) -> Result<()> {
-            self.submit("close", 0, message, timeout.into())
-        }
-    };
 }
 
 impl End for crate::Sender {
-    sends!();
-
     fn lingers(&mut self, how: Leaving) -> bool {
         match self.address().scheme() {
             Scheme::Shm => false,
@@ -58,100 +41,116 @@ impl End for crate::Sender {
             _ => how == Leaving::Abort || self.has_tail(),
         }
     }
+
+    fn close(self) -> Result<()> {
+        self.close()
+    }
+
+    fn abort(self) {
+        self.abort();
+    }
+
+    fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
+        self.submit("close", 0, message, deadline)
+    }
+}
+
+impl End for crate::Publisher {
+    fn lingers(&mut self, _: Leaving) -> bool {
+        self.address().is_remote()
+    }
+
+    fn close(self) -> Result<()> {
+        self.close()
+    }
+
+    fn abort(self) {
+        self.abort();
+    }
+
+    fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
+        self.submit("close", 0, message, deadline)
+    }
 }
 
 impl End for crate::Receiver {
+    /// The last half of a two-way connection waits for what the other half sent.
     fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Tcp && self.handle.owner.is_here()
     }
 
-    fn leave(self, _: Leaving) -> Result<()> {
+    fn close(self) -> Result<()> {
+        self.close()
+    }
+}
+
+impl End for crate::Server {
+    fn lingers(&mut self, _: Leaving) -> bool {
+        self.address().is_remote() && self.0.owner.is_here()
+    }
+
+    fn close(self) -> Result<()> {
         self.close()
     }
 }
 
 impl End for crate::Listener {
-    fn leave(self, _: Leaving) -> Result<()> {
+    fn close(self) -> Result<()> {
         self.close()
     }
 }
 
-impl End for crate::Publisher {
-    sends!();
-
-    fn lingers(&mut self, _: Leaving) -> bool {
-        self.address().scheme() == Scheme::Nats
+impl End for crate::Subscriber {
+    fn close(self) -> Result<()> {
+        self.close()
     }
 }
 
-impl End for crate::Subscriber {}
-
-impl End for crate::Server {
-    fn lingers(&mut self, _: Leaving) -> bool {
-        self.address().scheme() == Scheme::Nats
-    }
-}
-
+/// Holds an end, and makes it leave when dropped.
 pub struct Closer<E: End> {
-    /// It is empty only while it leaves.
+    /// `None` once it has left.
     end: Option<E>,
     /// What a `Sink` has taken and not yet sent.
     pub unsent: Option<Vec<u8>>,
+    /// Set when the end starts to leave. From then on a drop finishes that on the thread where it
+    /// happens, so the end leaves even if a runtime that shuts down drops the blocking task unrun.
+    leaving: Option<Leaving>,
 }
 
-/// An end on its way out. It leaves when dropped too, as by a runtime that is shutting down.
-struct Departure<E: End> {
-    end: Option<E>,
-    unsent: Option<Vec<u8>>,
-    how: Leaving,
-}
+impl<E: End> Closer<E> {
+    pub fn new(end: E) -> Self {
+        Self { end: Some(end), unsent: None, leaving: None }
+    }
 
-impl<E: End> Departure<E> {
-    fn may_wait(&mut self) -> bool {
-        self.unsent.is_some() || self.end.as_mut().is_some_and(|end| end.lingers(self.how))
+    pub fn into_inner(mut self) -> E {
+        let mut end = self.end.take().expect("it has its end");
+        if let Some(message) = self.unsent.take() {
+            // If this fails the peer has gone, which the end's next call reports.
+            let _ = end.send_unsent(&message, Deadline::Never);
+        }
+        end
+    }
+
+    pub async fn leave(mut self, how: Leaving) -> Result<()> {
+        self.leaving = Some(how);
+        if self.may_wait(how) { unblock(move || self.finish()).await } else { self.finish() }
+    }
+
+    fn may_wait(&mut self, how: Leaving) -> bool {
+        self.unsent.is_some() || self.end.as_mut().is_some_and(|end| end.lingers(how))
     }
 
     fn finish(&mut self) -> Result<()> {
         let Some(mut end) = self.end.take() else { return Ok(()) };
         let sent = self.unsent.take().map_or(Ok(()), |message| {
-            linger(|deadline| left_after(end.send_unsent(&message, deadline.left()), 1))
+            linger(|deadline| left_after(end.send_unsent(&message, *deadline), 1))
         });
-        // A peer that misses a message must not take the rest for complete.
-        let how = if sent.is_ok() { self.how } else { Leaving::Abort };
-        sent.and(end.leave(how))
-    }
-}
-
-impl<E: End> Drop for Departure<E> {
-    fn drop(&mut self) {
-        let _ = self.finish();
-    }
-}
-
-impl<E: End> Closer<E> {
-    pub fn new(end: E) -> Self {
-        Self { end: Some(end), unsent: None }
-    }
-
-    pub fn into_inner(mut self) -> E {
-        let mut end = self.end.take().expect("it has its end");
-        // If this fails the peer has gone, which the end's next call reports.
-        let _ = self.unsent.take().map(|message| end.send_unsent(&message, None));
-        end
-    }
-
-    fn depart(&mut self, how: Leaving) -> Departure<E> {
-        Departure { end: self.end.take(), unsent: self.unsent.take(), how }
-    }
-
-    /// Once it has been polled, the end leaves even if the call is cancelled.
-    pub async fn leave(mut self, how: Leaving) -> Result<()> {
-        let mut departure = self.depart(how);
-        if !departure.may_wait() {
-            return departure.finish();
+        // If that message is lost, a clean close would tell the peer that it has had them all.
+        if sent.is_ok() && self.leaving == Some(Leaving::Close) {
+            return end.close();
         }
-        let left = ::tokio::task::spawn_blocking(move || departure.finish()).await;
-        left.unwrap_or_else(|_| Err(stopped()))
+        end.abort();
+        sent
     }
 }
 
@@ -171,13 +170,18 @@ impl<E: End> DerefMut for Closer<E> {
 
 impl<E: End> Drop for Closer<E> {
     fn drop(&mut self) {
-        // The thread that it may move to would know nothing of the panic.
-        let how = if std::thread::panicking() { Leaving::Abort } else { Leaving::Close };
-        let mut departure = self.depart(how);
-        if let Ok(runtime) = ::tokio::runtime::Handle::try_current()
-            && departure.may_wait()
-        {
-            runtime.spawn_blocking(move || drop(departure));
+        if self.leaving.is_none() {
+            // This must be decided here, since a blocking thread would know nothing of the panic.
+            let how = if std::thread::panicking() { Leaving::Abort } else { Leaving::Close };
+            self.leaving = Some(how);
+            if let Ok(runtime) = ::tokio::runtime::Handle::try_current()
+                && self.may_wait(how)
+            {
+                let moved =
+                    Self { end: self.end.take(), unsent: self.unsent.take(), leaving: Some(how) };
+                runtime.spawn_blocking(move || drop(moved));
+            }
         }
+        let _ = self.finish();
     }
 }

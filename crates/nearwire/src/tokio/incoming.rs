@@ -6,8 +6,9 @@ use std::task::{Context, Poll};
 
 use futures_core::Stream;
 
-use super::closer::Leaving;
-use super::{Async, Listener, Receiver, Sender, Server, Sleeper, Subscriber, opening};
+use super::ends::{Async, Listener, Receiver, Sender, Server, Subscriber};
+use super::runtime::open;
+use super::sleeper::Sleeper;
 use crate::error::{ErrorKind, Result};
 use crate::message::Message;
 use crate::service::request::Request;
@@ -18,7 +19,7 @@ macro_rules! receives {
         impl $end {
             #[doc = concat!("Like [`crate::", stringify!($end), "::open`].")]
             pub async fn open(address: impl AsRef<str>) -> Result<Self> {
-                Self::new(opening(address, crate::$end::open).await?)
+                Self::new(open(address, crate::$end::open).await?)
             }
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::recv`].")]
@@ -48,19 +49,7 @@ fn unless_closed<T>(taken: Result<T>) -> Option<Result<T>> {
     Some(taken).filter(|taken| !matches!(taken, Err(error) if error.kind() == ErrorKind::Closed))
 }
 
-impl Receiver {
-    /// Like [`crate::Receiver::close`].
-    pub async fn close(self) -> Result<()> {
-        self.end.leave(Leaving::Close).await
-    }
-}
-
 impl Listener {
-    /// Like [`crate::Listener::close`].
-    pub async fn close(self) -> Result<()> {
-        self.end.leave(Leaving::Close).await
-    }
-
     /// Like [`crate::Listener::accept`].
     pub async fn accept(&mut self) -> Result<(Sender, Receiver)> {
         poll_fn(|cx| self.poll_accept(cx)).await
@@ -71,11 +60,11 @@ impl Listener {
             if !listener.is_ready(true) {
                 return Ok(None);
             }
-            // Made first: at the descriptor limit, the connection then waits in the listener.
-            let [sending, receiving] = [Sleeper::new()?, Sleeper::new()?];
-            Ok(listener
-                .try_accept()?
-                .map(|(tx, rx)| (Async::with(sending, tx), Async::with(receiving, rx))))
+            // These come before the accept, so that a lack of descriptors leaves the connection waiting.
+            let sending = Sleeper::new()?;
+            let receiving = Sleeper::new()?;
+            let accepted = listener.try_accept()?;
+            Ok(accepted.map(|(tx, rx)| (Async::with(sending, tx), Async::with(receiving, rx))))
         })
     }
 }

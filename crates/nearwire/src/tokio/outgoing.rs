@@ -1,6 +1,7 @@
 //! The async ends that messages go into.
 
 use std::future::poll_fn;
+use std::os::fd::BorrowedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -8,23 +9,22 @@ use std::time::Duration;
 use futures_sink::Sink;
 
 use super::closer::Leaving;
-use super::{Publisher, Sender, opening};
+use super::ends::{Publisher, Sender};
+use super::runtime::open;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::loan::Loan;
 use crate::wait::deadline::Deadline;
 
 impl Sender {
-    fn poll<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        attempt: impl FnOnce(&mut crate::Sender) -> Result<T>,
-    ) -> Poll<Result<T>> {
-        self.sleeper.poll(cx, &mut *self.end, attempt, |tx, sleep| sleep(tx.0.handle.inner.arm()))
+    /// Like [`crate::Sender::send_with_fds`].
+    pub async fn send_with_fds(&mut self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.submit(|tx| tx.submit_with_fds(0, message, fds, Deadline::Now)).await
     }
 
     /// Finishes a message that a byte stream or `?chunk` has taken only in part.
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        // No yield unless it has to wait, or a message that is sent could seem cancelled.
+        // `poll` may yield to other tasks without trying. A send that is complete could then be
+        // cancelled, and its caller would take the message for unsent. So try first.
         match self.end.0.flush(Deadline::Now) {
             Err(error) if error.is_wait() => self.poll(cx, |tx| tx.0.flush(Deadline::Now)),
             flushed => Poll::Ready(flushed),
@@ -33,29 +33,20 @@ impl Sender {
 
     /// Like [`crate::Sender::drain`].
     pub async fn drain(&mut self) -> Result<()> {
-        self.settle().await?;
+        self.finish_sending().await?;
         poll_fn(|cx| self.poll(cx, |tx| tx.drain_timeout(Duration::ZERO))).await
     }
 }
 
 impl Publisher {
-    fn poll<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        attempt: impl FnOnce(&mut crate::Publisher) -> Result<T>,
-    ) -> Poll<Result<T>> {
-        self.sleeper.poll(cx, &mut *self.end, attempt, |publisher, sleep| {
-            sleep(publisher.0.handle.inner.arm())
-        })
-    }
-
+    /// A publisher takes each message whole.
     fn poll_rest(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
     }
 
     /// Like [`crate::Publisher::flush`].
     pub async fn confirm(&mut self) -> Result<()> {
-        self.settle().await?;
+        self.finish_sending().await?;
         poll_fn(|cx| self.poll(cx, |end| end.0.flush(Deadline::Now))).await
     }
 
@@ -71,7 +62,7 @@ macro_rules! sends {
         impl $end {
             #[doc = concat!("Like [`crate::", stringify!($end), "::open`].")]
             pub async fn open(address: impl AsRef<str>) -> Result<Self> {
-                Self::new(opening(address, crate::$end::open).await?)
+                Self::new(open(address, crate::$end::open).await?)
             }
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::send`].")]
@@ -84,6 +75,15 @@ macro_rules! sends {
                 self.submit(|end| end.submit("send", tag, message, Deadline::Now)).await
             }
 
+            #[doc = concat!("Like [`crate::", stringify!($end), "::send_batch`], but they go one by one.")]
+            pub async fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
+                self.end.0.check_batch(messages)?;
+                for message in messages.iter().map(AsRef::as_ref) {
+                    self.submit(|end| end.submit("send_batch", 0, message, Deadline::Now)).await?;
+                }
+                Ok(())
+            }
+
             #[doc = concat!("Like [`crate::", stringify!($end), "::loan`].")]
             pub fn loan(&mut self, len: usize) -> Result<Loan> {
                 self.end.loan(len)
@@ -94,31 +94,36 @@ macro_rules! sends {
                 self.submit(|end| end.0.send_loan(&mut loan, Deadline::Now)).await
             }
 
-            #[doc = concat!("Like [`crate::", stringify!($end), "::close`].")]
-            pub async fn close(self) -> Result<()> {
-                self.end.leave(Leaving::Close).await
-            }
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::abort`].")]
             pub async fn abort(self) {
                 let _ = self.end.leave(Leaving::Abort).await;
             }
 
+            fn poll<T>(
+                &mut self,
+                cx: &mut Context<'_>,
+                attempt: impl FnOnce(&mut crate::$end) -> Result<T>,
+            ) -> Poll<Result<T>> {
+                self.sleeper.poll(cx, &mut *self.end, attempt, |end| end.0.handle.inner.arm())
+            }
+
+            /// Sends one message whole, after all that was taken before it.
             async fn submit(
                 &mut self,
                 mut attempt: impl FnMut(&mut crate::$end) -> Result<()>,
             ) -> Result<()> {
-                self.settle().await?;
+                self.finish_sending().await?;
                 poll_fn(|cx| self.poll(cx, &mut attempt)).await?;
-                self.settle().await
+                self.finish_sending().await
             }
 
-            async fn settle(&mut self) -> Result<()> {
-                poll_fn(|cx| self.poll_settle(cx)).await
+            async fn finish_sending(&mut self) -> Result<()> {
+                poll_fn(|cx| self.poll_finish_sending(cx)).await
             }
 
-            /// Sends all that was taken.
-            fn poll_settle(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+            /// Sends what the `Sink` has taken, and the rest of a message that went only in part.
+            fn poll_finish_sending(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
                 if let Some(unsent) = self.end.unsent.take() {
                     let sent = self.poll(cx, |end| end.try_send(&unsent));
                     self.end.unsent = sent.is_pending().then_some(unsent);
@@ -134,9 +139,9 @@ macro_rules! sends {
 
             fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
                 let budget = ready!(::tokio::task::coop::poll_proceed(cx));
-                self.get_mut()
-                    .poll_settle(cx)
-                    .map(|settled| settled.inspect(|()| budget.made_progress()))
+                ready!(self.get_mut().poll_finish_sending(cx))?;
+                budget.made_progress();
+                Poll::Ready(Ok(()))
             }
 
             fn start_send(self: Pin<&mut Self>, message: Bytes) -> Result<()> {
@@ -154,11 +159,11 @@ macro_rules! sends {
             }
 
             fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-                self.get_mut().poll_settle(cx)
+                self.get_mut().poll_finish_sending(cx)
             }
 
             fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-                self.get_mut().poll_settle(cx)
+                self.get_mut().poll_finish_sending(cx)
             }
         }
     };

@@ -353,3 +353,34 @@ fn an_async_close_that_loses_a_message_fails() {
         assert_eq!(kind(tx.close().await), Closed);
     });
 }
+
+#[test]
+fn a_batch_waits_for_room_and_one_with_a_bad_message_sends_nothing() {
+    run(async {
+        let (mut tx, mut rx) = pair("shm?capacity=4096&max_message=1000");
+        let refused = tx.send_batch(&[vec![1], vec![2; 1001]]).await;
+        assert_eq!(refused.unwrap_err().kind(), TooLarge);
+        let batch: Vec<_> = (0..100).map(|number| numbered(number, 500)).collect();
+        let receiving = async {
+            for message in &batch {
+                assert!(*rx.recv().await.unwrap() == **message);
+            }
+        };
+        tokio::join!(tx.send_batch(&batch), receiving).0.unwrap();
+    });
+}
+
+#[test]
+fn an_async_sender_passes_descriptors() {
+    use std::io::{Read, Write};
+    use std::os::fd::AsFd;
+
+    run(async {
+        let (mut tx, mut rx) = pair("unix");
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        tx.send_with_fds(b"pipe", &[writer.as_fd()]).await.unwrap();
+        let passed = rx.recv().await.unwrap().take_fds().remove(0);
+        std::fs::File::from(passed).write_all(b"x").unwrap();
+        reader.read_exact(&mut [0]).unwrap();
+    });
+}
