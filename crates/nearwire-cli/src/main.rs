@@ -2,7 +2,6 @@
 
 // Imports point one way: this file, then `commands` and `bench`, then the files that those share.
 mod backoff;
-mod bench;
 mod commands;
 mod error;
 mod input;
@@ -19,7 +18,7 @@ use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
 
-use crate::commands::{broker, call, ls, recv, reply, send, serve, topic};
+use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic};
 use crate::error::{Usage, report};
 
 /// Moves messages between Linux processes.

@@ -1,5 +1,6 @@
 //! The subcommands, each with its arguments.
 
+pub mod bench;
 pub mod broker;
 pub mod call;
 pub mod ls;
