@@ -32,6 +32,22 @@ pub trait End: Send + Sized + 'static {
     }
 }
 
+macro_rules! sending_methods {
+    () => {
+        fn close(self) -> Result<()> {
+            self.close()
+        }
+
+        fn abort(self) {
+            self.abort();
+        }
+
+        fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
+            self.submit("close", 0, message, deadline)
+        }
+    };
+}
+
 impl End for crate::Sender {
     fn lingers(&mut self, how: Leaving) -> bool {
         match self.address().scheme() {
@@ -42,17 +58,7 @@ impl End for crate::Sender {
         }
     }
 
-    fn close(self) -> Result<()> {
-        self.close()
-    }
-
-    fn abort(self) {
-        self.abort();
-    }
-
-    fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
-        self.submit("close", 0, message, deadline)
-    }
+    sending_methods!();
 }
 
 impl End for crate::Publisher {
@@ -60,17 +66,7 @@ impl End for crate::Publisher {
         self.address().is_remote()
     }
 
-    fn close(self) -> Result<()> {
-        self.close()
-    }
-
-    fn abort(self) {
-        self.abort();
-    }
-
-    fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
-        self.submit("close", 0, message, deadline)
-    }
+    sending_methods!();
 }
 
 impl End for crate::Receiver {
