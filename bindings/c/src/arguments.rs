@@ -74,9 +74,7 @@ pub unsafe fn utf8<'a>(text: *const c_char, name: &'static str) -> Outcome<&'a s
 ///
 /// If `fd` is open, it must stay open for as long as the result is used.
 pub unsafe fn open_fd<'a>(fd: c_int, name: &'static str) -> Outcome<BorrowedFd<'a>> {
-    // SAFETY: F_GETFD changes nothing, and fails on a number that is not open.
-    let is_open = unsafe { libc::fcntl(fd, libc::F_GETFD) } >= 0;
-    if !is_open {
+    if !nearwire_sys::fd::is_open(fd) {
         return Err(Failure::Argument(name, "has a descriptor that is not open"));
     }
     // SAFETY: the descriptor is open, and the caller keeps it so.

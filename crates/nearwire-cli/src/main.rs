@@ -1,6 +1,6 @@
 //! The `nearwire` command.
 
-// Imports point one way: this file, then `commands` and `bench`, then the files that those share.
+// Imports point one way: this file, then `commands`, then the files that those share.
 mod backoff;
 mod commands;
 mod error;

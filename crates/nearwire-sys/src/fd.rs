@@ -57,7 +57,11 @@ pub fn close(fd: OwnedFd) -> Result<(), Errno> {
 /// for a moment. Reading or writing a placeholder fails just as it does on a closed stream.
 fn fill_closed_streams() -> Vec<OwnedFd> {
     let placeholder = || rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    (0..LOWEST).filter(|&number| !is_open(number)).filter_map(|_| placeholder().ok()).collect()
+}
+
+/// Whether this process has a descriptor with this number.
+pub fn is_open(number: RawFd) -> bool {
     // SAFETY: `F_GETFD` takes no memory, and only fails for a number that is not open.
-    let is_closed = |&number: &RawFd| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0;
-    (0..LOWEST).filter(is_closed).filter_map(|_| placeholder().ok()).collect()
+    unsafe { libc::fcntl(number, libc::F_GETFD) >= 0 }
 }
