@@ -91,8 +91,14 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 /// file at that path, one to which no socket is bound any more, is replaced.
 ///
 /// It fails with `EADDRINUSE` if a live socket has the path, and with `EEXIST` if another kind of
-/// file has it.
-pub fn bind(socket: impl AsFd, path: &Path, mode: Mode) -> Result<SocketFile> {
+/// file has it. To replace a file it waits up to a second for the directory's lock, or until
+/// `stops_waiting` says so.
+pub fn bind(
+    socket: impl AsFd,
+    path: &Path,
+    mode: Mode,
+    stops_waiting: fn() -> bool,
+) -> Result<SocketFile> {
     let bind = || socket::at_path(path, |address| net::bind(&socket, address));
     // The file takes its first mode from the socket, so it is never open to others too early.
     fs::fchmod(&socket, Mode::RUSR | Mode::WUSR).doing("set a socket's mode")?;
@@ -100,7 +106,7 @@ pub fn bind(socket: impl AsFd, path: &Path, mode: Mode) -> Result<SocketFile> {
         Err(Errno::ADDRINUSE) => {
             // Without the lock, two processes could both find the file stale, and the slower would
             // remove the file that the faster has just made.
-            let directory = lock_directory_of(&absolute(path)?)?;
+            let directory = lock_directory_of(&absolute(path)?, stops_waiting)?;
             let replaced = remove_stale(path).and_then(|()| bind().doing("bind the path"));
             // Closing would not release the lock while a child that is being started has a copy.
             let _ = fs::flock(&directory, FlockOperation::Unlock);
@@ -115,12 +121,13 @@ pub fn bind(socket: impl AsFd, path: &Path, mode: Mode) -> Result<SocketFile> {
 
 /// Opens the directory that holds `path`, and locks it if it can. Some programs keep directories
 /// locked, and some file systems have no locks. Neither should keep a socket from being bound.
-fn lock_directory_of(path: &Path) -> Result<OwnedFd> {
+fn lock_directory_of(path: &Path, stops_waiting: fn() -> bool) -> Result<OwnedFd> {
     let parent = path.parent().unwrap_or(path);
     let directory =
         fd::open(parent, OFlags::DIRECTORY, Mode::empty()).doing("open the directory")?;
     for _ in 0..LOCK_TRIES {
-        if fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) != Err(Errno::AGAIN) {
+        let locked = fs::flock(&directory, FlockOperation::NonBlockingLockExclusive);
+        if locked != Err(Errno::AGAIN) || stops_waiting() {
             break;
         }
         std::thread::sleep(LOCK_PAUSE);

@@ -125,7 +125,7 @@ fn unix(address: &Address) -> io::Result<(OwnedFd, Option<SocketFile>)> {
             net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         } else {
             let mode = Mode::from_raw_mode(mode(address.as_ref()).unwrap_or(0o600));
-            file = Some(socket_file::bind(&socket, &address.path(), mode)?);
+            file = Some(socket_file::bind(&socket, &address.path(), mode, || false)?);
         }
         net::listen(&socket, i32::MAX)?;
         Ok((socket, file))

@@ -305,3 +305,20 @@ fn parent_never_takes_a_descriptor_that_the_program_opened_itself() {
     let mut command = child.command(file.path().to_str().unwrap());
     Process::start(command.env("NEARWIRE_PARENT", value)).succeeds();
 }
+
+#[test]
+fn an_interruption_ends_the_wait_for_a_locked_directory() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("stale");
+    drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
+    let lock = std::fs::File::open(&directory).unwrap();
+    lock.lock().unwrap();
+    let mut was_stopped = false;
+    let stop = || {
+        was_stopped = true;
+        true
+    };
+    let open = || Receiver::open(format!("unix://{}", path.display()));
+    nearwire::embed::interruptible(stop, open).unwrap();
+    assert!(was_stopped);
+}

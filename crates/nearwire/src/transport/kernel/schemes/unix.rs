@@ -15,6 +15,7 @@ use crate::message::limit::Limit;
 use crate::transport::kernel::access::Access;
 use crate::transport::kernel::name::{self, NameFile, socket_path};
 use crate::transport::kernel::socket::kind::{Bound, Protocol, SocketKind};
+use crate::wait::interrupt;
 
 /// A record is at most the send buffer less this.
 const RECORD_OVERHEAD: usize = 32;
@@ -82,8 +83,9 @@ fn bind(address: &mut Address) -> Result<Bound> {
         name::claim(|| net::bind(&socket, &name).doing("bind the name"))?;
         return Ok((socket, None));
     };
+    let mode = address.options.permissions();
     let file = name::claim(|| {
-        let bound = socket_file::bind(&socket, &path, address.options.permissions());
+        let bound = socket_file::bind(&socket, &path, mode, interrupt::has_stopped);
         bound.map_err(|error| match error.errno {
             Errno::ADDRINUSE => Error::of(ErrorKind::InUse),
             Errno::EXIST => name::path_is_taken_by_other_than("socket"),
