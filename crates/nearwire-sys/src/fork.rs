@@ -1,4 +1,4 @@
-//! Tells a forked child from the process that made a handle, without a system call.
+//! Runs code around a `fork`, and tells a forked child from the process that made a handle.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
@@ -6,6 +6,23 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 /// How many forks lie between the first process that used Nearwire and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+
+/// Makes each later `fork` call `before` first, and then `in_parent` or `in_child`, all on the
+/// thread that forks. False if the C library has no memory to record them. In the child, handlers
+/// run in the order in which they were added.
+///
+/// # Safety
+///
+/// Safe code can fork, as `Command::spawn` does, and the child has none of the other threads. So
+/// `in_child` may use only state that none of them can have left half changed.
+pub unsafe fn add_handlers(
+    before: extern "C" fn(),
+    in_parent: extern "C" fn(),
+    in_child: extern "C" fn(),
+) -> bool {
+    // SAFETY: the caller vouches for `in_child`, and an `extern "C"` function cannot unwind.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) == 0 }
+}
 
 /// Has `handler` run in the child of every later fork, unless `is_installed` says that it does.
 ///

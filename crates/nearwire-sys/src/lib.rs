@@ -15,7 +15,6 @@ pub mod exit;
 pub mod fd;
 pub mod file;
 pub mod fork;
-pub mod fork_handlers;
 pub mod forked;
 pub mod inherit;
 pub mod lease;

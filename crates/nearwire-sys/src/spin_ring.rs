@@ -8,12 +8,18 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
 
 const HEADER: usize = 4096;
+
+/// The devices and inodes of the files that hold this process's rings. With a second mapping of
+/// one, two threads could write the same slot at once, or the file be cut short under the first.
+static MAPPED: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
 
 /// One process's end of a ring, which it either writes or reads.
 #[derive(Debug)]
@@ -31,16 +37,23 @@ pub struct SpinRing {
 
 impl SpinRing {
     /// Maps two rings in `file`, for messages of up to `size` bytes. Each has about 1 MiB of slots,
-    /// and at least `fewest_slots`.
+    /// and at least `fewest_slots`. It refuses a file that this process has already given it.
     pub fn pair(file: &File, size: u32, fewest_slots: u8) -> io::Result<[Self; 2]> {
-        let stride = (size as usize + 8).next_multiple_of(64);
+        let inode = file.metadata().map(|found| (found.dev(), found.ino()))?;
+        let mut mapped = MAPPED.lock().unwrap_or_else(PoisonError::into_inner);
+        if mapped.contains(&inode) {
+            return Err(io::Error::other("this process has already mapped rings in this file"));
+        }
+        // These are 64 bits wide, so that they cannot overflow where `usize` has 32.
+        let stride = (u64::from(size) + 8).next_multiple_of(64);
         let slots = ((1 << 20) / stride).max(fewest_slots.into()).next_power_of_two();
-        let len = HEADER + slots * stride;
-        file.set_len(2 * len as u64)?;
-        let memory = crate::forked::shared_memory(Some(file.as_fd()), 2 * len);
-        let memory = memory.map_err(io::Error::other)?;
+        let file_len = 2 * (HEADER as u64 + slots * stride);
+        let len = usize::try_from(file_len).map_err(io::Error::other)? / 2;
+        file.set_len(file_len)?;
+        let memory = crate::forked::shared_memory(Some(file.as_fd()), 2 * len)?;
+        mapped.push(inode);
         let bases = [memory.at(0, len), memory.at(len, len)];
-        Ok(bases.map(|base| Self { base, stride, slots: slots as u64, count: 0, taken: 0 }))
+        Ok(bases.map(|base| Self { base, stride: stride as usize, slots, count: 0, taken: 0 }))
     }
 
     fn readers_count(&self) -> &AtomicU64 {
@@ -92,5 +105,21 @@ impl SpinRing {
             self.readers_count().store(count, Release);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn a_process_cannot_get_two_writers_of_one_ring() {
+        let new_file = || File::from(memfd_create("rings", MemfdFlags::CLOEXEC).unwrap());
+        let file = new_file();
+        assert!(SpinRing::pair(&file, 64, 1).is_ok());
+        assert!(SpinRing::pair(&file.try_clone().unwrap(), 64, 1).is_err());
+        assert!(SpinRing::pair(&new_file(), 64, 1).is_ok());
     }
 }

@@ -12,8 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use nearwire_sys::fork::{Origin, PerProcess};
-use nearwire_sys::fork_handlers;
+use nearwire_sys::fork::{self, Origin, PerProcess};
 
 use super::held_ranges::HeldRanges;
 use super::layout::{RELEASE_COUNT, released_at};
@@ -131,7 +130,9 @@ pub fn register_for_forks(messages: &Arc<HeldMessages>) -> Origin {
     // A fork could leave a `Once` locked. If two threads race, the second set of handlers finds
     // nothing to do.
     if !HAS_HANDLERS.load(Relaxed) {
-        let is_added = fork_handlers::add(before_fork, in_parent, in_child);
+        // SAFETY: `in_child` uses only what `before_fork` has locked, and the allocator, which the
+        // C library keeps usable across a fork.
+        let is_added = unsafe { fork::add_handlers(before_fork, in_parent, in_child) };
         HAS_HANDLERS.fetch_or(is_added, Relaxed);
     }
     let mut registered = REGISTERED.get().lock().unwrap_or_else(PoisonError::into_inner);
