@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::calls::{Calling, Serving};
-use super::kernel::schemes::{fifo, inet, mq, pipe, sysv, unix};
+use super::kernel::schemes::{inet, mq, pipes, sysv, unix};
 use super::remote::broker::dial::LocalDial;
 use super::remote::nats::publisher::NatsPublisher;
 use super::remote::nats::subscriber::NatsSubscriber;
@@ -32,8 +32,7 @@ fn transport(scheme: Scheme) -> Option<&'static dyn Transport> {
     Some(match scheme {
         Scheme::Shm | Scheme::Nats => return None,
         Scheme::File => &file::File,
-        Scheme::Pipe => &pipe::UnnamedPipe,
-        Scheme::Fifo => &fifo::Fifo,
+        Scheme::Pipe | Scheme::Fifo => &pipes::Pipes,
         Scheme::Unix => &unix::STREAM,
         Scheme::Seqpacket => &unix::SEQPACKET,
         Scheme::Dgram => &unix::DGRAM,

@@ -1,6 +1,6 @@
 //! Asks the kernel whether an open queue still has its name and its length.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use rustix::fs::{Stat, fstat, stat};
@@ -12,22 +12,17 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 #[derive(Debug)]
 pub struct FileIdentity {
     /// An unnamed queue has none.
-    path: Option<PathBuf>,
-    inode: (u64, u64),
-    len: i64,
+    pub path: Option<PathBuf>,
+    pub stat: Stat,
 }
 
 impl FileIdentity {
-    pub fn new(path: Option<PathBuf>, opened: &Stat) -> Self {
-        Self { path, inode: (opened.st_dev, opened.st_ino), len: opened.st_size }
-    }
-
     /// Says whether the path still leads to the file, usually with one system call. It fails with
     /// `Corrupt` if the file has become shorter, so that its mapping must not be touched.
-    pub fn check(&self, file: BorrowedFd<'_>) -> Result<bool> {
-        let named = self.path.as_ref().map(stat);
-        let (found, has_name) = match named {
-            Some(Ok(found)) if (found.st_dev, found.st_ino) == self.inode => (Ok(found), true),
+    pub fn check(&self, file: &OwnedFd) -> Result<bool> {
+        let inode = |file: &Stat| (file.st_dev, file.st_ino);
+        let (found, has_name) = match self.path.as_ref().map(stat) {
+            Some(Ok(found)) if inode(&found) == inode(&self.stat) => (Ok(found), true),
             Some(Ok(_) | Err(Errno::NOENT | Errno::NOTDIR)) => (fstat(file), false),
             // A process that has given up its rights may be unable to follow the path.
             Some(Err(_)) => {
@@ -37,8 +32,8 @@ impl FileIdentity {
             None => (fstat(file), true),
         };
         let len = found.doing("examine the queue")?.st_size;
-        if len < self.len {
-            let how = format!("truncated from {} to {len} bytes", self.len);
+        if len < self.stat.st_size {
+            let how = format!("truncated from {} to {len} bytes", self.stat.st_size);
             return Err(lost(ErrorKind::Corrupt, &how));
         }
         Ok(has_name)
@@ -46,7 +41,7 @@ impl FileIdentity {
 
     /// Says what became of the name.
     #[cold]
-    pub fn lost_name_error(&self, file: BorrowedFd<'_>) -> Error {
+    pub fn lost_name_error(&self, file: &OwnedFd) -> Error {
         let is_linked = fstat(file).is_ok_and(|found| found.st_nlink > 0);
         let has_successor = self.path.as_ref().is_some_and(|path| path.exists());
         let how = match (is_linked, has_successor) {

@@ -4,15 +4,6 @@ use std::collections::VecDeque;
 
 use nearwire_wire::queue::Header;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum JobState {
-    /// The program has its message.
-    Held,
-    /// It waits to be delivered again.
-    Failed,
-    Done,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
     /// The position at which this receiver found it. Compaction changes `position`, but not this.
@@ -21,7 +12,7 @@ pub struct Job {
     /// Its header at that position, without the count of repeated deliveries.
     pub header: Header,
     pub deliveries: u32,
-    pub state: JobState,
+    pub is_done: bool,
 }
 
 impl Job {
@@ -42,9 +33,9 @@ pub struct Jobs {
     /// A job that is done stays here until it is first or last, since removal from the middle is slow.
     list: VecDeque<Job>,
     /// The bytes of ring that the unfinished ones take.
-    unfinished_bytes: u64,
+    pub unfinished_bytes: u64,
     /// The position up to which the ring has been read.
-    end: u64,
+    pub end: u64,
 }
 
 impl Jobs {
@@ -58,10 +49,6 @@ impl Jobs {
         self.oldest().map_or(self.end, |job| job.position)
     }
 
-    pub fn end(&self) -> u64 {
-        self.end
-    }
-
     #[inline]
     pub fn oldest(&self) -> Option<&Job> {
         self.list.front()
@@ -70,11 +57,7 @@ impl Jobs {
     /// The last unfinished job whose id is below `id`.
     pub fn youngest_before(&self, id: u64) -> Option<&Job> {
         let count = self.list.partition_point(|job| job.id < id);
-        self.list.range(..count).rfind(|job| job.state != JobState::Done)
-    }
-
-    pub fn unfinished_bytes(&self) -> u64 {
-        self.unfinished_bytes
+        self.list.range(..count).rfind(|job| !job.is_done)
     }
 
     /// The bytes of ring that are kept only because an older job is not done.
@@ -89,28 +72,23 @@ impl Jobs {
         self.list.push_back(job);
     }
 
-    /// Notes that there is no job up to `end`.
-    pub fn skip_to(&mut self, end: u64) {
-        self.end = end;
-    }
-
     #[inline]
     pub fn get_mut(&mut self, id: u64) -> Option<&mut Job> {
         let is_oldest = self.oldest()?.id == id;
         let index = if is_oldest { 0 } else { self.list.partition_point(|job| job.id < id) };
-        self.list.get_mut(index).filter(|job| job.id == id && job.state != JobState::Done)
+        self.list.get_mut(index).filter(|job| job.id == id && !job.is_done)
     }
 
     #[inline]
     pub fn remove(&mut self, id: u64) -> Option<Job> {
         let entry = self.get_mut(id)?;
         let job = *entry;
-        entry.state = JobState::Done;
+        entry.is_done = true;
         self.unfinished_bytes -= job.header.footprint();
-        while self.list.front().is_some_and(|job| job.state == JobState::Done) {
+        while self.list.front().is_some_and(|job| job.is_done) {
             self.list.pop_front();
         }
-        while self.list.back().is_some_and(|job| job.state == JobState::Done) {
+        while self.list.back().is_some_and(|job| job.is_done) {
             self.list.pop_back();
         }
         Some(job)
@@ -118,7 +96,7 @@ impl Jobs {
 
     /// Forgets the jobs for which `is_done` says so, and those that are known to be done.
     pub fn remove_done(&mut self, is_done: impl Fn(&Job) -> bool) {
-        self.list.retain(|job| job.state != JobState::Done && !is_done(job));
+        self.list.retain(|job| !job.is_done && !is_done(job));
         self.unfinished_bytes = self.list.iter().map(|job| job.header.footprint()).sum();
     }
 

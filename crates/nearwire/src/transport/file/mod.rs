@@ -32,7 +32,7 @@ pub struct File;
 
 impl Transport for File {
     fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
-        let file = create::unnamed(options)?;
+        let file = create::new_queue(&std::env::temp_dir(), None, options)?;
         Ok((file.try_clone().doing("duplicate a descriptor")?, file))
     }
 
@@ -64,7 +64,7 @@ fn open(address: &Address) -> Result<Store> {
 /// Refuses a sender that counts on more room than the file has. A receiver needs no room, and must
 /// always be able to empty the queue.
 fn check_capacity(store: &Store, address: &Address) -> Result<()> {
-    let (asked, found) = (address.options.capacity, store.capacity() as usize);
+    let (asked, found) = (address.options.capacity, store.capacity as usize);
     if asked <= found || address.option("capacity").is_none() {
         return Ok(());
     }

@@ -38,10 +38,10 @@ impl Moves {
     /// Raises [`MOVED`] to the end of `jobs`. It must be called before any of them moves.
     pub fn announce(&mut self, store: &Store, jobs: &Jobs) {
         // If an earlier receiver left `MOVED` beyond what this one has read, it already covers them.
-        if jobs.end() < self.end || jobs.oldest().is_none() {
+        if jobs.end < self.end || jobs.oldest().is_none() {
             return;
         }
-        (self.end, self.id_limit) = (jobs.end(), jobs.end());
+        (self.end, self.id_limit) = (jobs.end, jobs.end);
         self.update(store, jobs);
         store.store_position(MOVED, self.end);
     }
@@ -51,7 +51,7 @@ impl Moves {
     pub fn update(&mut self, store: &Store, jobs: &Jobs) {
         // An earlier receiver has moved jobs that this one has not read yet. They may have been
         // sent at any earlier position, so `DONE_FROM` cannot be lowered.
-        if jobs.end() < self.end {
+        if jobs.end < self.end {
             return;
         }
         let Some(youngest) = jobs.youngest_before(self.id_limit) else { return };

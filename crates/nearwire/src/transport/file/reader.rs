@@ -6,7 +6,7 @@ use nearwire_sys::lease::{HANDOVER, Lease};
 use nearwire_wire::queue::{self, Checksum, Header, RECORD_HEADER, WANTS_DATA};
 use nearwire_wire::units::format_count;
 
-use super::jobs::{Job, JobState};
+use super::jobs::Job;
 use super::store::Store;
 use super::tracker::JobTracker;
 use crate::address::options::Options;
@@ -32,6 +32,7 @@ pub struct Reader {
 }
 
 /// How far the ring has been read.
+#[derive(Default)]
 struct Cursor {
     /// The position of the next record.
     next: u64,
@@ -41,30 +42,18 @@ struct Cursor {
     delivered_before: u64,
     /// Whether the last delivery was a retry. Retries and new jobs take turns, so neither starves.
     has_retried: bool,
-    limit: Limit,
+    max_message: usize,
     slots: Slots,
 }
 
-/// What a receive finds.
-enum Found {
-    Message(Message),
-    /// Damage, which has been passed over.
-    Damage(Error),
-}
+/// What a receive finds: a message, or the error for damage that it has passed over.
+type Found = Result<Message>;
 
 impl Reader {
     pub fn new(store: Store, options: &Options) -> Result<Self> {
-        let remedy = "it stays in the queue; raise ?max_message here";
-        let cursor = Cursor {
-            next: 0,
-            tail: 0,
-            delivered_before: 0,
-            has_retried: false,
-            limit: Limit { bytes: options.max_message, remedy },
-            slots: Slots::default(),
-        };
-        let (tracker, wait_policy) =
-            (Arc::new(JobTracker::new(store)), WaitPolicy::new(options.wait));
+        let cursor = Cursor { max_message: options.max_message, ..Cursor::default() };
+        let tracker = Arc::new(JobTracker::new(store));
+        let wait_policy = WaitPolicy::new(options.wait);
         let mut reader = Self { tracker, cursor, wait_policy, has_reported_corrupt: false };
         reader.arrive().map(|()| reader)
     }
@@ -151,10 +140,10 @@ impl Cursor {
     #[inline]
     fn take(&mut self, tracker: &Arc<JobTracker>, stored: Header) -> Result<Found> {
         let (store, position) = (&tracker.store, self.next);
-        if stored.footprint() > (self.tail - position).min(store.capacity()) {
+        if stored.footprint() > (self.tail - position).min(store.capacity) {
             return self.skip_damage(tracker);
         }
-        if stored.len as usize > self.limit.bytes {
+        if stored.len as usize > self.max_message {
             return self.refuse(tracker, stored);
         }
         let (message, sum) = self.copy(store, position, stored.len)?;
@@ -168,8 +157,7 @@ impl Cursor {
             return self.skip_damage(tracker);
         };
         let header = Header { sum, ..stored };
-        let job =
-            Job { id: position, position, header, deliveries: earlier + 1, state: JobState::Held };
+        let job = Job { id: position, position, header, deliveries: earlier + 1, is_done: false };
         tracker.deliver(job)?;
         self.next = job.end();
         Ok(with_receipt(message, tracker, &job))
@@ -207,8 +195,9 @@ impl Cursor {
         let (store, len) = (&tracker.store, u64::from(stored.len));
         let mut sum = Checksum::new(self.next, stored.len, read_tag(store, self.next));
         store.scan(self.next + RECORD_HEADER as u64, len, |_, bytes| sum.update(bytes))?;
+        let remedy = "it stays in the queue; raise ?max_message here";
         match self.earlier_deliveries(stored, sum.finish()) {
-            Some(_) => Err(self.limit.error(len)),
+            Some(_) => Err(Limit { bytes: self.max_message, remedy }.error(len)),
             None => self.skip_damage(tracker),
         }
     }
@@ -236,14 +225,14 @@ fn read_tag(store: &Store, position: u64) -> u8 {
 #[inline]
 fn with_receipt(mut message: Message, tracker: &Arc<JobTracker>, job: &Job) -> Found {
     message.set_receipt(Receipt::new(Arc::<JobTracker>::clone(tracker), job.id, job.deliveries));
-    Found::Message(message)
+    Ok(message)
 }
 
 fn damage(store: &Store, start: u64, end: u64) -> Found {
     let (offset, len) = (store.offset(start), format_count(end - start));
     let cause = format!("the queue's record at byte {offset} is damaged; {len} bytes were skipped");
     let remedy = "the jobs in them are lost; receive again for the later ones";
-    Found::Damage(Error::new(ErrorKind::Corrupt, cause).remedy(remedy))
+    Err(Error::new(ErrorKind::Corrupt, cause).remedy(remedy))
 }
 
 impl Incoming for Reader {
@@ -251,8 +240,7 @@ impl Incoming for Reader {
         let (tracker, cursor) = (&self.tracker, &mut self.cursor);
         let (timer, poll) = (|| tracker.next_retry(), || cursor.poll(tracker));
         match tracker.store.wait(WANTS_DATA, &mut self.wait_policy, deadline, timer, poll) {
-            Ok(Some(Found::Message(message))) => Ok(Event::Message(message)),
-            Ok(Some(Found::Damage(error))) => Err(error),
+            Ok(Some(found)) => found.map(Event::Message),
             Ok(None) => Err(Error::of(ErrorKind::TimedOut)),
             Err(error) => Err(self.corrupt_only_once(error)),
         }
@@ -264,7 +252,7 @@ impl Incoming for Reader {
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        Some(AbortFlag::on(self.tracker.store.file()))
+        Some(AbortFlag::on(&self.tracker.store.file))
     }
 
     fn depart(&mut self) -> Result<()> {
@@ -273,7 +261,7 @@ impl Incoming for Reader {
     }
 
     fn arrive(&mut self) -> Result<()> {
-        let file = self.tracker.store.file();
+        let file = &self.tracker.store.file;
         // A receiver that is just closing or dying gets a moment to release the lock.
         let lock = retry(&mut Deadline::In(HANDOVER), || Ok(Lease::take(file, 0)?))?;
         let lock =

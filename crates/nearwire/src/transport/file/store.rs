@@ -4,7 +4,7 @@
 //! [`Store::check`], and repeats it after anything that takes long.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -42,10 +42,11 @@ pub fn unusable(error: queue::Error) -> Error {
 
 #[derive(Debug)]
 pub struct Store {
-    file: OwnedFd,
-    capacity: u64,
+    pub file: OwnedFd,
+    pub capacity: u64,
+    /// Whether this end has `?sync`.
+    pub syncs: bool,
     mapping: Mapping,
-    syncs: bool,
     /// The queue's random number, which changes if another queue is copied over the file.
     identity: u64,
     /// The head and the tail when last seen. They go back only if the file is overwritten.
@@ -83,7 +84,7 @@ impl Store {
             identity: 0,
             last_head: AtomicU64::new(0),
             last_tail: AtomicU64::new(0),
-            opened_as: FileIdentity::new(path, &found),
+            opened_as: FileIdentity { path, stat: found },
             checked: AtomicTick::stale(),
             has_name: AtomicBool::new(true),
             failure: OnceLock::new(),
@@ -101,21 +102,6 @@ impl Store {
         let earlier = store.word(IDENTITY).compare_exchange(0, fresh, SeqCst, SeqCst).err();
         store.identity = earlier.unwrap_or(fresh);
         Ok(store)
-    }
-
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-
-    #[inline]
-    pub fn capacity(&self) -> u64 {
-        self.capacity
-    }
-
-    /// Whether this end has `?sync`.
-    #[inline]
-    pub fn syncs(&self) -> bool {
-        self.syncs
     }
 
     /// Brings the file to this release's format. The caller must be its receiver: an earlier
@@ -149,7 +135,7 @@ impl Store {
             return Err(failure.clone());
         }
         let tick = Tick::now();
-        let has_name = self.opened_as.check(self.file()).map_err(|error| self.fail(error))?;
+        let has_name = self.opened_as.check(&self.file).map_err(|error| self.fail(error))?;
         if self.word(IDENTITY).load(Relaxed) != self.identity {
             return Err(self.fail(overwritten()));
         }
@@ -165,7 +151,7 @@ impl Store {
         if self.has_name.load(Relaxed) {
             Ok(())
         } else {
-            Err(self.opened_as.lost_name_error(self.file()))
+            Err(self.opened_as.lost_name_error(&self.file))
         }
     }
 

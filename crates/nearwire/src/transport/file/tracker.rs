@@ -14,7 +14,7 @@ use nearwire_sys::lease::Lease;
 use nearwire_wire::queue::{DELIVERED, Header, STALLED, WANTS_DATA, WANTS_ROOM, WAS_FULL};
 
 use super::compact::compact;
-use super::jobs::{Job, JobState, Jobs};
+use super::jobs::{Job, Jobs};
 use super::moves::Moves;
 use super::store::Store;
 use crate::error::{Error, ErrorKind, Result};
@@ -140,7 +140,7 @@ impl JobTracker {
     /// Passes over bytes that hold no job: gaps, or damage.
     pub fn skip(&self, start: u64, end: u64) -> Result<()> {
         let mut state = self.lock();
-        state.jobs.skip_to(end);
+        state.jobs.end = end;
         self.store.check()?;
         self.release(&mut state, start, end)
     }
@@ -166,7 +166,6 @@ impl JobTracker {
         let mut state = self.lock_checked()?;
         let Some(mut job) = self.due_job(&mut state)? else { return Ok(None) };
         job.deliveries = job.deliveries.saturating_add(1);
-        job.state = JobState::Held;
         let message = read(&job)?;
         if message.is_some() {
             self.record_delivery(&mut state, &job)?;
@@ -216,7 +215,6 @@ impl JobTracker {
         let Some(job) = state.jobs.get_mut(id).filter(|_| state.receiver_lock.is_some()) else {
             return Ok(());
         };
-        job.state = JobState::Failed;
         let due = Instant::now() + pause(job, &mut state.delivered);
         state.retries.push(Reverse((due, id)));
         self.has_retries_or_gaps.store(true, SeqCst);
@@ -252,7 +250,7 @@ impl JobTracker {
     fn move_head(&self, head: u64) -> Result<()> {
         self.store.set_head(head);
         self.store.notify(WANTS_ROOM);
-        if self.store.syncs() { self.store.flush_header() } else { Ok(()) }
+        if self.store.syncs { self.store.flush_header() } else { Ok(()) }
     }
 
     #[inline(never)]
@@ -269,7 +267,7 @@ impl JobTracker {
     fn announce_gap(&self, position: u64) -> Result<()> {
         // A gap gives no room, but a sender in `drain` may be waiting for this job.
         self.store.notify(WANTS_ROOM);
-        if self.store.syncs() { self.store.flush(position, 1) } else { Ok(()) }
+        if self.store.syncs { self.store.flush(position, 1) } else { Ok(()) }
     }
 
     /// Finishes a job whose message has outlived its receiver. Another receiver may own the head by
@@ -287,7 +285,7 @@ impl JobTracker {
         }
         // The gap is at the head. If there is no receiver to advance that, senders would wait for
         // the room in vain, so this thread becomes the receiver for a moment.
-        if let Ok(Some(_lock)) = Lease::take(store.file(), 0) {
+        if let Ok(Some(_lock)) = Lease::take(&store.file, 0) {
             let (head, tail) = store.head_and_tail()?;
             store.set_head(store.skip_gaps(head, tail));
             store.notify(WANTS_ROOM);
@@ -304,13 +302,12 @@ impl JobTracker {
     fn compact_if_worthwhile(&self, state: &mut State) -> Result<()> {
         let gaps = state.jobs.gap_bytes();
         let new_gaps = gaps.saturating_sub(state.unfreed_bytes);
-        let is_wanted =
-            new_gaps > 0 && gaps >= state.jobs.unfinished_bytes() / 8 && self.was_full();
-        if !is_wanted && new_gaps < self.store.capacity() / 4 {
+        let is_wanted = new_gaps > 0 && gaps >= state.jobs.unfinished_bytes / 8 && self.was_full();
+        if !is_wanted && new_gaps < self.store.capacity / 4 {
             return Ok(());
         }
         self.store.flag(WAS_FULL).store(0, Relaxed);
-        let end = state.jobs.end();
+        let end = state.jobs.end;
         self.raise_delivered(state, end);
         state.jobs.remove_done(|job| self.was_finished_elsewhere(job));
         state.moves.announce(&self.store, &state.jobs);
@@ -334,7 +331,7 @@ impl JobTracker {
         }
         // Senders compare this sum with that of the head and the tail. Both only grow, so it stops
         // counting as soon as either moves.
-        let stalled_at = state.jobs.head() + state.jobs.end();
+        let stalled_at = state.jobs.head() + state.jobs.end;
         if self.store.word(STALLED).swap(stalled_at, SeqCst) != stalled_at {
             self.store.notify(WANTS_ROOM);
         }

@@ -55,11 +55,11 @@ impl SenderId {
         loop {
             // Byte 0 is the receiver's.
             let number = nearwire_sys::random() % lease::BYTES + 1;
-            if let Some(lock) = Lease::take(store.file(), number)? {
+            if let Some(lock) = Lease::take(&store.file, number)? {
                 return Ok(Self { number, _proof_of_life: lock });
             }
             // No sender locks the byte past the last id, so a lock there covers the whole file.
-            if lease::is_held(store.file(), lease::BYTES + 1)? {
+            if lease::is_held(&store.file, lease::BYTES + 1)? {
                 return Err(Error::new(ErrorKind::InUse, "another program has locked the file"));
             }
         }
@@ -96,7 +96,7 @@ impl Writer {
             if !attempt.is_multiple_of(SPINS) {
                 std::hint::spin_loop();
             } else if (1..=lease::BYTES).contains(&holder)
-                && lease::is_held(self.store.file(), holder)?
+                && lease::is_held(&self.store.file, holder)?
             {
                 let pause = backoff.next(deadline).or_else(|| backoff.next(&mut least_wait));
                 std::thread::sleep(pause.ok_or_else(|| deadline.no_room())?);
@@ -112,7 +112,7 @@ impl Writer {
     fn append(&mut self, tag: u8, payload: &[u8]) -> Result<Option<u64>> {
         let (tail, durable_until) = (self.store.tail()?, self.store.durable_until());
         let end = tail + queue::footprint(payload.len());
-        let needed_head = end.saturating_sub(self.store.capacity());
+        let needed_head = end.saturating_sub(self.store.capacity);
         if self.head < needed_head.max(durable_until) {
             self.follow_head(tail, needed_head, durable_until)?;
         }
@@ -123,12 +123,12 @@ impl Writer {
         let store = &self.store;
         // The kernel may write the tail to the disk at any moment. While a job that was sent with
         // `?sync` is in the queue, every sender sees to it that all the records get there first.
-        if store.syncs() || self.head < durable_until {
+        if store.syncs || self.head < durable_until {
             let start = self.flushed.max(self.head);
             store.flush(start, end - start)?;
             self.flushed = end;
         }
-        if store.syncs() {
+        if store.syncs {
             store.raise_durable_until(end);
         }
         store.set_tail(end);
@@ -144,16 +144,16 @@ impl Writer {
     fn follow_head(&mut self, tail: u64, needed_head: u64, durable_until: u64) -> Result<()> {
         let store = &self.store;
         let head = store.head()?;
-        if head > tail || tail - head > store.capacity() {
+        if head > tail || tail - head > store.capacity {
             return Err(unusable(queue::Error::Header));
         }
         let is_passed = |position| self.head < position && position <= head;
-        if !is_passed(needed_head) && (store.syncs() || !is_passed(durable_until)) {
+        if !is_passed(needed_head) && (store.syncs || !is_passed(durable_until)) {
             return Ok(());
         }
         // After a power loss, an older head on the disk would point at bytes that this sender is
         // about to overwrite.
-        if store.syncs() || self.head < durable_until {
+        if store.syncs || self.head < durable_until {
             store.flush_header()?;
         }
         self.head = head;
@@ -195,7 +195,7 @@ impl Writer {
                 self.store.word(WRITER).store(0, Release);
             }
             match appended? {
-                None if self.store.syncs() => return self.store.flush_header(),
+                None if self.store.syncs => return self.store.flush_header(),
                 None => return Ok(()),
                 Some(head) => self.wait_for_head(head, deadline)?,
             }
@@ -275,7 +275,7 @@ fn is_done(store: &Store, pending: &mut Range<u64>) -> Result<bool> {
 impl Outgoing for Writer {
     fn limit(&self) -> Option<Limit> {
         let remedy = "split it, or start a new queue with a larger ?capacity";
-        Some(Limit { bytes: queue::longest(self.store.capacity()), remedy })
+        Some(Limit { bytes: queue::longest(self.store.capacity), remedy })
     }
 
     fn send(
@@ -303,7 +303,7 @@ impl Outgoing for Writer {
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        Some(AbortFlag::on(self.store.file()))
+        Some(AbortFlag::on(&self.store.file))
     }
 
     fn arrive(&mut self) -> Result<()> {

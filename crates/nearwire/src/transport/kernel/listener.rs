@@ -37,8 +37,6 @@ pub struct SocketListener {
     access: Option<Access>,
     pub kind: SocketKind,
     pub options: Options,
-    /// Whether the last attempt to create the file again failed.
-    restore_failed: bool,
 }
 
 impl SocketListener {
@@ -47,7 +45,7 @@ impl SocketListener {
         rustix::io::ioctl_fionbio(&socket, true).doing("keep a socket from blocking")?;
         rustix::net::listen(&socket, i32::MAX).doing("listen")?;
         let (access, options) = (Access::of(address), address.options);
-        Ok(Self { file, socket: socket.into(), access, kind, options, restore_failed: false })
+        Ok(Self { file, socket: socket.into(), access, kind, options })
     }
 
     /// Whether a connection waits to be accepted.
@@ -75,23 +73,15 @@ impl SocketListener {
         self.file.as_ref().map(|_| NAME_CHECK)
     }
 
-    /// If the socket's file was deleted, listens on a new one and gives the old socket. Of several
-    /// failures in a row, only the first is reported.
+    /// If the socket's file was deleted, listens on a new one and gives the old socket.
     pub fn restore_name(&mut self) -> Result<Option<Private>> {
-        let restored = self.listen_again();
-        let is_repeat = std::mem::replace(&mut self.restore_failed, restored.is_err());
-        restored.or_else(|error| if is_repeat { Ok(None) } else { Err(error) })
-    }
-
-    fn listen_again(&mut self) -> Result<Option<Private>> {
-        let Some(file) = &self.file else { return Ok(None) };
-        let Some(mut address) = file.address_if_deleted()? else { return Ok(None) };
-        // Connections that were made before the deletion would be lost with the old socket.
-        if self.has_pending() {
-            return Ok(None);
-        }
-        let old = std::mem::replace(self, Self::open(self.kind, &mut address)?);
-        Ok(Some(old.socket))
+        let Some(file) = &mut self.file else { return Ok(None) };
+        let restored = file.restore(|address| match is_readable(&self.socket) {
+            // Connections that were made before the deletion would be lost with the old socket.
+            Ok(true) => Ok(None),
+            _ => Self::open(self.kind, address).map(Some),
+        })?;
+        Ok(restored.map(|new| std::mem::replace(self, new).socket))
     }
 
     /// Stops listening. It accepts and closes each pending connection, and fails if that loses

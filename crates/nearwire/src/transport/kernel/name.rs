@@ -55,23 +55,31 @@ pub struct NameFile {
     pub file: SocketFile,
     /// Its name is the absolute path, which still holds after a change of directory.
     address: Address,
+    /// Whether the last attempt to create the file again failed.
+    restore_failed: bool,
 }
 
 impl NameFile {
     pub fn new(file: SocketFile, address: &Address) -> Result<Self> {
         let name = percent_encode(file.path().as_os_str().as_bytes(), ESCAPED);
-        Ok(Self { address: address.renamed(name)?, file })
+        Ok(Self { address: address.renamed(name)?, file, restore_failed: false })
     }
 
-    /// If the file was deleted, the address to open again. It fails if another has taken its place.
-    pub fn address_if_deleted(&self) -> Result<Option<Address>> {
-        match self.file.status() {
+    /// If the file was deleted, gives what `open` makes of its address. It fails if another file has
+    /// taken the path. Of several failures in a row, only the first is reported.
+    pub fn restore<T>(
+        &mut self,
+        open: impl FnOnce(&mut Address) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let restored = match self.file.status() {
             Status::Present => Ok(None),
-            Status::Deleted => Ok(Some(self.address.clone())),
+            Status::Deleted => open(&mut self.address.clone()),
             Status::Replaced => {
                 Err(Error::new(ErrorKind::InUse, "this name's file was replaced by another")
                     .remedy("new senders reach that one; remove it, or choose another path"))
             }
-        }
+        };
+        let is_repeat = std::mem::replace(&mut self.restore_failed, restored.is_err());
+        restored.or_else(|error| if is_repeat { Ok(None) } else { Err(error) })
     }
 }

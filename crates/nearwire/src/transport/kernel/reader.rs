@@ -7,7 +7,6 @@ use crate::error::Result;
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::abort_flag::AbortFlag;
-use crate::wait::wakeup::Wakeup;
 
 /// Reads messages from one kernel object: a connection, a pipe, a datagram socket or a queue.
 pub trait Reader: Send + Sync {
@@ -17,8 +16,10 @@ pub trait Reader: Send + Sync {
     /// Whether a sender is known to be there.
     fn is_connected(&self) -> bool;
 
-    /// What to sleep on after a read brought nothing.
-    fn wakeup(&self) -> Wakeup<'_>;
+    /// How long a wait on [`fd`](Self::fd) may last, if something can happen that raises no event.
+    fn longest_sleep(&self) -> Option<Duration> {
+        None
+    }
 
     /// Reads once from the kernel, and says whether anything came. It may return before `timeout`.
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool>;

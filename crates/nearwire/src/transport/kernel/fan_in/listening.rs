@@ -17,7 +17,7 @@ pub struct Listening {
     pub poller: Poller,
     /// While the listener is out of the poller: when it goes back in. A connection that cannot
     /// be accepted keeps it readable, so every wait would otherwise end at once.
-    paused_until: Option<Instant>,
+    pub paused_until: Option<Instant>,
 }
 
 impl Listening {
@@ -32,10 +32,6 @@ impl Listening {
             self.poller.remove(&self.listener);
             self.paused_until = Some(Instant::now() + PAUSE);
         })
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.paused_until.is_some()
     }
 
     /// Ends a pause that is over, or with `early`, any pause.

@@ -1,6 +1,6 @@
 //! A receiver of kernel objects: one, or all the connections to a name, served in turn.
 
-pub mod listening;
+mod listening;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,7 +12,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use slab::Slab;
 
 use self::listening::{LISTENER, Listening};
-use super::listener;
+use super::listener::{self, SocketListener};
 use super::name::NAME_CHECK;
 use super::socket::io::Socket;
 use crate::address::options::{Options, Wait};
@@ -22,6 +22,7 @@ use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::reader::Reader;
 use crate::transport::{Event, Incoming, Rx};
 use crate::wait::deadline::Deadline;
+use crate::wait::interrupt;
 use crate::wait::poller::poll;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
@@ -36,19 +37,20 @@ const OVERTIME: usize = 1024;
 /// How many deleted FIFOs or datagram sockets go on serving their senders.
 const MOST_DELETED: usize = 16;
 
+#[derive(Default)]
 pub struct FanIn {
     readers: Slab<Box<dyn Reader>>,
     /// The keys of the readers that have an event, in the order in which they are served.
     ready: VecDeque<usize>,
     listening: Option<Listening>,
-    /// For a FIFO or a datagram socket with a path: the keys of the readers, oldest first. The last
-    /// has the path, and the files of the others were deleted.
+    /// Without a listener: the keys of the readers, oldest first. There are several only for a FIFO
+    /// or a datagram socket with a path. The last has the path, and the others' files were deleted.
     by_age: VecDeque<usize>,
+    /// Whether there is a listener or a path to look after.
+    has_name: bool,
     /// When [`maintain_name`](Self::maintain_name) last ran, and when it last looked at the file.
-    maintained_at: Tick,
+    maintained_at: Option<Tick>,
     name_checked: Option<Instant>,
-    /// Whether the last attempt to create the file again failed. Only the first failure is reported.
-    restore_failed: bool,
     /// A failure that concerns no sender, and is reported when no message is ready.
     deferred_error: Option<Error>,
     /// Whether the last read brought something.
@@ -58,62 +60,42 @@ pub struct FanIn {
     /// A reader that has ended, but is closed only with this receiver.
     ended: Option<Box<dyn Reader>>,
     slots: Slots,
-    options: Options,
+    /// With `?wait=spin`.
+    spins: bool,
+    is_network: bool,
 }
 
 impl FanIn {
     /// Receives from one object.
     pub fn one(reader: Box<dyn Reader>, options: &Options) -> Rx {
-        let mut fan_in = Self::new(None, options);
-        fan_in.readers.insert(reader);
-        fan_in
+        Box::new(Self::new(options).with(reader))
     }
 
     /// Like [`one`](Self::one), for an object whose file is [restored](Reader::restore_name).
     pub fn at_path(reader: Box<dyn Reader>, options: &Options) -> Rx {
-        let mut fan_in = Self::new(None, options);
-        let key = fan_in.readers.insert(reader);
-        fan_in.by_age.push_back(key);
-        fan_in
+        Box::new(Self { has_name: true, ..Self::new(options) }.with(reader))
     }
 
     /// Receives from every connection that a listener accepts.
-    pub fn listening(listening: Listening, options: &Options) -> Rx {
-        Self::new(Some(listening), options)
+    pub fn listening(listener: SocketListener) -> Result<Rx> {
+        let new = Self::new(&listener.options);
+        Ok(Box::new(Self { listening: Some(Listening::new(listener)?), has_name: true, ..new }))
     }
 
-    fn new(listening: Option<Listening>, options: &Options) -> Box<Self> {
-        Box::new(Self {
-            readers: Slab::new(),
-            ready: VecDeque::new(),
-            listening,
-            by_age: VecDeque::new(),
-            maintained_at: Tick::STALE,
-            name_checked: None,
-            restore_failed: false,
-            deferred_error: None,
-            is_busy: false,
-            has_lost_sender: false,
-            ended: None,
-            slots: Slots::default(),
-            options: *options,
-        })
+    fn new(options: &Options) -> Self {
+        let is_network = options.scheme.capabilities().network;
+        Self { spins: options.wait == Wait::Spin, is_network, ..Self::default() }
     }
 
-    fn has_name(&self) -> bool {
-        self.listening.is_some() || !self.by_age.is_empty()
-    }
-
-    /// The key of the only reader, if there is no listener that could add another.
-    fn sole(&self) -> Option<usize> {
-        let is_sole = self.listening.is_none() && self.readers.len() == 1;
-        self.readers.iter().next().filter(|_| is_sole).map(|(key, _)| key)
+    fn with(mut self, reader: Box<dyn Reader>) -> Self {
+        self.by_age.push_back(self.readers.insert(reader));
+        self
     }
 
     fn longest_sleep(&self) -> Option<Duration> {
         match &self.listening {
             Some(listening) => listening.longest_sleep(),
-            None => self.has_name().then_some(NAME_CHECK),
+            None => self.has_name.then_some(NAME_CHECK),
         }
     }
 
@@ -121,9 +103,9 @@ impl FanIn {
     fn next_ready(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
         // A sender that always has more must not keep the others out. So once in each timer tick,
         // look at all of them, and at the listener.
-        if self.has_name() && self.maintained_at != Tick::now() {
+        if self.has_name && self.maintained_at != Some(Tick::now()) {
             self.maintain_name();
-            if self.sole().is_none() {
+            if self.listening.is_some() || self.readers.len() > 1 {
                 // What fails here fails again, and is reported, when nothing else is left to do.
                 let _ = self.read_all(Some(Duration::ZERO));
             }
@@ -143,9 +125,7 @@ impl FanIn {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
             let left = deadline.left();
-            let spins = self.options.wait == Wait::Spin;
-            let timeout =
-                if spins { Some(Duration::ZERO) } else { crate::wait::interrupt::cap(left) };
+            let timeout = if self.spins { Some(Duration::ZERO) } else { interrupt::cap(left) };
             self.is_busy = match self.read_any(timeout) {
                 // Messages come first. The failure shows again once they are taken.
                 Err(_) if !self.ready.is_empty() => true,
@@ -155,10 +135,10 @@ impl FanIn {
                 overtime += 1;
                 expired = !self.is_busy || overtime > OVERTIME;
             }
-            if !self.is_busy && self.has_name() {
+            if !self.is_busy && self.has_name {
                 self.maintain_name();
             }
-            if spins && !self.is_busy {
+            if self.spins && !self.is_busy {
                 std::thread::yield_now();
             }
         }
@@ -166,7 +146,7 @@ impl FanIn {
 
     /// Waits for any reader to get something, in the cheapest way. True if one did.
     fn read_any(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        let limited = shorter(timeout, self.longest_sleep());
+        let limited = timeout.into_iter().chain(self.longest_sleep()).min();
         let only_key = self.readers.iter().next().filter(|_| self.readers.len() == 1);
         let Some((key, _)) = only_key else { return self.read_all(limited) };
         match (timeout, self.listening.is_some()) {
@@ -180,7 +160,7 @@ impl FanIn {
 
     /// Puts a deleted name back, and goes on accepting after a pause.
     fn maintain_name(&mut self) {
-        self.maintained_at = Tick::now();
+        self.maintained_at = Some(Tick::now());
         let is_due = self.name_checked.is_none_or(|at| at.elapsed() >= NAME_CHECK_GAP);
         if is_due {
             self.name_checked = Some(Instant::now());
@@ -203,11 +183,8 @@ impl FanIn {
         if !was_ready && self.readers[key].is_ready() {
             self.ready.push_back(key);
         }
-        let is_repeat = std::mem::replace(&mut self.restore_failed, restored.is_err());
-        match restored {
-            Ok(Some(reader)) => self.by_age.push_back(self.readers.insert(reader)),
-            Err(error) if !is_repeat => return Err(error),
-            _ => {}
+        if let Some(reader) = restored? {
+            self.by_age.push_back(self.readers.insert(reader));
         }
         if self.by_age.len() > MOST_DELETED + 1 {
             let oldest = self.by_age[0];
@@ -250,9 +227,10 @@ impl FanIn {
             None
         });
         let Some(socket) = accepted else { return Ok(false) };
+        let SocketListener { kind, options, .. } = &listening.listener;
         // The unused direction is not shut down, because programs such as socat would then leave.
-        let socket = Socket::new(socket, listening.listener.kind, &self.options)?;
-        let reader = listener::reader(socket.clone(), &self.options)?;
+        let socket = Socket::new(socket, *kind, options)?;
+        let reader = listener::reader(socket.clone(), options)?;
         set_socket_timeout(&socket, Timeout::Recv, Some(BUSY_READ))
             .map_err(|errno| Error::os("set a timeout", errno))
             .and_then(|()| listening.poller.add(&socket, self.readers.vacant_key()))
@@ -297,8 +275,7 @@ impl FanIn {
     fn retire(&mut self, key: usize, failure: Option<&Error>) {
         let mut reader = self.remove(key);
         let is_refused = failure.is_some_and(|error| error.kind() == ErrorKind::TooLarge);
-        let may_linger = self.listening.is_none() && self.options.scheme.capabilities().network;
-        if may_linger && !is_refused {
+        if self.listening.is_none() && self.is_network && !is_refused {
             // The close may wait for this side's output to arrive, and a receive must not do that.
             self.ended = Some(reader);
         } else {
@@ -324,13 +301,8 @@ impl FanIn {
 
     /// The reader that new senders reach, unless they come through a listener.
     fn newest(&self) -> Option<&dyn Reader> {
-        let key = self.by_age.back().copied().or_else(|| self.sole())?;
-        Some(&*self.readers[key])
+        self.by_age.back().map(|&key| &*self.readers[key])
     }
-}
-
-fn shorter(first: Option<Duration>, second: Option<Duration>) -> Option<Duration> {
-    first.into_iter().chain(second).min()
 }
 
 impl Incoming for FanIn {
@@ -352,7 +324,9 @@ impl Incoming for FanIn {
                 }
                 Event::Nothing => chunks += 1,
                 // A deleted FIFO has no more to give. Its senders were reported when they left.
-                Event::Closed if self.by_age.contains(&key) => self.retire(key, None),
+                Event::Closed if self.has_name && self.listening.is_none() => {
+                    self.retire(key, None)
+                }
                 Event::Closed => {
                     self.retire(key, None);
                     return Ok(Event::Closed);
@@ -391,7 +365,7 @@ impl Incoming for FanIn {
     }
 
     fn put_back(&mut self) -> bool {
-        self.sole().is_some_and(|key| self.readers[key].put_back())
+        self.by_age.back().is_some_and(|&key| self.readers[key].put_back())
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
@@ -405,7 +379,7 @@ impl Incoming for FanIn {
 
 impl Pollable for FanIn {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        let is_paused = self.listening.as_ref().is_some_and(Listening::is_paused);
+        let is_paused = self.listening.as_ref().is_some_and(|name| name.paused_until.is_some());
         if !self.ready.is_empty()
             || self.deferred_error.is_some()
             || (self.owes_no_senders() && !is_paused)
@@ -414,12 +388,12 @@ impl Pollable for FanIn {
         }
         let wakeup = match &self.listening {
             Some(listening) => Wakeup::on([listening.poller.as_fd()]),
-            None if self.readers.len() > 1 => {
+            None => {
                 let fds = self.readers.iter().filter_map(|(_, reader)| reader.fd());
                 // A wakeup holds only two descriptors, so any more must be looked at on a timer.
-                Wakeup::on(fds).within((self.readers.len() > 2).then_some(Wakeup::RETRY))
+                let timer = (self.readers.len() > 2).then_some(Wakeup::RETRY);
+                Wakeup::on(fds).within(timer.or(self.newest()?.longest_sleep()))
             }
-            None => self.newest()?.wakeup(),
         };
         Some(wakeup.within(self.longest_sleep()))
     }

@@ -15,6 +15,14 @@ use crate::transport::kernel::socket::io::Socket;
 /// messages.
 pub const QUEUE_REPLACED: Errno = Errno::STALE;
 
+/// A record to send. Its bytes are those of all `parts`.
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    pub tag: u8,
+    pub parts: &'a [IoSlice<'a>],
+    pub fds: &'a [BorrowedFd<'a>],
+}
+
 /// One end of a kernel object that carries records. A call that would have to wait gives `EAGAIN`,
 /// and one on a queue that was removed gives `EIDRM`.
 pub trait RecordIo: Send + Sync + Sized + 'static {
@@ -29,14 +37,7 @@ pub trait RecordIo: Send + Sync + Sized + 'static {
         None
     }
 
-    /// Sends `parts` as one record.
-    fn send(
-        &mut self,
-        tag: u8,
-        parts: &[IoSlice<'_>],
-        fds: &[BorrowedFd<'_>],
-        block: bool,
-    ) -> Result<(), Errno>;
+    fn send(&mut self, record: Record<'_>, block: bool) -> Result<(), Errno>;
 
     /// Takes a record and gives its tag, or `None` at the end of a connection.
     fn receive(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno>;

@@ -19,12 +19,12 @@ use crate::transport::kernel::reader::Reader;
 use crate::transport::kernel::receiver_gone;
 use crate::transport::kernel::socket::io::Socket;
 use crate::wait::poller::poll_one;
+use crate::wait::retry::Backoff;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::write_retry::RECHECK;
 
-/// Without a descriptor, a timed wait looks again after pauses that double between these bounds.
-const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// Without a descriptor, a timed wait looks again after each of these pauses.
+const PAUSES: Backoff = Backoff::between(Duration::from_micros(20), Duration::from_millis(5));
 
 /// What was read and has not been given out.
 enum Next {
@@ -39,7 +39,7 @@ pub struct RecordReader<Io> {
     /// With `?chunk`.
     assembler: Option<Assembler>,
     options: Options,
-    pause: Duration,
+    pauses: Backoff,
     /// The tag and length of the last record, if it was a whole message and is still in the buffer.
     last: Option<(u8, usize)>,
 }
@@ -48,7 +48,7 @@ impl<Io: RecordIo> RecordReader<Io> {
     pub fn boxed(io: Io, options: &Options) -> Box<dyn Reader> {
         let assembler = options.chunk.then(|| Assembler::new(options.max_message));
         let options = *options;
-        Box::new(Self { io, next: None, assembler, options, pause: SHORTEST_PAUSE, last: None })
+        Box::new(Self { io, next: None, assembler, options, pauses: PAUSES, last: None })
     }
 
     /// Whether only some of a message's chunks have come.
@@ -123,11 +123,10 @@ impl<Io: RecordIo> Reader for RecordReader<Io> {
         self.options.scheme.capabilities().tells_close
     }
 
-    fn wakeup(&self) -> Wakeup<'_> {
+    fn longest_sleep(&self) -> Option<Duration> {
         // A queue can be removed without an event, so its receiver must wake to look.
         let is_queue = self.io.socket().is_none();
-        let limit = is_queue.then_some(RECHECK);
-        self.io.fd().map_or(Wakeup::timed(Wakeup::RETRY), |fd| Wakeup::on([fd]).within(limit))
+        if self.io.fd().is_none() { Some(Wakeup::RETRY) } else { is_queue.then_some(RECHECK) }
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
@@ -147,10 +146,9 @@ impl<Io: RecordIo> Reader for RecordReader<Io> {
             },
         };
         if self.next.is_some() {
-            self.pause = SHORTEST_PAUSE;
+            self.pauses = PAUSES;
         } else if let (Some(timeout), None) = (timed, self.io.fd()) {
-            std::thread::sleep(self.pause.min(timeout));
-            self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+            std::thread::sleep(self.pauses.step().min(timeout));
         }
         Ok(self.next.is_some())
     }

@@ -1,6 +1,5 @@
 //! Sockets that carry records: `seqpacket`, `dgram` and `udp`.
 
-use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
@@ -8,7 +7,7 @@ use nearwire_sys::socket::Received;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::io::RecordIo;
+use super::io::{Record, RecordIo};
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
@@ -24,8 +23,8 @@ pub struct RecordSocket {
     file: Option<NameFile>,
     /// Whose datagrams count, if not everybody's.
     access: Option<Access>,
-    /// For a sender of datagrams, its receiver's file.
-    pub peer_path: Option<PathBuf>,
+    /// For either end of Unix datagrams, the receiver's file, which holds the abort flag.
+    pub path: Option<PathBuf>,
     socket: Socket,
     limit: Limit,
     buffer: Vec<u8>,
@@ -35,7 +34,7 @@ impl RecordSocket {
     pub fn new(socket: Socket, options: &Options) -> Result<Self> {
         let find_limit = socket.kind.record_limit.ok_or(Error::of(ErrorKind::Unsupported))?;
         let limit = find_limit(socket.as_fd(), options)?;
-        Ok(Self { file: None, access: None, peer_path: None, socket, limit, buffer: Vec::new() })
+        Ok(Self { file: None, access: None, path: None, socket, limit, buffer: Vec::new() })
     }
 
     /// Receives the datagrams that are sent to the address's name.
@@ -46,11 +45,8 @@ impl RecordSocket {
         let timeout = file.as_ref().map(|_| NAME_CHECK);
         set_socket_timeout(&fd, Timeout::Recv, timeout).doing("set a timeout")?;
         let socket = Socket::new(fd, kind, &address.options)?;
-        Ok(Self { file, access: Access::of(address), ..Self::new(socket, &address.options)? })
-    }
-
-    pub fn has_file(&self) -> bool {
-        self.file.is_some()
+        let path = file.as_ref().map(|name| name.file.path().to_owned());
+        Ok(Self { file, path, access: Access::of(address), ..Self::new(socket, &address.options)? })
     }
 
     fn admits(&self, read: &Received) -> bool {
@@ -79,14 +75,8 @@ impl RecordIo for RecordSocket {
         Some(&self.socket)
     }
 
-    fn send(
-        &mut self,
-        _: u8,
-        parts: &[IoSlice<'_>],
-        fds: &[BorrowedFd<'_>],
-        block: bool,
-    ) -> Result<(), Errno> {
-        self.socket.write(parts, fds, block).map(drop)
+    fn send(&mut self, record: Record<'_>, block: bool) -> Result<(), Errno> {
+        self.socket.write(record.parts, record.fds, block).map(drop)
     }
 
     fn receive(&mut self, block: bool) -> Result<Option<(u8, Received)>, Errno> {
@@ -131,15 +121,12 @@ impl RecordIo for RecordSocket {
     }
 
     fn abort_flag(&self) -> Option<AbortFlag> {
-        let own_path = self.file.as_ref().map(|name| name.file.path().to_owned());
-        own_path.or_else(|| self.peer_path.clone()).map(AbortFlag::File)
+        self.path.clone().map(AbortFlag::File)
     }
 
     fn restore_name(&mut self) -> Result<Option<Self>> {
-        let Some(file) = &self.file else { return Ok(None) };
-        let Some(mut address) = file.address_if_deleted()? else { return Ok(None) };
-        let restored = Self::bind(self.socket.kind, &mut address)?;
-        self.file = None;
-        Ok(Some(restored))
+        let Some(file) = &mut self.file else { return Ok(None) };
+        let restored = file.restore(|address| Self::bind(self.socket.kind, address).map(Some))?;
+        Ok(restored.inspect(|_| self.file = None))
     }
 }

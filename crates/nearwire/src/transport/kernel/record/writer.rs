@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use nearwire_wire::chunk::{self, Piece};
 use rustix::io::Errno;
 
-use super::io::RecordIo;
+use super::io::{Record, RecordIo};
 use crate::address::options::{Options, Wait};
 use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
@@ -30,7 +30,6 @@ pub struct RecordWriter<Io> {
     io: Io,
     scheme: Scheme,
     wait: Wait,
-    has_tags: bool,
     /// With `?chunk`: the id of the last message.
     id: Option<u64>,
     /// A message that a timeout cut short: its next piece, and all its bytes.
@@ -44,10 +43,9 @@ impl<Io: RecordIo> RecordWriter<Io> {
             return Err(Error::new(ErrorKind::Unsupported, cause)
                 .remedy("make the queue again with larger messages"));
         }
-        let has_tags = options.chunk || options.scheme.capabilities().tags;
         let id = options.chunk.then(nearwire_sys::random);
         let (scheme, wait) = (options.scheme, options.wait);
-        Ok(Box::new(Self { io, scheme, wait, has_tags, id, pending: None }))
+        Ok(Box::new(Self { io, scheme, wait, id, pending: None }))
     }
 
     /// Repeats a write until the kernel takes it.
@@ -101,8 +99,8 @@ impl<Io: RecordIo> RecordWriter<Io> {
             let is_last = rest.len() <= most;
             let (bytes, fds) = if is_last { (rest, fds) } else { (&rest[..most], &[][..]) };
             let header = piece.encode();
-            let parts = [&header, bytes].map(IoSlice::new);
-            self.retrying(deadline, |io, block| io.send(piece.tag, &parts, fds, block))?;
+            let record = Record { tag: piece.tag, parts: &[&header, bytes].map(IoSlice::new), fds };
+            self.retrying(deadline, |io, block| io.send(record, block))?;
             piece.offset += bytes.len() as u64;
             if is_last {
                 return Ok(());
@@ -124,16 +122,15 @@ impl<Io: RecordIo> Outgoing for RecordWriter<Io> {
         fds: &[BorrowedFd<'_>],
         mut deadline: Deadline,
     ) -> Result<()> {
-        if tag != 0 && !self.has_tags {
+        if tag != 0 && self.id.is_none() && !self.scheme.capabilities().tags {
             let error = Error::new(ErrorKind::Unsupported, "a plain record has no place for a tag");
             return Err(
                 error.remedy("put it in the message, or on a Unix socket give both ends ?chunk")
             );
         }
         let Some(id) = &mut self.id else {
-            return self.retrying(&mut deadline, |io, block| {
-                io.send(tag, &[IoSlice::new(payload)], fds, block)
-            });
+            let record = Record { tag, parts: &[IoSlice::new(payload)], fds };
+            return self.retrying(&mut deadline, |io, block| io.send(record, block));
         };
         *id = id.wrapping_add(1);
         let mut piece = Piece { id: *id, len: payload.len() as u64, offset: 0, tag };
@@ -199,8 +196,9 @@ impl<Io: RecordIo> Outgoing for RecordWriter<Io> {
             && is_whole
             && let Some(id) = self.id
         {
-            let record = Piece::abort_record(id.wrapping_add(1));
-            let send = |io: &mut Io, _| io.send(0, &[IoSlice::new(&record)], &[], false);
+            let bytes = Piece::abort_record(id.wrapping_add(1));
+            let record = Record { tag: 0, parts: &[IoSlice::new(&bytes)], fds: &[] };
+            let send = |io: &mut Io, _| io.send(record, false);
             let _ = linger(|deadline| left_after(self.retrying(deadline, send), 1));
         }
         let _ = self.io.close_output();

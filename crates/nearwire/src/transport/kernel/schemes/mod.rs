@@ -2,10 +2,9 @@
 //!
 //! A new scheme on sockets is a file here with one [`SocketKind`](super::socket::kind::SocketKind).
 
-pub mod fifo;
 pub mod inet;
 pub mod mq;
-pub mod pipe;
+pub mod pipes;
 mod queues;
 mod sockets;
 pub mod sysv;

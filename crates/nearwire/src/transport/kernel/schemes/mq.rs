@@ -1,7 +1,6 @@
 //! The `mq` scheme: POSIX message queues.
 
 use std::ffi::{CStr, CString};
-use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::name::claim;
 use crate::transport::kernel::receiver_gone;
-use crate::transport::kernel::record::io::RecordIo;
+use crate::transport::kernel::record::io::{Record, RecordIo};
 use crate::transport::kernel::record::reader::RecordReader;
 use crate::transport::kernel::record::writer::RecordWriter;
 use crate::transport::{Rx, Transport, Tx};
@@ -178,13 +177,7 @@ impl RecordIo for Queue {
         Some(self.fd.as_fd())
     }
 
-    fn send(
-        &mut self,
-        tag: u8,
-        parts: &[IoSlice<'_>],
-        _: &[BorrowedFd<'_>],
-        block: bool,
-    ) -> Result<(), Errno> {
+    fn send(&mut self, Record { tag, parts, .. }: Record<'_>, block: bool) -> Result<(), Errno> {
         // To look costs a system call, so a busy sender does it once in each timer tick.
         if self.name.is_some() && self.name_seen != Tick::now() {
             if self.is_removed() {

@@ -8,7 +8,6 @@ use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::kernel::fan_in::FanIn;
-use crate::transport::kernel::fan_in::listening::Listening;
 use crate::transport::kernel::listener::{self, SocketListener};
 use crate::transport::kernel::name::socket_path;
 use crate::transport::kernel::record::reader::RecordReader;
@@ -36,11 +35,6 @@ fn receiver(socket: Socket, options: &Options) -> Result<Rx> {
     Ok(FanIn::one(listener::reader(socket, options)?, options))
 }
 
-fn two_way(mut socket: Socket, options: &Options) -> Result<(Tx, Rx)> {
-    socket.is_two_way = true;
-    Ok((sender(socket.clone(), options)?, receiver(socket, options)?))
-}
-
 impl Transport for SocketKind {
     fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
         (self.pair)(options)
@@ -55,7 +49,9 @@ impl Transport for SocketKind {
     }
 
     fn two_way(&self, fd: OwnedFd, options: &Options) -> Result<(Tx, Rx)> {
-        two_way(Socket::new(fd, *self, options)?, options)
+        let mut socket = Socket::new(fd, *self, options)?;
+        socket.is_two_way = true;
+        Ok((sender(socket.clone(), options)?, receiver(socket, options)?))
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
@@ -64,21 +60,18 @@ impl Transport for SocketKind {
         if self.has_connections || self.protocol != Protocol::Unix {
             return sender(socket, options);
         }
-        // Unix datagrams keep their abort flag on the receiver's file.
         let mut socket = RecordSocket::new(socket, options)?;
-        socket.peer_path = socket_path(address).and_then(|path| path.canonicalize().ok());
+        socket.path = socket_path(address).and_then(|path| path.canonicalize().ok());
         RecordWriter::boxed(socket, options)
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        let options = &address.options.clone();
         if self.has_connections {
-            let listener = SocketListener::open(*self, address)?;
-            return Ok(FanIn::listening(Listening::new(listener)?, options));
+            return FanIn::listening(SocketListener::open(*self, address)?);
         }
         let socket = RecordSocket::bind(*self, address)?;
-        let fan_in = if socket.has_file() { FanIn::at_path } else { FanIn::one };
-        Ok(fan_in(RecordReader::boxed(socket, options), options))
+        let fan_in = if socket.path.is_some() { FanIn::at_path } else { FanIn::one };
+        Ok(fan_in(RecordReader::boxed(socket, &address.options), &address.options))
     }
 
     fn listen(&self, address: &mut Address) -> Result<Box<dyn Accepting>> {

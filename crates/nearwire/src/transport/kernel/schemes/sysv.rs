@@ -1,7 +1,6 @@
 //! The `sysv` scheme: System V message queues.
 
 use std::ffi::{c_int, c_long};
-use std::io::IoSlice;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -21,7 +20,7 @@ use crate::message::limit::Limit;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::name::claim;
-use crate::transport::kernel::record::io::{QUEUE_REPLACED, RecordIo};
+use crate::transport::kernel::record::io::{QUEUE_REPLACED, Record, RecordIo};
 use crate::transport::kernel::record::reader::RecordReader;
 use crate::transport::kernel::record::writer::RecordWriter;
 use crate::transport::{Rx, Transport, Tx};
@@ -206,13 +205,7 @@ impl RecordIo for Queue {
         None
     }
 
-    fn send(
-        &mut self,
-        tag: u8,
-        parts: &[IoSlice<'_>],
-        _: &[BorrowedFd<'_>],
-        block: bool,
-    ) -> Result<(), Errno> {
+    fn send(&mut self, Record { tag, parts, .. }: Record<'_>, block: bool) -> Result<(), Errno> {
         let kind = if tag == 0 { self.chosen_type.unwrap_or(UNTAGGED) } else { tag.into() };
         self.buffer.clear();
         self.buffer.extend_from_slice(&kind.to_ne_bytes());

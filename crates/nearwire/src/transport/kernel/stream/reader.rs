@@ -20,7 +20,6 @@ use crate::transport::kernel::reader::Reader;
 use crate::transport::kernel::socket::silence::{SILENCE_CHECK, means_silence, silent_machine};
 use crate::wait::poller::poll_one;
 use crate::wait::spin::let_stream_writer_get_ahead;
-use crate::wait::wakeup::Wakeup;
 
 #[derive(Debug)]
 pub struct StreamReader {
@@ -75,12 +74,6 @@ impl StreamReader {
             }
         };
         if has_aborted { Err(Error::aborted()) } else { Ok(()) }
-    }
-
-    /// Keep-alive probes pause while this side has bytes under way. So on a two-way TCP connection
-    /// the receiver must wake to check for a silent machine.
-    fn longest_sleep(&self) -> Option<Duration> {
-        self.half.tcp().filter(|socket| socket.is_two_way).map(|_| SILENCE_CHECK)
     }
 
     /// Takes in what one read has brought.
@@ -155,8 +148,10 @@ impl Reader for StreamReader {
         true
     }
 
-    fn wakeup(&self) -> Wakeup<'_> {
-        Wakeup::on([self.half.as_fd()]).within(self.longest_sleep())
+    /// Keep-alive probes pause while this side has bytes under way. So on a two-way TCP connection
+    /// the receiver must wake to check for a silent machine.
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.half.tcp().filter(|socket| socket.is_two_way).map(|_| SILENCE_CHECK)
     }
 
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {

@@ -1,4 +1,5 @@
-//! The `fifo` scheme. [`pipe`](crate::transport::kernel::pipe) explains the locks and mode bits.
+//! The `pipe` and `fifo` schemes, of which only `fifo` has names.
+//! [`pipe`](crate::transport::kernel::pipe) explains the locks and mode bits.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -10,10 +11,11 @@ use nearwire_sys::{fd, lease, mode};
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionread};
+use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::pipe::UnnamedPipe;
 use crate::address::Address;
 use crate::address::options::Options;
+use crate::address::scheme::Scheme;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::slots::Slots;
 use crate::transport::kernel::fan_in::FanIn;
@@ -25,9 +27,8 @@ use crate::transport::kernel::stream::reader::StreamReader;
 use crate::transport::kernel::stream::writer::StreamWriter;
 use crate::transport::{Event, Rx, Transport, Tx};
 use crate::wait::poller::poll_one;
-use crate::wait::wakeup::Wakeup;
 
-pub struct Fifo;
+pub struct Pipes;
 
 /// Opens a FIFO, or gives `None` if it is missing or, for writing, has no reader.
 fn open(path: &Path, access: OFlags) -> Result<Option<OwnedFd>> {
@@ -41,8 +42,12 @@ fn open(path: &Path, access: OFlags) -> Result<Option<OwnedFd>> {
     }
 }
 
-impl Transport for Fifo {
-    fn pair(&self, _: &Options) -> Result<(OwnedFd, OwnedFd)> {
+impl Transport for Pipes {
+    fn pair(&self, options: &Options) -> Result<(OwnedFd, OwnedFd)> {
+        if options.scheme == Scheme::Pipe {
+            let pipe = fd::create_pair(|| pipe_with(PipeFlags::CLOEXEC));
+            return pipe.map(|(input, output)| (output, input)).doing("create a pipe");
+        }
         let path = std::env::temp_dir().join(format!("nearwire-{:x}", nearwire_sys::random()));
         fs::mkfifoat(fs::CWD, &path, Mode::RUSR | Mode::WUSR)
             .doing(format_args!("create {path:?}"))?;
@@ -54,11 +59,12 @@ impl Transport for Fifo {
     }
 
     fn sender(&self, fd: OwnedFd, options: &Options) -> Result<Tx> {
-        UnnamedPipe.sender(fd, options)
+        Ok(Box::new(StreamWriter::new(StreamHalf::Pipe(Pipe::unnamed(fd)), options)))
     }
 
     fn receiver(&self, fd: OwnedFd, options: &Options) -> Result<Rx> {
-        UnnamedPipe.receiver(fd, options)
+        let reader = StreamReader::new(StreamHalf::Pipe(Pipe::unnamed(fd)), options);
+        Ok(FanIn::one(Box::new(reader), options))
     }
 
     fn open_sender(&self, address: &Address) -> Result<Tx> {
@@ -179,15 +185,6 @@ impl FifoReader {
         let fifo = nearwire_sys::file::reopen(anchor, OFlags::RDONLY | OFlags::NONBLOCK)?;
         Ok(StreamReader::new(StreamHalf::Pipe(Pipe::named(fifo)), options))
     }
-
-    /// After the last senders have left, prepares for the next.
-    fn renew(&mut self) -> Result<()> {
-        if self.state == State::Ended {
-            self.reader = Self::reopen(&self.anchor, &self.options)?;
-            self.state = State::Waiting;
-        }
-        Ok(())
-    }
 }
 
 impl Reader for FifoReader {
@@ -199,12 +196,11 @@ impl Reader for FifoReader {
         self.state == State::Reading
     }
 
-    fn wakeup(&self) -> Wakeup<'_> {
-        self.reader.wakeup()
-    }
-
     fn fill(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        self.renew()?;
+        if self.state == State::Ended {
+            self.reader = Self::reopen(&self.anchor, &self.options)?;
+            self.state = State::Waiting;
+        }
         if self.state == State::Waiting {
             let timeout = timeout.unwrap_or(NAME_CHECK);
             if poll_one(&self.reader.half, PollFlags::IN, Some(timeout))?.is_empty() {
@@ -258,19 +254,25 @@ impl Reader for FifoReader {
     }
 
     fn restore_name(&mut self) -> Result<Option<Box<dyn Reader>>> {
-        let Some(name) = &self.file else { return Ok(None) };
-        let Some(mut address) = name.address_if_deleted()? else { return Ok(None) };
-        // The deleted file may have been another program's, so the new one takes after it.
-        let permissions = mode::of(&self.anchor) & (Mode::RWXU | Mode::RWXG | Mode::RWXO);
-        address.options.mode = Some(permissions);
-        address.options.keep = name.file.is_kept();
-        self.renew()?;
-        if self.state == State::Waiting {
-            // Only a read tells a sender that is silent from none at all.
-            self.reader.fill(Some(Duration::ZERO))?;
-            self.state = if self.reader.was_never_used() { State::Ended } else { State::Reading };
-        }
-        let restored = Self::open(&address)?;
+        let Some(name) = &mut self.file else { return Ok(None) };
+        let is_kept = name.file.is_kept();
+        let restored = name.restore(|address| {
+            if self.state == State::Ended {
+                self.reader = Self::reopen(&self.anchor, &self.options)?;
+            }
+            if self.state != State::Reading {
+                // Only a read tells a sender that is silent from none at all.
+                self.reader.fill(Some(Duration::ZERO))?;
+                let has_sender = !self.reader.was_never_used();
+                self.state = if has_sender { State::Reading } else { State::Ended };
+            }
+            // The deleted file may have been another program's, so the new one takes after it.
+            let permissions = mode::of(&self.anchor) & (Mode::RWXU | Mode::RWXG | Mode::RWXO);
+            address.options.mode = Some(permissions);
+            address.options.keep = is_kept;
+            Self::open(address).map(Some)
+        })?;
+        let Some(restored) = restored else { return Ok(None) };
         self.file = None;
         Ok(Some(Box::new(restored)))
     }
