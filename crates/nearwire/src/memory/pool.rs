@@ -147,7 +147,7 @@ impl Demand {
 
 #[derive(Debug)]
 enum Entry {
-    /// `file` is kept while a peer may still need it. `is_sent` says that some peer has it.
+    /// `file` is kept while a peer may still need it. `is_sent` says that a peer may have it.
     Live { segment: Arc<Segment>, file: Option<OwnedFd>, is_sent: bool, demand: Demand },
     /// Freed here. Its id stays taken until peers can be told.
     Dropped { serial: u32 },
@@ -234,21 +234,14 @@ impl Pool {
             && chunk.is_here()
     }
 
-    /// The file of a segment that the only receiver does not have yet.
-    pub fn take_unsent_file(&mut self, id: usize) -> Option<OwnedFd> {
-        let Entry::Live { file, is_sent, .. } = self.segments.get_mut(id)? else { return None };
-        *is_sent = true;
-        file.take()
-    }
-
-    /// Puts back a file that could not be sent.
-    pub fn keep_unsent_file(&mut self, id: usize, unsent: OwnedFd) {
-        if let Some(Entry::Live { file, is_sent, .. }) = self.segments.get_mut(id) {
-            (*file, *is_sent) = (Some(unsent), false);
+    /// Closes the file of a segment that the only receiver now has.
+    pub fn close_file(&mut self, id: usize) {
+        if let Some(Entry::Live { file, .. }) = self.segments.get_mut(id) {
+            *file = None;
         }
     }
 
-    /// The file of a segment, for one of many peers.
+    /// The file of a segment, to send to a peer, unless it was closed.
     pub fn share_file(&mut self, id: usize) -> Option<BorrowedFd<'_>> {
         let Entry::Live { file, is_sent, .. } = self.segments.get_mut(id)? else { return None };
         *is_sent = true;

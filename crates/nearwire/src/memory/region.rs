@@ -20,13 +20,9 @@ pub trait SharedMemory: Clone {
     /// Access to the memory. A view is a value, so it stays in registers across atomic accesses.
     fn view(&self) -> Self::View<'_>;
 
-    /// Orders an earlier store before a later load.
-    fn fence();
+    fn fence(order: Ordering);
 
-    /// An acquire or a release fence.
-    fn ordering_fence(order: Ordering);
-
-    /// A [`fence`](Self::fence) that costs nothing, and counts only against a `heavy_fence`.
+    /// Like a `SeqCst` fence, but it costs nothing, and counts only against a `heavy_fence`.
     fn light_fence();
 
     /// A costly fence that also acts as one in every thread that ran a `light_fence`.
@@ -117,13 +113,8 @@ impl SharedMemory for Region {
         self.view
     }
 
-    #[inline]
-    fn fence() {
-        fence(Ordering::SeqCst);
-    }
-
     #[inline(always)]
-    fn ordering_fence(order: Ordering) {
+    fn fence(order: Ordering) {
         fence(order);
     }
 

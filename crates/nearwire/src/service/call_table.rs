@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
-use crate::transport::calls::Answers;
+use crate::transport::calls::{Answers, Calling};
 use crate::transport::open::AnyClient;
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
@@ -75,7 +75,7 @@ impl CallTable {
     pub fn wait(&mut self, call: u64, deadline: &mut Deadline) -> Result<Message> {
         while let Some(index) = self.index_of(call) {
             let received = match &mut self.transport {
-                AnyClient::Shm(client) => client.receive_one(deadline, &mut self.arrived),
+                AnyClient::Shm(client) => client.receive(deadline, &mut self.arrived),
                 AnyClient::Other(client) => client.receive(deadline, &mut self.arrived),
             };
             // The usual case is the awaited answer alone, which need not go through the map.

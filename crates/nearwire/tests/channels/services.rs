@@ -297,6 +297,20 @@ fn a_request_can_be_answered_after_its_server_has_closed() {
 }
 
 #[test]
+fn a_first_call_that_the_server_never_took_fails_as_closed() {
+    for is_admitted in [false, true] {
+        let name = Name::shm();
+        let (mut server, mut client) = pair(&name);
+        if is_admitted {
+            until(|| (server.try_recv().unwrap().is_none() && server.clients() == 1).then_some(()));
+        }
+        let call = client.start(b"first").unwrap();
+        drop(server);
+        assert_eq!(kind(client.wait_timeout(call, TIMEOUT)), Closed);
+    }
+}
+
+#[test]
 fn a_dead_client_costs_the_server_nothing() {
     let client = program(|address| drop(Client::open(address).unwrap().call(&[0; 100_000])));
     in_own_process(|| {

@@ -2,8 +2,7 @@
 //!
 //! ```text
 //! sender                  puts each message into the ring or the pool
-//! ├─ sender_wait          waits while the ring is full
-//! └─ record_writer        publishes records, and wakes the receiver
+//! └─ record_writer        publishes records, and waits while the ring is full
 //!    └─ receiver_death    finds out that the receiver has died or closed
 //!
 //! receiver                the receives of a fan-in of such rings
@@ -16,4 +15,3 @@ pub mod receiver_death;
 pub mod record_reader;
 pub mod record_writer;
 pub mod sender;
-pub mod sender_wait;

@@ -12,14 +12,14 @@ use crate::address::Address;
 use crate::address::options::{Memory, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::backing;
-use crate::transport::Outgoing;
 use crate::transport::shm::connection::control::Control;
 use crate::transport::shm::connection::dial;
-use crate::transport::shm::connection::handshake::Hello;
+use crate::transport::shm::connection::handshake::{receive_hello, send_hello};
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::connection::listener::Listener;
 use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::name::Name;
+use crate::transport::{Incoming, Outgoing};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, poll_one};
 
@@ -80,20 +80,20 @@ pub fn to_child(options: &Options) -> Result<((RingSender, ShmReceiver), Vec<Own
     // The other end is on its way to the child, which will say when it has arrived.
     control.peer.moved(None, None)?;
     let mut deadline = Deadline::In(options.connect_timeout);
-    let hello = Hello::send(&mut control, true, options, &mut deadline, |_| ())?;
-    let link = hello.ok_or(Error::of(ErrorKind::PeerLost))?.into_link(control);
+    let link = send_hello(&mut control, true, options, &mut deadline, |_| ())?;
+    let link = link.ok_or(Error::of(ErrorKind::PeerLost))?;
     Ok((ends(link.split()?, options)?, vec![theirs]))
 }
 
 pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(RingSender, ShmReceiver)> {
     let mut control = Control::new(socket);
     control.watch_process(None)?;
-    let hello = match Hello::receive(&mut control, options) {
+    let hello = match receive_hello(&mut control, options) {
         // Once the hello has been taken, the first packet can be of any other kind.
         Err(error) if error.kind() == ErrorKind::Corrupt => None,
         hello => hello?,
     };
-    let Some(Ok((incoming, outgoing))) = hello.map(|hello| hello.into_link(control).split()) else {
+    let Some(Ok((incoming, outgoing))) = hello.map(Link::split) else {
         return Err(Error::new(ErrorKind::InUse, "another process took the channel to the parent"));
     };
     let (mut sender, mut receiver) = ends((outgoing, incoming), options)?;

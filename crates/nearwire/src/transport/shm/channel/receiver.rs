@@ -15,20 +15,13 @@ impl ShmReceiver {
     /// Copies the next record of a ring out, if it is a small message. It is quicker than a `step`.
     #[inline(always)]
     fn take_plain(&mut self, key: usize) -> Option<Message> {
-        let taken = self.take_small(
-            key,
-            #[inline(always)]
-            |receiver, options, slots| {
-                let Some(record) = receiver.ring.peek_plain(options.max_message) else {
-                    return Err(());
-                };
-                let message = slots.copy_small(record.header().tag(), record.payload());
-                let position = record.take();
-                receiver.wake_sender(position);
-                Ok(message)
-            },
-        );
-        taken.ok()
+        let receiver = &mut self.rings[key];
+        let record = receiver.ring.peek_plain(self.options.max_message)?;
+        let message = self.slots.copy_small(record.header().tag(), record.payload());
+        let position = record.take();
+        receiver.wake_sender(position);
+        self.count_message(0);
+        Some(message)
     }
 
     #[inline(always)]
@@ -52,19 +45,17 @@ impl ShmReceiver {
         let Some(key) = self.ready(&mut Deadline::Never)? else {
             return Ok(ControlFlow::Continue((self.report_no_senders(), read)));
         };
-        let lent = self.take_small(key, |receiver, options, _| {
-            // With `?copy` the program must not see bytes that the sender could still change.
-            let record = receiver.ring.peek_plain(options.max_message).filter(|_| !options.copy);
-            let Some(record) = record else { return Err(read) };
-            let value = read(record.payload());
-            let position = record.take();
-            receiver.wake_sender(position);
-            Ok(value)
-        });
-        Ok(match lent {
-            Ok(value) => ControlFlow::Break(value),
-            Err(read) => ControlFlow::Continue((self.step(key)?, read)),
-        })
+        let receiver = &mut self.rings[key];
+        // With `?copy` the program must not see bytes that the sender could still change.
+        let record = receiver.ring.peek_plain(self.options.max_message);
+        let Some(record) = record.filter(|_| !self.options.copy) else {
+            return Ok(ControlFlow::Continue((self.step(key)?, read)));
+        };
+        let value = read(record.payload());
+        let position = record.take();
+        receiver.wake_sender(position);
+        self.count_message(0);
+        Ok(ControlFlow::Break(value))
     }
 
     /// The next event of any sender, with its key. After `Closed` or `Failed` the key is free
@@ -111,6 +102,7 @@ impl Incoming for ShmReceiver {
     }
 
     fn arrive(&mut self) -> Result<()> {
-        FanIn::arrive(self)
+        let mut rings = self.rings.iter_mut();
+        rings.try_for_each(|(key, receiver)| receiver.arrive(Some((&self.poller, key))))
     }
 }

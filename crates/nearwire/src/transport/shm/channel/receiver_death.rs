@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
+use rustix::event::PollFlags;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::RECEIVER;
@@ -23,7 +24,7 @@ pub struct ReceiverWatch {
     /// The error that ended the connection. Every later call gives it again.
     failure: Option<Error>,
     /// Whether `failure` was found between the program's calls, and none has given it since.
-    is_failure_unreported: bool,
+    pub is_failure_unreported: bool,
 }
 
 impl ReceiverWatch {
@@ -44,7 +45,7 @@ impl ReceiverWatch {
 
     /// Like [`poll`](Self::poll), but waits up to `timeout` for a wake-up or the receiver's end.
     pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.link.control.sleep(timeout).map_err(|error| self.fail(error))
+        self.link.control.sleep(PollFlags::empty(), timeout).map_err(|error| self.fail(error))
     }
 
     /// Fails if the receiver has closed, or the last poll found it gone. `has_untaken` says whether
@@ -56,7 +57,7 @@ impl ReceiverWatch {
         }
         let (kind, went) = match self.link.has_closed(RECEIVER) {
             Ok(true) => (ErrorKind::Closed, "closed"),
-            Ok(false) if self.link.control.is_gone() => (ErrorKind::PeerLost, "died"),
+            Ok(false) if self.link.control.is_gone => (ErrorKind::PeerLost, "died"),
             Ok(false) => return Ok(()),
             Err(error) => return Err(self.fail(error)),
         };
@@ -84,10 +85,5 @@ impl ReceiverWatch {
     /// Whether some call has given the program the error that ended the connection.
     pub fn has_reported_failure(&self) -> bool {
         self.has_failed() && !self.is_failure_unreported
-    }
-
-    /// Notes that the caller has dropped the error, so that a close still reports it.
-    pub fn mark_failure_unreported(&mut self) {
-        self.is_failure_unreported = self.has_failed();
     }
 }

@@ -70,7 +70,7 @@ impl RingReader for RecordReader {
         watcher: Watcher<'_>,
     ) -> Result<Option<Event>> {
         let RingReceiver { ring, link, pool, .. } = receiver;
-        let Some(record) = ring.peek().map_err(|_| Error::corrupt("record header"))? else {
+        let Some(record) = ring.peek()? else {
             return Ok(None);
         };
         let header = record.header();
@@ -83,7 +83,7 @@ impl RingReader for RecordReader {
         let mut message = match header.kind() & !kind::WITH_FDS {
             kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
             kind::POOLED => {
-                let location = Location::from_words(&words::<4>(&record)?);
+                let location = Location::from_words(&record.words::<4>()?);
                 Some(pool.message(header.tag(), location, options, slots)?)
             }
             kind::ADD_SEGMENT => {
@@ -91,7 +91,7 @@ impl RingReader for RecordReader {
                 let file = link.control.read_fds(watcher)?.first();
                 let file = file.ok_or_else(|| Error::corrupt("segment"))?;
                 let mapping = backing::map_segment(file.as_fd(), options)?;
-                link.control.take_fds();
+                link.control.pending_fds = None;
                 pool.set_segment(id, Some(mapping))?;
                 None
             }
@@ -102,7 +102,9 @@ impl RingReader for RecordReader {
             kind::SKIP => None,
             _ => return Err(Error::corrupt("record header")),
         };
-        if has_fds && let (Some(fds), Some(message)) = (link.control.take_fds(), &mut message) {
+        if has_fds
+            && let (Some(fds), Some(message)) = (link.control.pending_fds.take(), &mut message)
+        {
             message.set_fds(fds);
         }
         let position = record.take();
@@ -120,21 +122,7 @@ impl RingReader for RecordReader {
     }
 }
 
-impl RecordReader {
-    /// The next record, if it is a message of up to `limit` bytes in the ring, with no descriptors.
-    #[inline]
-    pub fn peek_plain(&mut self, limit: usize) -> Option<Record<'_, Region>> {
-        let record = self.peek().ok()??;
-        let limit = limit.try_into().unwrap_or(u16::MAX);
-        record.header().is_plain(limit).then_some(record)
-    }
-}
-
-fn words<const N: usize>(record: &Record<'_, Region>) -> Result<[u64; N]> {
-    record.words().map_err(|_| Error::corrupt("record length"))
-}
-
 fn segment_id(record: &Record<'_, Region>) -> Result<usize> {
-    let [id] = words(record)?;
+    let [id] = record.words()?;
     if id < SEGMENTS as u64 { Ok(id as usize) } else { Err(Error::corrupt("segment number")) }
 }

@@ -1,16 +1,15 @@
 //! The sending end of a channel. A small message is copied into the ring. A large one or a loan
 //! lies in the pool, and its record says where.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use nearwire_sys::barrier;
 use nearwire_sys::clock::Tick;
 
 use super::record_writer::RecordWriter;
-use super::sender_wait::SenderWait;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{self, FIRST_LINE, LEASES, SENDER, kind, packet};
+use crate::memory::layout::{self, FIRST_LINE, LEASES, SENDER, kind};
 use crate::memory::pool::{Chunk, Pool};
 use crate::memory::region::{Access, SharedMemory};
 use crate::message::loan::Loan;
@@ -19,7 +18,6 @@ use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::pool::large_queue::LargeQueue;
 use crate::transport::shm::pool::lent_chunks::LentChunks;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
-use crate::transport::shm::ring::room_wait::{RingWriter, batch_position};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 
@@ -31,8 +29,6 @@ pub const POOLED_LINES: usize = 2;
 #[derive(Debug)]
 pub struct RingSender {
     pub writer: RecordWriter,
-    wait: SenderWait,
-    capacity: usize,
     pub longest_in_ring: usize,
     /// The lines of the ring that records about freed segments must leave to messages.
     pub reserved_lines: usize,
@@ -45,14 +41,12 @@ impl RingSender {
     pub fn new(link: Link, options: &Options) -> Self {
         let capacity = link.region.view().capacity();
         Self {
-            wait: SenderWait::new(options.wait),
-            capacity,
             longest_in_ring: layout::longest_in_ring(capacity),
             reserved_lines: 0,
             pool: Pool::new(options),
             lent: LentChunks::new(link.region.clone()),
             queued: LargeQueue::new(LEASES / 2 - 1, QUEUED_BYTES.max(capacity)),
-            writer: RecordWriter::new(link),
+            writer: RecordWriter::new(link, options.wait),
         }
     }
 
@@ -100,13 +94,13 @@ impl RingSender {
         if self.is_checked() {
             return Ok(());
         }
-        self.wait.disarm(&mut self.writer);
+        self.writer.disarm();
         let now = Tick::now();
         self.writer.receiver.poll()?;
         self.writer.refresh()?;
         self.writer.fail_if_gone()?;
         // This tells the receiver which CPU the sender is on.
-        writer_shares_cpu(self.writer.region());
+        writer_shares_cpu(&self.writer.receiver.link.region);
         self.reclaim()?;
         self.pool.free_idle_segments(now);
         self.pool.free_idle_pages(now);
@@ -147,15 +141,7 @@ impl RingSender {
 
     /// The length of the last large message that may still be in the ring, or 0.
     fn last_len(&self) -> usize {
-        self.queued.entries().back().map_or(0, |last| last.len)
-    }
-
-    /// Waits until the receiver reaches `room`. If it has to wait, it first waits a moment until
-    /// the receiver reaches `batch` and a quarter of the ring is free.
-    fn wait_for_room(&mut self, room: u64, batch: u64, deadline: &mut Deadline) -> Result<()> {
-        let batch = batch.max(batch_position(self.writer.ring.position(), self.capacity));
-        let last_len = self.last_len();
-        self.wait.for_room(&mut self.writer, room, batch, last_len, deadline)
+        self.queued.entries.back().map_or(0, |last| last.len)
     }
 
     /// Waits until a pooled message of `len` bytes may be queued.
@@ -163,33 +149,18 @@ impl RingSender {
         self.queued.forget_before(self.writer.ring.taken());
         let ring_room = self.writer.ring.room_for_lines_at(POOLED_LINES);
         let queue_room = self.queued.room_at(len);
-        let queued = self.queued.entries();
+        let queued = &self.queued.entries;
         let quarter_taken = if queue_room > 0 { queued[queued.len() / 4].end } else { 0 };
-        self.wait_for_room(ring_room.max(queue_room), quarter_taken, deadline)
-    }
-
-    /// Sends descriptors ahead of their record, and gives the bit that the record's kind then
-    /// needs.
-    fn send_fds(&mut self, fds: &[BorrowedFd<'_>], deadline: &mut Deadline) -> Result<u8> {
-        if fds.is_empty() {
-            return Ok(0);
-        }
-        if self.writer.receiver.link.control.send(&[packet::FDS], fds, deadline)? {
-            return Ok(kind::WITH_FDS);
-        }
-        self.writer.receiver.poll()?;
-        self.writer.fail_if_gone()?;
-        Err(self.writer.receiver.fail(Error::of(ErrorKind::PeerLost)))
+        let room = ring_room.max(queue_room);
+        self.writer.wait_for_room(room, quarter_taken, self.last_len(), deadline)
     }
 
     /// Gives the receiver a segment, unless it has it.
     fn send_segment(&mut self, segment: usize, deadline: &mut Deadline) -> Result<()> {
-        let Some(file) = self.pool.take_unsent_file(segment) else { return Ok(()) };
+        let Some(file) = self.pool.share_file(segment) else { return Ok(()) };
+        self.writer.send_fds(&[file], deadline)?;
+        self.pool.close_file(segment);
         self.report_freed_segments(POOLED_LINES);
-        if let Err(error) = self.send_fds(&[file.as_fd()], deadline) {
-            self.pool.keep_unsent_file(segment, file);
-            return Err(error);
-        }
         self.writer.push_segment(kind::ADD_SEGMENT, segment);
         Ok(())
     }
@@ -206,7 +177,7 @@ impl RingSender {
     ) -> Result<()> {
         let (segment, offset) = (chunk.segment(), chunk.offset());
         self.send_segment(segment, deadline)?;
-        let kind = kind::POOLED | self.send_fds(fds, deadline)?;
+        let kind = kind::POOLED | self.writer.send_fds(fds, deadline)?;
         let lease = self.lent.lend(chunk).map_err(|error| self.writer.receiver.fail(error))?;
         let words = [segment, offset, len, lease].map(|number| (number as u64).to_ne_bytes());
         assert!(self.writer.push_message(kind, tag, words.as_flattened()), "there is room");
@@ -227,8 +198,9 @@ impl Outgoing for RingSender {
         self.check()?;
         let deadline = &mut deadline;
         if payload.len() <= self.longest_in_ring {
-            self.wait_for_room(self.writer.ring.room_at(payload.len()), 0, deadline)?;
-            let kind = kind::PLAIN | self.send_fds(fds, deadline)?;
+            let room = self.writer.ring.room_at(payload.len());
+            self.writer.wait_for_room(room, 0, self.last_len(), deadline)?;
+            let kind = kind::PLAIN | self.writer.send_fds(fds, deadline)?;
             assert!(self.writer.push_message(kind, tag, payload), "there is room");
             return Ok(());
         }
@@ -257,12 +229,12 @@ impl Outgoing for RingSender {
     }
 
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        self.wait.arm(&mut self.writer)
+        self.writer.arm()
     }
 
     fn drain(&mut self, mut deadline: Deadline) -> Result<()> {
         let (end, last_len) = (self.writer.last_message, self.last_len());
-        let is_drained = self.wait.until(&mut self.writer, end, last_len, &mut deadline)?;
+        let is_drained = self.writer.wait_until(end, last_len, &mut deadline)?;
         if is_drained { Ok(()) } else { Err(Error::of(ErrorKind::TimedOut)) }
     }
 
@@ -288,7 +260,7 @@ impl Outgoing for RingSender {
 
     fn depart(&mut self) -> Result<()> {
         // A chunk that is not lent to the receiver is in a loan.
-        if self.pool.chunks() > self.lent.len() {
+        if self.pool.chunks() > self.lent.chunks.len() {
             let error = Error::new(ErrorKind::InUse, "this end has loans");
             return Err(error.remedy("send or drop them first"));
         }
@@ -296,8 +268,8 @@ impl Outgoing for RingSender {
     }
 
     fn arrive(&mut self) -> Result<()> {
-        self.writer.wake_flag().moved(barrier::enrol());
-        self.lent.iter_mut().for_each(Chunk::moved);
+        self.writer.wake_flag.moved(barrier::enrol());
+        self.lent.chunks.iter_mut().for_each(|(_, chunk)| chunk.moved());
         let receiver = &mut self.writer.receiver;
         receiver.checked = Tick::STALE;
         receiver.link.control.watch_process(None)?;

@@ -2,6 +2,7 @@
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_sys::process::Process;
@@ -57,20 +58,23 @@ impl Packet {
 
 #[derive(Debug)]
 pub struct Control {
-    socket: OwnedFd,
+    pub socket: Arc<OwnedFd>,
     pub peer: PeerProcess,
     /// The descriptors of an `FDS` packet that was read before its record.
-    pending_fds: Option<Vec<OwnedFd>>,
-    is_gone: bool,
+    pub pending_fds: Option<Vec<OwnedFd>>,
+    /// Whether the peer has hung up or died, and every packet that it sent has been read. The
+    /// owner may also set this, since a forked child can keep a dead peer's socket open.
+    pub is_gone: bool,
 }
 
 impl Control {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { peer: PeerProcess::new(socket.as_fd()), socket, pending_fds: None, is_gone: false }
+        let peer = PeerProcess::new(socket.as_fd());
+        Self { socket: socket.into(), peer, pending_fds: None, is_gone: false }
     }
 
-    /// The other direction's control, which leads to the same process.
-    pub fn sibling(&self, socket: OwnedFd) -> Self {
+    /// The control of a socket that leads to the same process.
+    pub fn sibling(&self, socket: Arc<OwnedFd>) -> Self {
         Self { socket, peer: self.peer.clone(), pending_fds: None, is_gone: false }
     }
 
@@ -98,17 +102,6 @@ impl Control {
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         std::iter::once(self.socket.as_fd()).chain(self.peer.pidfd())
-    }
-
-    /// Whether the peer has hung up or died, and every packet that it sent has been read.
-    #[inline]
-    pub fn is_gone(&self) -> bool {
-        self.is_gone
-    }
-
-    /// Takes the peer for gone, though its socket may be open in a forked child.
-    pub fn mark_gone(&mut self) {
-        self.is_gone = true;
     }
 
     /// Whether the peer has ended or hung up in both directions, so that it does nothing more.
@@ -156,7 +149,7 @@ impl Control {
                 let remedy = "too many descriptors are in flight; raise ulimit -n";
                 return Err(if is_full { error } else { error.remedy(remedy) });
             };
-            self.sleep_for(if is_full { PollFlags::OUT } else { PollFlags::empty() }, Some(pause))?;
+            self.sleep(if is_full { PollFlags::OUT } else { PollFlags::empty() }, Some(pause))?;
             if self.is_gone {
                 return Ok(false);
             }
@@ -181,12 +174,9 @@ impl Control {
         sent?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "too many descriptors are in flight"))
     }
 
-    /// Sleeps until the peer sends a wake-up or goes, or for `timeout`. Only a sender calls this.
-    pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.sleep_for(PollFlags::empty(), timeout)
-    }
-
-    fn sleep_for(&mut self, also: PollFlags, timeout: Option<Duration>) -> Result<()> {
+    /// Sleeps until the peer sends a wake-up or goes, until the socket shows `also`, or for
+    /// `timeout`. Only a sender calls this.
+    pub fn sleep(&mut self, also: PollFlags, timeout: Option<Duration>) -> Result<()> {
         if !self.peer.died_unwatched() && !self.poll(also, timeout)? {
             return Ok(());
         }
@@ -249,7 +239,7 @@ impl Control {
     }
 
     /// The descriptors that the next record needs. They were sent before it was published, so this
-    /// never waits. They stay here until [`take_fds`](Self::take_fds).
+    /// never waits. They stay in `pending_fds` until the caller takes them.
     pub fn read_fds(&mut self, watcher: Watcher<'_>) -> Result<&[OwnedFd]> {
         while self.pending_fds.is_none() {
             if !is_readable(&self.socket)? || self.is_gone {
@@ -258,10 +248,6 @@ impl Control {
             self.read_packets(false, watcher)?;
         }
         Ok(self.pending_fds.as_deref().unwrap_or_default())
-    }
-
-    pub fn take_fds(&mut self) -> Option<Vec<OwnedFd>> {
-        self.pending_fds.take()
     }
 
     /// Copies the first packet. At the end of the stream there is none, and the peer is gone.
@@ -302,18 +288,14 @@ impl Control {
         socket::has_unread(&self.socket).unwrap_or(false)
     }
 
-    /// Makes the peer's further packets fail. Those already sent can still be read.
-    pub fn shut_down_reading(&self) {
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Read);
-    }
-
-    /// Makes the peer take this side for gone. This side still learns when the peer hangs up.
-    pub fn shut_down_writing(&self) {
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+    /// After `Read` the peer's further packets fail, and those already sent can still be read.
+    /// After `Write` the peer takes this side for gone, and its hang-up still shows here.
+    pub fn shut_down(&self, how: Shutdown) {
+        let _ = rustix::net::shutdown(&self.socket, how);
     }
 
     /// Hangs up, even if a forked child has a copy of the socket.
     pub fn hang_up(&self) {
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+        self.shut_down(Shutdown::Both);
     }
 }

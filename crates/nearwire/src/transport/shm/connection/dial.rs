@@ -1,7 +1,7 @@
 //! Connecting to the owner of a name.
 
 use super::control::Control;
-use super::handshake::Hello;
+use super::handshake::send_hello;
 use super::link::Link;
 use crate::address::Address;
 use crate::address::options::Options;
@@ -34,8 +34,7 @@ pub fn try_connect(
         return Ok(None);
     }
     let label = |region: &_| Label::of(region_kind::RING, name).write(region);
-    let hello = Hello::send(&mut control, two_way, options, deadline, label)?;
-    Ok(hello.map(|hello| hello.into_link(control)))
+    send_hello(&mut control, two_way, options, deadline, label)
 }
 
 /// The error for a name with no owner. If another pattern uses the name, it says so.

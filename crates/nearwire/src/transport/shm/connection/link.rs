@@ -1,6 +1,7 @@
 //! One direction of a connection, as either side sees it.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use nearwire_sys::barrier;
 
@@ -19,7 +20,7 @@ pub struct Link {
     pub control: Control,
     /// On a two-way connection: the other direction, until it is taken to make an end of.
     pub reverse: Option<Box<Link>>,
-    pub _file: Option<InspectableFile>,
+    pub _file: Option<Arc<InspectableFile>>,
 }
 
 impl Link {
@@ -53,7 +54,7 @@ impl Link {
         }
         // Each side reads the other's mark next. If both close at once, at least one must see it,
         // or neither would report the messages that are left in the ring.
-        Region::fence();
+        Region::fence(SeqCst);
         self.control.hang_up();
     }
 

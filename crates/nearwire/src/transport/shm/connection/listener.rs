@@ -4,9 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nearwire_sys::fd;
 use rustix::io::fcntl_dupfd_cloexec;
+use rustix::net::Shutdown;
 
 use super::control::Control;
-use super::handshake::Hello;
+use super::handshake::receive_hello;
 use super::link::Link;
 use crate::address::options::Options;
 use crate::error::{Doing, ErrorKind, Result};
@@ -24,8 +25,8 @@ pub struct Listener {
     /// Whether the owner can send to its peers.
     is_two_way: bool,
     is_closing: bool,
-    /// Whether the name was put back since [`take_restored`](Self::take_restored).
-    was_restored: bool,
+    /// Whether the name was put back since the owner last cleared this.
+    pub was_restored: bool,
     pub options: Options,
     pub socket: NamedSocket,
 }
@@ -34,7 +35,7 @@ impl Listener {
     pub fn open(claim: Claim, is_two_way: bool, options: &Options) -> Result<Self> {
         let poller = Poller::new()?;
         Ok(Self {
-            socket: NamedSocket::open(claim, &poller, 0)?,
+            socket: NamedSocket::open(claim, &poller)?,
             pending: Vec::new(),
             poller,
             is_two_way,
@@ -54,10 +55,6 @@ impl Listener {
         Ok(())
     }
 
-    pub fn take_restored(&mut self) -> bool {
-        std::mem::take(&mut self.was_restored)
-    }
-
     /// The incoming link of one new peer, if any is ready. After `Exhausted` the peer still waits.
     pub fn admit(&mut self) -> Result<Option<Link>> {
         if !self.is_closing {
@@ -67,7 +64,7 @@ impl Listener {
         while index < self.pending.len() || self.accept()? {
             let hello = match self.read_hello(index) {
                 Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
-                Ok(None) if !self.pending[index].is_gone() => {
+                Ok(None) if !self.pending[index].is_gone => {
                     index += 1;
                     continue;
                 }
@@ -76,8 +73,7 @@ impl Listener {
             let control = self.pending.remove(index);
             control.unwatch(&self.poller);
             // A peer that went without a hello had sent no message, and is not worth reporting.
-            let Some(hello) = hello.inspect_err(|_| control.hang_up())? else { continue };
-            let mut link = hello.into_link(control);
+            let Some(mut link) = hello.inspect_err(|_| control.hang_up())? else { continue };
             if !self.is_two_way {
                 link.close_reverse();
             }
@@ -86,19 +82,19 @@ impl Listener {
         Ok(None)
     }
 
-    fn read_hello(&mut self, index: usize) -> Result<Option<Hello>> {
+    fn read_hello(&mut self, index: usize) -> Result<Option<Link>> {
         let control = &mut self.pending[index];
         control.watch_process(Some((&self.poller, 0)))?;
         if self.is_closing {
             // A hello that is not here yet then fails at its sender, who will not count as
             // connected.
-            control.shut_down_reading();
+            control.shut_down(Shutdown::Read);
         }
         // The process is checked first, so that a hello sent just before its end is not missed.
         let has_ended = control.peer.has_ended()?;
-        let hello = Hello::receive(control, &self.options)?;
+        let hello = receive_hello(control, &self.options)?;
         if has_ended && hello.is_none() {
-            control.mark_gone();
+            control.is_gone = true;
         }
         Ok(hello)
     }

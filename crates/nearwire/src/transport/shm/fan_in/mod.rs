@@ -13,7 +13,7 @@
 pub mod ring_receiver;
 pub mod ring_set;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
@@ -22,6 +22,7 @@ use self::ring_receiver::{RingReader, RingReceiver};
 use self::ring_set::RingSet;
 use super::connection::link::Link;
 use super::connection::listener::Listener;
+use super::names::socket::LISTENER;
 use super::names::statistics::Counters;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
@@ -39,8 +40,6 @@ use crate::wait::watched::Pollable;
 const POLL_EVERY: u32 = 512;
 /// The most senders that are admitted at once, so that a crowd does not hold up those already here.
 const MOST_ADMITTED: usize = 256;
-/// The listener's key in the poller.
-const LISTENER: usize = usize::MAX;
 
 #[derive(Debug)]
 pub struct FanIn<T> {
@@ -52,7 +51,7 @@ pub struct FanIn<T> {
     /// Whether a sender may have come or gone since the owner last cleared this.
     pub has_changed: bool,
     /// Whether a sender has gone since `NoSenders` was last given.
-    has_lost_sender: bool,
+    pub has_lost_sender: bool,
     /// When the sockets were last polled.
     polled: Tick,
     /// Counts down from [`POLL_EVERY`].
@@ -60,10 +59,11 @@ pub struct FanIn<T> {
     /// The length of the last message if it was large, and otherwise 0. It lengthens the next spin.
     last_len: usize,
     wait_policy: WaitPolicy,
-    slots: Slots,
-    options: Options,
-    poller: Poller,
-    listener: Option<Listener>,
+    pub slots: Slots,
+    pub options: Options,
+    /// An event with the key [`LISTENER`] sets `has_changed`, and admits the senders that wait.
+    pub poller: Poller,
+    pub listener: Option<Listener>,
     /// The lack of resources that keeps a sender out. It is reported when there is nothing else to
     /// do.
     admit_error: Option<Error>,
@@ -92,7 +92,7 @@ impl<T: RingReader> FanIn<T> {
     pub fn with_listener(listener: Listener) -> Result<Self> {
         let (name, options) = (&listener.socket.claim.name, &listener.options);
         let mut fan_in = Self::new(Poller::new()?, Counters::new(name, options)?, options);
-        fan_in.watch(listener.as_fd())?;
+        fan_in.poller.add(&listener, LISTENER)?;
         fan_in.listener = Some(listener);
         Ok(fan_in)
     }
@@ -101,19 +101,6 @@ impl<T: RingReader> FanIn<T> {
         let mut fan_in = Self::new(poller, Counters::in_ring(link.region.clone()), options);
         fan_in.add(link)?;
         Ok(fan_in)
-    }
-
-    pub fn listener(&mut self) -> Option<&mut Listener> {
-        self.listener.as_mut()
-    }
-
-    /// Sets [`has_changed`](Self::has_changed) and admits senders whenever `fd` is readable.
-    pub fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        self.poller.add(fd, LISTENER)
-    }
-
-    pub fn unwatch(&self, fd: BorrowedFd<'_>) {
-        self.poller.remove(fd);
     }
 
     /// The hot path: a message from the only active sender, after a brief spin if `waits`.
@@ -126,7 +113,7 @@ impl<T: RingReader> FanIn<T> {
     /// The only sender that is not parked, unless it is time to check for others.
     #[inline(always)]
     pub fn sole_sender(&mut self) -> Option<usize> {
-        let &[key] = self.rings.active() else { return None };
+        let &[key] = &self.rings.active[..] else { return None };
         (!self.is_poll_due()).then_some(key)
     }
 
@@ -141,31 +128,22 @@ impl<T: RingReader> FanIn<T> {
         )
     }
 
-    /// Lets `take` try for a small message in one ring, and counts it if that gives `Ok`.
+    /// Counts a message that was taken. `len` may be 0 for a small one.
     #[inline(always)]
-    pub fn take_small<V, E>(
-        &mut self,
-        key: usize,
-        take: impl FnOnce(&mut RingReceiver<T>, &Options, &mut Slots) -> Result<V, E>,
-    ) -> Result<V, E> {
-        let taken = take(self.rings.at(key), &self.options, &mut self.slots)?;
-        self.last_len = 0;
+    pub fn count_message(&mut self, len: usize) {
+        self.last_len = len;
         self.counters.add(MESSAGES, 1);
-        Ok(taken)
     }
 
     /// Takes the next event of one ring, and removes the ring after its last.
     #[inline(never)]
     pub fn step(&mut self, key: usize) -> Result<Event> {
         let watcher = Some((&self.poller, key));
-        let event = self.rings.at(key).next_event(&self.options, &mut self.slots, watcher)?;
+        let event = self.rings[key].next_event(&self.options, &mut self.slots, watcher)?;
         match &event {
-            Event::Message(message) => {
-                self.last_len = message.len();
-                self.counters.add(MESSAGES, 1);
-            }
+            Event::Message(message) => self.count_message(message.len()),
             Event::Closed | Event::Failed(_) => {
-                self.note_lost_sender();
+                self.has_lost_sender = true;
                 self.remove(key);
             }
             _ => {}
@@ -269,7 +247,7 @@ impl<T: RingReader> FanIn<T> {
 
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
         self.rings.park(|_| true);
-        let is_any_ready = !self.rings.active().is_empty();
+        let is_any_ready = !self.rings.active.is_empty();
         let slept = self.poll(if is_any_ready { Some(Duration::ZERO) } else { timeout }, false);
         self.rings.unpark_if_few();
         slept
@@ -347,11 +325,6 @@ impl<T: RingReader> FanIn<T> {
         self.counters.set(PEERS, self.rings.len());
     }
 
-    /// Makes the next wait that finds no sender say so.
-    pub fn note_lost_sender(&mut self) {
-        self.has_lost_sender = true;
-    }
-
     /// Whether it is time to say that no sender is left, as far as is known without a system call.
     fn has_no_senders(&self) -> bool {
         let is_quiet = |listener: &Listener| self.has_lost_sender && !listener.has_pending();
@@ -374,12 +347,6 @@ impl<T: RingReader> FanIn<T> {
         if self.listener.is_some() { Event::NoSenders } else { Event::Ended }
     }
 
-    /// Carries on in this process, after the end has moved here as a token.
-    pub fn arrive(&mut self) -> Result<()> {
-        let mut rings = self.rings.iter_mut();
-        rings.try_for_each(|(key, receiver)| receiver.arrive(Some((&self.poller, key))))
-    }
-
     /// It fails if messages are lost whose sender cannot learn of it.
     pub fn close(&mut self) -> Result<()> {
         // The rings go first, because the listener needs free descriptors to turn peers away.
@@ -391,13 +358,13 @@ impl<T: RingReader> FanIn<T> {
 impl<T: RingReader> Pollable for FanIn<T> {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
         self.rings.park(|_| true);
-        let is_quiet = self.rings.active().is_empty() && !self.has_no_senders();
+        let is_quiet = self.rings.active.is_empty() && !self.has_no_senders();
         is_quiet.then(|| Wakeup::on([self.poller.as_fd()]).within(self.rings.cap(None)))
     }
 
     fn may_be_ready(&mut self) -> bool {
         self.rings.unpark_if_few();
-        self.rings.active().iter().any(|&key| self.rings[key].is_ready())
+        self.rings.active.iter().any(|&key| self.rings[key].is_ready())
             || self.polled != Tick::now()
             || self.are_parked_due()
             || self.has_no_senders()

@@ -130,7 +130,7 @@ impl<T: RingReader> RingReceiver<T> {
     }
 
     pub fn has_departed(&self) -> bool {
-        self.link.control.is_gone() || self.link.control.peer.died_unwatched()
+        self.link.control.is_gone || self.link.control.peer.died_unwatched()
     }
 
     /// Call after the reader has moved to `position`. It wakes a sender that waits for that room.
@@ -168,7 +168,7 @@ impl<T: RingReader> RingReceiver<T> {
             Ok(false) if !self.ring.has_record() => {
                 self.set_fault(Error::corrupt("order of packets"));
             }
-            Ok(_) => self.has_event |= self.link.control.is_gone(),
+            Ok(_) => self.has_event |= self.link.control.is_gone,
             Err(error) => self.set_fault(error),
         }
     }
@@ -210,7 +210,7 @@ impl<T: RingReader> RingReceiver<T> {
         if let Some(fault) = self.fault.take() {
             return Err(fault);
         }
-        if !self.link.control.is_gone() {
+        if !self.link.control.is_gone {
             return Ok(Event::Nothing);
         }
         // The closed mark is read first, because that makes the records before it visible.

@@ -4,7 +4,7 @@
 //! flag raised and is not polled, so its sender's next message comes with a packet on the socket.
 //! A reader parks all rings before it sleeps, and if it has many, it keeps the quiet ones parked.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use slab::Slab;
@@ -17,12 +17,12 @@ use crate::transport::shm::ring::wake_flag::{Fence, Recheck};
 /// Up to this many rings are all polled. With more, the quiet ones would slow the busy ones.
 const POLLED: usize = 8;
 
-/// It derefs to the rings by key, for reading.
+/// It derefs to the rings by key. Only its own methods may add or remove one.
 #[derive(Debug)]
 pub struct RingSet<T> {
     all: Slab<RingReceiver<T>>,
     /// The keys of the rings that are not parked.
-    active: Vec<usize>,
+    pub active: Vec<usize>,
     /// Where in `active` the next scan starts.
     next: usize,
     recheck: Recheck,
@@ -36,6 +36,13 @@ impl<T> Deref for RingSet<T> {
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
         &self.all
+    }
+}
+
+impl<T> DerefMut for RingSet<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.all
     }
 }
 
@@ -60,26 +67,6 @@ impl<T: RingReader> RingSet<T> {
     pub fn drain(&mut self) -> impl Iterator<Item = RingReceiver<T>> {
         self.active.clear();
         self.all.drain()
-    }
-
-    #[inline(always)]
-    pub fn get_mut(&mut self, key: usize) -> Option<&mut RingReceiver<T>> {
-        self.all.get_mut(key)
-    }
-
-    /// Like [`get_mut`](Self::get_mut), for a key that must be in use.
-    #[inline(always)]
-    pub fn at(&mut self, key: usize) -> &mut RingReceiver<T> {
-        &mut self.all[key]
-    }
-
-    pub fn iter_mut(&mut self) -> slab::IterMut<'_, RingReceiver<T>> {
-        self.all.iter_mut()
-    }
-
-    #[inline(always)]
-    pub fn active(&self) -> &[usize] {
-        &self.active
     }
 
     #[inline(always)]

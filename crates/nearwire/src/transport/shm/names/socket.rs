@@ -14,6 +14,8 @@ use super::claim::Claim;
 use crate::error::{Error, ErrorKind, Result};
 use crate::wait::poller::{Poller, is_readable};
 
+/// The key that the sockets and the timer have in their owner's poller.
+pub const LISTENER: usize = usize::MAX;
 /// How often the name is checked. It must be back within a second.
 const CHECK_EVERY: Duration = Duration::from_millis(750);
 /// How soon a first failure to put it back is tried again. It may only have been a race.
@@ -24,8 +26,6 @@ pub struct NamedSocket {
     /// The last has the name. Earlier ones have lost it, and stay while peers are queued on them.
     sockets: Vec<OwnedFd>,
     timer: TimerFd,
-    /// The key of the sockets and the timer in the owner's poller.
-    key: usize,
     /// The socket file's time, which is this owner's [key](super::name::Name::key) for life.
     created: Duration,
     /// The attempts in a row to put the name back that failed.
@@ -35,14 +35,14 @@ pub struct NamedSocket {
 }
 
 impl NamedSocket {
-    /// The poller reports `key` when it is time to [`accept`](Self::accept) or to
+    /// The poller reports [`LISTENER`] when it is time to [`accept`](Self::accept) or to
     /// [`keep_name`](Self::keep_name).
-    pub fn open(claim: Claim, poller: &Poller, key: usize) -> Result<Self> {
+    pub fn open(claim: Claim, poller: &Poller) -> Result<Self> {
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let (timer, _directory_lock) = (TimerFd::new()?, claim.name.directory.protect());
-        poller.add(&timer, key)?;
+        poller.add(&timer, LISTENER)?;
         let mut listener =
-            Self { sockets: Vec::new(), timer, key, created, failures: 0, _directory_lock, claim };
+            Self { sockets: Vec::new(), timer, created, failures: 0, _directory_lock, claim };
         listener.listen(poller)?;
         listener.check_in(CHECK_EVERY);
         Ok(listener)
@@ -50,7 +50,7 @@ impl NamedSocket {
 
     fn listen(&mut self, poller: &Poller) -> Result<()> {
         let socket = self.claim.listen(self.created)?;
-        poller.add(&socket, self.key).inspect_err(|_| self.claim.remove_sockets())?;
+        poller.add(&socket, LISTENER).inspect_err(|_| self.claim.remove_sockets())?;
         self.sockets.push(socket);
         Ok(())
     }

@@ -18,9 +18,10 @@ use crate::memory::backing;
 use crate::memory::layout::{CAPACITIES, LABEL, LABEL_MAGIC, MESSAGES, RING, region_kind};
 use crate::memory::region::Region;
 
-type SharedFile = Mutex<Option<OwnedFd>>;
+/// A ring's file, which is kept open only so that `nearwire ls` can find it.
+pub type InspectableFile = Mutex<Option<OwnedFd>>;
 
-static INSPECTABLE: PerProcess<Mutex<Vec<Weak<SharedFile>>>> = PerProcess::new();
+static INSPECTABLE: PerProcess<Mutex<Vec<Weak<InspectableFile>>>> = PerProcess::new();
 
 /// Says whose region this is. See [`LABEL`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,32 +56,24 @@ impl Label {
     }
 }
 
-/// A ring's file, which is kept open only so that `nearwire ls` can find it.
-#[derive(Debug)]
-pub struct InspectableFile {
-    _file: Arc<SharedFile>,
-}
-
-impl InspectableFile {
-    /// Once half of the process's descriptors are in use, this closes every such file instead, so
-    /// that statistics never cost the program a connection.
-    pub fn keep(file: OwnedFd) -> Option<Self> {
-        let mut all = INSPECTABLE.get().lock().unwrap_or_else(PoisonError::into_inner);
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        // The kernel gives out the lowest free number, so all those below this file's are in use.
-        if file.as_raw_fd() as u64 >= limit / 2 {
-            for kept in all.drain(..).filter_map(|kept| kept.upgrade()) {
-                kept.lock().unwrap_or_else(PoisonError::into_inner).take();
-            }
-            return None;
+/// Keeps a ring's file open. Once half of the process's descriptors are in use, this closes every
+/// such file instead, so that statistics never cost the program a connection.
+pub fn keep_inspectable(file: OwnedFd) -> Option<Arc<InspectableFile>> {
+    let mut all = INSPECTABLE.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    // The kernel gives out the lowest free number, so all those below this file's are in use.
+    if file.as_raw_fd() as u64 >= limit / 2 {
+        for kept in all.drain(..).filter_map(|kept| kept.upgrade()) {
+            kept.lock().unwrap_or_else(PoisonError::into_inner).take();
         }
-        if all.len() == all.capacity() {
-            all.retain(|kept| kept.strong_count() > 0);
-        }
-        let kept = Arc::new(Mutex::new(Some(file)));
-        all.push(Arc::downgrade(&kept));
-        Some(Self { _file: kept })
+        return None;
     }
+    if all.len() == all.capacity() {
+        all.retain(|kept| kept.strong_count() > 0);
+    }
+    let kept = Arc::new(Mutex::new(Some(file)));
+    all.push(Arc::downgrade(&kept));
+    Some(kept)
 }
 
 /// Where an end counts what it has done.

@@ -15,7 +15,8 @@ pub struct Queued<T> {
 /// The large messages that may still be in a ring, oldest first.
 #[derive(Debug)]
 pub struct LargeQueue<T> {
-    entries: VecDeque<Queued<T>>,
+    pub entries: VecDeque<Queued<T>>,
+    /// The sum of the entries' lengths.
     bytes: usize,
     most_messages: usize,
     most_bytes: usize,
@@ -24,11 +25,6 @@ pub struct LargeQueue<T> {
 impl<T> LargeQueue<T> {
     pub fn new(most_messages: usize, most_bytes: usize) -> Self {
         Self { entries: VecDeque::new(), bytes: 0, most_messages, most_bytes }
-    }
-
-    #[inline(always)]
-    pub fn entries(&self) -> &VecDeque<Queued<T>> {
-        &self.entries
     }
 
     pub fn push(&mut self, end: u64, len: usize, value: T) {

@@ -13,7 +13,7 @@ use crate::memory::region::Region;
 pub struct LentChunks<T> {
     region: Region,
     /// By the numbers of their leases.
-    chunks: Slab<T>,
+    pub chunks: Slab<T>,
     /// How many of the receiver's releases have been handled, ever.
     released: u64,
 }
@@ -21,18 +21,6 @@ pub struct LentChunks<T> {
 impl<T> LentChunks<T> {
     pub fn new(region: Region) -> Self {
         Self { region, chunks: Slab::new(), released: 0 }
-    }
-
-    pub fn len(&self) -> usize {
-        self.chunks.len()
-    }
-
-    pub fn get(&self, lease: usize) -> Option<&T> {
-        self.chunks.get(lease)
-    }
-
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.chunks.iter_mut().map(|(_, chunk)| chunk)
     }
 
     /// Gives the number of a new lease. Each side limits itself to half of the leases, so they run
@@ -45,11 +33,6 @@ impl<T> LentChunks<T> {
             return Err(Error::corrupt("count of returned messages"));
         }
         Ok(self.chunks.insert(chunk))
-    }
-
-    /// Ends the lease of a message that the receiver can no longer take.
-    pub fn cancel(&mut self, lease: usize) {
-        self.chunks.try_remove(lease);
     }
 
     /// Starts fetching the cache lines that [`reclaim`](Self::reclaim) will read.

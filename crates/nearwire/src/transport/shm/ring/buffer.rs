@@ -7,6 +7,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::error::{Error, Result};
 use crate::memory::layout::{
     FIRST_LINE, HEADER, Header, LINE, RECEIVER, RING, SENDER, footprint, kind,
 };
@@ -14,10 +15,6 @@ use crate::memory::region::{Access, SharedMemory};
 
 /// How far ahead of itself the writer prefetches.
 const PREFETCH_AHEAD: u64 = 48 * LINE as u64;
-
-/// The peer wrote something that the protocol rules out.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Corrupt;
 
 #[derive(Debug)]
 pub struct Writer<S> {
@@ -45,11 +42,11 @@ impl<S: SharedMemory> Writer<S> {
     }
 
     /// Reads the reader's position again.
-    pub fn refresh(&mut self) -> Result<u64, Corrupt> {
+    pub fn refresh(&mut self) -> Result<u64> {
         // Acquire: the reader is done with the bytes before this position.
         let taken = self.memory.view().load(RECEIVER.position, Acquire);
         if !(self.taken()..=self.position).contains(&taken) || !taken.is_multiple_of(LINE as u64) {
-            return Err(Corrupt);
+            return Err(Error::corrupt("position in the ring"));
         }
         self.limit = taken + self.memory.view().capacity() as u64;
         Ok(taken)
@@ -189,9 +186,18 @@ impl<S: SharedMemory> Reader<S> {
         headers.any(|header| !matches!(header.kind(), kind::ADD_SEGMENT | kind::DROP_SEGMENT))
     }
 
-    pub fn peek(&mut self) -> Result<Option<Record<'_, S>>, Corrupt> {
+    pub fn peek(&mut self) -> Result<Option<Record<'_, S>>> {
         let cursor = self.cursor();
-        cursor.header().map(|header| cursor.record(header)).transpose()
+        let Some(header) = cursor.header() else { return Ok(None) };
+        cursor.record(header).map(Some).ok_or_else(|| Error::corrupt("record header"))
+    }
+
+    /// The next record, if it is a message of up to `limit` bytes in the ring, with no descriptors.
+    #[inline]
+    pub fn peek_plain(&mut self, limit: usize) -> Option<Record<'_, S>> {
+        let (cursor, limit) = (self.cursor(), limit.try_into().unwrap_or(u16::MAX));
+        let header = cursor.header().filter(|header| header.is_plain(limit))?;
+        cursor.record(header)
     }
 }
 
@@ -201,23 +207,23 @@ impl<'a, S: SharedMemory> Cursor<'a, S> {
         header_at(&self.memory, self.position)
     }
 
-    /// Like [`record`](Self::record) for a header that claims a single line. It lends all the
-    /// line's payload bytes to `read`, and gives the reader's new position as well.
+    /// Takes a record whose header claims a single line. It lends all the line's payload bytes to
+    /// `read`, and gives the reader's new position as well.
     #[inline(always)]
     pub fn take_line<T>(self, read: impl FnOnce(&[u8; FIRST_LINE]) -> T) -> (T, u64) {
         let record = Record { cursor: self, header: Header(FIRST_LINE as u64), size: LINE };
         (read(&record.payload().as_chunks().0[0]), record.take())
     }
 
-    /// The record whose header [`header`](Self::header) gave.
+    /// The record whose header [`header`](Self::header) gave, unless it would overrun the ring.
     #[inline(always)]
-    pub fn record(self, header: Header) -> Result<Record<'a, S>, Corrupt> {
+    fn record(self, header: Header) -> Option<Record<'a, S>> {
         let left = RING + self.memory.capacity() - offset(&self.memory, self.position);
         if header.len() > FIRST_LINE && footprint(header.len()) > left {
-            return Err(Corrupt);
+            return None;
         }
         let size = if header.kind() == kind::SKIP { left } else { footprint(header.len()) };
-        Ok(Record { cursor: self, header, size })
+        Some(Record { cursor: self, header, size })
     }
 }
 
@@ -236,11 +242,12 @@ impl<S: SharedMemory> Record<'_, S> {
     }
 
     /// A payload of numbers. Each is read once, so the peer cannot change it after a check.
-    pub fn words<const N: usize>(&self) -> Result<[u64; N], Corrupt> {
+    pub fn words<const N: usize>(&self) -> Result<[u64; N]> {
         let Cursor { memory, position, .. } = &self.cursor;
         let at = offset(memory, *position) + HEADER;
         let read = |index| memory.load(at + index * 8, Relaxed);
-        if self.header.len() == N * 8 { Ok(std::array::from_fn(read)) } else { Err(Corrupt) }
+        let words = (self.header.len() == N * 8).then(|| std::array::from_fn(read));
+        words.ok_or_else(|| Error::corrupt("record length"))
     }
 
     /// Frees the record, and gives the reader's new position.
@@ -251,6 +258,12 @@ impl<S: SharedMemory> Record<'_, S> {
         self.cursor.memory.store(RECEIVER.position, next, Release);
         next
     }
+}
+
+/// The reader's position once a quarter of a full queue is free. A writer first waits a moment for
+/// this, so that a slow reader does not have to wake it for every message.
+pub fn batch_position(written: u64, capacity: usize) -> u64 {
+    written.saturating_sub((capacity - capacity / 4) as u64)
 }
 
 /// The writer's position, in either kind of ring. Every record before it is visible from then on.

@@ -1,9 +1,8 @@
-//! The ring buffer of a channel, and the waits at its two ends.
+//! The ring buffer of a channel, and what the waits at the two ends of any ring need.
 //!
 //! ```text
 //! buffer      writes and reads records; it never waits
 //! wake_flag   how a side asks to be woken, and how its peer finds out
-//! room_wait   the steps of a writer's wait for room, for channels and topics
 //! cpu_hint    whether the two sides share a CPU, so that spinning would hold the other up
 //! model       runs `buffer` and `wake_flag` under loom
 //! ```
@@ -12,5 +11,4 @@ pub mod buffer;
 pub mod cpu_hint;
 #[cfg(test)]
 pub mod model;
-pub mod room_wait;
 pub mod wake_flag;

@@ -50,11 +50,7 @@ impl SharedMemory for Model {
         &self.0
     }
 
-    fn fence() {
-        fence(SeqCst);
-    }
-
-    fn ordering_fence(order: Ordering) {
+    fn fence(order: Ordering) {
         fence(order);
     }
 
@@ -139,11 +135,15 @@ impl Socket {
     }
 }
 
-/// Sends `messages` through a ring of `lines` lines, with both sides sleeping when they must.
-fn check(lines: usize, busy: bool, messages: Vec<Vec<u8>>) {
+pub fn explore(run: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
-    builder.check(move || {
+    builder.check(run);
+}
+
+/// Sends `messages` through a ring of `lines` lines, with both sides sleeping when they must.
+fn check(lines: usize, busy: bool, messages: Vec<Vec<u8>>) {
+    explore(move || {
         LIGHT_FENCES.set(busy);
         let (memory, data, room) = (Model::new(lines), Socket::new(), Socket::new());
         let flag = |own, peer| {

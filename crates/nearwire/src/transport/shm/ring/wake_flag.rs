@@ -7,7 +7,7 @@
 //! flag to `BUSY`, which promises a heavy fence (`membarrier`) before its next sleep. While the
 //! flag says so, the waker needs only a compiler fence.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::memory::layout::{AWAKE, BUSY, Side};
@@ -30,7 +30,7 @@ impl Fence {
     /// peer sees the raised flag and sends a wake-up.
     pub fn then<S: SharedMemory, T>(self, check: impl FnOnce() -> T) -> T {
         match self {
-            Self::Plain => S::fence(),
+            Self::Plain => S::fence(SeqCst),
             Self::Heavy => S::heavy_fence(),
         }
         check()
@@ -125,7 +125,7 @@ impl<S: SharedMemory> WakeFlag<S> {
                 self.memory.view().store(self.own, BUSY, Relaxed);
             }
         }
-        S::fence();
+        S::fence(SeqCst);
         let flag = self.memory.view().load(self.peer, Relaxed);
         // No side waits for more than a lap. A flag beyond that is damaged, and gets a wake-up.
         let lap = self.memory.view().capacity() as u64;

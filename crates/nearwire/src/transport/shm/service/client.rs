@@ -167,7 +167,7 @@ impl ShmClient {
     fn await_credit(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
         while !self.has_credit() {
             self.blocked_on = BlockedOn::Answers;
-            self.receive_one(deadline, answers).map_err(|error| match error.kind() {
+            self.receive(deadline, answers).map_err(|error| match error.kind() {
                 ErrorKind::TimedOut => deadline.no_room().remedy(format!(
                     "the server has {MOST_CALLS} of this client's calls to answer first"
                 )),
@@ -180,39 +180,11 @@ impl ShmClient {
     /// Handles every record that has arrived.
     fn collect(&mut self, answers: &mut Answers) -> Result<()> {
         loop {
-            match self.receive_one(&mut Deadline::Now, answers) {
+            match self.receive(&mut Deadline::Now, answers) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(()),
                 received => received?,
             }
         }
-    }
-
-    /// Handles one record from a server, which may be an answer.
-    #[inline(always)]
-    pub fn receive_one(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
-        let (key, event) = self.fan_in.recv_keyed(deadline)?;
-        let Some(index) = self.connections.iter().position(|connection| connection.key == key)
-        else {
-            return Ok(());
-        };
-        let limit = self.address.options.max_message;
-        let answer = match event {
-            Ok(Event::Message(reply)) if reply.tag() == answer::REPLY && reply.len() <= limit => {
-                Ok(reply)
-            }
-            event => match self.handle_other(index, event, answers)? {
-                Some(error) => Err(error),
-                None => return Ok(()),
-            },
-        };
-        let connection = &mut self.connections[index];
-        let call = connection.first.wrapping_add(connection.next);
-        connection.next = connection.next.wrapping_add(1);
-        match connection.find(call).and_then(|at| connection.open.remove(at)) {
-            Some(_) => answers.push((call, answer)),
-            None => self.abandon(index, answers),
-        }
-        Ok(())
     }
 
     /// Handles any event but a reply. It gives an error if that is the answer to the next request.
@@ -312,8 +284,32 @@ impl Calling for ShmClient {
         self.start(call, deadline, answers, |sender, deadline| sender.send_loan(loan, deadline))
     }
 
+    /// Handles one record from a server, which may be an answer.
+    #[inline(always)]
     fn receive(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
-        self.receive_one(deadline, answers)
+        let (key, event) = self.fan_in.recv_keyed(deadline)?;
+        let Some(index) = self.connections.iter().position(|connection| connection.key == key)
+        else {
+            return Ok(());
+        };
+        let limit = self.address.options.max_message;
+        let answer = match event {
+            Ok(Event::Message(reply)) if reply.tag() == answer::REPLY && reply.len() <= limit => {
+                Ok(reply)
+            }
+            event => match self.handle_other(index, event, answers)? {
+                Some(error) => Err(error),
+                None => return Ok(()),
+            },
+        };
+        let connection = &mut self.connections[index];
+        let call = connection.first.wrapping_add(connection.next);
+        connection.next = connection.next.wrapping_add(1);
+        match connection.find(call).and_then(|at| connection.open.remove(at)) {
+            Some(_) => answers.push((call, answer)),
+            None => self.abandon(index, answers),
+        }
+        Ok(())
     }
 
     fn absence(&self) -> Option<Error> {

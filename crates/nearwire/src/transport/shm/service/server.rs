@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::answer_sender::AnswerSender;
 use crate::address::Address;
-use crate::address::options::Options;
 use crate::error::{ErrorKind, Result};
 use crate::message::Message;
 use crate::transport::Event;
@@ -27,17 +26,16 @@ pub struct ShmServer {
     fan_in: ShmReceiver,
     /// The clients that have sent a request, by their keys in the fan-in.
     clients: Vec<Option<Client>>,
-    options: Options,
     address: Arc<str>,
 }
 
 impl ShmServer {
     pub fn open(address: &Address) -> Result<Self> {
-        let options = address.options;
         let claim = Claim::acquire(Name::of_service(address.name())?)?;
-        let mut fan_in = ShmReceiver::with_listener(Listener::open(claim, true, &options)?)?;
+        let listener = Listener::open(claim, true, &address.options)?;
+        let mut fan_in = ShmReceiver::with_listener(listener)?;
         fan_in.expects_senders = true;
-        Ok(Self { fan_in, clients: Vec::new(), options, address: Arc::clone(&address.redacted) })
+        Ok(Self { fan_in, clients: Vec::new(), address: Arc::clone(&address.redacted) })
     }
 
     /// Counts a request of the client with this key, and says where its answer goes. `None` for a
@@ -55,16 +53,16 @@ impl ShmServer {
 
     #[cold]
     fn add_client(&mut self, key: usize) -> Option<&mut Client> {
-        let link = self.fan_in.rings.at(key).link.reverse.take()?;
-        let route = Arc::new(AnswerSender::new(*link, &self.options, Arc::clone(&self.address)));
+        let link = self.fan_in.rings[key].link.reverse.take()?;
+        let route = AnswerSender::new(*link, &self.fan_in.options, Arc::clone(&self.address));
         self.clients.resize_with(self.clients.len().max(key + 1), || None);
-        Some(self.clients[key].insert(Client { route, taken: 0 }))
+        Some(self.clients[key].insert(Client { route: Arc::new(route), taken: 0 }))
     }
 
     #[cold]
     fn reject_too_large(&mut self, key: usize) {
         let Some(responder) = self.responder(key) else { return };
-        let limit = self.options.max_message;
+        let limit = self.fan_in.options.max_message;
         let reason = format!("the request is over the server's ?max_message of {limit} bytes");
         // A reason may need memory from the pool, and `Dropped` never does.
         if responder.send(Answer::Rejected(&reason)).is_err() {

@@ -6,11 +6,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::error::{Error, Result};
 use crate::memory::layout::{
     FIRST_LINE, HEADER, LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind,
 };
 use crate::memory::region::{Access, SharedMemory};
-use crate::transport::shm::ring::buffer::{Corrupt, written};
+use crate::transport::shm::ring::buffer::written;
 
 /// The payload of a slot.
 pub type Words = [u64; FIRST_LINE / 8];
@@ -54,6 +55,11 @@ fn lap(memory: &impl Access, position: u64) -> u64 {
     (position >> slots(memory).trailing_zeros()) + 1
 }
 
+#[inline(always)]
+fn change_kind(memory: &impl Access, position: u64, header: SlotHeader, kind: u8) -> bool {
+    memory.compare_exchange(offset(memory, position), header.0, header.with_kind(kind).0)
+}
+
 #[derive(Debug)]
 pub struct Writer<S> {
     memory: S,
@@ -84,11 +90,11 @@ impl<S: SharedMemory> Writer<S> {
     }
 
     /// Reads the reader's position again.
-    pub fn refresh(&mut self) -> Result<u64, Corrupt> {
+    pub fn refresh(&mut self) -> Result<u64> {
         // Acquire: the reader is done with the messages before this position.
         let taken = self.memory.view().load(RECEIVER.position, Acquire);
         if !(self.taken..=self.position).contains(&taken) {
-            return Err(Corrupt);
+            return Err(Error::corrupt("position in the ring"));
         }
         self.taken = taken;
         Ok(taken)
@@ -102,7 +108,7 @@ impl<S: SharedMemory> Writer<S> {
         let header = SlotHeader::new(lap(&memory, position), kind, tag, len);
         // This orders the earlier headers before the stores that follow, here and in the pool. So a
         // reader that has copied any overwritten byte also sees a header that shows it was lapped.
-        S::ordering_fence(Release);
+        S::fence(Release);
         for (index, &word) in words.iter().take(FIRST_LINE / 8).enumerate() {
             memory.store(at + HEADER + index * 8, word, Relaxed);
         }
@@ -120,12 +126,7 @@ impl<S: SharedMemory> Writer<S> {
 
     /// Takes a large message back. False if the reader has claimed it.
     pub fn revoke(&self, position: u64, header: SlotHeader) -> bool {
-        let memory = self.memory.view();
-        memory.compare_exchange(
-            offset(&memory, position),
-            header.0,
-            header.with_kind(slot_kind::GONE).0,
-        )
+        change_kind(&self.memory.view(), position, header, slot_kind::GONE)
     }
 }
 
@@ -190,7 +191,7 @@ impl<S: SharedMemory> Reader<S> {
     /// than the writer's position, because it is written only once a lap.
     #[inline(always)]
     fn is_fresh(&self) -> bool {
-        S::ordering_fence(Acquire);
+        S::fence(Acquire);
         self.header_at(self.position + self.depth).is_none()
     }
 
@@ -213,7 +214,8 @@ impl<S: SharedMemory> Reader<S> {
     }
 
     /// Skips to the oldest message that is wanted, adds those skipped to `missed`, and reads it.
-    pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(SlotHeader, Words)>, Corrupt> {
+    pub fn peek(&mut self, missed: &mut u64) -> Result<Option<(SlotHeader, Words)>> {
+        let corrupt = || Error::corrupt("record header");
         loop {
             let Some(header) = self.header() else { return Ok(None) };
             if let Some(words) = self.read_large(header).or_else(|| self.read(header)) {
@@ -222,17 +224,17 @@ impl<S: SharedMemory> Reader<S> {
             let written = self.written();
             // No real writer gets this far, and sums of positions must not overflow.
             if written >> 62 != 0 {
-                return Err(Corrupt);
+                return Err(corrupt());
             }
             let oldest = written.saturating_sub(self.depth).max(self.position);
             *missed += oldest - self.position;
             self.position = oldest;
             // The message need only be whole, and not still among the newest. Otherwise a fast
             // writer could keep the reader skipping for ever.
-            let (header, words) = (self.header().ok_or(Corrupt)?, self.words());
+            let (header, words) = (self.header().ok_or_else(corrupt)?, self.words());
             if self.is_intact() {
                 let expected = header.is_from_lap(lap(&self.memory.view(), self.position));
-                return if expected { Ok(Some((header, words))) } else { Err(Corrupt) };
+                return if expected { Ok(Some((header, words))) } else { Err(corrupt()) };
             }
         }
     }
@@ -244,12 +246,7 @@ impl<S: SharedMemory> Reader<S> {
 
     /// Takes the next message, a large one. False if the writer has taken it back.
     pub fn claim(&self, header: SlotHeader) -> bool {
-        let memory = self.memory.view();
-        memory.compare_exchange(
-            offset(&memory, self.position),
-            header.0,
-            header.with_kind(slot_kind::CLAIMED).0,
-        )
+        change_kind(&self.memory.view(), self.position, header, slot_kind::CLAIMED)
     }
 
     /// Moves past the next message, and gives the new position.

@@ -8,13 +8,7 @@ use loom::thread;
 
 use super::broadcast_ring::{Reader, Writer};
 use crate::memory::layout::{LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind};
-use crate::transport::shm::ring::model::Model;
-
-fn explore(run: impl Fn() + Send + Sync + 'static) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(run);
-}
+use crate::transport::shm::ring::model::{Model, explore};
 
 fn ring(slots: usize, depth: usize) -> (Writer<Model>, Reader<Model>) {
     let words = (RING..RING + slots * LINE).step_by(8).chain([SENDER.position, RECEIVER.position]);

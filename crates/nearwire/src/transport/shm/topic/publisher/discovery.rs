@@ -16,22 +16,19 @@ use super::subscription::Subscription;
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{ErrorKind, Result};
-use crate::memory::layout::{LINE, publisher_info, region_kind};
+use crate::memory::layout::{LINE, MESSAGES, publisher_info, region_kind};
 use crate::memory::region::Region;
 use crate::transport::shm::connection::control::Control;
-use crate::transport::shm::connection::handshake::Hello;
+use crate::transport::shm::connection::handshake::send_hello;
 use crate::transport::shm::names::name::{Dial, Name};
 use crate::transport::shm::names::socket::NamedSocket;
 use crate::transport::shm::names::statistics::Label;
 use crate::transport::shm::topic::broadcast_ring::slots_for;
 use crate::transport::shm::topic::members::{Members, Role};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
-use crate::transport::shm::topic::spool::Spool;
+use crate::transport::shm::topic::spool::{Spool, kind};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
-
-/// The key of the publisher's socket in its poller.
-pub const LISTENER: usize = usize::MAX;
 
 /// What came of an attempt to connect to a subscriber.
 enum Attempt {
@@ -61,11 +58,10 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    /// Joins the topic. The poller then reports [`LISTENER`] when it is time to
-    /// [`accept`](Self::accept).
+    /// Joins the topic. The poller then reports when it is time to [`accept`](Self::accept).
     pub fn join(address: &Address, poller: &Poller) -> Result<Self> {
         let members = Members::of(address.name())?;
-        let listener = NamedSocket::open(members.join(Role::Publisher)?, poller, LISTENER)?;
+        let listener = NamedSocket::open(members.join(Role::Publisher)?, poller)?;
         Ok(Self {
             must_scan: true,
             dialled: HashMap::new(),
@@ -125,7 +121,7 @@ impl Discovery {
         let spool = Spool::of(name);
         let attempt = match spool.has_too_many_waiting(live_publishers) {
             Ok(true) => Ok(Attempt::Overloaded),
-            Ok(false) => self.connect(fan_out, name, &spool, policy),
+            Ok(false) => self.connect(fan_out, &spool, policy),
             Err(error) => Err(error),
         };
         let attempt = match attempt {
@@ -135,11 +131,15 @@ impl Discovery {
         };
         match attempt {
             Attempt::Connected => {
-                fan_out.spooled.remove(&name.file).into_iter().for_each(SpoolWriter::hand_over);
+                fan_out
+                    .spooled
+                    .remove(&name.file)
+                    .into_iter()
+                    .for_each(|spool| spool.leave(kind::MOVED));
             }
             _ if !Members::is_live(name)? => drop(fan_out.spooled.remove(&name.file)),
             Attempt::Overloaded if !fan_out.spooled.contains_key(&name.file) => {
-                self.start_spooling(fan_out, name, spool, policy)?;
+                self.start_spooling(fan_out, spool, policy)?;
             }
             _ => {}
         }
@@ -147,12 +147,12 @@ impl Discovery {
     }
 
     fn start_spooling(
-        &mut self,
+        &self,
         fan_out: &mut FanOut,
-        name: &Name,
         spool: Spool,
         policy: QueuePolicy,
     ) -> Result<()> {
+        let file = spool.subscriber.file.clone();
         let mut writer = match SpoolWriter::open(spool, policy, self.key) {
             // The subscriber is leaving, and has removed its spool.
             Err(error) if error.raw_os_error() == Some(Errno::NOENT.raw_os_error()) => {
@@ -162,10 +162,10 @@ impl Discovery {
         };
         // A subscriber that opened after this publisher has seen it, and waits to learn of its end.
         writer.is_known = self.has_scanned;
-        for item in fan_out.history.last(retained_for(fan_out, policy)) {
+        for item in fan_out.history.last(fan_out.history.count_for(policy)) {
             item.with_bytes(|bytes| writer.push(item.tag, bytes));
         }
-        fan_out.spooled.insert(name.file.clone(), writer);
+        fan_out.spooled.insert(file, writer);
         Ok(())
     }
 
@@ -173,10 +173,10 @@ impl Discovery {
     fn connect(
         &mut self,
         fan_out: &mut FanOut,
-        name: &Name,
         spool: &Spool,
         policy: QueuePolicy,
     ) -> Result<Attempt> {
+        let name = &spool.subscriber;
         let marker = spool.leave_marker(&self.listener.claim.name);
         let control = match self.dialled.entry(name.file.clone()) {
             Entry::Occupied(dialled) => dialled.into_mut(),
@@ -191,8 +191,8 @@ impl Discovery {
         }
         let (mut retained, mut skipped) = (0, 0);
         if !fan_out.spooled.contains_key(&name.file) {
-            retained = retained_for(fan_out, policy);
-            skipped = fan_out.published().saturating_sub(retained as u64);
+            retained = fan_out.history.count_for(policy);
+            skipped = fan_out.counters.get(MESSAGES).saturating_sub(retained as u64);
         }
         let depth = policy.depth.max(retained);
         let mut options = self.options;
@@ -207,22 +207,14 @@ impl Discovery {
             region.store(publisher_info::SKIPPED, skipped, Relaxed);
             region.store(publisher_info::ACTIVE, now, Relaxed);
         };
-        let hello = match Hello::send(control, false, &options, &mut Deadline::Now, prepare) {
+        let link = match send_hello(control, false, &options, &mut Deadline::Now, prepare) {
             // This user has too many descriptors in flight.
             Err(error) if error.is_wait() => return Ok(Attempt::Overloaded),
-            hello => hello?,
+            link => link?,
         };
-        let Some((control, hello)) = self.dialled.remove(&name.file).zip(hello) else {
-            return Ok(Attempt::Absent);
-        };
-        let link = hello.into_link(control);
+        self.dialled.remove(&name.file);
+        let Some(link) = link else { return Ok(Attempt::Absent) };
         fan_out.add(Subscription::new(link, name.clone(), policy, marker), retained)?;
         Ok(Attempt::Connected)
     }
-}
-
-/// A blocking subscriber gets the whole history, and any other as much as it would keep.
-fn retained_for(fan_out: &FanOut, policy: QueuePolicy) -> usize {
-    let all = fan_out.history.len();
-    if policy.blocks() { all } else { all.min(policy.depth) }
 }

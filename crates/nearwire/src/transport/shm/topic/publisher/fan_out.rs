@@ -15,10 +15,12 @@ use crate::address::options::Options;
 use crate::error::Result;
 use crate::memory::layout::{CPU_SHARED, MESSAGES, RECEIVER, SENDER, publisher_info};
 use crate::memory::pool::{Chunk, Pool};
+use crate::transport::shm::names::socket::LISTENER;
 use crate::transport::shm::names::statistics::Counters;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
 use crate::transport::shm::topic::broadcast_ring::to_words;
 use crate::transport::shm::topic::members::Members;
+use crate::transport::shm::topic::spool;
 use crate::wait::poller::Poller;
 
 /// While the pool has room, chunks are reclaimed from the subscribers once in this many
@@ -38,7 +40,7 @@ pub struct FanOut {
     pub history: History,
     pub pool: Pool,
     allocations: u32,
-    counters: Counters,
+    pub counters: Counters,
     pub poller: Poller,
 }
 
@@ -58,11 +60,6 @@ impl FanOut {
 
     pub fn subscribers(&self) -> usize {
         self.live.len() + self.spooled.len()
-    }
-
-    /// How many messages were published, ever.
-    pub fn published(&self) -> u64 {
-        self.counters.get(MESSAGES)
     }
 
     /// Adds a subscriber, and sends it the last `retained` messages.
@@ -111,7 +108,7 @@ impl FanOut {
         if !is_due && let Some(chunk) = self.pool.reuse(len, now) {
             return Ok(chunk);
         }
-        self.subscriptions.iter().for_each(|(_, subscription)| subscription.prefetch_releases());
+        self.subscriptions.iter().for_each(|(_, subscription)| subscription.lent.prefetch());
         self.subscriptions.iter_mut().for_each(|(_, subscription)| subscription.reclaim());
         self.pool.allocate(len, now)
     }
@@ -179,11 +176,11 @@ impl FanOut {
     }
 
     /// Handles what the poller has reported, and removes the subscribers that have gone. True if
-    /// the poller also reported `other_key`.
-    pub fn handle_events(&mut self, other_key: usize) -> bool {
-        let mut has_other = false;
+    /// the poller also reported the publisher's own socket.
+    pub fn handle_events(&mut self) -> bool {
+        let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {
-            has_other |= event == other_key;
+            is_listener_ready |= event == LISTENER;
             let key = event / 2;
             if let Some(subscription) = self.subscriptions.get_mut(key) {
                 subscription.read_packets(Some((&self.poller, key)));
@@ -192,21 +189,22 @@ impl FanOut {
         self.subscriptions.retain(|_, subscription| {
             subscription.leave_if_corrupt();
             let control = &subscription.link.control;
-            if control.is_gone() {
+            if control.is_gone {
                 control.unwatch(&self.poller);
                 control.hang_up();
                 // This removes the files of a subscriber that was killed.
                 let _ = Members::is_live(&subscription.name);
             }
-            !control.is_gone()
+            !control.is_gone
         });
         self.live.retain(|&key| self.subscriptions.get(key).is_some_and(|each| !each.has_left));
-        has_other
+        is_listener_ready
     }
 
     /// Tells every subscriber that the publisher has closed, or has aborted.
     pub fn leave(&mut self, is_clean: bool) {
-        std::mem::take(&mut self.spooled).into_values().for_each(|spool| spool.close(is_clean));
+        let end = if is_clean { spool::kind::CLOSED } else { spool::kind::ABORTED };
+        std::mem::take(&mut self.spooled).into_values().for_each(|spool| spool.leave(end));
         for (_, Subscription { link, .. }) in &self.subscriptions {
             if is_clean { link.close(SENDER) } else { link.control.hang_up() }
         }

@@ -20,8 +20,9 @@ impl History {
         Self { items: VecDeque::new(), retain, large }
     }
 
-    pub fn len(&self) -> usize {
-        self.items.len()
+    /// How many a new subscriber gets: all if it blocks, and otherwise as many as it would keep.
+    pub fn count_for(&self, policy: QueuePolicy) -> usize {
+        if policy.blocks() { self.items.len() } else { self.items.len().min(policy.depth) }
     }
 
     pub fn last(&self, count: usize) -> impl Iterator<Item = &Item> {

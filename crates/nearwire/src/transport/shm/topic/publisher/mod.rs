@@ -22,21 +22,25 @@ use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
 
-use self::discovery::{Discovery, LISTENER};
+use self::discovery::Discovery;
 use self::fan_out::FanOut;
 use self::item::{Body, Item};
+use self::subscription::Subscription;
 use super::broadcast_ring::to_words;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::FIRST_LINE;
 use crate::memory::pool::Chunk;
+use crate::memory::region::Region;
 use crate::message::loan::Loan;
 use crate::transport::shm::names::statistics::Counters;
-use crate::transport::shm::ring::room_wait::{RingWriter, RoomWait, batch_position};
+use crate::transport::shm::ring::buffer::batch_position;
+use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
+use crate::transport::shm::ring::wake_flag::Recheck;
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
-use crate::wait::spin::BATCH_WAIT;
+use crate::wait::spin::{BATCH_WAIT, WaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
 /// What the last call that ran out of time was waiting for.
@@ -53,7 +57,8 @@ pub struct ShmPublisher {
     fan_out: FanOut,
     /// When [`check`](Self::check) last ran. `STALE` makes the next send run it.
     checked: Tick,
-    room_wait: RoomWait,
+    wait_policy: WaitPolicy,
+    recheck: Recheck,
     blocked_on: BlockedOn,
     /// The key of the subscription whose wake-up flag is raised.
     raised: Option<usize>,
@@ -68,7 +73,8 @@ impl ShmPublisher {
         let mut publisher = Self {
             fan_out: FanOut::new(poller, counters, options),
             checked: Tick::STALE,
-            room_wait: RoomWait::new(options.wait),
+            wait_policy: WaitPolicy::new(options.wait),
+            recheck: Recheck::default(),
             blocked_on: BlockedOn::NewSubscriber,
             raised: None,
             discovery,
@@ -151,14 +157,17 @@ impl ShmPublisher {
         let batch = batch_position(subscription.ring.position(), subscription.policy.depth);
         let is_batch = wants_batch && batch > room;
         let position = if is_batch { batch } else { room };
-        if self.room_wait.spin(subscription, position, 0, deadline) {
+        let shares_cpu = |subscription: &Subscription| writer_shares_cpu(&subscription.link.region);
+        let poll =
+            |subscription: &mut Subscription| subscription.has_reached(position).then_some(());
+        if self.wait_policy.spin_for_room(subscription, 0, deadline, shares_cpu, poll).is_some() {
             return Ok(true);
         }
         let timeout = if is_batch { Some(deadline.within(BATCH_WAIT)) } else { deadline.left() };
-        if !self.room_wait.sleeps() {
+        if !self.wait_policy.sleeps() {
             self.poll(Some(Duration::ZERO))?;
         } else if self.request_wake(key, position) {
-            let timeout = self.room_wait.cap(timeout);
+            let timeout = self.recheck.cap(timeout);
             self.poll(timeout)?;
         }
         self.lower_flag();
@@ -170,13 +179,15 @@ impl ShmPublisher {
         self.lower_flag();
         let Some(subscription) = self.fan_out.subscriptions.get_mut(key) else { return false };
         self.raised = Some(key);
-        self.room_wait.request_wake(subscription, position)
+        let fence = subscription.wake_flag.raise(position);
+        self.recheck.note(fence);
+        !fence.then::<Region, _>(|| subscription.has_reached(position))
     }
 
     fn lower_flag(&mut self) {
         let raised = self.raised.take().and_then(|key| self.fan_out.subscriptions.get_mut(key));
         if let Some(subscription) = raised {
-            subscription.wake_flag().lower();
+            subscription.wake_flag.lower();
         }
     }
 
@@ -209,7 +220,7 @@ impl ShmPublisher {
         let accepted = loop {
             let has_all_events = self.fan_out.poller.wait(timeout)?;
             self.lower_flag();
-            if self.fan_out.handle_events(LISTENER) {
+            if self.fan_out.handle_events() {
                 break self.discovery.accept(&self.fan_out.poller);
             }
             if has_all_events {
@@ -271,7 +282,7 @@ impl Outgoing for ShmPublisher {
                 if !self.request_wake(key, position) {
                     return None;
                 }
-                self.room_wait.cap(None)
+                self.recheck.cap(None)
             }
             BlockedOn::Socket => Some(Wakeup::RETRY),
             BlockedOn::NewSubscriber => None,

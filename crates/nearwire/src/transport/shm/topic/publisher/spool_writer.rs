@@ -137,18 +137,9 @@ impl SpoolWriter {
         }
     }
 
-    pub fn close(mut self, is_clean: bool) {
-        self.is_known |= !is_clean;
-        self.end(if is_clean { kind::CLOSED } else { kind::ABORTED });
-    }
-
-    /// Leaves because the publisher has connected.
-    pub fn hand_over(self) {
-        self.end(kind::MOVED);
-    }
-
-    fn end(mut self, kind: u8) {
-        if self.is_known {
+    /// Ends this publisher's part of the log with a record of the [`kind`] that says why.
+    pub fn leave(mut self, kind: u8) {
+        if self.is_known || kind == kind::ABORTED {
             self.append(kind, 0, &[]);
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use rustix::io::Errno;
+use rustix::net::Shutdown;
 
 use super::item::{Body, Item};
 use crate::memory::layout::{
@@ -18,7 +19,6 @@ use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::names::name::Name;
 use crate::transport::shm::pool::large_queue::{LargeQueue, Queued};
 use crate::transport::shm::pool::lent_chunks::LentChunks;
-use crate::transport::shm::ring::room_wait::RingWriter;
 use crate::transport::shm::ring::wake_flag::WakeFlag;
 use crate::transport::shm::topic::broadcast_ring::{Words, Writer};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
@@ -30,7 +30,7 @@ const MOST_UNREAD_SEGMENTS: usize = 8;
 #[derive(Debug)]
 pub struct Subscription {
     pub ring: Writer<Region>,
-    wake_flag: WakeFlag<Region>,
+    pub wake_flag: WakeFlag<Region>,
     pub policy: QueuePolicy,
     /// The subscriber has closed. It gets nothing more, but may hold messages until it hangs up.
     pub has_left: bool,
@@ -41,7 +41,7 @@ pub struct Subscription {
     /// The large messages that it may yet claim, each with its slot's header and its lease.
     unclaimed: LargeQueue<(SlotHeader, usize)>,
     /// The chunks of large messages, each with the ring's position after it.
-    lent: LentChunks<(u64, Arc<Chunk>)>,
+    pub lent: LentChunks<(u64, Arc<Chunk>)>,
     /// The serials of the segments that the subscriber has.
     segments: BTreeSet<u32>,
     /// The serials of its segments that were freed, until it has been told.
@@ -167,7 +167,7 @@ impl Subscription {
         if self.wake_flag.must_wake(self.ring.position()) {
             self.link.control.wake();
         }
-        if !self.unclaimed.entries().is_empty() || !self.small.is_empty() {
+        if !self.unclaimed.entries.is_empty() || !self.small.is_empty() {
             self.drop_old_messages();
         }
     }
@@ -182,11 +182,10 @@ impl Subscription {
         {
             self.small.pop_front();
         }
-        while let Some(&Queued { end, value: (header, lease), .. }) =
-            self.unclaimed.entries().front()
+        while let Some(&Queued { end, value: (header, lease), .. }) = self.unclaimed.entries.front()
         {
             // If the subscriber has taken and released it, a later message may have its lease.
-            let is_lent = self.lent.get(lease).is_some_and(|&(lent_end, _)| lent_end == end);
+            let is_lent = self.lent.chunks.get(lease).is_some_and(|&(after, _)| after == end);
             let is_too_old = end + self.policy.depth as u64 <= self.ring.position();
             let is_within_limits =
                 self.policy.blocks() || !(is_too_old || self.unclaimed.is_over_limit());
@@ -194,20 +193,15 @@ impl Subscription {
                 break;
             }
             if is_lent && self.ring.revoke(end - 1, header) {
-                self.lent.cancel(lease);
+                self.lent.chunks.remove(lease);
             }
             self.unclaimed.pop_front();
         }
     }
 
-    /// Starts fetching the cache lines that [`reclaim`](Self::reclaim) will read.
-    pub fn prefetch_releases(&self) {
-        self.lent.prefetch();
-    }
-
     /// Drops every chunk that the subscriber is done with.
     pub fn reclaim(&mut self) {
-        if self.lent.len() > 0 {
+        if !self.lent.chunks.is_empty() {
             self.is_corrupt |= self.lent.reclaim().is_err();
         }
         if !self.small.is_empty() {
@@ -220,7 +214,7 @@ impl Subscription {
     /// subscriber has closed or died.
     pub fn read_packets(&mut self, watcher: Watcher<'_>) {
         if !matches!(self.link.control.read_packets(true, watcher), Ok(true)) {
-            self.link.control.mark_gone();
+            self.link.control.is_gone = true;
         }
         match self.link.has_closed(RECEIVER) {
             Ok(has_closed) => self.has_left |= has_closed,
@@ -234,21 +228,12 @@ impl Subscription {
             self.has_left = true;
             // A mark that is neither open nor closed makes the subscriber report `Corrupt`.
             self.link.region.store(SENDER.closed, !CLOSED, Release);
-            self.link.control.shut_down_writing();
+            self.link.control.shut_down(Shutdown::Write);
         }
     }
-}
 
-impl RingWriter for Subscription {
-    fn region(&self) -> &Region {
-        &self.link.region
-    }
-
-    fn wake_flag(&mut self) -> &mut WakeFlag<Region> {
-        &mut self.wake_flag
-    }
-
-    fn has_reached(&mut self, position: u64) -> bool {
+    /// Whether a wait is over: the subscriber has reached `position`, or no longer blocks.
+    pub fn has_reached(&mut self, position: u64) -> bool {
         if self.ring.taken() < position {
             self.is_corrupt |= self.ring.refresh().is_err();
         }

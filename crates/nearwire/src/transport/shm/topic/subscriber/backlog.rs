@@ -1,8 +1,7 @@
 //! What a subscriber has yet to receive from publishers that have gone, oldest first.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::loss::BacklogLoss;
 use crate::address::options::DEEPEST;
 use crate::error::{Error, Result};
 use crate::message::Message;
@@ -22,9 +21,12 @@ pub struct Pending {
 pub struct Backlog {
     queue: VecDeque<Pending>,
     /// The count and the bytes of the messages in the queue.
-    messages: usize,
+    pub messages: usize,
     bytes: usize,
-    loss: BacklogLoss,
+    /// By publisher, the messages that were dropped since its last one was delivered.
+    gaps: HashMap<u64, u64>,
+    /// How many lost messages a `Lagged` has yet to report.
+    unreported: u64,
     /// The latest error among the entries that were dropped, such as a publisher's death.
     fault: Option<Error>,
 }
@@ -32,17 +34,13 @@ pub struct Backlog {
 impl Backlog {
     /// Whether a receive has to come here first.
     pub fn has_outcome(&self) -> bool {
-        !self.queue.is_empty() || self.loss.has_unreported() || self.fault.is_some()
+        !self.queue.is_empty() || self.unreported > 0 || self.fault.is_some()
     }
 
     /// Once the queue is empty: the gaps that no message here has followed, by publisher. One that
     /// moved from a spool to a ring may still have a message to show its gap on.
     pub fn take_open_gaps(&mut self) -> HashMap<u64, u64> {
-        if self.queue.is_empty() { std::mem::take(&mut self.loss.gaps) } else { HashMap::new() }
-    }
-
-    pub fn messages(&self) -> usize {
-        self.messages
+        if self.queue.is_empty() { std::mem::take(&mut self.gaps) } else { HashMap::new() }
     }
 
     pub fn oldest(&self) -> Option<&Pending> {
@@ -75,18 +73,21 @@ impl Backlog {
             match self.pop_front() {
                 Some(Ok(message)) => {
                     dropped += 1;
-                    self.loss.add_dropped(publisher, &message);
-                    self.loss.add_unreported(policy.reports_gaps().into());
+                    // The gap before the message joins the gap that it leaves.
+                    let gap = self.gaps.entry(publisher).or_default();
+                    *gap = gap.saturating_add(message.missed() + 1);
+                    self.unreported = self.unreported.saturating_add(policy.reports_gaps().into());
                 }
                 Some(Err(error)) => match error.missed() {
-                    Some(missed) => self.loss.add_unreported(missed),
+                    Some(missed) => self.unreported = self.unreported.saturating_add(missed),
                     None => self.fault = Some(error),
                 },
                 None => {}
             }
         }
-        if self.loss.gaps.len() > DEEPEST {
-            self.loss.keep_only(self.queue.iter().map(|pending| pending.publisher).collect());
+        if self.gaps.len() > DEEPEST {
+            let queued: HashSet<_> = self.queue.iter().map(|pending| pending.publisher).collect();
+            self.gaps.retain(|publisher, _| queued.contains(publisher));
         }
         dropped
     }
@@ -100,16 +101,18 @@ impl Backlog {
         while let Some(Pending { outcome: Err(error), .. }) = self.queue.front()
             && let Some(missed) = error.missed()
         {
-            self.loss.add_unreported(missed);
+            self.unreported = self.unreported.saturating_add(missed);
             self.queue.pop_front();
         }
-        if self.loss.has_unreported() {
-            return Some(Err(self.loss.report()));
+        if self.unreported > 0 {
+            return Some(Err(Error::lagged(std::mem::take(&mut self.unreported))));
         }
         let publisher = self.oldest()?.publisher;
         let mut outcome = self.pop_front()?;
-        if let Ok(message) = &mut outcome {
-            self.loss.end_gap(publisher, message);
+        if let Ok(message) = &mut outcome
+            && let Some(gap) = self.gaps.remove(&publisher)
+        {
+            message.set_missed(message.missed().saturating_add(gap));
         }
         Some(outcome)
     }

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
 
-use super::ring_reader::TopicReader;
 use crate::error::Result;
 use crate::transport::shm::connection::control::Control;
-use crate::transport::shm::fan_in::FanIn;
 use crate::transport::shm::names::name::Dial;
+use crate::transport::shm::names::socket::LISTENER;
 use crate::transport::shm::topic::members::{Members, Role};
+use crate::wait::poller::Poller;
 
 /// Notifies each live publisher, and gives its key and the connection to `connected`. True if there
 /// was any.
@@ -46,14 +46,14 @@ pub fn notify_publishers(
 pub struct Expected(BTreeMap<u64, Control>);
 
 impl Expected {
-    /// Notifies the publishers, and makes `fan_in` watch their processes. Whatever they publish
+    /// Notifies the publishers, and makes `poller` watch their processes. Whatever they publish
     /// after this returns reaches the subscriber.
-    pub fn notify_all(members: &Members, fan_in: &FanIn<TopicReader>) -> Result<Self> {
+    pub fn notify_all(members: &Members, poller: &Poller) -> Result<Self> {
         let mut expected = Self::default();
         let has_any = notify_publishers(members, |key, socket| {
             let mut publisher = Control::new(socket);
             if publisher.is_alive()? && !expected.0.contains_key(&key) {
-                publisher.peer.pidfd().map_or(Ok(()), |pidfd| fan_in.watch(pidfd))?;
+                publisher.peer.pidfd().map_or(Ok(()), |pidfd| poller.add(pidfd, LISTENER))?;
                 expected.0.insert(key, publisher);
             }
             Ok(())
@@ -70,19 +70,14 @@ impl Expected {
         self.0.is_empty()
     }
 
-    pub fn keys(&self) -> Vec<u64> {
-        self.0.keys().copied().collect()
+    /// The keys of those that `choose` picks.
+    pub fn select(&self, choose: impl Fn(u64, &Control) -> bool) -> Vec<u64> {
+        self.0.keys().copied().filter(|&key| choose(key, &self.0[&key])).collect()
     }
 
-    /// The keys of those whose processes have ended.
-    pub fn ended(&self) -> Vec<u64> {
-        let has_ended = |key: &u64| self.0[key].peer.has_ended().unwrap_or(false);
-        self.0.keys().copied().filter(has_ended).collect()
-    }
-
-    pub fn remove(&mut self, key: u64, fan_in: &FanIn<TopicReader>) -> Option<Control> {
+    pub fn remove(&mut self, key: u64, poller: &Poller) -> Option<Control> {
         let publisher = self.0.remove(&key)?;
-        publisher.peer.pidfd().inspect(|&pidfd| fan_in.unwatch(pidfd));
+        publisher.peer.pidfd().inspect(|&pidfd| poller.remove(pidfd));
         Some(publisher)
     }
 }

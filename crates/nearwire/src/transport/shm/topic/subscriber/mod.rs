@@ -8,7 +8,7 @@
 //!    ├─ discovery       tells the publishers that this subscriber is there
 //!    ├─ ring_reader     one publisher's ring
 //!    └─ spool_reader    what publishers wrote to files while this subscriber had stopped
-//! loss                  counts the messages that were lost, in a ring or in the backlog
+//! loss                  counts the messages that were lost
 //! ```
 
 mod backlog;
@@ -131,7 +131,7 @@ impl Incoming for ShmSubscriber {
     fn next(&mut self, deadline: &mut Deadline) -> Result<Event> {
         let received = self.next_event(deadline);
         if !self.is_direct || self.publishers.fan_in.has_changed {
-            self.publishers.fan_in.counters.set(BACKLOG, self.backlog.messages());
+            self.publishers.fan_in.counters.set(BACKLOG, self.backlog.messages);
             self.is_direct = !self.needs_backlog();
         }
         received

@@ -52,7 +52,7 @@ impl Publishers {
         let spool = Spool::of(&claim.name);
         spool.create()?;
         let mut fan_in = FanIn::with_listener(Listener::open(claim, false, options)?)?;
-        let expected = Expected::notify_all(&members, &fan_in)?;
+        let expected = Expected::notify_all(&members, &fan_in.poller)?;
         fan_in.expects_senders = !expected.is_empty();
         Ok(Self {
             fan_in,
@@ -88,7 +88,7 @@ impl Publishers {
     pub fn ready_from_before(&mut self, time: u64) -> Option<usize> {
         let rings = &mut self.fan_in.rings;
         rings.unpark_if_few();
-        for _ in 0..rings.active().len() {
+        for _ in 0..rings.active.len() {
             let key = rings.scan()?;
             let reader = &rings[key].ring;
             if reader.connected < time && reader.has_record() && !rings[key].has_departed() {
@@ -117,13 +117,15 @@ impl Publishers {
     /// backlog. After an error it is due again.
     pub fn update(&mut self, backlog: &mut Backlog) -> Result<()> {
         // Both are read first. Any publisher among them that did connect is then admitted below.
-        let ended = self.expected.ended();
+        let ended = self.expected.select(|_, control| control.peer.has_ended().unwrap_or(false));
         let markers = self.spool.markers().unwrap_or_default();
         let mut batch = Vec::new();
         let collected = self.collect(&mut batch);
         if collected.is_ok() && !self.fan_in.has_unadmitted() {
             for publisher in ended {
-                let Some(control) = self.expected.remove(publisher, &self.fan_in) else { continue };
+                let Some(control) = self.expected.remove(publisher, &self.fan_in.poller) else {
+                    continue;
+                };
                 let outcome = Err(Error::died(&control.peer.describe("publisher")));
                 let (time, policy) = (monotonic(), QueuePolicy::DEFAULT);
                 batch.push(Pending { time, publisher, policy, outcome });
@@ -151,7 +153,7 @@ impl Publishers {
             let before = self.fan_in.rings.len();
             let polled = self.fan_in.poll(Some(Duration::ZERO), true);
             for (_, receiver) in self.fan_in.rings.iter() {
-                self.expected.remove(receiver.ring.publisher, &self.fan_in);
+                self.expected.remove(receiver.ring.publisher, &self.fan_in.poller);
             }
             polled?;
             let has_admitted = self.fan_in.rings.len() > before;
@@ -205,11 +207,11 @@ impl Publishers {
             self.stop_expecting_departed();
         }
         if found.has_closed {
-            self.fan_in.note_lost_sender();
+            self.fan_in.has_lost_sender = true;
             self.has_clean_departure = true;
         }
         for &publisher in &found.publishers {
-            self.expected.remove(publisher, &self.fan_in);
+            self.expected.remove(publisher, &self.fan_in.poller);
         }
         if !found.publishers.is_empty() {
             self.recheck_spool_soon();
@@ -218,7 +220,7 @@ impl Publishers {
 
     /// The listener's timer makes the fan-in report a change, which leads to an update.
     fn recheck_spool_soon(&mut self) {
-        self.fan_in.listener().inspect(|listener| listener.socket.check_in(SPOOL_RECHECK));
+        self.fan_in.listener.as_mut().inspect(|listener| listener.socket.check_in(SPOOL_RECHECK));
     }
 
     /// Stops expecting the publishers that have left the topic. The records of their closes may be
@@ -226,8 +228,8 @@ impl Publishers {
     fn stop_expecting_departed(&mut self) {
         let Ok(members) = self.members.members() else { return };
         let present: Vec<_> = members.iter().filter_map(|(name, _)| name.key()).collect();
-        for key in self.expected.keys().into_iter().filter(|key| !present.contains(key)) {
-            self.expected.remove(key, &self.fan_in);
+        for key in self.expected.select(|key, _| !present.contains(&key)) {
+            self.expected.remove(key, &self.fan_in.poller);
         }
     }
 
@@ -235,7 +237,7 @@ impl Publishers {
     /// admitting does the same.
     pub fn keep_name(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.name_checked, Tick::now()) != Tick::now() {
-            self.fan_in.listener().map_or(Ok(()), Listener::keep_name)?;
+            self.fan_in.listener.as_mut().map_or(Ok(()), Listener::keep_name)?;
             self.recover_from_lost_name();
         }
         Ok(())
@@ -244,7 +246,9 @@ impl Publishers {
     /// After the name was put back: notifies the publishers that opened meanwhile, and counts what
     /// they have published as lost.
     fn recover_from_lost_name(&mut self) {
-        self.must_notify |= self.fan_in.listener().is_some_and(Listener::take_restored);
+        let listener = self.fan_in.listener.as_mut();
+        self.must_notify |=
+            listener.is_some_and(|listener| std::mem::take(&mut listener.was_restored));
         if self.must_notify {
             self.was_hidden = true;
             let notify = |()| notify_publishers(&self.members, |_, _| Ok(()));

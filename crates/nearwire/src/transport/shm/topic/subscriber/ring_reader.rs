@@ -3,6 +3,8 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use rustix::net::Shutdown;
+
 use super::loss::RingLoss;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
@@ -176,7 +178,7 @@ impl RingReader for TopicReader {
             return;
         }
         receiver.link.region.store(RECEIVER.closed, CLOSED, Release);
-        receiver.link.control.shut_down_reading();
+        receiver.link.control.shut_down(Shutdown::Read);
         if receiver.pool.holds_messages() {
             // No hang-up comes yet, so only this makes the publisher read the mark.
             receiver.link.control.wake();
@@ -240,11 +242,10 @@ impl RingReceiver<TopicReader> {
         slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Option<Message>> {
-        let corrupt = || Error::corrupt("record header");
         let mut overwritten = 0;
         let slot = self.ring.slots.peek(&mut overwritten);
         self.ring.loss.add(overwritten);
-        let Some((header, words)) = slot.map_err(|_| corrupt())? else { return Ok(None) };
+        let Some((header, words)) = slot? else { return Ok(None) };
         let (kind, tag, location) = (header.kind(), header.tag(), Location::from_words(&words));
         let is_pooled = matches!(kind, slot_kind::SMALL | slot_kind::LARGE);
         if is_pooled && !self.pool.has_segment(location.segment) {
@@ -268,7 +269,7 @@ impl RingReceiver<TopicReader> {
                 None
             }
             slot_kind::LARGE | slot_kind::GONE => None,
-            _ => return Err(corrupt()),
+            _ => return Err(Error::corrupt("record header")),
         };
         if message.is_none() && self.ring.claimed.is_none() {
             self.ring.loss.add(1);
@@ -285,7 +286,7 @@ impl RingReceiver<TopicReader> {
     /// What to add to the subscriber's total of lost messages. It also shows this ring's own total
     /// to `nearwire ls`.
     pub fn take_uncounted_loss(&mut self) -> u64 {
-        self.link.region.store(DROPS, self.ring.loss.total(), Relaxed);
-        self.ring.loss.take_uncounted()
+        self.link.region.store(DROPS, self.ring.loss.total, Relaxed);
+        std::mem::take(&mut self.ring.loss.uncounted)
     }
 }
