@@ -2,7 +2,8 @@
 //!
 //! The caller runs the call in a *scope*, with a function that says whether to stop. Every wait asks
 //! its deadline how long is left, and the deadline first asks [`has_stopped`]. No sleep inside a
-//! scope lasts longer than [`SLICE`], so that question comes up at least that often.
+//! scope lasts longer than [`SLICE`], so that question comes up at least that often. A call in
+//! nested scopes stops when any of them says so.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -21,6 +22,16 @@ struct Scope<'a> {
     /// Whether reaching a [`pause`] stops the call.
     stops_at_pause: bool,
     has_stopped: bool,
+    /// The scope that this one lies in.
+    outer: Option<NonNull<Scope<'static>>>,
+}
+
+impl<'a> Scope<'a> {
+    #[inline]
+    fn new(should_stop: &'a mut dyn FnMut() -> bool) -> Self {
+        let outer = SCOPE.get();
+        Self { should_stop, due: None, stops_at_pause: false, has_stopped: false, outer }
+    }
 }
 
 thread_local! {
@@ -44,15 +55,22 @@ fn enter<T>(mut scope: Scope<'_>, call: impl FnOnce() -> T) -> T {
     call()
 }
 
-/// Runs `run` on this thread's scope, if there is one. Meanwhile the thread has none, so any Nearwire
-/// call that `should_stop` makes is outside the scope.
+/// Runs `run` on this thread's scopes, from the innermost on, until it gives true. Meanwhile the
+/// thread has none, so any Nearwire call that `should_stop` makes is outside them.
 #[inline]
-fn with_scope<T>(run: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
-    let mut scope = SCOPE.get()?;
-    let _restore = Restore(SCOPE.take());
-    // SAFETY: `enter` keeps the scope alive for as long as `SCOPE` points to it. `SCOPE` is empty
-    // while `run` runs, so no second reference can be made.
-    Some(run(unsafe { scope.as_mut() }))
+fn any_scope(mut run: impl FnMut(&mut Scope<'_>) -> bool) -> bool {
+    let innermost = Restore(SCOPE.take());
+    let mut next = innermost.0;
+    while let Some(mut scope) = next {
+        // SAFETY: `enter` keeps a scope alive for as long as `SCOPE` or an inner scope points to it.
+        // `SCOPE` is empty while `run` runs, so no second reference can be made.
+        let scope = unsafe { scope.as_mut() };
+        if run(scope) {
+            return true;
+        }
+        next = scope.outer;
+    }
+    false
 }
 
 /// Runs `call` so that `should_stop` can end its waits.
@@ -69,21 +87,22 @@ fn with_scope<T>(run: impl FnOnce(&mut Scope<'_>) -> T) -> Option<T> {
 /// ```
 #[inline]
 pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, call: impl FnOnce() -> T) -> T {
-    let should_stop = &mut should_stop;
-    enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: false }, call)
+    enter(Scope::new(&mut should_stop), call)
+}
+
+/// Runs `call` so that the scopes around it cannot stop it.
+pub fn uninterrupted<T>(call: impl FnOnce() -> T) -> T {
+    enter(Scope { outer: None, ..Scope::new(&mut || false) }, call)
 }
 
 /// Runs `call` up to its first [`pause`], where it is stopped. It also says whether that happened.
 pub fn until_pause<T>(call: impl FnOnce() -> T) -> (T, bool) {
-    let should_stop = &mut || false;
-    let scope = Scope { should_stop, due: None, stops_at_pause: true, has_stopped: false };
-    enter(scope, || (call(), has_stopped()))
+    enter(Scope { stops_at_pause: true, ..Scope::new(&mut || false) }, || (call(), has_stopped()))
 }
 
 /// Runs `call` as if it had been [stopped](interruptible) already, so that it waits for nothing.
 pub fn without_waiting<T>(call: impl FnOnce() -> T) -> T {
-    let should_stop = &mut || true;
-    enter(Scope { should_stop, due: None, stops_at_pause: false, has_stopped: true }, call)
+    enter(Scope { has_stopped: true, ..Scope::new(&mut || true) }, call)
 }
 
 /// Whether this thread is in a scope.
@@ -101,7 +120,7 @@ pub fn has_stopped() -> bool {
 
 #[inline(never)]
 fn ask() -> bool {
-    with_scope(|scope| {
+    any_scope(|scope| {
         let now = Instant::now();
         let due = *scope.due.get_or_insert(now + SLICE);
         if !scope.has_stopped && now >= due {
@@ -110,13 +129,15 @@ fn ask() -> bool {
         }
         scope.has_stopped
     })
-    .unwrap_or(false)
 }
 
 /// Notes that a signal has ended a sleep. Its handler may want the call to stop, so the next
 /// [`has_stopped`] asks at once.
 pub fn signalled() {
-    with_scope(|scope| scope.due = Some(Instant::now()));
+    any_scope(|scope| {
+        scope.due = Some(Instant::now());
+        false
+    });
 }
 
 /// Inside a scope, shortens a sleep to one slice. The caller must check its deadline afterwards.
@@ -149,11 +170,11 @@ pub fn sliced(
 
 /// Sleeps between two attempts to reach a peer that is not there.
 pub fn pause(length: Duration) {
-    let stops = with_scope(|scope| {
+    let stops = any_scope(|scope| {
         scope.has_stopped |= scope.stops_at_pause;
         scope.has_stopped
     });
-    if stops != Some(true) {
+    if !stops {
         let _ = sliced(Some(length), |slice| {
             std::thread::sleep(slice.unwrap_or_default());
             Ok(false)

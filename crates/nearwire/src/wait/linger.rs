@@ -22,9 +22,9 @@ pub fn linger(mut attempt: impl FnMut(&mut Deadline) -> Result<usize>) -> Result
     let mut last_progress = Instant::now();
     let mut interrupted_at = None;
     loop {
-        // An interrupted call may not wait at all. This inner scope hides the interruption from the
-        // attempt, so that a peer that keeps up still gets everything.
-        let left = interrupt::interruptible(|| false, || attempt(&mut Deadline::In(STEP)))?;
+        // An interrupted call may not wait at all. The interruption is hidden from the attempt, so
+        // that a peer that keeps up still gets everything.
+        let left = interrupt::uninterrupted(|| attempt(&mut Deadline::In(STEP)))?;
         if left == 0 {
             return Ok(());
         }

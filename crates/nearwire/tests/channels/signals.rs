@@ -1,6 +1,7 @@
 //! Signals, both those that the program handles and those that it must never get.
 #![allow(unsafe_code)]
 
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -122,4 +123,32 @@ fn no_handler_is_installed_and_no_thread_is_started() {
             assert_eq!(state(), before);
         }
     });
+}
+
+#[test]
+fn a_stream_that_watches_its_peer_can_still_be_interrupted() {
+    /// A timeout gives the same error, so only the question shows that the call was stopped.
+    fn assert_is_stopped<T: std::fmt::Debug>(call: impl FnOnce() -> std::io::Result<T>) {
+        let mut was_asked = false;
+        let should_stop = || {
+            was_asked = true;
+            true
+        };
+        let error = nearwire::embed::interruptible(should_stop, call).unwrap_err();
+        assert_eq!((error.kind(), was_asked), (std::io::ErrorKind::TimedOut, true));
+    }
+
+    for scheme in ["shm", "pipe", "dgram"] {
+        let (tx, rx) = channel(scheme).unwrap();
+        let mut reader = nearwire::io::Reader::new(rx).unwrap();
+        reader.watch(std::os::unix::process::parent_id()).unwrap();
+        reader.set_timeout(Some(TIMEOUT));
+        assert_is_stopped(|| reader.read(&mut [0]));
+
+        let mut writer = nearwire::io::Writer::new(tx).unwrap();
+        writer.watch(std::os::unix::process::parent_id()).unwrap();
+        writer.set_timeout(Some(TIMEOUT));
+        assert_is_stopped(|| (0..1 << 16).try_for_each(|_| writer.write_all(&[0; 1 << 16])));
+        drop(reader);
+    }
 }
