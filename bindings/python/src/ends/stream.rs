@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Write};
 use std::time::Duration;
 
-use nearwire::embed::{has_stopped, is_wait, without_waiting};
+use nearwire::embed::without_waiting;
 use nearwire::{Address, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -14,13 +14,10 @@ use crate::error::{self, OrRaise};
 use crate::handle::closing::OwnedHandle;
 use crate::handle::end::End;
 use crate::handle::shared::Ending;
-use crate::handle::timeout::{Deadline, seconds};
+use crate::handle::timeout::seconds;
 use crate::interpreter::buffer::{to_bytes, with_bytes};
 use crate::outcome::Outcome;
 
-/// The longest that one call into a stream waits. A stream that watches a process has its own test
-/// for when to stop, which hides ours, so signals and a close are checked for between calls.
-const SLICE: Duration = Duration::from_millis(50);
 
 /// One of the library's streams.
 struct Stream<S> {
@@ -28,19 +25,6 @@ struct Stream<S> {
     address: Address,
     /// The limit on each wait for room or for bytes.
     timeout: Option<Duration>,
-}
-
-impl<S> Stream<S> {
-    /// Repeats `call`, which gets the time that it may wait, until it ends other than by that time.
-    fn retry<T>(&mut self, mut call: impl FnMut(&mut S, Duration) -> io::Result<T>) -> Result<T> {
-        let deadline = Deadline::after(self.timeout);
-        loop {
-            match call(&mut self.inner, deadline.left_up_to(SLICE)).map_err(library_error) {
-                Err(error) if is_wait(&error) && !deadline.has_passed() && !has_stopped() => {}
-                result => return result,
-            }
-        }
-    }
 }
 
 fn library_error(error: io::Error) -> nearwire::Error {
@@ -53,12 +37,10 @@ type ReadStream = Stream<nearwire::io::Reader>;
 impl WriteStream {
     fn call<T>(
         &mut self,
-        mut call: impl FnMut(&mut nearwire::io::Writer) -> io::Result<T>,
+        call: impl FnOnce(&mut nearwire::io::Writer) -> io::Result<T>,
     ) -> Result<T> {
-        self.retry(|writer, slice| {
-            writer.set_timeout(Some(slice));
-            call(writer)
-        })
+        self.inner.set_timeout(self.timeout);
+        call(&mut self.inner).map_err(library_error)
     }
 }
 
@@ -89,10 +71,8 @@ impl End for WriteStream {
 impl ReadStream {
     /// Waits until the stream has bytes, without consuming them. False at its end.
     fn wait_for_bytes(&mut self) -> Result<bool> {
-        self.retry(|reader, slice| {
-            reader.set_timeout(Some(slice));
-            Ok(!reader.fill_buf()?.is_empty())
-        })
+        self.inner.set_timeout(self.timeout);
+        Ok(!self.inner.fill_buf().map_err(library_error)?.is_empty())
     }
 }
 

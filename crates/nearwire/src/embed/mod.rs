@@ -31,8 +31,6 @@ pub use self::sink::Sink;
 pub use self::source::Source;
 pub use crate::message::raw::RawMessage;
 pub use crate::transport::kernel::access::Access;
-/// Whether the [`interruptible`] call that this thread is in has been stopped.
-pub use crate::wait::interrupt::has_stopped;
 pub use crate::wait::interrupt::{interruptible, without_waiting};
 pub use nearwire_sys::fork::PerProcess;
 
