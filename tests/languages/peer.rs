@@ -59,7 +59,7 @@ fn ask((mut tx, mut rx): (Sender, Receiver)) -> Result<()> {
 
 fn give(mut tx: Sender) -> Result<()> {
     tx.send_batch(&["o", "k"])?;
-    nearwire::embed::send_with_fds(&mut tx, DESCRIPTOR, b"\n", &[std::io::stdout().as_fd()], None)
+    tx.send_with_fds_within(DESCRIPTOR, b"\n", &[std::io::stdout().as_fd()], None)
 }
 
 fn take(mut rx: Receiver) -> Result<()> {

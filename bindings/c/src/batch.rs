@@ -3,9 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use nearwire::embed::Sink;
-
-use crate::arguments::{bytes, slice, timeout};
+use crate::arguments::{bytes, slice};
 use crate::status::{Outcome, guard, nw_status};
 
 /// One message of a batch.
@@ -15,17 +13,16 @@ pub struct nw_bytes {
     size: usize,
 }
 
-/// Runs a call that sends a batch. `end` is an error if the handle was null.
+/// Runs a call that sends a batch. `send` gets the messages, and counts those that it has sent.
 ///
 /// # Safety
 ///
 /// `messages` must be null or point to `count` items, each of which is valid for [`bytes`].
 pub unsafe fn send_batch(
-    end: Outcome<&mut impl Sink>,
     messages: *const nw_bytes,
     count: usize,
-    timeout_ns: i64,
     sent: Option<&mut MaybeUninit<usize>>,
+    send: impl FnOnce(&[&[u8]], &mut usize) -> Outcome,
 ) -> nw_status {
     guard(|| {
         let mut unwanted = MaybeUninit::uninit();
@@ -35,6 +32,6 @@ pub unsafe fn send_batch(
         // SAFETY: the caller promises that each item points to its bytes.
         let messages = messages.iter().map(|item| unsafe { bytes(item.data, item.size) });
         let messages = messages.collect::<Outcome<Vec<_>>>()?;
-        Ok(end?.put_batch(&messages, timeout(timeout_ns), sent)?)
+        send(&messages, sent)
     })
 }

@@ -2,17 +2,16 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::ptr::null;
 
-use nearwire::embed::{self, Sink, Source};
+use nearwire::embed::Source;
 
 use crate::arguments::{bytes, open_fd, required, slice, timeout};
 use crate::batch::{nw_bytes, send_batch};
-use crate::loan::{nw_loan, send_loan};
+use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{
-    clear, descriptor, handle_from_end, return_handle, return_opened, return_value,
-};
+use crate::results::{clear, handle_from_end, return_handle, return_opened, return_value};
 use crate::status::{Outcome, abort, close, guard, nw_status};
 
 /// The sending end of a channel.
@@ -72,7 +71,7 @@ unsafe extern "C" fn nw_sender_send(
         // SAFETY: the caller passes that many bytes.
         let message = unsafe { bytes(data, size) }?;
         let sender = required(sender, "sender")?;
-        Ok(sender.end.put(tag, message, timeout(timeout_ns))?)
+        Ok(sender.end.send_within(tag, message, timeout(timeout_ns))?)
     })
 }
 
@@ -111,7 +110,7 @@ unsafe extern "C" fn nw_sender_send_with_fds_timeout(
         let fds = numbers.iter().map(|&fd| unsafe { open_fd(fd, "fds") });
         let fds = fds.collect::<Outcome<Vec<_>>>()?;
         let sender = required(sender, "sender")?;
-        Ok(embed::send_with_fds(&mut sender.end, tag, message, &fds, timeout(timeout_ns))?)
+        Ok(sender.end.send_with_fds_within(tag, message, &fds, timeout(timeout_ns))?)
     })
 }
 
@@ -128,9 +127,12 @@ unsafe extern "C" fn nw_sender_send_batch(
     timeout_ns: i64,
     sent: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
-    let end = required(sender, "sender").map(|sender| &mut sender.end);
+    let send = |messages: &[&[u8]], sent: &mut usize| {
+        let end = &mut required(sender, "sender")?.end;
+        Ok(end.send_batch_within(messages, sent, timeout(timeout_ns))?)
+    };
     // SAFETY: the caller passes that many messages, each with its bytes.
-    unsafe { send_batch(end, messages, count, timeout_ns, sent) }
+    unsafe { send_batch(messages, count, sent, send) }
 }
 
 /// Lends `size` bytes to fill in place. It never waits.
@@ -151,7 +153,13 @@ extern "C" fn nw_sender_send_loan(
     tag: u8,
     timeout_ns: i64,
 ) -> nw_status {
-    guard(|| send_loan(&mut required(sender, "sender")?.end, loan, tag, timeout_ns))
+    guard(|| {
+        let end = &mut required(sender, "sender")?.end;
+        consume_if_sent(loan, |loan| {
+            loan.set_tag(tag);
+            end.send_loan_within(loan, timeout(timeout_ns))
+        })
+    })
 }
 
 /// On a byte stream or with ?chunk, finishes the message that a timed send queued only in part.
@@ -246,7 +254,7 @@ extern "C" fn nw_receiver_descriptor(
     receiver: Option<&mut nw_receiver>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    return_value(out, || descriptor(&mut required(receiver, "receiver")?.end))
+    return_value(out, || Ok(required(receiver, "receiver")?.end.descriptor()?.as_raw_fd()))
 }
 
 /// The receiver's address, until it is closed. For port 0, it has the real port. Null for a null

@@ -2,13 +2,14 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::ptr::null;
 
 use nearwire::embed::Source;
 
 use crate::arguments::{required, timeout, utf8};
 use crate::channel::{nw_receiver, nw_sender, return_ends};
-use crate::results::{descriptor, handle_from_end, return_opened, return_value};
+use crate::results::{handle_from_end, return_opened, return_value};
 use crate::status::{close, nw_status};
 
 /// The owner of a name that others connect to.
@@ -50,7 +51,7 @@ extern "C" fn nw_listener_descriptor(
     listener: Option<&mut nw_listener>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    return_value(out, || descriptor(&mut required(listener, "listener")?.end))
+    return_value(out, || Ok(required(listener, "listener")?.end.descriptor()?.as_raw_fd()))
 }
 
 /// The listener's address, until it is closed. For port 0, it has the real port. Null for a null

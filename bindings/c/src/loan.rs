@@ -3,9 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use nearwire::embed::Sink;
-
-use crate::arguments::{required, timeout};
+use crate::arguments::required;
 use crate::status::{Outcome, free, guard, nw_status};
 
 /// A message being written in place. Freed instead of sent, it sends nothing.
@@ -39,28 +37,15 @@ extern "C" fn nw_loan_free(loan: Option<Box<nw_loan>>) {
     free(loan);
 }
 
-/// If `send` succeeds, frees the loan and makes the caller's pointer null. Otherwise the caller
+/// If `send` gets the loan sent, frees it and makes the caller's pointer null. Otherwise the caller
 /// keeps the loan, and can try again.
 pub fn consume_if_sent<T>(
     pointer: Option<&mut Option<Box<nw_loan>>>,
-    send: impl FnOnce(&mut nearwire::Loan) -> Outcome<T>,
+    send: impl FnOnce(&mut nearwire::Loan) -> nearwire::Result<T>,
 ) -> Outcome<T> {
     let pointer = required(pointer, "loan")?;
     let loan = required(pointer.as_mut(), "*loan")?;
-    let sent = send(&mut loan.0)?;
-    *pointer = None;
-    Ok(sent)
-}
-
-/// Sends a loan from a sender or a publisher.
-pub fn send_loan(
-    end: &mut impl Sink,
-    loan: Option<&mut Option<Box<nw_loan>>>,
-    tag: u8,
-    timeout_ns: i64,
-) -> Outcome {
-    consume_if_sent(loan, |loan| {
-        loan.set_tag(tag);
-        Ok(end.put_loan(loan, timeout(timeout_ns))?)
-    })
+    let result = send(&mut loan.0);
+    pointer.take_if(|loan| loan.0.is_sent());
+    Ok(result?)
 }

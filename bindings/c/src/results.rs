@@ -1,10 +1,7 @@
 //! Hands results to C, through the pointers that it passes for them.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
-
-use nearwire::embed::Source;
 
 use crate::arguments::{required, utf8};
 use crate::status::{Outcome, guard, nw_status};
@@ -60,11 +57,6 @@ pub unsafe fn return_opened<End, Handle: From<End>>(
         let address = unsafe { utf8(address, "address") }?;
         Ok(open(address)?.into())
     })
-}
-
-/// The number of the descriptor that an event loop polls for `end`.
-pub fn descriptor(end: &mut impl Source) -> Outcome<c_int> {
-    Ok(end.descriptor()?.as_raw_fd())
 }
 
 /// Copies text that came from C or from the library, and so has no NUL.

@@ -5,12 +5,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::ptr::null;
 
-use nearwire::embed::{Calls, Source};
+use nearwire::Call;
+use nearwire::embed::Source;
 
 use crate::arguments::{bytes, c_string, required, timeout};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{descriptor, handle_from_end, return_handle, return_opened, return_value};
+use crate::results::{handle_from_end, return_handle, return_opened, return_value};
 use crate::status::{close, free, guard, nw_status};
 
 /// No call has this number.
@@ -36,13 +37,13 @@ pub struct nw_client {
 handle_from_end!(nw_client, nearwire::Client);
 
 /// The library counts calls from 0, and C from 1, so that 0 is free for `NW_NO_CALL`.
-fn call_to_c(call: u64) -> u64 {
-    call + 1
+fn call_to_c(call: Call) -> u64 {
+    call.0 + 1
 }
 
 /// `NW_NO_CALL` wraps around to a number that no call has, which the library refuses.
-fn call_from_c(call: u64) -> u64 {
-    call.wrapping_sub(1)
+fn call_from_c(call: u64) -> Call {
+    Call(call.wrapping_sub(1))
 }
 
 /// Becomes the owner of a name on shm://. With the address of a broker, such as
@@ -89,7 +90,7 @@ extern "C" fn nw_server_descriptor(
     server: Option<&mut nw_server>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    return_value(out, || descriptor(&mut required(server, "server")?.end))
+    return_value(out, || Ok(required(server, "server")?.end.descriptor()?.as_raw_fd()))
 }
 
 /// Frees the server. It fails if a broker or NATS did not take an answer.
@@ -229,10 +230,7 @@ extern "C" fn nw_client_call_loan(
 ) -> nw_status {
     return_message(out, || {
         let client = &mut required(client, "client")?.end;
-        // The outer result says whether the request was sent, and the inner one is its answer.
-        let reply =
-            consume_if_sent(loan, |loan| Ok(client.call_loan_within(loan, timeout(timeout_ns))?))?;
-        Ok(reply?)
+        consume_if_sent(loan, |loan| client.call_loan_within(loan, timeout(timeout_ns)))
     })
 }
 
@@ -264,7 +262,7 @@ extern "C" fn nw_client_start_loan(
     return_value(out, || {
         let client = &mut required(client, "client")?.end;
         let call =
-            consume_if_sent(loan, |loan| Ok(client.start_loan_within(loan, timeout(timeout_ns))?))?;
+            consume_if_sent(loan, |loan| client.start_loan_within(loan, timeout(timeout_ns)))?;
         Ok(call_to_c(call))
     })
 }
@@ -304,7 +302,7 @@ extern "C" fn nw_client_try_wait_any(
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {
     return_value(out, || {
-        let call = required(client, "client")?.end.answered()?;
+        let call = required(client, "client")?.end.try_wait_any()?;
         Ok(call.map_or(NW_NO_CALL, call_to_c))
     })
 }
@@ -313,7 +311,7 @@ extern "C" fn nw_client_try_wait_any(
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_cancel(client: Option<&mut nw_client>, call: u64) -> nw_status {
     guard(|| {
-        required(client, "client")?.end.give_up(call_from_c(call));
+        required(client, "client")?.end.cancel(call_from_c(call));
         Ok(())
     })
 }

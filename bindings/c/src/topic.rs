@@ -2,15 +2,16 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::ptr::null;
 
-use nearwire::embed::{Sink, Source};
+use nearwire::embed::Source;
 
 use crate::arguments::{bytes, required, timeout};
 use crate::batch::{nw_bytes, send_batch};
-use crate::loan::{nw_loan, send_loan};
+use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{descriptor, handle_from_end, return_handle, return_opened, return_value};
+use crate::results::{handle_from_end, return_handle, return_opened, return_value};
 use crate::status::{abort, close, free, guard, nw_status};
 
 /// Sends each message to every subscriber of a topic.
@@ -52,7 +53,7 @@ unsafe extern "C" fn nw_publisher_send(
         // SAFETY: the caller passes that many bytes.
         let message = unsafe { bytes(data, size) }?;
         let publisher = required(publisher, "publisher")?;
-        Ok(publisher.end.put(tag, message, timeout(timeout_ns))?)
+        Ok(publisher.end.send_within(tag, message, timeout(timeout_ns))?)
     })
 }
 
@@ -66,9 +67,12 @@ unsafe extern "C" fn nw_publisher_send_batch(
     timeout_ns: i64,
     sent: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
-    let end = required(publisher, "publisher").map(|publisher| &mut publisher.end);
+    let send = |messages: &[&[u8]], sent: &mut usize| {
+        let end = &mut required(publisher, "publisher")?.end;
+        Ok(end.send_batch_within(messages, sent, timeout(timeout_ns))?)
+    };
     // SAFETY: the caller passes that many messages, each with its bytes.
-    unsafe { send_batch(end, messages, count, timeout_ns, sent) }
+    unsafe { send_batch(messages, count, sent, send) }
 }
 
 /// Lends `size` bytes to fill in place. It never waits.
@@ -89,7 +93,13 @@ extern "C" fn nw_publisher_send_loan(
     tag: u8,
     timeout_ns: i64,
 ) -> nw_status {
-    guard(|| send_loan(&mut required(publisher, "publisher")?.end, loan, tag, timeout_ns))
+    guard(|| {
+        let end = &mut required(publisher, "publisher")?.end;
+        consume_if_sent(loan, |loan| {
+            loan.set_tag(tag);
+            end.send_loan_within(loan, timeout(timeout_ns))
+        })
+    })
 }
 
 /// On nats://, waits until a server has all that was sent.
@@ -198,7 +208,7 @@ extern "C" fn nw_subscriber_descriptor(
     subscriber: Option<&mut nw_subscriber>,
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> nw_status {
-    return_value(out, || descriptor(&mut required(subscriber, "subscriber")?.end))
+    return_value(out, || Ok(required(subscriber, "subscriber")?.end.descriptor()?.as_raw_fd()))
 }
 
 /// Leaves the topic, and frees the handle.

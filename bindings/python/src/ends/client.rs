@@ -3,8 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use nearwire::Address;
-use nearwire::embed::Calls;
+use nearwire::{Address, Call};
 use pyo3::prelude::*;
 
 use super::alarm::Alarm;
@@ -48,7 +47,7 @@ impl Client {
     ) -> PyResult<Message> {
         let reply = loan.with_exclusive(|loan| {
             self.0.wait(py, timeout, |client, left| {
-                send_or_keep(loan, |loan| client.call_loan_within(loan, left))?
+                send_or_keep(loan, |loan| client.call_loan_within(loan, left))
             })
         });
         reply.map(Message::from)
@@ -56,9 +55,9 @@ impl Client {
 }
 
 /// Cancels a call that started just as a signal handler raised, since nobody will get its number.
-fn cancel_started(client: &mut nearwire::Client, started: nearwire::Result<u64>) {
+fn cancel_started(client: &mut nearwire::Client, started: nearwire::Result<Call>) {
     if let Ok(call) = started {
-        client.give_up(call);
+        client.cancel(call);
     }
 }
 
@@ -111,7 +110,9 @@ impl Client {
     fn start(&self, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<u64> {
         with_bytes(data, |bytes| {
             let start = |client: &mut nearwire::Client, left| client.start_within(bytes, left);
-            self.0.wait_for_room(data.py(), seconds(timeout)?, start, cancel_started)
+            self.0
+                .wait_for_room(data.py(), seconds(timeout)?, start, cancel_started)
+                .map(|call| call.0)
         })
     }
 
@@ -127,7 +128,7 @@ impl Client {
             let start = |client: &mut nearwire::Client, left| {
                 send_or_keep(loan, |loan| client.start_loan_within(loan, left))
             };
-            self.0.wait_for_room(py, seconds(timeout)?, start, cancel_started)
+            self.0.wait_for_room(py, seconds(timeout)?, start, cancel_started).map(|call| call.0)
         })
     }
 
@@ -137,8 +138,8 @@ impl Client {
         let reply = self.0.wait_or_undo(
             py,
             seconds(timeout)?,
-            |client, left| client.wait_within(call, left),
-            |client, answer| client.put_back(call, answer),
+            |client, left| client.wait_within(Call(call), left),
+            |client, answer| client.put_back(Call(call), answer),
         );
         reply.map(Message::from)
     }
@@ -148,8 +149,8 @@ impl Client {
         let reply = self.0.attempt(
             py,
             AT_ONCE,
-            |client, left| client.wait_within(call, left),
-            |client, answer| client.put_back(call, answer),
+            |client, left| client.wait_within(Call(call), left),
+            |client, answer| client.put_back(Call(call), answer),
         )?;
         Ok(reply.map(Message::from))
     }
@@ -157,18 +158,20 @@ impl Client {
     /// Waits for a call for which `wait` returns at once. `None` if no call is open.
     #[pyo3(signature = (timeout=None))]
     fn wait_any(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<u64>> {
-        self.0.wait(py, seconds(timeout)?, Calls::wait_any_within)
+        let call = self.0.wait(py, seconds(timeout)?, nearwire::Client::wait_any_within)?;
+        Ok(call.map(|call| call.0))
     }
 
     /// A call for which `wait` returns at once, or `None`.
     fn try_wait_any(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        Ok(self.0.attempt(py, AT_ONCE, |client, _| client.answered(), |_, _| ())?.flatten())
+        let call = self.0.attempt(py, AT_ONCE, |client, _| client.try_wait_any(), |_, _| ())?;
+        Ok(call.flatten().map(|call| call.0))
     }
 
     /// Ends a call and discards its reply. The server is not told.
     fn cancel(&self, py: Python<'_>, call: u64) -> PyResult<()> {
         self.0.wait(py, None, |client, _| {
-            client.give_up(call);
+            client.cancel(Call(call));
             Ok(())
         })
     }

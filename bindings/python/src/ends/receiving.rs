@@ -77,7 +77,7 @@ macro_rules! source_methods {
             /// gives `None`, and again when that may have changed.
             fn fileno(&self, py: Python<'_>) -> PyResult<std::os::fd::RawFd> {
                 self.0.descriptor(py, |end| {
-                    let fd = nearwire::embed::Source::descriptor(end)?;
+                    let fd = end.descriptor()?;
                     Ok(std::os::fd::AsRawFd::as_raw_fd(&fd))
                 })
             }

@@ -4,9 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nearwire::Address;
-use nearwire::embed::{self, Sink, is_wait, without_waiting};
+use nearwire::embed::{self, is_wait, without_waiting};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
 use super::alarm::Alarm;
 use super::class::end_class;
@@ -21,30 +20,18 @@ use crate::messages::batch::Batch;
 use crate::messages::loan::{Loan, loan_methods, send_or_keep};
 use crate::outcome::Outcome;
 
-/// What senders and publishers share beyond [`Sink`].
-trait SendingEnd: End + Sink {
+/// A sender or a publisher.
+trait SendingEnd: End {
     /// Follows a send. If that had no timeout, but a signal or a close stopped it in the middle of
     /// its message, this fails. The library counts such a message as queued.
     fn fail_if_cut_short(&mut self, _timeout: Option<Duration>) -> nearwire::Result<()> {
         Ok(())
     }
-
-    fn message_limit(&self) -> usize;
-
-    fn send_all(&mut self, messages: &[PyBackedBytes]) -> nearwire::Result<()>;
 }
 
 impl SendingEnd for nearwire::Sender {
     fn fail_if_cut_short(&mut self, timeout: Option<Duration>) -> nearwire::Result<()> {
         if timeout.is_none() { self.flush_within(AT_ONCE) } else { Ok(()) }
-    }
-
-    fn message_limit(&self) -> usize {
-        self.max_message()
-    }
-
-    fn send_all(&mut self, messages: &[PyBackedBytes]) -> nearwire::Result<()> {
-        self.send_batch(messages)
     }
 }
 
@@ -78,15 +65,7 @@ impl End for nearwire::Sender {
     }
 }
 
-impl SendingEnd for nearwire::Publisher {
-    fn message_limit(&self) -> usize {
-        self.address().message_limit()
-    }
-
-    fn send_all(&mut self, messages: &[PyBackedBytes]) -> nearwire::Result<()> {
-        self.send_batch(messages)
-    }
-}
+impl SendingEnd for nearwire::Publisher {}
 
 impl End for nearwire::Publisher {
     const IS_SINK: bool = true;
@@ -102,28 +81,6 @@ impl End for nearwire::Publisher {
     fn abort(self) {
         self.abort();
     }
-}
-
-#[inline(always)]
-fn send<E: SendingEnd>(
-    handle: &Handle<E>,
-    data: &Bound<'_, PyAny>,
-    tag: u8,
-    timeout: Option<f64>,
-) -> PyResult<()> {
-    with_bytes(data, |bytes| {
-        let (py, timeout) = (data.py(), seconds(timeout)?);
-        // A short message that fits into shared memory is sent without releasing the GIL.
-        if handle.is_shm() && bytes.len() <= MAX_COPY_WITH_GIL {
-            handle.mark_used();
-            match handle.try_with_gil(|end| end.put(tag, bytes, AT_ONCE)) {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(error)) if !is_wait(&error) => return Err(error::from_library(py, error)),
-                _ => {}
-            }
-        }
-        send_slowly(py, handle, bytes, timeout, |end, bytes, left| end.put(tag, bytes, left))
-    })
 }
 
 /// Releases the GIL, and gives `put` the end, the message and the time that is left.
@@ -143,57 +100,6 @@ fn send_slowly<E: SendingEnd>(
     handle.wait_for_room(py, timeout, send, |_, _| ())
 }
 
-fn send_loan<E: SendingEnd>(
-    py: Python<'_>,
-    handle: &Handle<E>,
-    loan: &Loan,
-    tag: u8,
-    timeout: Option<Duration>,
-) -> PyResult<()> {
-    loan.with_exclusive(|loan| {
-        if let Some(loan) = loan {
-            loan.set_tag(tag);
-        }
-        let send = |end: &mut E, left| {
-            send_or_keep(loan, |loan| end.put_loan(loan, left))?;
-            end.fail_if_cut_short(left)
-        };
-        handle.wait_for_room(py, timeout, send, |_, _| ())
-    })
-}
-
-fn send_batch<E: SendingEnd>(
-    py: Python<'_>,
-    handle: &Handle<E>,
-    batch: &Batch,
-    timeout: Option<Duration>,
-) -> PyResult<()> {
-    let send = |end: &mut E, left: Option<Duration>| match left {
-        None => end.send_all(batch.unsent()).and_then(|()| end.fail_if_cut_short(None)),
-        Some(_) => send_one_by_one(end, batch, Deadline::after(left)),
-    };
-    let sent = handle.wait_for_room(py, timeout, send, |_, _| ());
-    sent.map_err(|error| error::with_sent(py, error, batch.sent()))
-}
-
-/// The library's own batch has no timeout, since it cannot say how far it got.
-fn send_one_by_one<E: SendingEnd>(
-    end: &mut E,
-    batch: &Batch,
-    deadline: Deadline,
-) -> nearwire::Result<()> {
-    let limit = end.message_limit();
-    if batch.sent() == 0 && batch.unsent().iter().any(|message| message.len() > limit) {
-        // This sends nothing, and gives the library's error for the message that is too large.
-        return end.send_all(batch.unsent());
-    }
-    for message in batch.unsent() {
-        end.put(0, message, deadline.left())?;
-        batch.count_one_sent();
-    }
-    Ok(())
-}
-
 /// Gives a class the methods that are the same for a sender and a publisher.
 macro_rules! sink_methods {
     ($end:ident) => {
@@ -202,6 +108,60 @@ macro_rules! sink_methods {
         impl $end {
             fn lend(&self, py: Python<'_>, size: usize) -> PyResult<nearwire::Loan> {
                 self.0.wait(py, None, |end, _| end.loan(size))
+            }
+
+            #[inline(always)]
+            fn put(&self, data: &Bound<'_, PyAny>, tag: u8, timeout: Option<f64>) -> PyResult<()> {
+                with_bytes(data, |bytes| {
+                    let (py, timeout) = (data.py(), seconds(timeout)?);
+                    // A short message that fits into shared memory is sent without releasing the GIL.
+                    if self.0.is_shm() && bytes.len() <= MAX_COPY_WITH_GIL {
+                        self.0.mark_used();
+                        match self.0.try_with_gil(|end| end.send_within(tag, bytes, AT_ONCE)) {
+                            Some(Ok(())) => return Ok(()),
+                            Some(Err(error)) if !is_wait(&error) => {
+                                return Err(error::from_library(py, error));
+                            }
+                            _ => {}
+                        }
+                    }
+                    send_slowly(py, &self.0, bytes, timeout, |end, bytes, left| {
+                        end.send_within(tag, bytes, left)
+                    })
+                })
+            }
+
+            fn put_loan(
+                &self,
+                py: Python<'_>,
+                loan: &Loan,
+                tag: u8,
+                timeout: Option<Duration>,
+            ) -> PyResult<()> {
+                loan.with_exclusive(|loan| {
+                    if let Some(loan) = loan {
+                        loan.set_tag(tag);
+                    }
+                    let send = |end: &mut nearwire::$end, left| {
+                        send_or_keep(loan, |loan| end.send_loan_within(loan, left))?;
+                        end.fail_if_cut_short(left)
+                    };
+                    self.0.wait_for_room(py, timeout, send, |_, _| ())
+                })
+            }
+
+            fn put_batch(
+                &self,
+                py: Python<'_>,
+                batch: &Batch,
+                timeout: Option<Duration>,
+            ) -> PyResult<()> {
+                let send = |end: &mut nearwire::$end, left| {
+                    batch.resume(|messages, sent| end.send_batch_within(messages, sent, left))?;
+                    end.fail_if_cut_short(left)
+                };
+                let sent = self.0.wait_for_room(py, timeout, send, |_, _| ());
+                sent.map_err(|error| error::with_sent(py, error, batch.sent()))
             }
         }
 
@@ -216,12 +176,12 @@ macro_rules! sink_methods {
                 messages: &Bound<'_, PyAny>,
                 timeout: Option<f64>,
             ) -> PyResult<()> {
-                send_batch(messages.py(), &self.0, &Batch::new(messages)?, seconds(timeout)?)
+                self.put_batch(messages.py(), &Batch::new(messages)?, seconds(timeout)?)
             }
 
             /// Sends what is left of a batch without waiting, for `nearwire.aio`.
             fn _try_send_batch(&self, py: Python<'_>, batch: &Batch) -> PyResult<()> {
-                send_batch(py, &self.0, batch, AT_ONCE)
+                self.put_batch(py, batch, AT_ONCE)
             }
 
             /// Sends a loan. After an exception it can be sent again, unless a signal came when a
@@ -234,7 +194,7 @@ macro_rules! sink_methods {
                 tag: u8,
                 timeout: Option<f64>,
             ) -> PyResult<()> {
-                send_loan(py, &self.0, loan, tag, seconds(timeout)?)
+                self.put_loan(py, loan, tag, seconds(timeout)?)
             }
 
             /// Sends a NumPy array with its shape and dtype. It is copied once.
@@ -249,7 +209,7 @@ macro_rules! sink_methods {
                 let deadline = Deadline::after(seconds(timeout)?);
                 let lend = |size| self.0.wait(py, deadline.left(), |end, _| end.loan(size));
                 let loan = Loan::copy_of_array(array, lend)?;
-                send_loan(py, &self.0, &loan, tag, deadline.left())
+                self.put_loan(py, &loan, tag, deadline.left())
             }
 
             fn _copy_array(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> PyResult<Loan> {
@@ -260,7 +220,7 @@ macro_rules! sink_methods {
             /// until a server has all that was sent.
             #[pyo3(signature = (timeout=None))]
             fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-                self.0.wait(py, seconds(timeout)?, Sink::flush_within)
+                self.0.wait(py, seconds(timeout)?, nearwire::$end::flush_within)
             }
 
             /// Leaves as an end that failed: the other side gets all that was sent, and then
@@ -309,7 +269,7 @@ impl Sender {
         let fds: Vec<_> = copies.iter().map(AsFd::as_fd).collect();
         with_bytes(data, |bytes| {
             send_slowly(data.py(), &self.0, bytes, seconds(timeout)?, |tx, bytes, left| {
-                embed::send_with_fds(tx, tag, bytes, &fds, left)
+                tx.send_with_fds_within(tag, bytes, &fds, left)
             })
         })
     }
@@ -331,7 +291,7 @@ impl Sender {
         fds: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         match fds {
-            None => send(&self.0, data, tag, timeout),
+            None => self.put(data, tag, timeout),
             Some(fds) => self.send_fds(data, tag, fds, timeout),
         }
     }
@@ -380,13 +340,13 @@ impl Publisher {
     /// is `Full`.
     #[pyo3(signature = (data, *, tag=0, timeout=None))]
     fn send(&self, data: &Bound<'_, PyAny>, tag: u8, timeout: Option<f64>) -> PyResult<()> {
-        send(&self.0, data, tag, timeout)
+        self.put(data, tag, timeout)
     }
 
     /// Like `send`, but raises `Full` instead of waiting.
     #[pyo3(signature = (data, *, tag=0))]
     fn try_send(&self, data: &Bound<'_, PyAny>, tag: u8) -> PyResult<()> {
-        send(&self.0, data, tag, Some(0.0))
+        self.put(data, tag, Some(0.0))
     }
 
     /// How many subscribers there are now. On nats:// it asks them, which takes 200 ms.

@@ -18,7 +18,6 @@ use crate::handle::timeout::seconds;
 use crate::interpreter::buffer::{to_bytes, with_bytes};
 use crate::outcome::Outcome;
 
-
 /// One of the library's streams.
 struct Stream<S> {
     inner: S,

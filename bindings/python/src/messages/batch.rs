@@ -45,11 +45,11 @@ impl Batch {
 }
 
 impl Batch {
-    pub fn unsent(&self) -> &[PyBackedBytes] {
-        self.messages.get(self.sent()..).unwrap_or_default()
-    }
-
-    pub fn count_one_sent(&self) {
-        self.sent.fetch_add(1, Relaxed);
+    /// Gives `send` the messages, and the count of those that have been sent for it to add to.
+    pub fn resume<T>(&self, send: impl FnOnce(&[PyBackedBytes], &mut usize) -> T) -> T {
+        let mut sent = self.sent();
+        let result = send(&self.messages, &mut sent);
+        self.sent.store(sent, Relaxed);
+        result
     }
 }

@@ -142,14 +142,14 @@ impl Loan {
     }
 }
 
-/// Inside [`Loan::with_exclusive`], sends the loan. If that fails, it is kept for another attempt.
+/// Inside [`Loan::with_exclusive`], sends the loan. One that did not go is kept for another attempt.
 pub fn send_or_keep<T>(
     loan: &mut Option<nearwire::Loan>,
     send: impl FnOnce(&mut nearwire::Loan) -> nearwire::Result<T>,
 ) -> nearwire::Result<T> {
-    let sent = send(loan.as_mut().expect("with_exclusive gives a loan"))?;
-    *loan = None;
-    Ok(sent)
+    let sent = send(loan.as_mut().expect("with_exclusive gives a loan"));
+    loan.take_if(|loan| loan.is_sent());
+    sent
 }
 
 /// Gives a class the methods `loan` and `loan_array`, which call its `lend`.

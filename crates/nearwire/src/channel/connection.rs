@@ -70,17 +70,17 @@ impl Listener {
 
     /// Waits for the next connection.
     pub fn accept(&mut self) -> Result<(Sender, Receiver)> {
-        self.0.take("accept", Deadline::Never)
+        self.receive("accept", Deadline::Never)
     }
 
     /// Takes the next connection if one is waiting.
     pub fn try_accept(&mut self) -> Result<Option<(Sender, Receiver)>> {
-        unless_timed_out(self.0.take("try_accept", Deadline::Now))
+        unless_timed_out(self.receive("try_accept", Deadline::Now))
     }
 
     /// Waits for the next connection, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
     pub fn accept_timeout(&mut self, timeout: Duration) -> Result<(Sender, Receiver)> {
-        self.0.take("accept_timeout", Deadline::In(timeout))
+        self.receive("accept_timeout", Deadline::In(timeout))
     }
 
     /// A descriptor for another event loop. It is readable until
@@ -93,6 +93,14 @@ impl Listener {
     /// never accepted and cannot be told.
     pub fn close(mut self) -> Result<()> {
         self.close_in_place()
+    }
+
+    pub(crate) fn receive(
+        &mut self,
+        call: &'static str,
+        deadline: Deadline,
+    ) -> Result<(Sender, Receiver)> {
+        self.0.take(call, deadline)
     }
 
     fn close_in_place(&mut self) -> Result<()> {

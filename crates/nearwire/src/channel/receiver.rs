@@ -2,8 +2,6 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 use nearwire_sys::private::Pass;
 
@@ -11,8 +9,9 @@ use super::token::{self, Token};
 use crate::address::Address;
 use crate::address::pattern::Pattern;
 use crate::end::handle::waitable;
+use crate::end::methods::receiving_methods;
 use crate::end::receiving::{Receiving, ReceivingHandle};
-use crate::error::{Error, ErrorKind, Result, unless_timed_out};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::transport::open::{self, AnyReceiver};
 use crate::wait::deadline::Deadline;
@@ -31,6 +30,7 @@ pub struct Receiver {
 }
 
 waitable!(Receiver, handle, decoded_job);
+receiving_methods!(Receiver, handle, Message);
 
 impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They
@@ -49,26 +49,9 @@ impl Receiver {
         Self { handle, owns_name: false, decoded_job: None }
     }
 
-    /// The address that this end was opened with. For port 0, it has the port that the kernel chose.
-    pub fn address(&self) -> &Address {
-        &self.handle.address
-    }
-
     /// How many senders were connected during the last call. Always 0 without connections.
     pub fn senders(&self) -> usize {
-        self.handle.transport().senders()
-    }
-
-    /// Waits for the next message.
-    #[inline(always)]
-    pub fn recv(&mut self) -> Result<Message> {
-        self.receive("recv", Deadline::Never)
-    }
-
-    /// Takes the next message if there is one.
-    #[inline]
-    pub fn try_recv(&mut self) -> Result<Option<Message>> {
-        unless_timed_out(self.receive("try_recv", Deadline::Now))
+        self.handle.inner.end.transport.senders()
     }
 
     /// Whether [`try_recv`](Self::try_recv) is worth calling, for a loop that polls. It makes no
@@ -76,16 +59,10 @@ impl Receiver {
     #[inline]
     pub fn may_be_ready(&mut self) -> bool {
         let is_direct = self.handle.is_direct();
-        match self.handle.transport_mut() {
+        match &mut self.handle.inner.end.transport {
             AnyReceiver::Shm(receiver) if is_direct => receiver.may_be_ready(),
             _ => true,
         }
-    }
-
-    /// Waits for the next message, or fails with [`ErrorKind::TimedOut`] after `timeout`.
-    #[inline]
-    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {
-        self.receive("recv_timeout", Deadline::In(timeout))
     }
 
     /// Waits for the next message and lends its bytes to `read`, on `shm` without a copy. Its tag is
@@ -111,12 +88,6 @@ impl Receiver {
             }
             watched.take(&mut Deadline::Never).map(|message| read(&message))
         })
-    }
-
-    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
-    /// `None`, and again when that may have changed.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.handle.descriptor()
     }
 
     /// Leaves, as dropping it does. It fails if that loses messages whose sender cannot be told,
@@ -150,7 +121,7 @@ impl Receiver {
             }
             watched.end.transport.depart()
         })?;
-        let pass = self.handle.transport().fd().and_then(Pass::new);
+        let pass = self.handle.inner.end.transport.fd().and_then(Pass::new);
         Ok(Token { pass, end: self, claim })
     }
 
@@ -158,7 +129,7 @@ impl Receiver {
     #[inline(always)]
     pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.handle.is_direct()
-            && let AnyReceiver::Shm(receiver) = self.handle.transport_mut()
+            && let AnyReceiver::Shm(receiver) = &mut self.handle.inner.end.transport
             && let Some(message) = receiver.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);
@@ -193,12 +164,6 @@ impl Token<Receiver> {
         drop(pass);
         token::arrive(&mut receiver.handle, &claim, |watched| watched.end.transport.arrive())?;
         Ok(receiver)
-    }
-}
-
-impl Drop for Receiver {
-    fn drop(&mut self) {
-        let _ = self.close_in_place();
     }
 }
 

@@ -9,6 +9,7 @@ use nearwire_sys::socket::MOST_FDS;
 use super::token::{self, Token};
 use crate::address::Address;
 use crate::address::pattern::Pattern;
+use crate::end::methods::sending_methods;
 use crate::end::sending::Sending;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::loan::Loan;
@@ -21,6 +22,8 @@ use crate::wait::deadline::Deadline;
 /// [`abort`](Self::abort).
 #[derive(Debug)]
 pub struct Sender(pub(crate) Sending<AnySender>);
+
+sending_methods!(Sender);
 
 impl Sender {
     /// Opens a name that a [`Receiver`](crate::Receiver) owns, or will own within 5 seconds
@@ -37,53 +40,19 @@ impl Sender {
         self.0.limit.bytes
     }
 
-    /// The address that this end was opened with.
-    pub fn address(&self) -> &Address {
-        self.0.address()
-    }
-
-    /// Queues a message, and waits while the channel is full.
-    #[inline(always)]
-    pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.send_tagged(0, message)
-    }
-
-    /// Like [`send`](Self::send), with a tag for [`Message::tag`](crate::Message::tag).
-    #[inline(always)]
-    pub fn send_tagged(&mut self, tag: u8, message: &[u8]) -> Result<()> {
-        self.submit("send", tag, message, Deadline::Never)
-    }
-
-    /// Queues a message if there is room, and otherwise fails with [`ErrorKind::Full`].
-    #[inline]
-    pub fn try_send(&mut self, message: &[u8]) -> Result<()> {
-        self.submit("try_send", 0, message, Deadline::Now)
-    }
-
-    /// Like [`try_send`](Self::try_send), with a tag.
-    #[inline]
-    pub fn try_send_tagged(&mut self, tag: u8, message: &[u8]) -> Result<()> {
-        self.submit("try_send", tag, message, Deadline::Now)
-    }
-
-    /// Queues a message, or fails with [`ErrorKind::TimedOut`] if no room comes in time.
-    #[inline]
-    pub fn send_timeout(&mut self, message: &[u8], timeout: Duration) -> Result<()> {
-        self.submit("send_timeout", 0, message, Deadline::In(timeout))
-    }
-
     /// Like [`send`](Self::send), with copies of up to 253 descriptors for
     /// [`Message::take_fds`](crate::Message::take_fds).
     pub fn send_with_fds(&mut self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-        self.submit_with_fds(0, message, fds, Deadline::Never)
+        self.send_with_fds_within(0, message, fds, None)
     }
 
-    pub(crate) fn submit_with_fds(
+    /// Like [`send_within`](Self::send_within), with descriptors.
+    pub fn send_with_fds_within(
         &mut self,
         tag: u8,
         message: &[u8],
         fds: &[BorrowedFd<'_>],
-        deadline: Deadline,
+        timeout: Option<Duration>,
     ) -> Result<()> {
         let refusal = if !fds.is_empty() && !self.address().scheme().capabilities().descriptors {
             Error::new(ErrorKind::Unsupported, "this scheme cannot pass descriptors")
@@ -92,36 +61,9 @@ impl Sender {
             let cause = format!("{} descriptors are over the limit of {MOST_FDS}", fds.len());
             Error::new(ErrorKind::TooLarge, cause).remedy("spread them over several messages")
         } else {
-            return self.0.send("send_with_fds", tag, message, fds, deadline);
+            return self.0.send("send_with_fds", tag, message, fds, timeout.into());
         };
         Err(refusal.at(&self.address().redacted, "send_with_fds"))
-    }
-
-    /// Queues several messages with as few system calls as the scheme allows, and waits while the
-    /// channel is full. If one is too large, none is sent. After other errors, some may have been.
-    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
-        self.0.send_batch(messages)
-    }
-
-    /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
-    pub fn loan(&mut self, len: usize) -> Result<Loan> {
-        self.0.loan(len)
-    }
-
-    /// Queues a loan, and waits while the channel is full. Another sender's loan is copied.
-    pub fn send_loan(&mut self, mut loan: Loan) -> Result<()> {
-        self.0.send_loan(&mut loan, Deadline::Never)
-    }
-
-    /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send queued
-    /// only in part. The next send would do so too. On other schemes there is never anything to do.
-    pub fn flush(&mut self) -> Result<()> {
-        self.0.flush(Deadline::Never)
-    }
-
-    /// Like [`flush`](Self::flush), but fails with [`ErrorKind::TimedOut`] after `timeout`.
-    pub fn flush_timeout(&mut self, timeout: Duration) -> Result<()> {
-        self.0.flush(Deadline::In(timeout))
     }
 
     /// Waits until the receiver has taken every message. It fails if the receiver goes first.
@@ -138,12 +80,6 @@ impl Sender {
     /// [`drain`](Self::drain) does, but fails if one is known to be lost and no earlier call said so.
     pub fn close(mut self) -> Result<()> {
         self.close_in_place()
-    }
-
-    /// Leaves as a sender that failed. The receiver gets all that was sent, and then
-    /// [`PeerLost`](ErrorKind::PeerLost). On a scheme that shows no close, that needs `?chunk`.
-    pub fn abort(mut self) {
-        self.0.abort();
     }
 
     /// No call may follow, and a later close or abort does nothing.

@@ -1,10 +1,10 @@
 //! How an end changes hands across a `fork`.
 
 use nearwire_sys::event::EventFd;
+use nearwire_sys::fork::Origin;
 use nearwire_sys::private::Pass;
 
 use crate::end::handle::Handle;
-use crate::end::owner::Owner;
 use crate::error::{Error, ErrorKind, Result};
 
 /// A [`Sender`](crate::Sender) or [`Receiver`](crate::Receiver) on its way across a `fork`.
@@ -31,7 +31,7 @@ pub(super) fn depart<T>(
         claim.set();
         prepare(inner).map(|()| claim)
     })?;
-    handle.owner = Owner::Nobody;
+    handle.owner = None;
     Ok(claim)
 }
 
@@ -46,6 +46,6 @@ pub(super) fn arrive<T>(
             .remedy("open it on one side of the fork, and drop it on the other");
         return Err(error.at(&handle.address.redacted, "open"));
     }
-    handle.owner = Owner::this_process();
+    handle.owner = Some(Origin::here());
     handle.call("open", resume)
 }

@@ -25,16 +25,30 @@ pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
 /// Starts a program with a two-way connection to it. There, [`parent`] gives the other ends.
 pub fn spawn(command: Command, scheme: impl AsRef<str>) -> Result<(Child, Sender, Receiver)> {
     let program = command.get_program().to_owned();
-    start(scheme.as_ref(), |value, fds| {
-        inherit::spawn(command, value, fds).doing(format_args!("start {program:?}"))
-    })
+    let started = start(scheme.as_ref(), |address, value, fds| {
+        let child = inherit::spawn(command, value, fds).doing(format_args!("start {program:?}"));
+        child.map_err(|error| error.at(&address.redacted, "spawn"))
+    });
+    started?
+}
+
+/// Like [`spawn`], with a language's own way to start a program.
+///
+/// `launch` gets the name and the value of a variable for the program's environment, and the
+/// descriptors that it must inherit under their present numbers. The inner error is `launch`'s own,
+/// and the outer one the library's.
+pub fn spawn_with<T, E>(
+    scheme: &str,
+    launch: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<T, E>,
+) -> Result<Result<(T, Sender, Receiver), E>> {
+    start(scheme, |_, value, fds| launch(inherit::VARIABLE, &value, &fds))
 }
 
 /// `launch` starts the program with what [`inherit::pass_to_child`] gives.
-pub(crate) fn start<T>(
+fn start<T, E>(
     scheme: &str,
-    launch: impl FnOnce(String, Vec<OwnedFd>) -> Result<T>,
-) -> Result<(T, Sender, Receiver)> {
+    launch: impl FnOnce(&Address, String, Vec<OwnedFd>) -> Result<T, E>,
+) -> Result<Result<(T, Sender, Receiver), E>> {
     let address = Pattern::Unnamed.parse(scheme, "spawn")?;
     let started = || {
         let (ends, fds) = open::to_child(&address)?;
@@ -48,10 +62,12 @@ pub(crate) fn start<T>(
                 return Err(error);
             }
         };
-        let passed = inherit::pass_to_child(address.as_ref(), fds).map_err(Error::from);
-        let child = passed.and_then(|(value, fds)| launch(value, fds));
-        let child = child.inspect_err(|_| close_childs_ends(&address, copies))?;
-        Ok((child, sender, receiver))
+        let passed = inherit::pass_to_child(address.as_ref(), fds);
+        let launched = passed.map(|(value, fds)| launch(&address, value, fds));
+        if !matches!(launched, Ok(Ok(_))) {
+            close_childs_ends(&address, copies);
+        }
+        Ok(launched?.map(|child| (child, sender, receiver)))
     };
     started().map_err(|error: Error| error.at(&address.redacted, "spawn"))
 }

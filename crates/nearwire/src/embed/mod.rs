@@ -1,36 +1,27 @@
 //! What a binding to another language needs beyond the handles' own calls.
 //!
-//! Here every call takes its timeout as an argument: `None` waits without a limit, and zero does
-//! not wait. Ends that work alike share a trait, so that a binding writes each call once. A blocked
+//! Every call has a form that takes its timeout as an argument: `None` waits without a limit, and
+//! zero does not wait. It is [`Source::take`], or a method whose name ends in `_within`. A blocked
 //! call can be [stopped](interruptible), and an event loop can wait for [room to send](Alarm).
 
-mod alarm;
-mod calls;
-mod sealed;
-mod sink;
+mod methods;
 mod source;
 
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use nearwire_sys::inherit;
 use nearwire_wire::frame::Framing;
 
 use crate::address::Address;
-use crate::channel::receiver::Receiver;
-use crate::channel::sender::Sender;
-use crate::channel::unnamed;
 use crate::error::{Error, ErrorKind, Result};
 use crate::service::request::Request;
 use crate::wait::absence::Absence;
 use crate::wait::interrupt;
 
-pub use self::alarm::Alarm;
-pub use self::calls::Calls;
-pub use self::sink::Sink;
 pub use self::source::Source;
+pub use crate::channel::unnamed::spawn_with;
 pub use crate::message::raw::RawMessage;
 pub use crate::transport::kernel::access::Access;
+pub use crate::wait::descriptor::Alarm;
 pub use crate::wait::interrupt::{interruptible, without_waiting};
 pub use nearwire_sys::fork::PerProcess;
 
@@ -52,44 +43,9 @@ pub fn try_open<T>(
     }
 }
 
-/// Like [`spawn`](crate::spawn), with a language's own way to start a program.
-///
-/// `start` gets the name and the value of a variable for the program's environment, and the
-/// descriptors that it must inherit under their present numbers. The inner error is `start`'s own,
-/// and the outer one the library's.
-pub fn spawn_with<T, E>(
-    scheme: &str,
-    start: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<T, E>,
-) -> Result<Result<(T, Sender, Receiver), E>> {
-    // `unnamed::start` can pass on only the library's errors. So the binding's own is kept here,
-    // and a placeholder makes it stop.
-    let mut start_error = None;
-    let started = unnamed::start(scheme, |value, fds| {
-        start(inherit::VARIABLE, &value, &fds).map_err(|error| {
-            start_error = Some(error);
-            Error::of(ErrorKind::Io)
-        })
-    });
-    match start_error {
-        Some(error) => Ok(Err(error)),
-        None => started.map(Ok),
-    }
-}
-
-/// Like [`Sender::send_with_fds`], with a tag and a timeout.
-pub fn send_with_fds(
-    sender: &mut Sender,
-    tag: u8,
-    message: &[u8],
-    fds: &[BorrowedFd<'_>],
-    timeout: Option<Duration>,
-) -> Result<()> {
-    sender.submit_with_fds(tag, message, fds, timeout.into())
-}
-
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.
 pub fn may_wait(request: &Request) -> bool {
-    request.may_wait()
+    request.responder.route.may_wait()
 }
 
 /// Whether a call only ran out of time, and is worth repeating.

@@ -1,9 +1,7 @@
 //! The calls that the ends which receive or accept share.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::sealed::Sealed;
 use crate::channel::connection::Listener;
 use crate::channel::receiver::Receiver;
 use crate::channel::sender::Sender;
@@ -15,7 +13,7 @@ use crate::topic::subscriber::Subscriber;
 use crate::wait::watched::Pollable;
 
 /// A [`Receiver`], a [`Subscriber`], a [`Server`] or a [`Listener`].
-pub trait Source: Sealed {
+pub trait Source: Send + 'static {
     /// A message, a request, or the two ends of a connection.
     type Item: Send;
 
@@ -31,26 +29,22 @@ pub trait Source: Sealed {
     /// Undoes the last take, for a caller that was interrupted before it could use the result. The
     /// next take gives that result again, unless it was only a timeout.
     fn put_back(&mut self, taken: Result<Self::Item>);
-
-    /// The descriptor for an event loop: see [`Receiver::descriptor`].
-    fn descriptor(&mut self) -> Result<BorrowedFd<'_>>;
 }
 
-/// `$handle` is the field of `$end` that holds its handle, `$take` is the function that receives,
-/// and `$name` is what errors call that function.
+/// `$handle` is the field of `$end` that holds its handle, and `$name` is what errors call a take.
 macro_rules! source {
-    ($end:ty, $item:ty, $handle:tt, $take:expr, $name:literal) => {
+    ($end:ty, $item:ty, $handle:tt, $name:literal) => {
         impl Source for $end {
             type Item = $item;
 
             #[inline(always)]
             fn take(&mut self, timeout: Option<Duration>) -> Result<$item> {
-                $take(self, $name, timeout.into())
+                self.receive($name, timeout.into())
             }
 
             #[inline(always)]
             fn take_ready(&mut self) -> Option<$item> {
-                if !self.$handle.owner.is_here() || !self.$handle.inner.end.may_be_ready() {
+                if !self.$handle.is_owned() || !self.$handle.inner.end.may_be_ready() {
                     return None;
                 }
                 match self.take(Some(Duration::ZERO)) {
@@ -67,21 +61,11 @@ macro_rules! source {
                     self.$handle.inner.ahead = Some(Box::new(taken));
                 }
             }
-
-            fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-                <$end>::descriptor(self)
-            }
         }
     };
 }
 
-source!(Receiver, Message, handle, Receiver::receive, "recv");
-source!(Subscriber, Message, 0, Subscriber::receive, "recv");
-source!(Server, Request, 0, |end: &mut Server, name, deadline| end.0.take(name, deadline), "recv");
-source!(
-    Listener,
-    (Sender, Receiver),
-    0,
-    |end: &mut Listener, name, deadline| end.0.take(name, deadline),
-    "accept"
-);
+source!(Receiver, Message, handle, "recv");
+source!(Subscriber, Message, 0, "recv");
+source!(Server, Request, 0, "recv");
+source!(Listener, (Sender, Receiver), 0, "accept");

@@ -4,23 +4,35 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use super::owner::Owner;
 use crate::address::Address;
 use crate::address::options::Wait;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::wait::deadline::Deadline;
 use crate::wait::watched::{Fetch, Watched};
+use nearwire_sys::fork::Origin;
 
 /// The state of an end, with its owner and its address.
 pub struct Handle<T> {
     pub inner: T,
-    pub owner: Owner,
+    /// The process that may use the end. A forked child has a copy of every end, and must leave it
+    /// alone. `None` once the end is closed, and while it is inside a token.
+    pub owner: Option<Origin>,
     pub address: Address,
 }
 
 impl<T> Handle<T> {
     pub fn new(inner: T, address: Address) -> Self {
-        Self { inner, owner: Owner::this_process(), address }
+        Self { inner, owner: Some(Origin::here()), address }
+    }
+
+    #[inline(always)]
+    pub fn is_owned(&self) -> bool {
+        self.owner.is_some_and(Origin::is_here)
+    }
+
+    /// Makes the end nobody's, and says whether it was this process's to close.
+    pub fn give_up(&mut self) -> bool {
+        self.owner.take().is_some_and(Origin::is_here)
     }
 
     /// Runs the public call `name`.
@@ -30,13 +42,14 @@ impl<T> Handle<T> {
         name: &'static str,
         run: impl FnOnce(&'a mut T) -> Result<R>,
     ) -> Result<R> {
-        let result = self.owner.check().and_then(|()| run(&mut self.inner));
+        let result =
+            if self.is_owned() { run(&mut self.inner) } else { Err(Error::of(ErrorKind::Forked)) };
         result.map_err(|error| error.at(&self.address.redacted, name))
     }
 
     /// Runs `close`, unless the end is closed already or belongs to another process.
     pub fn close(&mut self, close: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
-        if !self.owner.give_up() {
+        if !self.give_up() {
             return Ok(());
         }
         close(&mut self.inner).map_err(|error| error.at(&self.address.redacted, "close"))
@@ -44,16 +57,6 @@ impl<T> Handle<T> {
 }
 
 impl<E: Fetch> Handle<Watched<E>> {
-    /// The state that items are fetched from.
-    #[inline(always)]
-    pub fn source(&self) -> &E {
-        &self.inner.end
-    }
-
-    #[inline(always)]
-    pub fn source_mut(&mut self) -> &mut E {
-        &mut self.inner.end
-    }
     /// Runs the public call `name`, which takes the next item.
     #[inline(never)]
     pub fn take(&mut self, name: &'static str, mut deadline: Deadline) -> Result<E::Item> {
@@ -68,14 +71,14 @@ impl<E: Fetch> Handle<Watched<E>> {
     /// that was fetched ahead has to come first.
     #[inline(always)]
     pub fn is_direct(&self) -> bool {
-        self.inner.ahead.is_none() && self.owner.is_here()
+        self.inner.ahead.is_none() && self.is_owned()
     }
 
     /// As for [`Pollable::shares_cpu`](crate::wait::watched::Pollable::shares_cpu), and `None` if
     /// this end must not spin.
     pub fn shares_cpu(&self) -> Option<bool> {
-        let may_spin = self.owner.is_here() && self.address.options.wait != Wait::Sleep;
-        if may_spin { self.source().shares_cpu() } else { None }
+        let may_spin = self.is_owned() && self.address.options.wait != Wait::Sleep;
+        if may_spin { self.inner.end.shares_cpu() } else { None }
     }
 }
 
@@ -95,7 +98,7 @@ macro_rules! waitable {
         impl $crate::wait::set::WaitSource for $end {
             fn is_ready(&mut self, asks_kernel: bool) -> bool {
                 $(self.$released = None;)?
-                !self.$handle.owner.is_here() || self.$handle.inner.is_ready(asks_kernel)
+                !self.$handle.is_owned() || self.$handle.inner.is_ready(asks_kernel)
             }
 
             fn shares_cpu(&self) -> Option<bool> {
@@ -103,7 +106,7 @@ macro_rules! waitable {
             }
 
             fn arm(&mut self) -> Option<$crate::wait::wakeup::Wakeup<'_>> {
-                $crate::wait::watched::Pollable::arm(self.$handle.source_mut())
+                $crate::wait::watched::Pollable::arm(&mut self.$handle.inner.end)
             }
         }
     };

@@ -2,6 +2,6 @@
 //! when a receiver is `Closed`.
 
 pub mod handle;
-pub mod owner;
+pub mod methods;
 pub mod receiving;
 pub mod sending;

@@ -18,17 +18,6 @@ use crate::wait::watched::{Fetch, Pollable, Watched};
 /// All that a public receiver or subscriber holds.
 pub type ReceivingHandle<T> = Handle<Watched<Receiving<T>>>;
 
-impl<T: DerefMut<Target: Incoming>> ReceivingHandle<T> {
-    pub fn transport(&self) -> &T {
-        &self.source().transport
-    }
-
-    #[inline(always)]
-    pub fn transport_mut(&mut self) -> &mut T {
-        &mut self.source_mut().transport
-    }
-}
-
 /// A transport's receiving end, and the count of its senders that have gone.
 pub struct Receiving<T> {
     pub transport: T,

@@ -8,7 +8,6 @@ use super::handle::Handle;
 use crate::address::Address;
 use crate::error::{ErrorKind, Result};
 use crate::message::limit::Limit;
-use crate::message::loan::Loan;
 use crate::transport::Outgoing;
 use crate::wait::deadline::Deadline;
 
@@ -28,10 +27,6 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         Self { handle: Handle::new(transport, address), limit, has_reported_loss: false }
     }
 
-    pub fn address(&self) -> &Address {
-        &self.handle.address
-    }
-
     #[inline(always)]
     pub fn transport(&self) -> &T {
         &self.handle.inner
@@ -40,13 +35,13 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
     /// The transport, unless the end is closed or belongs to another process.
     #[inline(always)]
     pub fn owned_transport(&mut self) -> Option<&mut T> {
-        self.handle.owner.is_here().then_some(&mut self.handle.inner)
+        self.handle.is_owned().then_some(&mut self.handle.inner)
     }
 
     /// Whether a fast path may give `len` bytes straight to the transport.
     #[inline(always)]
     pub fn is_direct(&self, len: usize) -> bool {
-        self.handle.owner.is_here() && len <= self.limit.bytes
+        self.handle.is_owned() && len <= self.limit.bytes
     }
 
     /// Runs the public call `name`, whose longest message has `len` bytes.
@@ -89,22 +84,6 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         })
     }
 
-    /// If [`check_batch`](Self::check_batch) fails, none is sent.
-    pub fn send_batch(&mut self, messages: &[impl AsRef<[u8]>]) -> Result<()> {
-        self.check_batch(messages)?;
-        let mut messages = messages.iter().map(AsRef::as_ref);
-        self.call("send_batch", 0, |transport| transport.send_batch(&mut messages))
-    }
-
-    pub fn loan(&mut self, len: usize) -> Result<Loan> {
-        self.call("loan", len, |transport| transport.loan(len))
-    }
-
-    /// After a failure the loan is as it was.
-    pub fn send_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
-        self.call("send_loan", loan.len, |transport| transport.send_loan(loan, deadline))
-    }
-
     pub fn flush(&mut self, mut deadline: Deadline) -> Result<()> {
         self.call("flush", 0, |transport| transport.flush(&mut deadline))
     }
@@ -116,7 +95,7 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
 
     /// No call may follow, and a later close or abort does nothing.
     pub fn abort(&mut self) {
-        if self.handle.owner.give_up() {
+        if self.handle.give_up() {
             self.handle.inner.abort();
         }
     }

@@ -16,6 +16,7 @@ pub struct Loan {
     space: Space,
     pub(crate) len: usize,
     pub(crate) tag: u8,
+    is_sent: bool,
 }
 
 enum Space {
@@ -25,11 +26,11 @@ enum Space {
 
 impl Loan {
     pub(crate) fn shared(chunk: Chunk, len: usize) -> Self {
-        Self { space: Space::Shared(chunk), len, tag: 0 }
+        Self { space: Space::Shared(chunk), len, tag: 0, is_sent: false }
     }
 
     pub(crate) fn private(len: usize) -> Result<Self> {
-        Ok(Self { space: Space::Private(zeroed(len)?), len, tag: 0 })
+        Ok(Self { space: Space::Private(zeroed(len)?), len, tag: 0, is_sent: false })
     }
 
     pub(crate) fn chunk(&self) -> Option<&Chunk> {
@@ -47,6 +48,16 @@ impl Loan {
             Space::Shared(chunk) => Some(chunk.shrunk(len)),
             Space::Private(_) => None,
         }
+    }
+
+    /// Lets go of the memory, which the receiver may be reading by now.
+    pub(crate) fn mark_sent(&mut self) {
+        *self = Self { space: Space::Private(Vec::new()), len: 0, tag: 0, is_sent: true };
+    }
+
+    /// Whether a `_within` call has sent this loan, and so left it empty.
+    pub fn is_sent(&self) -> bool {
+        self.is_sent
     }
 
     /// Sets the tag that the message will carry.

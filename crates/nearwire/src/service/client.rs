@@ -28,7 +28,7 @@ waitable!(Client, 0);
 
 /// A call in flight, from [`Client::start`]. It means something only to that client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Call(pub(crate) u64);
+pub struct Call(#[doc(hidden)] pub u64);
 
 impl Client {
     /// Connects to a name that a server owns, or will own within 5 seconds (`?connect_timeout`).
@@ -58,13 +58,32 @@ impl Client {
     /// Lends `len` bytes to be filled and passed to [`call_loan`](Self::call_loan) or
     /// [`start_loan`](Self::start_loan). Without a server, it waits for one as a call does.
     pub fn loan(&mut self, len: usize) -> Result<Loan> {
-        self.loan_by(len, Deadline::Never)
+        self.loan_within(len, None)
+    }
+
+    /// Like [`loan`](Self::loan), with a timeout as for [`Sender::send_within`](crate::Sender::send_within).
+    pub fn loan_within(&mut self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
+        self.with("loan", len, |calls| {
+            calls.drive(|transport, answers| transport.loan(len, &mut timeout.into(), answers))
+        })
     }
 
     /// Sends a loan as a request, and waits for its reply.
-    pub fn call_loan(&mut self, loan: Loan) -> Result<Message> {
-        let call = self.start_loan(loan)?;
-        self.wait(call).inspect_err(|_| self.cancel(call))
+    pub fn call_loan(&mut self, mut loan: Loan) -> Result<Message> {
+        self.call_loan_within(&mut loan, None)
+    }
+
+    /// Like [`call_loan`](Self::call_loan), with a timeout. After a failure, [`Loan::is_sent`] says
+    /// whether the server may still act on the request. If not, the loan can be sent again.
+    pub fn call_loan_within(
+        &mut self,
+        loan: &mut Loan,
+        timeout: Option<Duration>,
+    ) -> Result<Message> {
+        let deadline = Deadline::from(timeout).started();
+        let call = self.start_loan_by(loan, deadline)?;
+        // The caller never gets the `Call`, so nobody else could end it.
+        self.wait_by("call_loan", call, deadline).inspect_err(|_| self.cancel(call))
     }
 
     /// Sends a request without waiting for its reply. It waits while the server has 512 of this
@@ -87,6 +106,15 @@ impl Client {
     /// Like [`start`](Self::start), for a loan. One from before the client connected again is copied.
     pub fn start_loan(&mut self, mut loan: Loan) -> Result<Call> {
         self.start_loan_by(&mut loan, Deadline::Never)
+    }
+
+    /// Like [`start_loan`](Self::start_loan), with a timeout. After a failure the loan can be sent again.
+    pub fn start_loan_within(
+        &mut self,
+        loan: &mut Loan,
+        timeout: Option<Duration>,
+    ) -> Result<Call> {
+        self.start_loan_by(loan, timeout.into())
     }
 
     /// Waits for the reply to a call, which ends it.
@@ -117,17 +145,22 @@ impl Client {
     /// Waits for any call to be answered or to fail, so that [`wait`](Self::wait) returns at once
     /// for it. `None` if no call is open.
     pub fn wait_any(&mut self) -> Result<Option<Call>> {
-        self.wait_any_by(Deadline::Never)
+        self.wait_any_within(None)
     }
 
     /// Like [`wait_any`](Self::wait_any), but fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn wait_any_timeout(&mut self, timeout: Duration) -> Result<Option<Call>> {
-        self.wait_any_by(Deadline::In(timeout))
+        self.wait_any_within(Some(timeout))
     }
 
-    pub(crate) fn wait_any_by(&mut self, mut deadline: Deadline) -> Result<Option<Call>> {
+    #[doc(hidden)]
+    pub fn wait_any_within(&mut self, timeout: Option<Duration>) -> Result<Option<Call>> {
         self.with("wait_any", 0, |calls| {
-            if calls.is_empty() { Ok(None) } else { Ok(Some(Call(calls.fetch(&mut deadline)?))) }
+            if calls.is_empty() {
+                Ok(None)
+            } else {
+                Ok(Some(Call(calls.fetch(&mut timeout.into())?)))
+            }
         })
     }
 
@@ -140,8 +173,8 @@ impl Client {
     pub fn cancel(&mut self, call: Call) {
         // A wait set may have fetched this call as the next that is ready.
         self.0.inner.ahead = None;
-        if self.0.owner.is_here() {
-            self.0.source_mut().cancel(call.0);
+        if self.0.is_owned() {
+            self.0.inner.end.cancel(call.0);
         }
     }
 
@@ -166,7 +199,7 @@ impl Client {
         mut deadline: Deadline,
     ) -> Result<Message> {
         let call = self.start_by(name, request, &mut deadline)?;
-        self.0.source_mut().wait(call.0, &mut deadline).map_err(|mut error| {
+        self.0.inner.end.wait(call.0, &mut deadline).map_err(|mut error| {
             self.cancel(call);
             if error.kind() == ErrorKind::TimedOut {
                 error = error.remedy("the server may still act on the request");
@@ -192,12 +225,6 @@ impl Client {
         call.map(Call)
     }
 
-    pub(crate) fn loan_by(&mut self, len: usize, mut deadline: Deadline) -> Result<Loan> {
-        self.with("loan", len, |calls| {
-            calls.drive(|transport, answers| transport.loan(len, &mut deadline, answers))
-        })
-    }
-
     /// After a failure the loan is as it was.
     pub(crate) fn start_loan_by(
         &mut self,
@@ -208,8 +235,9 @@ impl Client {
             calls.start(|transport, call, answers| {
                 transport.send_loan(call, loan, &mut deadline, answers)
             })
-        });
-        call.map(Call)
+        })?;
+        loan.mark_sent();
+        Ok(Call(call))
     }
 
     /// Runs the public call `name`, whose request has `len` bytes.
@@ -233,8 +261,8 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        if self.0.owner.give_up() {
-            self.0.source_mut().transport.close();
+        if self.0.give_up() {
+            self.0.inner.end.transport.close();
         }
     }
 }

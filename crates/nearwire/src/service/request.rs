@@ -23,7 +23,7 @@ const LONGEST_REASON: usize = 4096;
 /// error.
 pub struct Request {
     message: Message,
-    responder: Responder,
+    pub(crate) responder: Responder,
     is_answered: AtomicBool,
     origin: Origin,
     /// The server's `?max_message`.
@@ -73,11 +73,6 @@ impl Request {
     pub fn reply_loan(&self, loan: Loan) -> Result<()> {
         let len = loan.len();
         self.answer(Answer::Loan(loan), len)
-    }
-
-    /// Whether answering may wait for a broker or for NATS.
-    pub(crate) fn may_wait(&self) -> bool {
-        self.responder.route.may_wait()
     }
 
     /// Sends an answer, of which `len` bytes count against `?max_message`.

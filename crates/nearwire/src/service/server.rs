@@ -1,13 +1,11 @@
 //! The serving side of request and reply.
 
-use std::os::fd::BorrowedFd;
-use std::time::Duration;
-
 use super::request::Request;
 use crate::address::Address;
 use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
-use crate::error::{Result, unless_timed_out};
+use crate::end::methods::receiving_methods;
+use crate::error::Result;
 use crate::transport::calls::Serving;
 use crate::transport::open::{self, AnyServer};
 use crate::wait::deadline::Deadline;
@@ -36,6 +34,7 @@ use crate::wait::watched::{Fetch, Pollable, Watched};
 pub struct Server(pub(crate) Handle<Watched<Requests>>);
 
 waitable!(Server, 0);
+receiving_methods!(Server, 0, Request);
 
 /// The requests that come to a server.
 pub(crate) struct Requests {
@@ -81,36 +80,9 @@ impl Server {
         Ok(Self(Handle::new(Watched::new(requests), address)))
     }
 
-    /// The address that this end was opened with.
-    pub fn address(&self) -> &Address {
-        &self.0.address
-    }
-
     /// How many clients were connected during the last call. Through a broker or NATS it is 0.
     pub fn clients(&self) -> usize {
-        self.0.source().transport.clients()
-    }
-
-    /// Waits for the next request.
-    pub fn recv(&mut self) -> Result<Request> {
-        self.0.take("recv", Deadline::Never)
-    }
-
-    /// Takes the next request if there is one.
-    pub fn try_recv(&mut self) -> Result<Option<Request>> {
-        unless_timed_out(self.0.take("try_recv", Deadline::Now))
-    }
-
-    /// Waits for the next request, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after
-    /// `timeout`.
-    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Request> {
-        self.0.take("recv_timeout", Deadline::In(timeout))
-    }
-
-    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
-    /// `None`, and again when that may have changed.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.0.descriptor()
+        self.0.inner.end.transport.clients()
     }
 
     /// Leaves, as dropping it does. It fails if a broker or NATS did not take an answer.
@@ -126,10 +98,8 @@ impl Server {
             closed
         })
     }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.close_in_place();
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Request> {
+        self.0.take(call, deadline)
     }
 }

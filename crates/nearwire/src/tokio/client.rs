@@ -5,6 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 use std::time::Instant;
 
 use ::tokio::sync::oneshot;
@@ -105,7 +106,7 @@ impl Client {
 
     /// Like [`crate::Client::loan`].
     pub async fn loan(&self, len: usize) -> Result<Loan> {
-        self.start(|client, _| client.loan_by(len, Deadline::Now)).await
+        self.start(|client, _| client.loan_within(len, Some(Duration::ZERO))).await
     }
 
     /// Like [`crate::Client::call_loan`].

@@ -72,7 +72,7 @@ impl End for crate::Publisher {
 impl End for crate::Receiver {
     /// The last half of a two-way connection waits for what the other half sent.
     fn lingers(&mut self, _: Leaving) -> bool {
-        self.address().scheme() == Scheme::Tcp && self.handle.owner.is_here()
+        self.address().scheme() == Scheme::Tcp && self.handle.is_owned()
     }
 
     fn close(self) -> Result<()> {
@@ -82,7 +82,7 @@ impl End for crate::Receiver {
 
 impl End for crate::Server {
     fn lingers(&mut self, _: Leaving) -> bool {
-        self.address().is_remote() && self.0.owner.is_here()
+        self.address().is_remote() && self.0.is_owned()
     }
 
     fn close(self) -> Result<()> {

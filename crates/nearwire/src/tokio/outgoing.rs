@@ -18,7 +18,7 @@ use crate::wait::deadline::Deadline;
 impl Sender {
     /// Like [`crate::Sender::send_with_fds`].
     pub async fn send_with_fds(&mut self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-        self.submit(|tx| tx.submit_with_fds(0, message, fds, Deadline::Now)).await
+        self.submit(|tx| tx.send_with_fds_within(0, message, fds, Some(Duration::ZERO))).await
     }
 
     /// Finishes a message that a byte stream or `?chunk` has taken only in part.
@@ -91,7 +91,7 @@ macro_rules! sends {
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::send_loan`].")]
             pub async fn send_loan(&mut self, mut loan: Loan) -> Result<()> {
-                self.submit(|end| end.0.send_loan(&mut loan, Deadline::Now)).await
+                self.submit(|end| end.send_loan_within(&mut loan, Some(Duration::ZERO))).await
             }
 
 

@@ -1,13 +1,11 @@
 //! The receiving side of a topic.
 
-use std::os::fd::BorrowedFd;
-use std::time::Duration;
-
 use crate::address::Address;
 use crate::address::pattern::Pattern;
 use crate::end::handle::waitable;
+use crate::end::methods::receiving_methods;
 use crate::end::receiving::{Receiving, ReceivingHandle};
-use crate::error::{Result, unless_timed_out};
+use crate::error::Result;
 use crate::message::Message;
 use crate::transport::open::{self, AnySubscriber};
 use crate::wait::deadline::Deadline;
@@ -26,6 +24,7 @@ use crate::wait::deadline::Deadline;
 pub struct Subscriber(pub(crate) ReceivingHandle<AnySubscriber>);
 
 waitable!(Subscriber, 0);
+receiving_methods!(Subscriber, 0, Message);
 
 impl Subscriber {
     /// Joins a topic, with or without publishers. It gets all that is published after this returns.
@@ -36,44 +35,14 @@ impl Subscriber {
         Ok(Self(Receiving::handle(transport, "publisher", address)))
     }
 
-    /// The address that this end was opened with.
-    pub fn address(&self) -> &Address {
-        &self.0.address
-    }
-
     /// How many publishers were connected during the last call. On `nats` it is 0.
     pub fn publishers(&self) -> usize {
-        self.0.transport().senders()
+        self.0.inner.end.transport.senders()
     }
 
     /// How many messages were lost before the last receive, from all publishers together.
     pub fn missed(&self) -> u64 {
-        self.0.transport().missed()
-    }
-
-    /// Waits for the next message.
-    #[inline(always)]
-    pub fn recv(&mut self) -> Result<Message> {
-        self.receive("recv", Deadline::Never)
-    }
-
-    /// Takes the next message if there is one.
-    #[inline]
-    pub fn try_recv(&mut self) -> Result<Option<Message>> {
-        unless_timed_out(self.receive("try_recv", Deadline::Now))
-    }
-
-    /// Waits for the next message, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after
-    /// `timeout`.
-    #[inline]
-    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Message> {
-        self.receive("recv_timeout", Deadline::In(timeout))
-    }
-
-    /// A descriptor for another event loop. It is readable until [`try_recv`](Self::try_recv) gives
-    /// `None`, and again when that may have changed.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.0.descriptor()
+        self.0.inner.end.transport.missed()
     }
 
     /// Leaves the topic, as dropping it does. Messages that it has not taken are no loss to report.
@@ -88,17 +57,11 @@ impl Subscriber {
     #[inline(always)]
     pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Message> {
         if self.0.is_direct()
-            && let AnySubscriber::Shm(subscriber) = self.0.transport_mut()
+            && let AnySubscriber::Shm(subscriber) = &mut self.0.inner.end.transport
             && let Some(message) = subscriber.recv_short(!matches!(deadline, Deadline::Now))
         {
             return Ok(message);
         }
         self.0.take(call, deadline)
-    }
-}
-
-impl Drop for Subscriber {
-    fn drop(&mut self) {
-        let _ = self.close_in_place();
     }
 }

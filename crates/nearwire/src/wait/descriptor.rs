@@ -11,6 +11,7 @@ use crate::error::Result;
 
 /// An epoll set that turns readable when a [`Wakeup`] is due: one of its descriptors is ready, or its
 /// time limit has passed.
+#[derive(Debug)]
 pub struct Alarm {
     poller: Poller,
     timer: TimerFd,
@@ -18,6 +19,7 @@ pub struct Alarm {
 }
 
 impl Alarm {
+    /// Makes an alarm that is not set. It uses two descriptors.
     pub fn new() -> Result<Self> {
         let poller = Poller::new()?;
         let timer = TimerFd::new()?;
@@ -25,7 +27,7 @@ impl Alarm {
         Ok(Self { poller, timer, is_timer_set: false })
     }
 
-    pub fn set(&mut self, wakeup: Wakeup<'_>) -> Result<()> {
+    pub(crate) fn set(&mut self, wakeup: Wakeup<'_>) -> Result<()> {
         // The descriptors of an earlier wakeup may be closed by now, and then cannot be removed from
         // the set. But each reports only once, so taking the pending events silences them.
         self.poller.wait(Some(Duration::ZERO))?;

@@ -29,6 +29,7 @@ mod services;
 mod signals;
 mod streams;
 mod support;
+mod timeouts;
 mod topic_memory;
 mod topics;
 mod waiting;

@@ -117,7 +117,7 @@ fn receive_unless_flagged(rx: &mut Receiver, timeout: Option<Duration>) -> Resul
         let is_last_attempt = wait.is_zero();
         // Reading the flag takes a system call, which a short pause in the stream must not cost.
         if (has_waited || is_last_attempt)
-            && let Some(flag) = rx.handle.transport().abort_flag()
+            && let Some(flag) = rx.handle.inner.end.transport.abort_flag()
             && flag.is_set()
         {
             // The stream's last messages may have come since the attempt above.
