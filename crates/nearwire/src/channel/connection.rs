@@ -1,15 +1,13 @@
 //! Two-way connections to a name.
 
-use std::os::fd::BorrowedFd;
-use std::time::Duration;
-
 use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::address::Address;
 use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
+use crate::end::methods::receiving_methods;
 use crate::end::sending::Sending;
-use crate::error::{Result, unless_timed_out};
+use crate::error::Result;
 use crate::transport::open::{self, AnyListener, Ends};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
@@ -41,6 +39,15 @@ pub(super) fn public_ends((sender, receiver): Ends, address: &Address) -> (Sende
 pub struct Listener(pub(crate) Handle<Watched<Connections>>);
 
 waitable!(Listener, 0);
+receiving_methods!(
+    Listener,
+    0,
+    (Sender, Receiver),
+    "connection",
+    accept,
+    try_accept,
+    accept_timeout
+);
 
 /// The connections that come to a name.
 pub(crate) struct Connections {
@@ -63,32 +70,6 @@ impl Pollable for Connections {
 }
 
 impl Listener {
-    /// The address that is listened on. For port 0, it has the port that the kernel chose.
-    pub fn address(&self) -> &Address {
-        &self.0.address
-    }
-
-    /// Waits for the next connection.
-    pub fn accept(&mut self) -> Result<(Sender, Receiver)> {
-        self.receive("accept", Deadline::Never)
-    }
-
-    /// Takes the next connection if one is waiting.
-    pub fn try_accept(&mut self) -> Result<Option<(Sender, Receiver)>> {
-        unless_timed_out(self.receive("try_accept", Deadline::Now))
-    }
-
-    /// Waits for the next connection, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
-    pub fn accept_timeout(&mut self, timeout: Duration) -> Result<(Sender, Receiver)> {
-        self.receive("accept_timeout", Deadline::In(timeout))
-    }
-
-    /// A descriptor for another event loop. It is readable until
-    /// [`try_accept`](Self::try_accept) gives `None`, and again when that may have changed.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.0.descriptor()
-    }
-
     /// Frees the name, as dropping it does. It fails if that loses messages from a peer that was
     /// never accepted and cannot be told.
     pub fn close(mut self) -> Result<()> {
@@ -110,11 +91,5 @@ impl Listener {
             let closed_unseen = unseen.map_or(Ok(()), |(_, receiver)| receiver.close());
             watched.end.transport.close().and(closed_unseen)
         })
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let _ = self.close_in_place();
     }
 }

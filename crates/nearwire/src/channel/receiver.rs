@@ -30,7 +30,7 @@ pub struct Receiver {
 }
 
 waitable!(Receiver, handle, decoded_job);
-receiving_methods!(Receiver, handle, Message);
+receiving_methods!(Receiver, handle, Message, "message");
 
 impl Receiver {
     /// Becomes the owner of a name, which any number of [`Sender`](crate::Sender)s may open. They

@@ -140,10 +140,13 @@ macro_rules! sending_methods {
 }
 pub(crate) use sending_methods;
 
-/// The methods of a receiver, a subscriber and a server, and their drop. `$end` keeps its
+/// The methods of an end that takes items, and its drop. `$end` keeps its
 /// [`Handle`](super::handle::Handle) in the field `$handle`, and has `receive` and `close_in_place`.
 macro_rules! receiving_methods {
-    ($end:ty, $handle:tt, $item:ty) => {
+    ($end:ty, $handle:tt, $item:ty, $noun:literal) => {
+        receiving_methods!($end, $handle, $item, $noun, recv, try_recv, recv_timeout);
+    };
+    ($end:ty, $handle:tt, $item:ty, $noun:literal, $wait:ident, $try:ident, $timed:ident) => {
         impl $end {
             /// The address that this end was opened with. If it listens on port 0, this has the port
             /// that the kernel chose.
@@ -151,27 +154,27 @@ macro_rules! receiving_methods {
                 &self.$handle.address
             }
 
-            /// Waits for the next message.
+            #[doc = concat!("Waits for the next ", $noun, ".")]
             #[inline(always)]
-            pub fn recv(&mut self) -> Result<$item> {
-                self.receive("recv", Deadline::Never)
+            pub fn $wait(&mut self) -> Result<$item> {
+                self.receive(stringify!($wait), Deadline::Never)
             }
 
-            /// Takes the next message if there is one.
+            #[doc = concat!("Takes the next ", $noun, " if there is one.")]
             #[inline]
-            pub fn try_recv(&mut self) -> Result<Option<$item>> {
-                $crate::error::unless_timed_out(self.receive("try_recv", Deadline::Now))
+            pub fn $try(&mut self) -> Result<Option<$item>> {
+                $crate::error::unless_timed_out(self.receive(stringify!($try), Deadline::Now))
             }
 
-            /// Waits for the next message, or fails with [`TimedOut`](crate::ErrorKind::TimedOut)
-            /// after `timeout`.
+            #[doc = concat!("Waits for the next ", $noun, ",")]
+            /// or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
             #[inline]
-            pub fn recv_timeout(&mut self, timeout: std::time::Duration) -> Result<$item> {
-                self.receive("recv_timeout", Deadline::In(timeout))
+            pub fn $timed(&mut self, timeout: std::time::Duration) -> Result<$item> {
+                self.receive(stringify!($timed), Deadline::In(timeout))
             }
 
-            /// A descriptor for another event loop. It is readable until
-            /// [`try_recv`](Self::try_recv) gives `None`, and again when that may have changed.
+            /// A descriptor for another event loop. It is readable until the `try_` call gives
+            /// `None`, and again when that may have changed.
             pub fn descriptor(&mut self) -> Result<std::os::fd::BorrowedFd<'_>> {
                 self.$handle.descriptor()
             }

@@ -34,7 +34,7 @@ use crate::wait::watched::{Fetch, Pollable, Watched};
 pub struct Server(pub(crate) Handle<Watched<Requests>>);
 
 waitable!(Server, 0);
-receiving_methods!(Server, 0, Request);
+receiving_methods!(Server, 0, Request, "request");
 
 /// The requests that come to a server.
 pub(crate) struct Requests {

@@ -24,7 +24,7 @@ use crate::wait::deadline::Deadline;
 pub struct Subscriber(pub(crate) ReceivingHandle<AnySubscriber>);
 
 waitable!(Subscriber, 0);
-receiving_methods!(Subscriber, 0, Message);
+receiving_methods!(Subscriber, 0, Message, "message");
 
 impl Subscriber {
     /// Joins a topic, with or without publishers. It gets all that is published after this returns.

@@ -9,7 +9,7 @@ use super::poller::{Poller, is_readable};
 use super::wakeup::Wakeup;
 use crate::error::Result;
 
-/// An epoll set that turns readable when a [`Wakeup`] is due: one of its descriptors is ready, or its
+/// An epoll set that turns readable when a `Wakeup` is due: one of its descriptors is ready, or its
 /// time limit has passed.
 #[derive(Debug)]
 pub struct Alarm {
