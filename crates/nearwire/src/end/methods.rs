@@ -107,8 +107,10 @@ macro_rules! sending_methods {
                 timeout: Option<Duration>,
             ) -> Result<()> {
                 let deadline = timeout.into();
-                self.0
-                    .call("send_loan", loan.len, |transport| transport.send_loan(loan, deadline))?;
+                self.0.call("send_loan", loan.len, |transport| {
+                    loan.check_unsent()?;
+                    transport.send_loan(loan, deadline)
+                })?;
                 loan.mark_sent();
                 Ok(())
             }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use super::alloc::zeroed;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::pool::Chunk;
 
 /// A message being written in place. It derefs to its bytes.
@@ -55,7 +55,17 @@ impl Loan {
         *self = Self { space: Space::Private(Vec::new()), len: 0, tag: 0, is_sent: true };
     }
 
-    /// Whether a `_within` call has sent this loan, and so left it empty.
+    /// Refuses a loan that has been sent, which would otherwise go again as an empty message.
+    #[inline]
+    pub(crate) fn check_unsent(&self) -> Result<()> {
+        if self.is_sent {
+            let error = Error::new(ErrorKind::InvalidData, "this loan has been sent");
+            return Err(error.remedy("take a new loan for each message"));
+        }
+        Ok(())
+    }
+
+    /// Whether a `_within` call has sent this loan, and so left it empty. It cannot be sent again.
     pub fn is_sent(&self) -> bool {
         self.is_sent
     }

@@ -232,6 +232,7 @@ impl Client {
         mut deadline: Deadline,
     ) -> Result<Call> {
         let call = self.with("start_loan", loan.len, |calls| {
+            loan.check_unsent()?;
             calls.start(|transport, call, answers| {
                 transport.send_loan(call, loan, &mut deadline, answers)
             })

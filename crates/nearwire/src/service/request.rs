@@ -71,6 +71,7 @@ impl Request {
 
     /// Answers the call with a loan. One that was not made for this client is copied.
     pub fn reply_loan(&self, loan: Loan) -> Result<()> {
+        loan.check_unsent().map_err(|error| error.at(self.responder.route.address(), "reply"))?;
         let len = loan.len();
         self.answer(Answer::Loan(loan), len)
     }

@@ -32,6 +32,7 @@ fn a_send_that_finds_no_room_can_be_repeated_with_its_tag_loan_or_descriptors() 
     tx.send_with_fds_within(2, b"fd", &[stdin.as_fd()], Some(TIMEOUT)).unwrap();
     tx.send_loan_within(&mut loan, None).unwrap();
     assert!(loan.is_sent() && loan.is_empty());
+    assert_eq!(kind(tx.send_loan(loan)), nearwire::ErrorKind::InvalidData);
     for (tag, bytes, fds) in [(1, &b"tag"[..], 0), (2, b"fd", 1), (0, &[7; 100_000], 0)] {
         let mut message = rx.recv_timeout(TIMEOUT).unwrap();
         assert_eq!((message.tag(), message.take_fds().len()), (tag, fds));
@@ -74,7 +75,11 @@ fn a_loan_says_whether_a_call_that_timed_out_had_been_sent() {
     let mut loan = client.loan_within(100_000, Some(TIMEOUT)).unwrap();
     assert_eq!(kind(client.call_loan_within(&mut loan, BRIEFLY)), TimedOut);
     assert!(loan.is_sent());
+    assert_eq!(kind(client.start_loan_within(&mut loan, None)), nearwire::ErrorKind::InvalidData);
     assert_eq!(client.wait_any().unwrap(), None);
+    let request = server.recv().unwrap();
+    assert_eq!(kind(request.reply_loan(loan)), nearwire::ErrorKind::InvalidData);
+    request.reply(&[]).unwrap();
 
     let mut loan = client.loan_within(100_000, AT_ONCE).unwrap();
     while client.try_start(&[]).is_ok() {}
