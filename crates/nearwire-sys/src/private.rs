@@ -1,8 +1,8 @@
 //! Descriptors that a forked child does not keep.
 //!
-//! A child's copy of a socket would hold its parent's name, and hide its parent's end from the peer.
-//! So the child's fork handler puts a placeholder under each such number. The number stays taken,
-//! because the child's copy of the handle will close it one day.
+//! A child's copy of a socket would hold its parent's name, and keep the connection open after the
+//! parent has closed it or died. So the child's fork handler puts a placeholder under each such
+//! number. The number stays taken, because the child's copy of the handle will close it one day.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};

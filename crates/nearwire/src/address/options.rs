@@ -80,7 +80,7 @@ pub struct Options {
     /// How many senders must have come and gone before a receiver is `Closed`.
     pub senders: Option<usize>,
     pub retain: usize,
-    /// The `?type` of System V messages to take.
+    /// On `sysv`, the message type that the option `type` chose to take.
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
     pub reply_timeout: Duration,

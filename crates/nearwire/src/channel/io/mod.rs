@@ -17,7 +17,7 @@
 //! Where a receiver cannot see its sender close, an empty message marks the end of the stream, and
 //! a message of eight fixed bytes marks an abort.
 
-mod marks;
+mod end_marks;
 mod reader;
 mod wait_limits;
 mod writer;

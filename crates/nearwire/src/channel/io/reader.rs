@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Read};
 use std::time::Duration;
 
-use super::marks::{ABORT_MARK, needs_end_mark};
+use super::end_marks::{ABORT_MARK, needs_end_mark};
 use super::wait_limits::{WaitLimits, exited_early};
 use crate::channel::receiver::Receiver;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};

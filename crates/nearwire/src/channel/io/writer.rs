@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::marks::{ABORT_MARK, needs_end_mark};
+use super::end_marks::{ABORT_MARK, needs_end_mark};
 use super::wait_limits::WaitLimits;
 use crate::channel::sender::Sender;
 use crate::error::{Error, ErrorKind, Result};

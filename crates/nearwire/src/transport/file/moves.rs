@@ -1,8 +1,8 @@
 //! Lets a sender's `drain` tell whether its jobs are done although compaction has moved them.
 //!
 //! A sender knows only the positions at which it wrote its jobs. The head passes such a position
-//! when the job is done, but also when it has moved on. So the receiver keeps two more positions in
-//! the file, of which these are true at every instruction:
+//! when the job is done, but also when compaction has moved the job. So the receiver keeps two more
+//! positions in the file, of which these are true at every instruction:
 //!
 //! - Every job that has moved lies before [`MOVED`], which never goes back.
 //! - Every job that was sent between [`DONE_FROM`] and [`MOVED`] is done.

@@ -32,7 +32,8 @@ pub type Bound = (OwnedFd, Option<NameFile>);
 /// What a socket can do besides the calls that every socket has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
-    /// Nothing. Only a cut frame or a chunk can show an abort.
+    /// It has no way to signal an abort. That then shows only in the data: as a frame that breaks
+    /// off, or with `?chunk`, as a record that says so.
     Basic,
     /// It passes descriptors, has abstract names, and shows its peer a shutdown at once.
     Unix,

@@ -23,7 +23,7 @@ pub struct ReceiverWatch {
     pub checked: Tick,
     /// The error that ended the connection. Every later call gives it again.
     failure: Option<Error>,
-    /// Whether `failure` was found between the program's calls, and none has given it since.
+    /// Whether `failure` was found between the program's calls, so that no call has returned it.
     pub is_failure_unreported: bool,
 }
 

@@ -4,9 +4,10 @@
 //! `Message::missed` of its publisher's next message, and unless the subscriber chose to drop, in
 //! one `Lagged` error for each gap. The total is the `DROPS` word of the subscriber's counters.
 //!
-//! [`RingLoss`] counts what a publisher overwrote or revoked in a ring. The same three show what
-//! `Backlog::trim` drops of publishers that have gone, and what a publisher dropped from a spool,
-//! which the spool's reader sees as a jump in the numbers of the records.
+//! [`RingLoss`] counts the usual loss: what a publisher overwrote in a ring, or took back before the
+//! subscriber had claimed it. Two rarer kinds are added to the same three places by their own files.
+//! `backlog.rs` drops old messages of publishers that have gone. `spool_reader.rs` finds a jump in
+//! the numbers of the messages that publishers left in files while the subscriber was stopped.
 
 use crate::error::Error;
 use crate::message::Message;
@@ -18,9 +19,9 @@ pub struct RingLoss {
     gap: u64,
     /// How many of those no error has reported.
     unreported: u64,
-    /// All that were lost, ever.
+    /// All that were lost in this ring, ever.
     pub total: u64,
-    /// How many of those the subscriber's total does not include yet.
+    /// How many of those have yet to be added to `Subscriber::missed`, which covers all rings.
     pub uncounted: u64,
 }
 
@@ -33,11 +34,11 @@ impl RingLoss {
     /// Adds messages for which the caller gives an error of its own.
     pub fn add_reported(&mut self, count: u64) {
         self.uncounted = self.uncounted.saturating_add(count);
-        self.add_counted(count);
+        self.show_in_next_message(count);
     }
 
     /// Adds messages that were counted and reported elsewhere, so that the next message shows them.
-    pub fn add_counted(&mut self, count: u64) {
+    pub fn show_in_next_message(&mut self, count: u64) {
         self.gap = self.gap.saturating_add(count);
         self.total = self.total.saturating_add(count);
     }

@@ -108,7 +108,7 @@ impl Publishers {
     pub fn show_gaps(&mut self, gaps: &HashMap<u64, u64>) {
         for (_, receiver) in self.fan_in.rings.iter_mut() {
             if let Some(&gap) = gaps.get(&receiver.ring.publisher) {
-                receiver.ring.loss.add_counted(gap);
+                receiver.ring.loss.show_in_next_message(gap);
             }
         }
     }
