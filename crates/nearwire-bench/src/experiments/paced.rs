@@ -27,7 +27,7 @@ pub const PACED: Experiment = Experiment {
 
 fn plan(plan: &mut Plan<'_>) {
     let spinning = vec![Subject::named("shm?wait=spin")];
-    let subjects = plan.choose([Subject::schemes(), spinning, plan.peers()].concat());
+    let subjects = plan.choose_copying([Subject::schemes(), spinning, plan.peers()].concat());
     for size in plan.stamped_sizes(&[64]) {
         for rate in plan.numbers("rates", &[1000, 10_000, 100_000, 1_000_000]) {
             // A slow rate needs a longer round to send enough messages for its percentiles.

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::launcher::{Interrupted, Launcher, Worker};
 use super::syscalls;
 use crate::machine::cpus;
-use crate::results::job::{Job, Outcome, START_SERVER};
+use crate::results::job::{Job, Outcome, START_SERVER, Sample};
 use crate::results::run::{Group, Series};
 use crate::table;
 
@@ -102,16 +102,20 @@ impl Runner<'_> {
             if done % 2 == 1 {
                 order.reverse();
             }
-            let round = order.into_iter().try_for_each(|series| {
+            let mut samples = Vec::new();
+            for series in order {
                 self.bar.set_message(format!("{}: {}", group.title, series.subject.name));
                 self.bar.set_position(last_step.min(self.bar.position() + 1));
-                self.measure(series, timeout)
-            });
-            if round.is_err() {
-                // Only some subjects have had this round, so its figures cannot be paired.
-                group.series.iter_mut().for_each(|series| series.rounds.truncate(done));
-                group.remark = Some("interrupted".into());
-                return round;
+                let Ok(sample) = self.measure(series, timeout) else {
+                    group.remark = Some("interrupted".into());
+                    return Err(Interrupted);
+                };
+                samples.extend(sample.map(|sample| (series, sample)));
+            }
+            // A round counts only once every subject has had it, because its figures are paired.
+            for (series, sample) in samples {
+                series.latency.add(&sample.latency);
+                series.rounds.push(sample.figures);
             }
             done += 1;
         }
@@ -120,7 +124,7 @@ impl Runner<'_> {
             let calls = syscalls::count(series, &self.launcher, timeout);
             self.launcher.check()?;
             match calls {
-                Ok(calls) => series.syscalls = Some(calls),
+                Ok(calls) => series.syscalls = calls,
                 Err(why) => series.failure = Some(format!("while counting system calls: {why:#}")),
             }
         }
@@ -154,23 +158,19 @@ impl Runner<'_> {
         false
     }
 
-    /// Takes one round of one subject. If that fails, its earlier rounds are dropped too.
-    fn measure(&self, series: &mut Series, timeout: Duration) -> Result<(), Interrupted> {
+    /// Takes one round of one subject. If that gives no sample, its earlier rounds are dropped too.
+    fn measure(&self, series: &mut Series, limit: Duration) -> Result<Option<Sample>, Interrupted> {
         let core_ns = cpus::round_trip(series.job.cpus);
         let worker = Worker::start(&series.job, series.subject.program.as_deref(), &[]);
-        let outcome = worker.and_then(|mut worker| self.launcher.wait(&mut worker, timeout));
+        let outcome = worker.and_then(|mut worker| self.launcher.wait(&mut worker, limit));
         self.launcher.check()?;
         match outcome {
-            Ok(Outcome::Done(sample)) => {
-                series.latency.add(&sample.latency);
-                series.rounds.push(sample.with("core_ns", core_ns).figures);
-                return Ok(());
-            }
+            Ok(Outcome::Done(sample)) => return Ok(Some(sample.with("core_ns", core_ns))),
             Ok(Outcome::Skipped(why)) => series.skipped = Some(why),
             Err(error) => series.failure = Some(format!("{error:#}")),
         }
         (series.rounds, series.latency) = Default::default();
-        Ok(())
+        Ok(None)
     }
 
     /// Gives a job the address of its subject's shared server, which is started on first use.

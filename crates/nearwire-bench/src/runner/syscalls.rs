@@ -28,7 +28,7 @@ pub fn check_strace() -> Result<()> {
 }
 
 /// Takes one more round of a subject under strace, for which it allows ten times `timeout`.
-pub fn count(series: &Series, launcher: &Launcher, timeout: Duration) -> Result<Calls> {
+pub fn count(series: &Series, launcher: &Launcher, timeout: Duration) -> Result<Option<Calls>> {
     let mut job = series.job.clone();
     job.numbers.entry("count".into()).and_modify(|count| *count = MOST_MESSAGES.min(*count));
     let log = tempfile::NamedTempFile::new()?;
@@ -44,8 +44,8 @@ pub fn count(series: &Series, launcher: &Launcher, timeout: Duration) -> Result<
 }
 
 /// Adds up the calls of each thread that has a meter, from that meter's start to its stop, and the
-/// calls of all other threads while any meter runs.
-fn tally(lines: impl Iterator<Item = String>, messages: f64) -> Calls {
+/// calls of all other threads while any meter runs. `None` if no meter ran, as in `http`.
+fn tally(lines: impl Iterator<Item = String>, messages: f64) -> Option<Calls> {
     let (mut calls, mut measuring, mut done) = (Calls::new(), HashSet::new(), HashSet::new());
     for line in lines {
         let Some((thread, name, seconds)) = parse(&line) else { continue };
@@ -61,7 +61,7 @@ fn tally(lines: impl Iterator<Item = String>, messages: f64) -> Calls {
             *ns += seconds * 1e9 / messages;
         }
     }
-    calls
+    (!done.is_empty()).then_some(calls)
 }
 
 /// The thread, name and duration of a call that has returned.
@@ -86,9 +86,10 @@ mod tests {
 7     futex(0x1, 0x1) = 0 <0.000030>
 7     uname(0x2) = 0x7 <0.000001>
 7     read(0x3) = 1 <0.500000>";
-        let calls = tally(log.lines().map(String::from), 2.0);
+        let calls = tally(log.lines().map(String::from), 2.0).unwrap();
         let rounded: Vec<_> =
             calls.iter().map(|(name, [count, ns])| (name.as_str(), *count, ns.round())).collect();
         assert_eq!(rounded, [("futex", 1.0, 20_000.0), ("write", 0.5, 1000.0)]);
+        assert_eq!(tally(log.lines().take(1).map(String::from), 2.0), None);
     }
 }

@@ -46,8 +46,9 @@ fn files(machine: &Machine) -> Vec<String> {
 /// The processes that were started on this machine, with their command lines.
 fn processes(machine: &Machine) -> Vec<(String, String)> {
     let own = |entry: std::fs::DirEntry| {
-        let here = std::fs::read_link(entry.path().join("cwd")).ok()?
-            == machine.0.path().canonicalize().unwrap();
+        // Servers run in directories below the machine's own.
+        let directory = std::fs::read_link(entry.path().join("cwd")).ok()?;
+        let here = directory.starts_with(machine.0.path().canonicalize().unwrap());
         let words = std::fs::read_to_string(entry.path().join("cmdline")).ok().filter(|_| here)?;
         Some((entry.file_name().into_string().ok()?, words))
     };
@@ -268,6 +269,31 @@ fn ctrl_c_keeps_what_was_finished_and_leaves_no_process_or_queue() {
             String::from_utf8(output.stdout).unwrap().matches("100 messages of").count() >= 2,
             finished > 0
         );
+    }
+}
+
+#[test]
+fn a_round_that_ctrl_c_cuts_short_adds_to_no_subjects_percentiles() {
+    let machine = Machine::new();
+    // The fourth job is the second half of the second round.
+    let script = r#"#!/bin/sh
+        case "$*" in
+            bench-subjects) echo '[["pingpong",{"name":"a"}],["pingpong",{"name":"b"}]]';;
+            *) echo >> jobs; [ $(wc -l < jobs) = 4 ] && kill -INT $PPID && sleep 1000
+               echo '{"Done":{"figures":{"ns":5},"latency":{"5":1}}}';;
+        esac"#;
+    let output = bench_with_script(&machine, script, "pingpong --only a,b --sizes 4 --out out");
+    assert_fails(&output, 1, "interrupted");
+    let run = saved(&machine);
+    let counts = |it: &Value| (it["rounds"].as_array().unwrap().len(), it["latency"]["5"].as_u64());
+    assert_eq!(series(&run).map(counts).collect::<Vec<_>>(), [(1, Some(1)); 2]);
+}
+
+#[test]
+fn experiments_that_cannot_send_loans_leave_them_out() {
+    for experiment in ["bulk", "paced", "fanout"] {
+        let output = Machine::new().run(&["bench", experiment, "--only=loaned shm"], b"");
+        assert_fails(&output, 2, "loaned shm is left out, because this experiment copies");
     }
 }
 
