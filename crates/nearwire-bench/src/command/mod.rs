@@ -48,7 +48,8 @@ pub fn explain(run: &Run) -> Report<'_> {
     let groups = run.groups.iter().collect_vec();
     let mut sections = Vec::new();
     for groups in groups.chunk_by(|a, b| a.job().experiment == b.job().experiment) {
-        let mut section = Section::new(&groups[0].job().experiment);
+        let mut section =
+            Section { name: groups[0].job().experiment.clone(), ..Section::default() };
         match experiments::find(&section.name) {
             Some(experiment) => (experiment.explain)(groups, &mut section),
             None => section.rank(groups, &[column::mean("time")]),

@@ -147,7 +147,7 @@ const COLUMNS: [Column; 6] = [
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("Every figure is one way. Wall time runs from the first send to the last receive, and is followed by the user and system time of the sender (tx) and the receiver (rx).");
+    section.introduction = Some("Every figure is one way. Wall time runs from the first send to the last receive, and is followed by the user and system time of the sender (tx) and the receiver (rx).".into());
     section.rank(groups, &COLUMNS);
     let count = groups[0].job().number("count") as f64;
     section.advise_fastest(groups[0], &groups[0].title, |ns| table::time(ns * count));

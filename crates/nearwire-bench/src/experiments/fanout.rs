@@ -203,7 +203,7 @@ const COLUMNS: [Column; 5] = [
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("msgs/s is one way, and counts a message once when all subscribers have copied it out. Latency is one way too, taken with one message at a time. Memory is what all the processes added, their own buffers included and the kernel's not. The subscribers share the CPUs that the publisher is not on.");
+    section.introduction = Some("msgs/s is one way, and counts a message once when all subscribers have copied it out. Latency is one way too, taken with one message at a time. Memory is what all the processes added, their own buffers included and the kernel's not. The subscribers share the CPUs that the publisher is not on.".into());
     section.rank(groups, &COLUMNS);
     for groups in groups.chunk_by(|a, b| a.job().size == b.job().size) {
         let size = format_size(groups[0].job().size);

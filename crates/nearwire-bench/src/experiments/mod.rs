@@ -36,7 +36,6 @@ pub const ALL: &[&Experiment] = &[
 /// Those that have a short form, which runs when no experiment is named.
 pub(crate) const SHORT: &[&Experiment] = &[&pingpong::PINGPONG, &stream::STREAM];
 
-/// The experiment of this name.
 pub(crate) fn find(name: &str) -> Option<&'static Experiment> {
     ALL.iter().copied().find(|experiment| experiment.name.eq_ignore_ascii_case(name))
 }

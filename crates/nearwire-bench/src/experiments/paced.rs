@@ -85,7 +85,7 @@ fn pace<C: Connection>(job: &Job, duration: Duration, exchange: &mut Exchange<C>
 }
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("Every time is one way, from when a message was due until it was received, and subjects are compared by the median. The sender busy-waits for each due time, so only the receiver's CPU time is shown. A subject that cannot keep up shows it in got/s.");
+    section.introduction = Some("Every time is one way, from when a message was due until it was received, and subjects are compared by the median. The sender busy-waits for each due time, so only the receiver's CPU time is shown. A subject that cannot keep up shows it in got/s.".into());
     let own_columns = [
         Column("got/s", |series| series.median("received_per_second").map(table::count)),
         Column("CPU/msg", |series| series.per_message("receiver_cpu_total_ns").map(table::time)),

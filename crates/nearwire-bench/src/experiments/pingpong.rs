@@ -10,7 +10,7 @@ use crate::results::job::{Job, Sample};
 use crate::results::latency::Recorder;
 use crate::results::run::{Group, Series};
 use crate::results::stats;
-use crate::results::subject::{BARE_FILE, BARE_MEMORY, Subject, UNTOUCHED};
+use crate::results::subject::{BARE_FILE, BARE_MEMORY, LOANED, Subject, UNTOUCHED};
 use crate::runner::{plan::Plan, rounds::Limits};
 use crate::table;
 use crate::worker::meter::{Meter, Usage, now};
@@ -29,7 +29,8 @@ fn plan(plan: &mut Plan<'_>) {
     let is_varied = |subject: &&Subject| !plan.is_short() || subject.name == "shm";
     let mut subjects = Subject::schemes();
     let shm = subjects.iter().filter(is_varied).filter(|subject| subject.kind() == "shm");
-    subjects.extend(shm.map(Subject::loaned).collect_vec());
+    let loaned = shm.map(|subject| Subject::named(&format!("{LOANED}{}", subject.name)));
+    subjects.extend(loaned.collect_vec());
     for subject in subjects.clone().iter().filter(is_varied) {
         subjects.push(subject.with("wait=spin"));
         subjects.extend((subject.wait == "auto").then(|| subject.with("wait=sleep")));
@@ -79,7 +80,7 @@ fn has_defaults(series: &Series) -> bool {
 }
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.");
+    section.introduction = Some("Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.".into());
     let own_columns = [column::rate("trips/s"), column::cpu("CPU/trip")];
     section.rank(groups, &[&column::PERCENTILES[..], &own_columns].concat());
 

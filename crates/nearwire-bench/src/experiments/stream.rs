@@ -133,7 +133,7 @@ const COLUMNS: [Column; 6] = [
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("Every figure is one way, and counts the messages that arrived. mean and median are the time for one message over the rounds, and spread is the range of their middle half. A burst ends with one answer; a new child is forked.");
+    section.introduction = Some("Every figure is one way, and counts the messages that arrived. mean and median are the time for one message over the rounds, and spread is the range of their middle half. A burst ends with one answer; a new child is forked.".into());
     section.rank(groups, &COLUMNS);
     for groups in groups.chunk_by(|a, b| a.job().variant == b.job().variant) {
         let title = format!("{}: rate by size", title(&groups[0].job().variant));

@@ -20,14 +20,6 @@ pub struct Section {
 }
 
 impl Section {
-    pub fn new(name: &str) -> Self {
-        Self { name: name.into(), ..Self::default() }
-    }
-
-    pub fn introduce(&mut self, text: &str) {
-        self.introduction = Some(text.into());
-    }
-
     /// Adds a table for each group, with a row for each subject, fastest first.
     pub fn rank(&mut self, groups: &[&Group], columns: &[Column]) {
         self.tables.extend(groups.iter().map(|group| column::ranking(group, columns)));

@@ -83,8 +83,7 @@ pub type Figures = BTreeMap<String, f64>;
 /// What a round measured.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
-    /// Its figures.
-    pub figures: Figures,
+    pub(crate) figures: Figures,
     /// The times of single messages, if it took any.
     pub latency: Latency,
 }

@@ -32,13 +32,11 @@ impl Recorder {
 pub struct Latency(BTreeMap<u64, u64>);
 
 impl Latency {
-    /// Adds another's times.
-    pub fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         other.0.iter().for_each(|(&ns, count)| *self.0.entry(ns).or_default() += count);
     }
 
-    /// How many times there are.
-    pub fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.0.values().fold(0, |sum, &count| sum.saturating_add(count))
     }
 

@@ -18,10 +18,8 @@ pub(super) const VERSION: u64 = 2;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Run {
     version: u64,
-    /// Where it ran.
-    pub machine: Machine,
-    /// What was compared.
-    pub groups: Vec<Group>,
+    pub(crate) machine: Machine,
+    pub(crate) groups: Vec<Group>,
     /// What was left out, and why.
     pub notes: Vec<String>,
     /// Whether it was stopped before its end.
@@ -111,8 +109,7 @@ impl Group {
         &self.series[0].job
     }
 
-    /// The series of the subject with this name.
-    pub fn find(&self, name: &str) -> Option<&Series> {
+    pub(crate) fn find(&self, name: &str) -> Option<&Series> {
         self.series.iter().find(|series| series.subject.name == name)
     }
 
@@ -159,8 +156,7 @@ impl Run {
         Self { version: VERSION, machine, ..Self::default() }
     }
 
-    /// The series of all groups.
-    pub fn series(&self) -> impl Iterator<Item = &Series> {
+    pub(crate) fn series(&self) -> impl Iterator<Item = &Series> {
         self.groups.iter().flat_map(|group| &group.series)
     }
 

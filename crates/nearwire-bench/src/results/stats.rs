@@ -52,8 +52,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     spread(values).map(|spread| spread.median)
 }
 
-/// The mean of `values`.
-pub fn mean(values: &[f64]) -> Option<f64> {
+pub(crate) fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 

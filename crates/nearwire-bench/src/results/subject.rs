@@ -91,11 +91,6 @@ impl Subject {
         Self { repeat: self.repeat, ..Self::named(&format!("{}{separator}{option}", self.name)) }
     }
 
-    /// The same subject, sending loans.
-    pub(crate) fn loaned(&self) -> Self {
-        Self::named(&format!("{LOANED}{}", self.name))
-    }
-
     /// Its unnamed address, if it is one of Nearwire's channels.
     pub(crate) fn channel(&self) -> Option<Address> {
         let name = self.name.strip_prefix(LOANED).unwrap_or(&self.name);
@@ -175,7 +170,7 @@ mod tests {
     fn a_row_says_how_it_waits_and_what_it_needed() {
         let shown = |subject: Subject| format!("{} {}", subject.label(), subject.wait);
         let carrying = |name, size| Subject::named(name).carrying(size).map(shown);
-        let loaned = Subject::named("shm?wait=sleep&memory=posix").loaned();
+        let loaned = Subject::named("loaned shm?wait=sleep&memory=posix");
         assert_eq!(shown(loaned), "loaned shm?memory=posix sleep");
         assert_eq!(shown(Subject::named("unix?wait=auto")), "unix sleep");
         assert_eq!(carrying("mq?wait=spin", 1 << 20).unwrap(), "mq?chunk spin");

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -16,16 +16,12 @@ use crate::results::job::Sample;
 /// How long a program may take to start.
 const STARTUP: Duration = Duration::from_secs(60);
 
-/// Looks for a program on the `PATH`, and where Debian keeps servers.
-fn find(name: &str) -> Option<PathBuf> {
+/// The command that runs a program on the `PATH`, or where Debian keeps servers.
+pub fn program(name: &str) -> Result<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
-    directories.map(|directory| directory.join(name)).find(|program| program.is_file())
-}
-
-/// The command that runs an installed program.
-pub fn program(name: &str) -> Result<Command> {
-    Ok(Command::new(find(name).with_context(|| format!("{name} is not installed"))?))
+    let found = directories.map(|directory| directory.join(name)).find(|path| path.is_file());
+    found.map(Command::new).with_context(|| format!("{name} is not installed"))
 }
 
 /// The reason to leave out whatever needs this program, if it is not installed.

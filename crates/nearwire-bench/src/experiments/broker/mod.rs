@@ -98,7 +98,7 @@ fn add(plan: &mut Plan<'_>, title: String, job: Job, subjects: &[Subject]) {
 }
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce(&format!(
+    section.introduction = Some(format!(
         "An echo goes from a client through the broker to a worker and back, and with many clients there are {WORKERS} workers. Nothing is pinned. The row nearwire is frames over TCP, whose client and worker poll briefly unless they say sleep. The other brokers' never do, and nearwire nats has the same ones as nats-server. Fan-out counts published messages. CPU time is the broker's alone."
     ));
     let ([p50, p99, p999, _], cpu) = (column::PERCENTILES, column::cpu("CPU/msg"));

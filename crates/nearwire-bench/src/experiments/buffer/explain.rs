@@ -19,7 +19,7 @@ const COLUMNS: [Column; 4] = [
 ];
 
 pub fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce("Every figure is one way. Set-up makes the buffer and the consumer; the transfer runs from the first item in to the last one out, with no warm-up. The baselines sleep. The ring spins while that pays; it is a topic's, which holds an exact number of items. Between threads, its set-up includes registering for membarrier, which a process does once.");
+    section.introduction = Some("Every figure is one way. Set-up makes the buffer and the consumer; the transfer runs from the first item in to the last one out, with no warm-up. The baselines sleep. The ring spins while that pays; it is a topic's, which holds an exact number of items. Between threads, its set-up includes registering for membarrier, which a process does once.".into());
     let is_detail = groups.len() > 4;
     for groups in groups.chunk_by(|a, b| a.job().size == b.job().size) {
         let size = format_size(groups[0].job().size);

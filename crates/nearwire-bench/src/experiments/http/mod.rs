@@ -155,7 +155,7 @@ const COLUMNS: [Column; 4] = [
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduce(&format!(
+    section.introduction = Some(format!(
         "Each server has one thread on one CPU and no log, and the client has the other CPU. CPU time is the server's alone. The client is often the limit, so compare that too. ab without -k makes a connection for each request, and HTTP/2 has {} requests under way on each.",
         clients::STREAMS
     ));
