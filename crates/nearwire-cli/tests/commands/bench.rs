@@ -425,7 +425,9 @@ fn broker_runs_every_peer() {
     let run = saved(&machine);
     assert_eq!(series(&run).count(), 9 + 9 + 2 + 4);
     assert_measured(&run, 1);
-    assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+    assert_eq!(files(&machine), ["out"]);
+    // Erlang's helpers leave the server's process group, and end when they see its pipes close.
+    until("the helpers to end", || processes(&machine).is_empty().then_some(()));
 }
 
 #[test]
