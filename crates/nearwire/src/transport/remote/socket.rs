@@ -3,6 +3,7 @@
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -150,16 +151,12 @@ impl Socket {
         self.state().unsent()
     }
 
-    /// How many bytes this socket has accepted for sending, since it was made.
-    pub fn accepted(&self) -> u64 {
+    /// The part of the outgoing stream that this socket has accepted, and that has not reached the
+    /// peer's machine.
+    pub fn undelivered(&self) -> Range<u64> {
         let state = self.state();
-        state.written + state.unsent() as u64
-    }
-
-    /// How many of those have reached the peer's machine.
-    pub fn delivered(&self) -> u64 {
-        let state = self.state();
-        state.written.saturating_sub(socket::queued(&self.fd).unwrap_or(0) as u64)
+        let delivered = state.written.saturating_sub(socket::queued(&self.fd).unwrap_or(0) as u64);
+        delivered..state.written + state.unsent() as u64
     }
 
     /// Waits for `events`, and also for room if the send buffer is not empty.
@@ -173,8 +170,8 @@ impl Socket {
     /// For a close: repeats `wait`, which may time out, for as long as the server takes what was sent.
     pub fn linger(&self, mut wait: impl FnMut(&mut Deadline) -> Result<()>) -> Result<()> {
         // Later bytes are no progress, since even a stopped server's kernel takes a few pings.
-        let accepted = self.accepted();
-        let left = || accepted.saturating_sub(self.delivered()) as usize;
+        let accepted = self.undelivered().end;
+        let left = || accepted.saturating_sub(self.undelivered().start) as usize;
         match linger(|deadline| left_after(wait(deadline), left())) {
             Err(error) if error.is_wait() => {
                 let cause = "the server has not taken all that was sent, and the rest may be lost";

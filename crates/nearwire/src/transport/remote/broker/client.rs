@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use nearwire_wire::work::{CLIENT, DATA, ERROR};
 
-use super::connection::Connection;
+use super::connection::{Connection, is_transient};
 use super::dial::LocalDial;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -18,11 +18,6 @@ pub struct BrokerClient {
     connection: Connection,
     /// The calls that went on this connection and have no answer yet, in order.
     unanswered: VecDeque<u64>,
-}
-
-/// Whether a receive that failed has used up nothing, and can be repeated.
-fn is_transient(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Exhausted)
 }
 
 impl BrokerClient {

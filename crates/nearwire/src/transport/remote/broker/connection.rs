@@ -41,6 +41,11 @@ pub struct Connection {
     last_failure: Option<Error>,
 }
 
+/// Whether a receive that failed has used up nothing, and can be repeated.
+pub fn is_transient(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Exhausted)
+}
+
 fn time_until(instant: Instant) -> Duration {
     instant.saturating_duration_since(Instant::now())
 }
@@ -149,15 +154,14 @@ impl Connection {
         Ok(())
     }
 
-    /// Receives a frame. Any error but `TimedOut`, `TooLarge` and `Exhausted` has ended the
-    /// connection. Without a connection it is `TimedOut` at once.
+    /// Receives a frame. An error that is neither [transient](is_transient) nor `TooLarge` has ended
+    /// the connection. Without a connection it is `TimedOut` at once.
     pub fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
-        use ErrorKind::{Exhausted, TimedOut, TooLarge};
         let (State::Open(link) | State::Opening { link, .. }) = &mut self.state else {
-            return Err(Error::of(TimedOut));
+            return Err(Error::of(ErrorKind::TimedOut));
         };
         let received = link.reader.recv(deadline).and_then(|frame| self.check_refusal(frame));
-        if received.as_ref().is_err_and(|it| !matches!(it.kind(), TimedOut | TooLarge | Exhausted))
+        if received.as_ref().is_err_and(|it| !is_transient(it) && it.kind() != ErrorKind::TooLarge)
         {
             self.hang_up();
         }
@@ -197,7 +201,7 @@ impl Connection {
         socket.linger(|deadline| {
             until_drained(deadline, || {
                 let Ok(is_flushed) = socket.flush() else { return Ok(true) };
-                let is_on_its_way = is_tcp && socket.delivered() < socket.accepted();
+                let is_on_its_way = is_tcp && !socket.undelivered().is_empty();
                 Ok((is_flushed && !is_on_its_way) || socket.has_ended())
             })
         })

@@ -260,7 +260,7 @@ impl SocketReader {
     }
 }
 
-/// The ring to a broker. Dropping it closes it, in the process that made it.
+/// The ring to a broker. In the process that made it, a drop closes it, and during a panic aborts.
 pub struct RingWriter {
     sender: Mutex<Tx>,
     origin: Origin,
@@ -274,8 +274,14 @@ impl RingWriter {
 
 impl Drop for RingWriter {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            let _ = self.sender.get_mut().unwrap_or_else(PoisonError::into_inner).close();
+        if !self.origin.is_here() {
+            return;
+        }
+        let sender = self.sender.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if std::thread::panicking() {
+            sender.abort();
+        } else {
+            let _ = sender.close();
         }
     }
 }

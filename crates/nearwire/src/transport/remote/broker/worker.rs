@@ -2,7 +2,7 @@
 
 use nearwire_wire::work::{DATA, ERROR, WORKER};
 
-use super::connection::Connection;
+use super::connection::{Connection, is_transient};
 use super::dial::LocalDial;
 use super::link::Writer;
 use crate::address::Address;
@@ -48,14 +48,13 @@ impl Serving for Worker {
                 }
                 Ok(other) if other.tag() == ERROR => self.0.hang_up(),
                 Ok(_) => {}
-                Err(error) => match error.kind() {
-                    ErrorKind::TooLarge => send_answer(&writer, Err(error.cause()))?,
-                    ErrorKind::TimedOut | ErrorKind::Exhausted | ErrorKind::PermissionDenied => {
-                        return Err(error);
-                    }
-                    // The connection has ended, and the next turn makes a new one.
-                    _ => {}
-                },
+                Err(error) if error.kind() == ErrorKind::TooLarge => {
+                    send_answer(&writer, Err(error.cause()))?;
+                }
+                Err(error) if is_transient(&error) => return Err(error),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+                // The connection has ended, and the next turn makes a new one.
+                Err(_) => {}
             }
         }
     }

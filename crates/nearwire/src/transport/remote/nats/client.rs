@@ -129,7 +129,8 @@ impl NatsClient {
             Ok(found) => found,
             Err(error) if error.is_wait() => return false,
             Err(error) => {
-                self.fail_calls(&error, answers, |_| true);
+                let calls = std::mem::take(&mut self.calls);
+                answers.extend(calls.into_keys().map(|number| (number, Err(error.clone()))));
                 return true;
             }
         };
@@ -156,24 +157,15 @@ impl NatsClient {
             let error =
                 Error::new(ErrorKind::PeerLost, "the NATS server went before the reply came")
                     .remedy("the request is not sent again; the next call goes to another server");
-            self.fail_calls(&error, answers, |call| call.sent_on.is_some_and(|it| it < generation));
+            self.calls.retain(|&number, call| {
+                let is_lost = call.sent_on.is_some_and(|sent_on| sent_on < generation);
+                if is_lost {
+                    answers.push((number, Err(error.clone())));
+                }
+                !is_lost
+            });
         }
         true
-    }
-
-    fn fail_calls(
-        &mut self,
-        error: &Error,
-        answers: &mut Answers,
-        which: impl Fn(&OpenCall) -> bool,
-    ) {
-        self.calls.retain(|&number, call| {
-            let fails = which(call);
-            if fails {
-                answers.push((number, Err(error.clone())));
-            }
-            !fails
-        });
     }
 
     /// Sends again what has reached nobody, and fails what has waited too long.

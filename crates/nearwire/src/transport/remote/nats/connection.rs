@@ -43,7 +43,9 @@ impl<H: Handler> Connection<H> {
         subscriptions: String,
         handler: H,
     ) -> Result<Self> {
-        let shared = Arc::new(Shared::new(address, servers.hosts.clone(), subscriptions, handler)?);
+        let hosts = servers.hosts.clone();
+        let state = State { handler, subscriptions, hosts, ..State::default() };
+        let shared = Arc::new(Shared::new(address, state)?);
         dial::start(Arc::clone(&shared), servers)?;
         Ok(Self { shared, origin: Origin::here() })
     }
@@ -105,7 +107,7 @@ impl<H: Handler> Connection<H> {
                 sent => return sent?,
             }
             let state = self.shared.lock();
-            if state.socket.is_none() && state.absence.is_too_long() {
+            if state.absence.is_some_and(|absence| absence.is_too_long()) {
                 return Err(self.shared.not_reached(state.last_failure.as_ref()));
             }
             drop(state);
@@ -138,9 +140,10 @@ impl<H: Handler> Connection<H> {
     /// Asks the server to confirm all that was sent. `None` if there is no connection.
     pub fn ping(&self) -> Option<Ping> {
         let state = &mut *self.shared.lock();
-        if !self.write(state, [PING]) {
-            return None;
-        }
+        state.socket.as_ref()?;
+        // If the write fails, the wait for the pong lasts until the thread has recorded the loss.
+        // Otherwise the next flush would report that loss a second time.
+        self.write(state, [PING]);
         state.pings += 1;
         Some(Ping { generation: state.generation, number: state.pings })
     }

@@ -13,6 +13,7 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::transport::remote::servers::{ServerList, is_permanent};
 use crate::transport::remote::socket::Socket;
 use crate::transport::remote::tls::Trust;
+use crate::wait::absence::Absence;
 use crate::wait::deadline::Deadline;
 use crate::wait::interrupt;
 use crate::wait::poller::poll_one;
@@ -44,7 +45,7 @@ pub fn start<H: Handler>(shared: Arc<Shared<H>>, given: ServerList) -> Result<()
 impl<H: Handler> Dialer<H> {
     /// Tries for `?connect_timeout`.
     fn connect(&mut self) -> Result<Session<H>> {
-        let absence = self.shared.lock().absence;
+        let absence = Absence::begin(&self.shared.address.options);
         let mut backoff = BACKOFF;
         loop {
             let error = match self.try_each_host() {
@@ -95,7 +96,7 @@ impl<H: Handler> Dialer<H> {
             let mut state = self.shared.lock();
             if is_permanent(&error) {
                 state.pending_error = Some(error.clone());
-            } else if must_report && state.absence.is_too_long() {
+            } else if must_report && state.absence.is_some_and(|absence| absence.is_too_long()) {
                 must_report = false;
                 let cause = self.shared.not_reached(Some(&error)).cause().to_owned();
                 let remedy = "receive again to go on waiting for one";

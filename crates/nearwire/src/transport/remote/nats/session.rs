@@ -65,6 +65,7 @@ impl<H: Handler> Session<H> {
         let mut state = self.shared.lock();
         state.pings = state.pongs;
         state.max_payload = max_payload;
+        state.absence = None;
         state.socket = Some(Arc::clone(&self.socket));
         self.shared.notify(state);
         Ok(())
@@ -79,12 +80,8 @@ impl<H: Handler> Session<H> {
                 let cause = "the server did not finish its handshake";
                 return Err(Error::new(ErrorKind::TimedOut, cause));
             }
-            let flushed = self.socket.flush();
-            self.socket.wait(PollFlags::IN, self.handshake_ends.left());
-            // A failed write counts only once all is read, since the server may have said why.
-            if !self.read()? {
-                flushed?;
-            }
+            let left = self.handshake_ends.within(HANDSHAKE_TIMEOUT);
+            self.exchange(true, left)?;
         }
     }
 
@@ -98,44 +95,42 @@ impl<H: Handler> Session<H> {
             }
             let is_reading = !state.handler.is_full();
             let now = Instant::now();
-            if now >= keep_alive.due {
-                let undelivered = self.socket.delivered()..self.socket.accepted();
-                if let Some(line) = keep_alive.expire(now, is_reading, undelivered)? {
-                    self.socket.queue([line], 0);
-                    state.pings += u64::from(line == PING);
-                }
+            if now >= keep_alive.due
+                && let Some(line) = keep_alive.expire(now, is_reading, self.socket.undelivered())?
+            {
+                self.socket.queue([line], 0);
+                state.pings += u64::from(line == PING);
             }
-            let mut wanted = PollFlags::empty();
-            wanted.set(PollFlags::IN, is_reading);
-            wanted.set(PollFlags::OUT, self.socket.unsent() > 0);
             drop(state);
-
-            let events = self.sleep(wanted, keep_alive.due.saturating_duration_since(now))?;
-            // A hang-up or an error is reported even unasked, and a read tells which it is.
-            let has_read = !(events - PollFlags::OUT).is_empty() && self.read()?;
-            if has_read {
+            if self.exchange(is_reading, keep_alive.due.saturating_duration_since(now))? {
                 keep_alive = KeepAlive::new(Instant::now());
-            }
-            if events.contains(PollFlags::OUT) {
-                // As in the handshake, a failed write counts only once all is read.
-                let flushed = self.socket.flush();
-                if !has_read {
-                    flushed?;
-                }
-                self.shared.notify(self.shared.lock());
             }
         }
     }
 
-    /// Waits for the socket or for the end, and gives the socket's events.
-    fn sleep(&self, wanted: PollFlags, timeout: Duration) -> Result<PollFlags> {
+    /// Waits for the socket or for the end, and then reads and flushes once. True if it has read.
+    fn exchange(&mut self, is_reading: bool, timeout: Duration) -> Result<bool> {
+        let mut wanted = PollFlags::empty();
+        wanted.set(PollFlags::IN, is_reading);
+        wanted.set(PollFlags::OUT, self.socket.unsent() > 0);
         let wake_thread = &self.shared.wake_thread;
         let mut fds = [PollFd::new(&*self.socket, wanted), PollFd::new(wake_thread, PollFlags::IN)];
         poll(&mut fds, Some(timeout))?;
-        if !fds[1].revents().is_empty() {
+        let [events, woken] = fds.map(|fd| fd.revents());
+        if !woken.is_empty() {
             wake_thread.take();
         }
-        Ok(fds[0].revents())
+        // A hang-up or an error is reported even unasked, and a read tells which it is.
+        let has_read = !(events - PollFlags::OUT).is_empty() && self.read()?;
+        if events.contains(PollFlags::OUT) {
+            // A failed write counts only once all is read, since the server may have said why.
+            let flushed = self.socket.flush();
+            if !has_read {
+                flushed?;
+            }
+            self.shared.notify(self.shared.lock());
+        }
+        Ok(has_read)
     }
 
     /// Reads once, and handles each whole notice. False if nothing had come.

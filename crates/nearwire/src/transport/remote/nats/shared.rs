@@ -18,7 +18,7 @@ pub const MOST_QUEUED_MESSAGES: usize = 65_536;
 
 /// What one kind of end does with incoming messages, and where they wait for it. The connection's
 /// thread calls this with the state locked.
-pub trait Handler: Send + 'static {
+pub trait Handler: Default + Send + 'static {
     /// Whether dropping the connection waits for the server to confirm what was sent.
     const LINGERS: bool = false;
     /// Whether a waiting end is told once no server has been found for `?connect_timeout`.
@@ -38,6 +38,7 @@ pub trait Handler: Send + 'static {
     }
 }
 
+#[derive(Default)]
 pub struct State<H> {
     pub handler: H,
     /// The SUB lines for each new connection.
@@ -49,8 +50,8 @@ pub struct State<H> {
     pub max_payload: usize,
     /// The number of the present or next connection, which is how many have been lost.
     pub generation: u64,
-    /// While there is no socket: since when, and why the last attempt failed.
-    pub absence: Absence,
+    /// While the connection is lost: since when, and why the last attempt failed.
+    pub absence: Option<Absence>,
     pub last_failure: Option<Error>,
     /// How many pings were sent on this connection, and how many answered. A server answers in
     /// order, so a pong confirms everything that was sent before its ping.
@@ -94,30 +95,7 @@ pub struct Shared<H> {
 }
 
 impl<H: Handler> Shared<H> {
-    pub fn new(
-        address: &Address,
-        hosts: Vec<Host>,
-        subscriptions: String,
-        handler: H,
-    ) -> Result<Self> {
-        let state = State {
-            handler,
-            subscriptions,
-            hosts,
-            socket: None,
-            max_payload: 0,
-            generation: 0,
-            absence: Absence::begin(&address.options),
-            last_failure: None,
-            pings: 0,
-            pongs: 0,
-            confirming_ping: 0,
-            has_lost_unconfirmed: false,
-            pending_error: None,
-            is_armed: false,
-            has_given_up: false,
-            is_closed: false,
-        };
+    pub fn new(address: &Address, state: State<H>) -> Result<Self> {
         Ok(Self {
             address: address.clone(),
             state: Mutex::new(state),
@@ -147,7 +125,7 @@ impl<H: Handler> Shared<H> {
         state.confirming_ping = 0;
         state.socket = None;
         state.generation += 1;
-        state.absence = Absence::begin(&self.address.options);
+        state.absence = Some(Absence::begin(&self.address.options));
         state.last_failure = failure;
         state.handler.on_connection_lost();
         self.notify(state);
