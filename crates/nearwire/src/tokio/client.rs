@@ -41,6 +41,7 @@ struct Handle {
 /// Where the answer to each open call goes.
 type Waiting = HashMap<Call, oneshot::Sender<Result<Message>>>;
 
+#[derive(Default)]
 struct State {
     /// `None` once the dispatcher has stopped.
     client: Option<crate::Client>,
@@ -81,14 +82,7 @@ impl Client {
         let starter = Sleeper::new()?.into();
         let sleeper = Sleeper::new()?;
         let address = client.address().clone();
-        let state = State {
-            client: Some(client),
-            waiting: HashMap::new(),
-            dispatcher: None,
-            starter: None,
-            absent_since: None,
-        };
-        let state = Arc::new(Mutex::new(state));
+        let state = Arc::new(Mutex::new(State { client: Some(client), ..State::default() }));
         let mut dispatcher = Dispatcher { state: Arc::clone(&state), sleeper };
         let dispatcher = ::tokio::spawn(poll_fn(move |cx| dispatcher.poll(cx))).abort_handle();
         Ok(Self(Arc::new(Handle { state, starter, dispatcher, address, origin: Origin::here() })))

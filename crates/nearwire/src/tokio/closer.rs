@@ -16,15 +16,14 @@ pub enum Leaving {
 
 /// An end that can be made async.
 pub trait End: Send + Sized + 'static {
+    const CLOSE: fn(Self) -> Result<()>;
+    /// Only an end that sends can abort. Any other is dropped, and so closes.
+    const ABORT: fn(Self) = drop;
+
     /// Whether leaving may wait for its peer.
     fn lingers(&mut self, _: Leaving) -> bool {
         false
     }
-
-    fn close(self) -> Result<()>;
-
-    /// Only an end that sends can abort. Any other is dropped, and so closes.
-    fn abort(self) {}
 
     /// Sends what a `Sink` had taken.
     fn send_unsent(&mut self, _message: &[u8], _: Deadline) -> Result<()> {
@@ -34,13 +33,8 @@ pub trait End: Send + Sized + 'static {
 
 macro_rules! sending_methods {
     () => {
-        fn close(self) -> Result<()> {
-            self.close()
-        }
-
-        fn abort(self) {
-            self.abort();
-        }
+        const CLOSE: fn(Self) -> Result<()> = Self::close;
+        const ABORT: fn(Self) = Self::abort;
 
         fn send_unsent(&mut self, message: &[u8], deadline: Deadline) -> Result<()> {
             self.submit("close", 0, message, deadline)
@@ -70,36 +64,28 @@ impl End for crate::Publisher {
 }
 
 impl End for crate::Receiver {
+    const CLOSE: fn(Self) -> Result<()> = Self::close;
+
     /// The last half of a two-way connection waits for what the other half sent.
     fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Tcp && self.handle.is_owned()
     }
-
-    fn close(self) -> Result<()> {
-        self.close()
-    }
 }
 
 impl End for crate::Server {
+    const CLOSE: fn(Self) -> Result<()> = Self::close;
+
     fn lingers(&mut self, _: Leaving) -> bool {
         self.address().is_remote() && self.0.is_owned()
-    }
-
-    fn close(self) -> Result<()> {
-        self.close()
     }
 }
 
 impl End for crate::Listener {
-    fn close(self) -> Result<()> {
-        self.close()
-    }
+    const CLOSE: fn(Self) -> Result<()> = Self::close;
 }
 
 impl End for crate::Subscriber {
-    fn close(self) -> Result<()> {
-        self.close()
-    }
+    const CLOSE: fn(Self) -> Result<()> = Self::close;
 }
 
 /// Holds an end, and makes it leave when dropped.
@@ -143,9 +129,9 @@ impl<E: End> Closer<E> {
         });
         // If that message is lost, a clean close would tell the peer that it has had them all.
         if sent.is_ok() && self.leaving == Some(Leaving::Close) {
-            return end.close();
+            return E::CLOSE(end);
         }
-        end.abort();
+        E::ABORT(end);
         sent
     }
 }

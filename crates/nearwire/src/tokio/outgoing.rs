@@ -94,7 +94,6 @@ macro_rules! sends {
                 self.submit(|end| end.send_loan_within(&mut loan, Some(Duration::ZERO))).await
             }
 
-
             #[doc = concat!("Like [`crate::", stringify!($end), "::abort`].")]
             pub async fn abort(self) {
                 let _ = self.end.leave(Leaving::Abort).await;

@@ -1,6 +1,7 @@
 //! Puts a task to sleep until an end's wakeup is due.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Context, Poll, ready};
 
@@ -17,8 +18,10 @@ use crate::wait::wakeup::Wakeup;
 
 /// An alarm that is registered with the runtime.
 pub struct Sleeper {
-    /// `None` only during the drop.
-    alarm: Option<AsyncFd<Registered>>,
+    /// The alarm's descriptor, which is `None` only during the drop. It comes first, so that it
+    /// leaves the runtime before the alarm closes it.
+    registered: Option<AsyncFd<RawFd>>,
+    alarm: Alarm,
     origin: Origin,
 }
 
@@ -26,38 +29,31 @@ impl Drop for Sleeper {
     fn drop(&mut self) {
         // A forked child shares the runtime's epoll set, and would take the parent's entry out.
         if !self.origin.is_here() {
-            std::mem::forget(self.alarm.take());
+            std::mem::forget(self.registered.take());
         }
-    }
-}
-
-struct Registered(Alarm);
-
-impl AsRawFd for Registered {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_fd().as_raw_fd()
     }
 }
 
 impl Sleeper {
     pub fn new() -> Result<Self> {
-        let alarm = Registered(Alarm::new()?);
-        // SAFETY: an alarm owns its descriptor, and has that same one for as long as it lives.
-        let alarm = unsafe { AsyncFd::register_with_interest(alarm, Interest::READABLE) };
-        let alarm = alarm.map_err(std::io::Error::from).doing("register with the runtime")?;
-        Ok(Self { alarm: Some(alarm), origin: Origin::here() })
+        let alarm = Alarm::new()?;
+        let fd = alarm.as_fd().as_raw_fd();
+        // SAFETY: the alarm owns this descriptor for as long as it lives, and outlives `registered`.
+        let registered = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
+        let registered = registered.map_err(io::Error::from).doing("register with the runtime")?;
+        Ok(Self { registered: Some(registered), alarm, origin: Origin::here() })
     }
 
     /// Wakes the task when `wakeup` is due, or with none, once other tasks have had their turn.
     fn sleep(&mut self, cx: &mut Context<'_>, wakeup: Option<Wakeup<'_>>) -> Result<()> {
-        if let (Some(alarm), Some(wakeup)) = (&mut self.alarm, wakeup) {
-            alarm.get_mut().0.set(wakeup)?;
-            while let Poll::Ready(event) = alarm.poll_read_ready(cx) {
+        if let (Some(registered), Some(wakeup)) = (&self.registered, wakeup) {
+            self.alarm.set(wakeup)?;
+            while let Poll::Ready(event) = registered.poll_read_ready(cx) {
                 event.map_err(|_| shutting_down())?.clear_ready();
             }
             // The runtime reports only edges, and has just been told to forget the last one. So an
             // alarm that is readable already would never wake the task.
-            if !is_readable(&alarm.get_ref().0)? {
+            if !is_readable(&self.alarm)? {
                 return Ok(());
             }
         }

@@ -15,17 +15,14 @@ use crate::error::{Doing, Result};
 /// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
 const BATCH: usize = 256;
 
-/// Waits up to `timeout` for any of `fds`, and says whether one is ready.
-pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<bool> {
-    let mut any = false;
+/// Waits up to `timeout` for any of `fds`.
+pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
     interrupt::sliced(timeout, |timeout| {
         match rustix::event::poll(fds, timeout.map(timespec).as_ref()) {
-            Err(Errno::INTR) => return signalled(),
-            ready => any = ready.doing("poll")? > 0,
+            Err(Errno::INTR) => signalled(),
+            ready => Ok(ready.doing("poll")? > 0),
         }
-        Ok(any)
-    })?;
-    Ok(any)
+    })
 }
 
 /// The outcome of a sleep that a signal has ended: it counts as woken.

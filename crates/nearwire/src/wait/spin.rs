@@ -17,9 +17,6 @@ const LONGEST_BUDGET: Duration = Duration::from_millis(2);
 /// A writer that finds its ring full first waits this long for a quarter of it to clear, so that a
 /// slow reader does not have to wake it for every message.
 pub const BATCH_WAIT: Duration = Duration::from_millis(2);
-/// The pause instructions before each of a writer's polls of the reader's position. Each poll takes
-/// a cache line away from the reader, and so slows it.
-const PAUSES_PER_WRITER_POLL: u32 = 16;
 
 /// How long to spin. A peer that copies large messages needs time in proportion, so each two bytes
 /// of the last message add a nanosecond.
@@ -29,11 +26,16 @@ fn budget(last_len: usize, deadline: &mut Deadline) -> Duration {
     deadline.within((BUDGET + copy_time).min(LONGEST_BUDGET))
 }
 
-/// How one end waits: its `wait` option, and what it has learned about whether spinning pays.
+/// How one end waits: its `wait` option, and what it has learned about whether spinning pays. A spin
+/// runs `PAUSES` pause instructions before each poll.
 #[derive(Clone, Copy, Debug)]
-pub struct WaitPolicy(Policy);
+pub struct WaitPolicy<const PAUSES: u32 = 1>(Policy);
 
-impl WaitPolicy {
+/// For a writer that polls its reader's position in a full ring. Each poll takes a cache line away
+/// from the reader, and so slows it.
+pub type RoomWaitPolicy = WaitPolicy<16>;
+
+impl<const PAUSES: u32> WaitPolicy<PAUSES> {
     pub fn new(wait: Wait) -> Self {
         Self(Policy::new(match wait {
             Wait::Auto => Mode::Adaptive,
@@ -74,23 +76,7 @@ impl WaitPolicy {
         if matches!(deadline, Deadline::Now) {
             return None;
         }
-        self.0.spin(state, 1, || budget(last_len, deadline), shares_cpu, poll)
-    }
-
-    /// Like [`spin`](Self::spin), for a writer that polls its reader's position in a full ring.
-    #[inline(always)]
-    pub fn spin_for_room<S: ?Sized, T>(
-        &mut self,
-        state: &mut S,
-        last_len: usize,
-        deadline: &mut Deadline,
-        shares_cpu: impl Fn(&S) -> bool,
-        poll: impl FnMut(&mut S) -> Option<T>,
-    ) -> Option<T> {
-        if matches!(deadline, Deadline::Now) {
-            return None;
-        }
-        self.0.spin(state, PAUSES_PER_WRITER_POLL, || budget(last_len, deadline), shares_cpu, poll)
+        self.0.spin(state, PAUSES, || budget(last_len, deadline), shares_cpu, poll)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::transport::shm::ring::buffer::{Writer, batch_position};
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
 use crate::transport::shm::ring::wake_flag::{Recheck, WakeFlag};
 use crate::wait::deadline::Deadline;
-use crate::wait::spin::{BATCH_WAIT, WaitPolicy};
+use crate::wait::spin::{BATCH_WAIT, RoomWaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub struct RecordWriter {
     /// The position after the last message. Records about segments may follow it.
     pub last_message: u64,
     pub receiver: ReceiverWatch,
-    wait_policy: WaitPolicy,
+    wait_policy: RoomWaitPolicy,
     recheck: Recheck,
     /// The receiver's position that the last wait was for.
     wanted: u64,
@@ -40,7 +40,7 @@ impl RecordWriter {
             wake_flag: link.wake_flag(SENDER, RECEIVER),
             last_message: 0,
             receiver: ReceiverWatch::new(link),
-            wait_policy: WaitPolicy::new(wait),
+            wait_policy: RoomWaitPolicy::new(wait),
             recheck: Recheck::default(),
             wanted: 0,
             is_armed: false,
@@ -150,7 +150,7 @@ impl RecordWriter {
                 refreshed => Some(refreshed),
             };
             let ring = &mut self.ring;
-            let spun = self.wait_policy.spin_for_room(ring, last_len, deadline, shares_cpu, poll);
+            let spun = self.wait_policy.spin(ring, last_len, deadline, shares_cpu, poll);
             if let Some(refreshed) = spun {
                 return refreshed.map(|_| true).map_err(|error| self.receiver.fail(error));
             }

@@ -40,7 +40,7 @@ use crate::transport::shm::ring::wake_flag::Recheck;
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
-use crate::wait::spin::{BATCH_WAIT, WaitPolicy};
+use crate::wait::spin::{BATCH_WAIT, RoomWaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
 /// What the last call that ran out of time was waiting for.
@@ -57,7 +57,7 @@ pub struct ShmPublisher {
     fan_out: FanOut,
     /// When [`check`](Self::check) last ran. `STALE` makes the next send run it.
     checked: Tick,
-    wait_policy: WaitPolicy,
+    wait_policy: RoomWaitPolicy,
     recheck: Recheck,
     blocked_on: BlockedOn,
     /// The key of the subscription whose wake-up flag is raised.
@@ -73,7 +73,7 @@ impl ShmPublisher {
         let mut publisher = Self {
             fan_out: FanOut::new(poller, counters, options),
             checked: Tick::STALE,
-            wait_policy: WaitPolicy::new(options.wait),
+            wait_policy: RoomWaitPolicy::new(options.wait),
             recheck: Recheck::default(),
             blocked_on: BlockedOn::NewSubscriber,
             raised: None,
@@ -160,7 +160,7 @@ impl ShmPublisher {
         let shares_cpu = |subscription: &Subscription| writer_shares_cpu(&subscription.link.region);
         let poll =
             |subscription: &mut Subscription| subscription.has_reached(position).then_some(());
-        if self.wait_policy.spin_for_room(subscription, 0, deadline, shares_cpu, poll).is_some() {
+        if self.wait_policy.spin(subscription, 0, deadline, shares_cpu, poll).is_some() {
             return Ok(true);
         }
         let timeout = if is_batch { Some(deadline.within(BATCH_WAIT)) } else { deadline.left() };
