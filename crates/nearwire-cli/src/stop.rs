@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use anyhow::Result;
 use nearwire::embed::interruptible;
-pub use nearwire_sys::stop::{
+pub use nearwire_sys::stop_signals::{
     catch, exit_by_signal, exit_on_signal, is_by_keyboard, is_requested, is_urgent,
 };
 use rustix::io::Errno;

@@ -6,35 +6,35 @@
 //! ```
 
 pub mod barrier;
+pub mod bench_buffer;
+pub mod bench_ring;
 pub mod child;
+pub mod child_closure;
 pub mod clock;
-pub mod contention;
+pub mod close_on_fork;
+pub mod cpu_contention;
 pub mod error;
 pub mod event;
 pub mod exit;
 pub mod fd;
 pub mod file;
 pub mod fork;
-pub mod forked;
 pub mod inherit;
 pub mod lease;
 pub mod mapping;
 pub mod mode;
 pub mod mq;
 pub mod page;
-pub mod private;
 pub mod process;
 pub mod racy_copy;
 mod random;
-pub mod semaphore_buffer;
 pub mod signals;
 pub mod sigpipe;
 pub mod socket;
 pub mod socket_file;
 mod sockopt;
 pub mod spin;
-pub mod spin_ring;
-pub mod stop;
+pub mod stop_signals;
 pub mod sysv;
 pub mod tcp;
 

@@ -108,7 +108,7 @@ pub fn measure(job: &Job) -> Result<Sample> {
     subscriber_cpus.retain(|cpu| !job.cpus.contains(cpu) && job.cpus[0] != job.cpus[1]);
     subscriber_cpus.insert(0, job.cpus[1]);
     cpus::pin(job.cpus[0])?;
-    let receipts = nearwire_sys::forked::shared_counter()?;
+    let receipts = nearwire_sys::child_closure::shared_counter()?;
     let (subscribers, memory_before) = (job.number("subscribers"), memory("self")?);
     let is_topic = subject::family(&job.subject) == "topic";
     let address = format!("shm://fanout?overflow=block&{}", subject::options(&job.subject));

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::process::{Child, Command};
 
 use anyhow::Result;
-use nearwire_sys::spin_ring::SpinRing;
+use nearwire_sys::bench_ring::SpinRing;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::connection::Connection;

@@ -76,7 +76,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Follower<T> {
     pub fn fork(cpu: usize, follow: impl FnOnce() -> Result<T>) -> Result<Self> {
         let (reader, writer) = std::io::pipe()?;
         let leader = std::process::id();
-        let pid = nearwire_sys::forked::fork(|| serve(leader, cpu, writer, follow));
+        let pid = nearwire_sys::child_closure::fork(|| serve(leader, cpu, writer, follow));
         Ok(Self::Process(pid.context("cannot fork")?, reader))
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nearwire_net::{Stopper, Warning};
 use nearwire_proactor::{Done, Handler, Interest, Io, Op, OpId};
-use nearwire_sys::contention::Contention;
+use nearwire_sys::cpu_contention::Contention;
 
 use super::listen::Listener;
 use super::shm::{self, Check};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nearwire_sys::contention::Contention;
+use nearwire_sys::cpu_contention::Contention;
 use nearwire_sys::spin::{Mode, Policy};
 
 /// A spin that overruns its budget by this much has yielded to a program that keeps the CPU.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::ControlFlow;
 
-use nearwire_sys::private::Pass;
+use nearwire_sys::close_on_fork::Pass;
 
 use super::token::{self, Token};
 use crate::address::Address;

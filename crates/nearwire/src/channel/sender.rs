@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use nearwire_sys::private::Pass;
+use nearwire_sys::close_on_fork::Pass;
 use nearwire_sys::socket::MOST_FDS;
 
 use super::token::{self, Token};

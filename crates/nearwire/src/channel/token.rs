@@ -1,8 +1,8 @@
 //! How an end changes hands across a `fork`.
 
+use nearwire_sys::close_on_fork::Pass;
 use nearwire_sys::event::EventFd;
 use nearwire_sys::fork::Origin;
-use nearwire_sys::private::Pass;
 
 use crate::end::handle::Handle;
 use crate::error::{Error, ErrorKind, Result};

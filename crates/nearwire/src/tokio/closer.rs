@@ -66,7 +66,8 @@ impl End for crate::Publisher {
 impl End for crate::Receiver {
     const CLOSE: fn(Self) -> Result<()> = Self::close;
 
-    /// The last half of a two-way connection waits for what the other half sent.
+    /// On a two-way TCP connection whose sender has closed already, closing the receiver closes the
+    /// socket. It first waits until the peer has acknowledged all that the sender wrote.
     fn lingers(&mut self, _: Leaving) -> bool {
         self.address().scheme() == Scheme::Tcp && self.handle.is_owned()
     }

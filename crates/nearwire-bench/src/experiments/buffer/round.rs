@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use nearwire::{Publisher, Subscriber};
-use nearwire_sys::semaphore_buffer::SemaphoreBuffer;
+use nearwire_sys::bench_buffer::SemaphoreBuffer;
 
 use super::monitor::Monitor;
 use crate::machine::cpus;

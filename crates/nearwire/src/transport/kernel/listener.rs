@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use nearwire_sys::private::Private;
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::{socket, tcp};
 use rustix::net::Shutdown;
 

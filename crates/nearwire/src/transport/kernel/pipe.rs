@@ -14,7 +14,7 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use nearwire_sys::private::Private;
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::{lease, mode, sigpipe};
 use rustix::event::PollFlags;
 use rustix::fs::{FlockOperation, Mode, flock};

@@ -8,8 +8,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::fork::Origin;
-use nearwire_sys::private::Private;
 use nearwire_sys::{socket, tcp};
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;

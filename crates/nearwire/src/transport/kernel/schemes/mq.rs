@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
-use nearwire_sys::private::Private;
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::socket::Received;
 use nearwire_sys::{mode, mq};
 use rustix::fs::{self, FlockOperation, Mode, OFlags};

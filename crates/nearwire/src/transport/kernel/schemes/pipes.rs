@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use nearwire_sys::private::Private;
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::socket_file::SocketFile;
 use nearwire_sys::{fd, lease, mode};
 use rustix::event::PollFlags;

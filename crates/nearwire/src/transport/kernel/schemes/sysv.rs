@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_long};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::fd;
-use nearwire_sys::private::Private;
 use nearwire_sys::socket::{self, Received};
 use nearwire_sys::sysv::{self, TYPE};
 use rustix::fs::{MemfdFlags, memfd_create};

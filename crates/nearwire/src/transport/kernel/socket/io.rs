@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nearwire_sys::private::Private;
+use nearwire_sys::close_on_fork::Private;
 use nearwire_sys::socket::{self, Received};
 use rustix::io::Errno;
 use rustix::net::{self, MMsgHdr, RecvFlags, SendAncillaryBuffer, SendFlags};

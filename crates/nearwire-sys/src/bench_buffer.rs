@@ -26,7 +26,7 @@ impl SemaphoreBuffer {
     /// Makes `slots` of `size` bytes each. Only with `between_processes` does it work across a fork.
     pub fn new(slots: usize, size: usize, between_processes: bool) -> io::Result<Self> {
         let len = slots.saturating_mul(size).saturating_add(SLOTS);
-        let memory = crate::forked::shared_memory(None, len).map_err(io::Error::other)?;
+        let memory = crate::child_closure::shared_memory(None, len).map_err(io::Error::other)?;
         for (offset, value) in [(FREE, slots), (FILLED, 0), (LOCK, 1)] {
             let semaphore = memory.at(offset, size_of::<libc::sem_t>()).cast();
             let value = value.try_into().map_err(io::Error::other)?;

@@ -50,7 +50,7 @@ impl SpinRing {
         let file_len = 2 * (HEADER as u64 + slots * stride);
         let len = usize::try_from(file_len).map_err(io::Error::other)? / 2;
         file.set_len(file_len)?;
-        let memory = crate::forked::shared_memory(Some(file.as_fd()), 2 * len)?;
+        let memory = crate::child_closure::shared_memory(Some(file.as_fd()), 2 * len)?;
         mapped.push(inode);
         let bases = [memory.at(0, len), memory.at(len, len)];
         Ok(bases.map(|base| Self { base, stride: stride as usize, slots, count: 0, taken: 0 }))
