@@ -192,11 +192,14 @@ impl ShmPublisher {
     }
 
     /// Once a tick: admits new subscribers, removes dead ones, and frees idle memory.
+    #[inline(always)]
     fn check(&mut self) -> Result<()> {
         let now = Tick::now();
-        if self.checked == now {
-            return Ok(());
-        }
+        if self.checked == now { Ok(()) } else { self.check_at(now) }
+    }
+
+    #[cold]
+    fn check_at(&mut self, now: Tick) -> Result<()> {
         self.fan_out.reclaim();
         // While the name is missing, a new subscriber cannot say that it is there.
         self.discovery.must_scan |= self.discovery.listener.keep_name_now(&self.fan_out.poller)?;

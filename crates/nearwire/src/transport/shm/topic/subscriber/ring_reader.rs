@@ -113,7 +113,7 @@ impl RingReader for TopicReader {
         let limit = options.max_message.min(FIRST_LINE);
         let header = receiver.await_header(wait_policy)?;
         if header.kind() != slot_kind::INLINE || header.len() > limit {
-            return None;
+            return receiver.take_small(header, options, slots);
         }
         let line = to_bytes(receiver.ring.slots.read(header)?);
         let message = free_slot.copy_line(header.tag(), &line, header.len());
@@ -188,6 +188,33 @@ impl RingReader for TopicReader {
 }
 
 impl RingReceiver<TopicReader> {
+    /// Copies out the message that `header` stands for, if it is a small one in a segment that is
+    /// mapped. In any other case it takes nothing, and leaves the slot to the slow path.
+    #[inline(never)]
+    fn take_small(
+        &mut self,
+        header: SlotHeader,
+        options: &Options,
+        slots: &mut Slots,
+    ) -> Option<Message> {
+        if header.kind() != slot_kind::SMALL {
+            return None;
+        }
+        let location = Location::from_words(&self.ring.slots.read(header)?);
+        if location.len > options.max_message.min(LONGEST_SMALL)
+            || !self.pool.has_segment(location.segment)
+        {
+            return None;
+        }
+        let message = self.pool.copy_unleased(header.tag(), location, slots).ok()?;
+        // The publisher may have used the memory again during the copy.
+        if !self.ring.slots.is_intact() {
+            return None;
+        }
+        self.advance();
+        Some(message)
+    }
+
     /// The hot path for a large message in a segment that is mapped.
     #[inline(never)]
     fn take_large(
