@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nearwire_sys::tcp;
 use rustix::net::{self, SocketFlags, sockopt};
@@ -39,15 +39,15 @@ pub fn bind(address: &str, copies: usize) -> io::Result<Vec<TcpListener>> {
 /// Retries `listen` for half a second while its address is in use. A server that was killed keeps
 /// its listeners for a moment, until the kernel has torn its io_uring down.
 pub fn when_free<T>(mut listen: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    for _ in 0..50 {
+    let give_up = Instant::now() + Duration::from_millis(500);
+    loop {
         match listen() {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < give_up => {
                 std::thread::sleep(Duration::from_millis(10))
             }
             listened => return listened,
         }
     }
-    listen()
 }
 
 fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
@@ -64,4 +64,21 @@ fn listen(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
     // The kernel lowers the backlog to `net.core.somaxconn`.
     net::listen(&socket, i32::MAX)?;
     Ok(socket.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_attempts_do_not_prolong_the_wait_for_an_address() {
+        let mut attempts = 0;
+        let listened = when_free(|| -> io::Result<()> {
+            attempts += 1;
+            std::thread::sleep(Duration::from_millis(250));
+            Err(io::ErrorKind::AddrInUse.into())
+        });
+        assert_eq!(listened.unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        assert!(attempts <= 2, "{attempts} attempts");
+    }
 }

@@ -109,7 +109,7 @@ pub fn bind(
             let directory = lock_directory_of(&absolute(path)?, stops_waiting)?;
             let replaced = remove_stale(path).and_then(|()| bind().doing("bind the path"));
             // Closing would not release the lock while a child that is being started has a copy.
-            let _ = fs::flock(&directory, FlockOperation::Unlock);
+            let _ = directory.map(|directory| fs::flock(directory, FlockOperation::Unlock));
             replaced?;
         }
         bound => bound.doing("bind the path")?,
@@ -120,11 +120,14 @@ pub fn bind(
 }
 
 /// Opens the directory that holds `path`, and locks it if it can. Some programs keep directories
-/// locked, and some file systems have no locks. Neither should keep a socket from being bound.
-fn lock_directory_of(path: &Path, stops_waiting: fn() -> bool) -> Result<OwnedFd> {
+/// locked, some file systems have no locks, and a user may be allowed to write to a directory but
+/// not to open it, which gives `None`. None of that should keep a socket from being bound.
+fn lock_directory_of(path: &Path, stops_waiting: fn() -> bool) -> Result<Option<OwnedFd>> {
     let parent = path.parent().unwrap_or(path);
-    let directory =
-        fd::open(parent, OFlags::DIRECTORY, Mode::empty()).doing("open the directory")?;
+    let directory = match fd::open(parent, OFlags::DIRECTORY, Mode::empty()) {
+        Err(Errno::ACCESS) => return Ok(None),
+        opened => opened.doing("open the directory")?,
+    };
     for _ in 0..LOCK_TRIES {
         let locked = fs::flock(&directory, FlockOperation::NonBlockingLockExclusive);
         if locked != Err(Errno::AGAIN) || stops_waiting() {
@@ -132,7 +135,7 @@ fn lock_directory_of(path: &Path, stops_waiting: fn() -> bool) -> Result<OwnedFd
         }
         std::thread::sleep(LOCK_PAUSE);
     }
-    Ok(directory)
+    Ok(Some(directory))
 }
 
 fn remove_stale(path: &Path) -> Result<()> {

@@ -53,7 +53,8 @@ impl Uring {
     /// # Safety
     ///
     /// Every call must be given the same table. Neither that nor this may be dropped while a slot
-    /// is `InKernel`, and nothing else may change or remove such a slot's work.
+    /// is `InKernel`, and nothing else may change or remove such a slot's work or its `uring` state,
+    /// since the kernel has pointers into both.
     pub unsafe fn new(options: &Options, pool: Rc<Pool>) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(options.entries * COMPLETIONS).setup_clamp();
