@@ -427,6 +427,35 @@ def test_a_job_that_is_used_after_a_wait_set_is_not_taken_for_done(queue):
     assert rest(queue) == "1"
 
 
+def test_a_job_that_only_an_except_clause_reads_is_not_taken_for_done_at_a_wait(queue):
+    fill(queue, "1")
+    waiting = nearwire.WaitSet()
+    with nearwire.Receiver(queue) as rx:
+        try:
+            while True:
+                if waiting.try_wait([rx]) is not rx:
+                    raise RuntimeError
+                job = rx.recv()
+        except RuntimeError:
+            job.nack()
+    assert rest(queue) == "1"
+
+
+def test_a_job_from_before_a_loop_is_not_taken_for_done_at_its_first_wait(queue):
+    def work(rx):
+        job = rx.recv()
+        while True:
+            number = int(bytes(job))
+            nearwire.WaitSet().try_wait([rx])
+            print(1 / (number - 1))
+            job = rx.recv()
+
+    fill(queue, "1")
+    with pytest.raises(ZeroDivisionError), nearwire.Receiver(queue) as rx:
+        work(rx)
+    assert rest(queue) == "1"
+
+
 def test_a_job_that_a_wait_set_fetched_and_nobody_took_stays(queue):
     fill(queue)
     with nearwire.Receiver(queue) as rx:

@@ -224,3 +224,14 @@ def test_an_async_send_passes_descriptors():
             os.close(fd)
 
     run_with_async_ends("shm", test)
+
+
+def test_a_sequence_that_claims_a_huge_length_is_refused():
+    tx, rx = nearwire.channel("shm")
+    with rx, tx:
+        with pytest.raises(TypeError):
+            tx.send_batch(range(2**62))
+        with pytest.raises(OSError):
+            tx.send(b"", fds=range(2**30, 2**62))
+        with pytest.raises(nearwire.TooLarge):
+            nearwire.WaitSet().try_wait(range(2**62))

@@ -78,6 +78,42 @@ def test_a_stream_that_is_not_closed_is_cut_short(scheme, ending):
         reader.read1()
 
 
+@pytest.mark.parametrize(
+    "wrap", [io.TextIOWrapper, lambda raw: io.TextIOWrapper(io.BufferedWriter(raw))]
+)
+def test_a_dropped_wrapper_leaves_the_ending_to_the_writers_block(wrap):
+    def send(writer, divisors):
+        with writer:
+            wrap(writer).writelines(str(4 // divisor) for divisor in divisors)
+
+    writer, reader = stream("shm")
+    send(writer, [1, 2])
+    assert reader.read() == b"42"
+
+    writer, reader = stream("shm")
+    with pytest.raises(ZeroDivisionError):
+        send(writer, [1, 0])
+    with pytest.raises(nearwire.PeerLost):
+        reader.read()
+
+
+def test_an_exception_that_ends_a_wrappers_block_cuts_the_stream_short():
+    writer, reader = stream("shm")
+    with pytest.raises(ZeroDivisionError), io.TextIOWrapper(writer) as text:
+        text.write("half")
+        text.write(str(1 / 0))
+    with pytest.raises(nearwire.PeerLost):
+        reader.read()
+
+    writer, reader = stream("shm")
+    try:
+        raise ValueError
+    except ValueError:
+        with io.TextIOWrapper(writer) as text:
+            text.write("whole")
+    assert reader.read() == b"whole"
+
+
 def test_a_stream_that_is_open_at_the_exit_is_cut_short(python):
     reader = Reader(nearwire.Receiver("shm://upload"), timeout=30)
     child = python("""

@@ -62,6 +62,10 @@ class _Flow:
             found.append(offset)
         return found
 
+    def next_or_handler(self, offset: int) -> list[int]:
+        """Where an instruction leads, whether or not it raises."""
+        return self.next(offset) + self.handlers(offset)[:1]
+
     def clause(self, frame: FrameType, offset: int) -> tuple[list[type], int, int] | None:
         """The classes of the `except` clause at `offset`, and where a match and a miss lead.
 
@@ -114,7 +118,7 @@ def is_read_after_failure(frame: FrameType, name: str, is_timeout: bool = False)
                 return [match] if is_last else [match, miss]
             is_for_cancellation = any(kind.__name__ == "CancelledError" for kind in kinds)
             return [match, miss] if is_for_cancellation else [miss]
-        return flow.next(offset) + flow.handlers(offset)[:1]
+        return flow.next_or_handler(offset)
 
     reached = _reach(flow.handlers(frame.f_lasti)[:1], ways)
     return any(_reads(frame.f_code, flow.steps[offset], name) for offset in reached)
@@ -125,7 +129,7 @@ def is_read_later(frame: FrameType, name: str) -> bool:
     flow = _flow(frame.f_code)
 
     def ways(offset: int) -> list[int]:
-        return [] if _stores_to(flow.steps[offset], name) else flow.next(offset)
+        return [] if _stores_to(flow.steps[offset], name) else flow.next_or_handler(offset)
 
     reached = _reach([flow.start_of(frame.f_lasti)], ways)
     return any(_reads(frame.f_code, flow.steps[offset], name) for offset in reached)
@@ -145,12 +149,15 @@ def _assigned_later_in_loop(code: CodeType, offset: int) -> tuple[str, ...]:
     flow = _flow(code)
     call = flow.steps[flow.start_of(offset)]
 
-    def ways(offset: int) -> list[int]:
-        return flow.next(offset) + flow.handlers(offset)[:1]
-
-    loop = _between(call.offset, [call.offset], ways)
+    loop = _between(call.offset, [call.offset], flow.next_or_handler)
     stores = [flow.steps[offset] for offset in loop if _is_store(flow.steps[offset])]
     earlier = {_names(step)[0] for step in stores if _comes_before(step, call)}
+    # A value from before the loop may be a job that the first iteration is still working on. A
+    # constant, as in `job = None`, is not.
+    earlier.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    for previous, step in itertools.pairwise(flow.steps.values()):
+        if _is_store(step) and _comes_before(step, call) and previous.opname != "LOAD_CONST":
+            earlier.add(_names(step)[0])
     return tuple(map(str, {_names(step)[0] for step in stores} - earlier))
 
 

@@ -11,7 +11,10 @@ Each takes over its end. It is for one thread at a time, but any thread may clos
 
 from __future__ import annotations
 
+import dis
 import io
+import sys
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from . import _native
@@ -21,6 +24,16 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 __all__ = ["Reader", "Writer"]
+
+
+def _is_failing_with_block(frame: FrameType | None) -> bool:
+    """Whether `frame` is calling `__exit__` with an exception.
+
+    The `__exit__` of `TextIOWrapper` and `BufferedWriter` calls `close` and does not pass it on.
+    """
+    if frame is None:
+        return False
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "WITH_EXCEPT_START"
 
 
 class _Stream(io.BufferedIOBase):
@@ -59,6 +72,7 @@ class Writer(_Stream):
     """
 
     _stream: _native._Writer
+    _is_wrapper_dropped = False
 
     def __init__(self, sender: _native.Sender, timeout: float | None = None) -> None:
         self._stream = _native._Writer(sender, timeout)
@@ -72,6 +86,18 @@ class Writer(_Stream):
 
     def flush(self) -> None:
         self._stream.flush()
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """`TextIOWrapper` and `BufferedWriter` call this before their finalizers call `close`."""
+        self._is_wrapper_dropped = True
+
+    def close(self) -> None:
+        # An exception drops a wrapper too, so its finalizer must not complete the stream.
+        if self._is_wrapper_dropped:
+            self._is_wrapper_dropped = False
+        else:
+            caller = sys._getframe().f_back
+            self._stream.close(sys.exception() if _is_failing_with_block(caller) else None)
 
     def abort(self) -> None:
         """Leaves so that the reader gets what was flushed, and then `PeerLost`."""

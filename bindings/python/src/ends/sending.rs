@@ -6,6 +6,7 @@ use std::time::Duration;
 use nearwire::Address;
 use nearwire::embed::{self, is_wait, without_waiting};
 use pyo3::prelude::*;
+use pyo3::types::PySequence;
 
 use super::alarm::Alarm;
 use super::class::end_class;
@@ -251,9 +252,8 @@ sink_methods!(Sender);
 /// Copies a sequence of descriptors, since another thread may close one while the send waits.
 fn duplicate_all(fds: &Bound<'_, PyAny>) -> PyResult<Vec<OwnedFd>> {
     threads::allow_exit();
-    let objects: Vec<Bound<'_, PyAny>> = fds.extract()?;
-    let duplicate = |object| Ok(descriptor::borrow(object)?.try_clone_to_owned()?);
-    objects.iter().map(duplicate).collect()
+    let objects = fds.cast::<PySequence>()?.try_iter()?;
+    objects.map(|object| Ok(descriptor::borrow(&object?)?.try_clone_to_owned()?)).collect()
 }
 
 impl Sender {

@@ -17,6 +17,9 @@ use crate::handle::timeout::{AT_ONCE, Deadline, seconds};
 use crate::interpreter::{descriptor, modules, threads};
 use crate::jobs::unsettled::{_has_unsettled, FIRST_CHECK, LONGEST_CHECK};
 
+/// As many descriptors as the kernel lets a process have by default (`fs.nr_open`).
+const MOST_SOURCES: usize = 1 << 20;
+
 /// Waits for the first of several sources to be ready, and serves busy ones in turn.
 ///
 /// A source is a `Receiver`, `Subscriber`, `Server`, `Client` or `Listener`, a descriptor, or any
@@ -124,8 +127,12 @@ impl WaitSet {
         threads::allow_exit();
         let py = sources.py();
         // A lone receiver or file is iterable too, and iterating would consume it. It has no length.
-        if sources.len().is_err() {
+        let Ok(count) = sources.len() else {
             return Err(PyTypeError::new_err("pass the sources in a list, as in wait([rx])"));
+        };
+        if count > MOST_SOURCES {
+            let cause = format!("a wait takes at most {MOST_SOURCES} sources");
+            return Err(error::new(py, ErrorKind::TooLarge, &cause));
         }
         let objects = sources.try_iter()?.collect::<PyResult<Vec<_>>>()?;
         if objects.is_empty() && timeout.is_none() {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PySequence};
 
 use crate::interpreter::buffer::{to_bytes, with_bytes};
 use crate::interpreter::threads;
@@ -33,8 +33,8 @@ impl Batch {
             };
             Ok(PyBackedBytes::from(bytes))
         };
-        let buffers: Vec<Bound<'_, PyAny>> = messages.extract()?;
-        let messages = buffers.into_iter().map(freeze).collect::<PyResult<_>>()?;
+        let buffers = messages.cast::<PySequence>()?.try_iter()?;
+        let messages = buffers.map(|buffer| freeze(buffer?)).collect::<PyResult<_>>()?;
         Ok(Self { messages, sent: AtomicUsize::new(0) })
     }
 
