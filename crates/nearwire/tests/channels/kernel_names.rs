@@ -322,3 +322,20 @@ fn an_interruption_ends_the_wait_for_a_locked_directory() {
     nearwire::embed::interruptible(stop, open).unwrap();
     assert!(was_stopped);
 }
+
+#[test]
+fn a_stale_socket_is_replaced_in_a_directory_that_its_user_cannot_list() {
+    let restart = program(|directory| {
+        become_user("4242 4242");
+        let path = format!("{directory}/socket");
+        drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
+        let mut rx = Receiver::open(format!("unix://{path}")).unwrap();
+        Sender::open(format!("unix://{path}")).unwrap().send(b"again").unwrap();
+        assert_eq!(next(&mut rx), b"again");
+    });
+    if can_act_as_others() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o733)).unwrap();
+        restart.start(directory.path().to_str().unwrap()).succeeds();
+    }
+}
