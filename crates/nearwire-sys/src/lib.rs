@@ -13,6 +13,7 @@ pub mod child_closure;
 pub mod clock;
 pub mod close_on_fork;
 pub mod cpu_contention;
+pub mod epoll;
 pub mod error;
 pub mod event;
 pub mod exit;

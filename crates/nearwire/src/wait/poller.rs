@@ -1,9 +1,9 @@
 //! Waiting for descriptors. A signal ends a wait early with no events, and callers loop.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use nearwire_sys::epoll::BATCH;
 use nearwire_sys::event::timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags};
@@ -11,9 +11,6 @@ use rustix::io::Errno;
 
 use super::interrupt;
 use crate::error::{Doing, Result};
-
-/// Events taken by one wait. The kernel rotates its list, so the rest come with the next.
-const BATCH: usize = 256;
 
 /// Waits up to `timeout` for any of `fds`.
 pub fn poll(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
@@ -87,22 +84,14 @@ impl Poller {
     }
 
     /// False if the time ran out.
-    fn sleep(&mut self, mut timeout: Option<Duration>) -> Result<bool> {
+    fn sleep(&mut self, timeout: Option<Duration>) -> Result<bool> {
         // epoll counts in milliseconds, so the last fraction of one goes to ppoll.
-        if let Some(left) = &mut timeout {
-            if left.as_millis() == 0 && !left.is_zero() {
-                poll_one(&self.epoll, PollFlags::IN, Some(*left))?;
-            }
-            *left = Duration::new(left.as_secs(), left.subsec_millis() * 1_000_000);
+        if timeout.is_some_and(|left| left.as_millis() == 0 && !left.is_zero()) {
+            poll_one(&self.epoll, PollFlags::IN, timeout)?;
         }
-        let timeout = timeout.map(timespec);
-        let mut events = [MaybeUninit::uninit(); BATCH];
-        match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+        match nearwire_sys::epoll::wait(&self.epoll, timeout, &mut self.keys) {
             Err(Errno::INTR) => return signalled(),
-            ready => {
-                let (events, _) = ready.doing("wait on an epoll set")?;
-                self.keys.extend(events.iter().rev().map(|event| event.data.u64() as usize));
-            }
+            waited => waited.doing("wait on an epoll set")?,
         }
         Ok(!self.keys.is_empty())
     }
