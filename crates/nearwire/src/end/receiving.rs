@@ -81,9 +81,10 @@ impl<T: DerefMut<Target: Incoming>> Fetch for Receiving<T> {
     #[inline]
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Message> {
         loop {
-            let event = self.transport.next(deadline)?;
-            if let Some(message) = self.outcome(event)? {
-                return Ok(message);
+            // A message is matched here, since each further move of it shows in a stream's rate.
+            match self.transport.next(deadline) {
+                Ok(Event::Message(message)) => return Ok(message),
+                event => drop(self.outcome(event?)?),
             }
         }
     }

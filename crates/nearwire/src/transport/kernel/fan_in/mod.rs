@@ -318,6 +318,10 @@ impl Incoming for FanIn {
             if !matches!(event, Ok(Event::Closed | Event::Failed(_))) {
                 self.requeue(key);
             }
+            // Returning the result as it is saves a copy for each message.
+            if let Ok(Event::Message(_)) = event {
+                return event;
+            }
             match event? {
                 Event::Nothing if chunks > OVERTIME && deadline.passed() => {
                     return Err(Error::of(ErrorKind::TimedOut));

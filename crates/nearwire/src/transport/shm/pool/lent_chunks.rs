@@ -25,6 +25,7 @@ impl<T> LentChunks<T> {
 
     /// Gives the number of a new lease. Each side limits itself to half of the leases, so they run
     /// out only if the receiver breaks the protocol.
+    #[inline(always)]
     pub fn lend(&mut self, chunk: T) -> Result<usize> {
         if self.chunks.len() == LEASES {
             self.reclaim()?;

@@ -79,6 +79,7 @@ impl MappedPool {
         }
     }
 
+    #[inline]
     pub fn has_segment(&self, id: usize) -> bool {
         self.segments.contains_key(&id)
     }
@@ -93,6 +94,7 @@ impl MappedPool {
     }
 
     /// The segment of a message, if the whole message lies inside it.
+    #[inline(always)]
     fn segment_of(&self, Location { segment, offset, len, .. }: Location) -> Result<&Arc<Mapping>> {
         let mapping = self.segments.get(&segment);
         mapping

@@ -89,10 +89,13 @@ impl Subscription {
 
     /// Gives the subscriber the segment of `chunk`, unless it has it. False if its socket has no
     /// room now.
+    #[inline(always)]
     pub fn send_segment(&mut self, chunk: &Chunk, pool: &mut Pool) -> bool {
-        if self.segments.contains(&chunk.serial()) {
-            return true;
-        }
+        self.segments.contains(&chunk.serial()) || self.send_new_segment(chunk, pool)
+    }
+
+    #[cold]
+    fn send_new_segment(&mut self, chunk: &Chunk, pool: &mut Pool) -> bool {
         self.report_freed_segments();
         self.unread_segments += 1;
         let bytes = Packet::numbered(packet::ADD_SEGMENT, chunk.serial());
@@ -200,6 +203,7 @@ impl Subscription {
     }
 
     /// Drops every chunk that the subscriber is done with.
+    #[inline(always)]
     pub fn reclaim(&mut self) {
         if !self.lent.chunks.is_empty() {
             self.is_corrupt |= self.lent.reclaim().is_err();
