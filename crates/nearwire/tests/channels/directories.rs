@@ -21,9 +21,18 @@ fn in_own_directory(test: impl FnOnce(&Path)) {
     Process::start(command.env("NEARWIRE_DIR", &directory)).succeeds();
 }
 
-fn files_under(directory: &Path) -> Vec<PathBuf> {
-    let paths = directory.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+/// Removes every file with this suffix, and says how many. Files may come and go meanwhile: a member
+/// of a topic makes a lock file for a moment when it clears up after one that has left.
+fn remove_all(directory: &Path, suffix: &str) -> usize {
+    let entries = directory.read_dir().into_iter().flatten().flatten();
+    let remove = |path: PathBuf| match path.extension() {
+        _ if path.is_dir() => remove_all(&path, suffix),
+        Some(found) if found == suffix => std::fs::remove_file(&path).is_ok().into(),
+        _ => 0,
+    };
+    // The list is complete first, so that a file that its owner puts back is not removed again.
+    let paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.into_iter().map(remove).sum()
 }
 
 #[test]
@@ -57,13 +66,10 @@ fn every_kind_of_name_comes_back_after_a_cleaner() {
                 });
             }
             for cleaning in cleanings {
-                for file in files_under(directory) {
-                    if file.extension().is_some_and(|suffix| suffix == cleaning) {
-                        std::fs::remove_file(file).unwrap();
-                    }
-                }
                 if cleaning == "everything" {
                     std::fs::rename(directory, directory.with_extension("gone")).unwrap();
+                } else {
+                    assert!(remove_all(directory, cleaning) > 0);
                 }
                 until(|| (ids() == before).then_some(()));
                 Sender::open("shm://jobs").unwrap().send(b"job").unwrap();
