@@ -50,7 +50,18 @@ impl AtomicTick {
 }
 
 /// The monotonic clock in nanoseconds, which all processes share.
+#[inline]
 pub fn monotonic() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
+    nanoseconds(ClockId::Monotonic)
+}
+
+/// The CPU time that this thread has used, in nanoseconds. It takes a system call.
+pub fn thread_cpu_time() -> u64 {
+    nanoseconds(ClockId::ThreadCPUTime)
+}
+
+#[inline]
+fn nanoseconds(clock: ClockId) -> u64 {
+    let now = clock_gettime(clock);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

@@ -4,11 +4,12 @@
 //! would be 2, and the next stray warning would land in a queue file or on a peer's socket.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, getrlimit};
 
 /// The lowest number that is not a standard stream's.
 pub const LOWEST: RawFd = 3;
@@ -58,6 +59,13 @@ pub fn close(fd: OwnedFd) -> Result<(), Errno> {
 fn fill_closed_streams() -> Vec<OwnedFd> {
     let placeholder = || rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     (0..LOWEST).filter(|&number| !is_open(number)).filter_map(|_| placeholder().ok()).collect()
+}
+
+/// Whether half of the process's descriptors were in use when `new` was made. The kernel gives out the
+/// lowest free number, so all those below it were taken.
+pub fn is_scarce(new: impl AsFd) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    new.as_fd().as_raw_fd() as u64 >= limit / 2
 }
 
 /// Whether this process has a descriptor with this number.

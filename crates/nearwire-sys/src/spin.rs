@@ -5,12 +5,13 @@
 //! what it waits for is a *hit*, and one that uses up its budget is a *miss*.
 //!
 //! ```
-//! use nearwire_sys::spin::{Mode, Policy};
+//! use nearwire_sys::spin::{Mode, Pause, Policy};
 //! use std::time::Duration;
 //!
 //! let mut policy = Policy::new(Mode::Adaptive);
 //! let mut polls = 0;
-//! let found = policy.spin(&mut polls, 1, || Duration::from_micros(80), |_| false, |polls| {
+//! let budget = || Duration::from_micros(80);
+//! let found = policy.spin(&mut polls, 1, budget, |_| Pause::Spin, |polls| {
 //!     *polls += 1;
 //!     (*polls == 3).then_some("ready")
 //! });
@@ -35,6 +36,18 @@ pub enum Mode {
     Adaptive,
     /// All.
     Always,
+}
+
+/// What a waiter does between two polls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// It keeps its CPU, because the peer can be running on another.
+    Spin,
+    /// It lets other threads run. One that keeps the CPU then holds the waiter up for a whole time
+    /// slice; see [`Contention`](crate::cpu_contention::Contention).
+    Yield,
+    /// It gives the spin up, which is no miss, because the peer needs this very CPU.
+    Sleep,
 }
 
 /// What one waiter has learned about whether spinning pays.
@@ -65,25 +78,33 @@ impl Policy {
         self.mode == Mode::Always || (self.mode == Mode::Adaptive && self.skips == 0)
     }
 
+    /// Like [`would_spin`](Self::would_spin), but a no counts as a wait that has skipped its spin.
+    #[inline(always)]
+    pub fn takes_turn(&mut self) -> bool {
+        let spins = self.would_spin();
+        if !spins {
+            self.skips = self.skips.saturating_sub(1);
+        }
+        spins
+    }
+
     /// Calls `poll` until it gives a value. `None` means that the caller should now sleep, because
     /// the budget is used up or this wait skips the spin.
     ///
     /// - `state` is lent to both closures, which could not both capture it.
     /// - `poll_every` is the number of pause instructions before each poll, at least 1.
     /// - `budget` is called once at most, so a spin that hits at once never reads the clock.
-    /// - `shares_cpu` says whether the peer needs this very CPU. Pausing would then only keep it
-    ///   from running, so the loop yields before each poll instead.
+    /// - `pause` is asked at the start, and again every few microseconds.
     #[inline(always)]
     pub fn spin<S: ?Sized, T>(
         &mut self,
         state: &mut S,
         poll_every: u32,
         mut budget: impl FnMut() -> Duration,
-        shares_cpu: impl Fn(&S) -> bool,
+        pause: impl Fn(&S) -> Pause,
         mut poll: impl FnMut(&mut S) -> Option<T>,
     ) -> Option<T> {
-        if !self.would_spin() {
-            self.skips = self.skips.saturating_sub(1);
+        if !self.takes_turn() {
             return None;
         }
         let mut pauses = 0u32;
@@ -91,7 +112,10 @@ impl Policy {
         let mut end = None;
         loop {
             if pauses.is_multiple_of(BURST) {
-                yields = shares_cpu(state);
+                yields = match pause(state) {
+                    Pause::Sleep => return None,
+                    pause => pause == Pause::Yield,
+                };
                 if yields || pauses > 0 {
                     let now = Instant::now();
                     if now >= *end.get_or_insert_with(|| now + budget()) {
@@ -162,7 +186,7 @@ mod tests {
                 *polls += 1;
                 None
             };
-            policy.spin(&mut polls, 1, || Duration::ZERO, |_| false, count);
+            policy.spin(&mut polls, 1, || Duration::ZERO, |_| Pause::Spin, count);
             polls > 0
         };
         (0..1000).find(spins).expect("no wait spun")

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nearwire_sys::cpu_contention::Contention;
-use nearwire_sys::spin::{Mode, Policy};
+use nearwire_sys::spin::{Mode, Pause, Policy};
 
 /// A spin that overruns its budget by this much has yielded to a program that keeps the CPU.
 const OVERRUN: Duration = Duration::from_millis(1);
@@ -37,8 +37,7 @@ impl Spin {
         }
         let budget = || self.budget.min(timeout);
         // Nothing tells where a socket's peer runs, so it may always be waiting for this CPU.
-        let shares_cpu = |(): &()| true;
-        let found = self.policy.spin(&mut (), 1, budget, shares_cpu, |()| poll());
+        let found = self.policy.spin(&mut (), 1, budget, |()| Pause::Yield, |()| poll());
         self.contention.record(start, start.elapsed());
         found
     }

@@ -6,10 +6,10 @@
 //!
 //! ```text
 //! offset   written by  holds
-//!      0   sender      position: bytes put into the ring, ever
+//!      0   sender      position: bytes put into the ring, ever; when its next message is due
 //!    128   sender      wake-up flag, closed mark, CPU, whether subscribers share a CPU
 //!    256   receiver    position: bytes taken from the ring, ever; messages taken and missed
-//!    384   receiver    wake-up flag, closed mark, CPU
+//!    384   receiver    wake-up flag, closed mark, CPU, whether it watches the sender's event
 //!    512   receiver    how many leases it has released, ever
 //!    640   its maker   a label that says whose region this is
 //!    768   sender      what a publisher tells a subscriber about itself
@@ -48,7 +48,7 @@
 
 pub use crate::address::options::{CAPACITIES, LARGEST_MESSAGE};
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The bytes of a cache line.
 pub const LINE: usize = 64;
@@ -67,6 +67,10 @@ pub struct Side {
 
 pub const SENDER: Side = Side { position: 0, flag: 128, closed: 136, cpu: 144 };
 pub const RECEIVER: Side = Side { position: 256, flag: 384, closed: 392, cpu: 400 };
+/// When the sender expects to send next, in monotonic nanoseconds, or 0. Only a hint.
+pub const DUE: usize = 8;
+/// 1 once the receiver watches the descriptor of the sender's `EVENT` packet.
+pub const WATCHES_EVENT: usize = 408;
 /// From a publisher: 1 while this subscriber shares its CPU with another. Only a hint.
 pub const CPU_SHARED: usize = 152;
 /// The messages that were taken, and those that were missed. The owner of a name counts them for
@@ -195,6 +199,8 @@ pub mod packet {
     pub const REFUSAL: u8 = b'V';
     /// Ends the peer's sleep, so that it checks the ring again.
     pub const WAKE: u8 = b'B';
+    /// Like `WAKE`, with an eventfd that the sender offers to use in place of further `WAKE`s.
+    pub const EVENT: u8 = b'E';
     /// Carries the descriptors for the next record that needs some.
     pub const FDS: u8 = b'P';
     /// This end is now in the process whose pidfd is attached, or with none, on its way there.

@@ -89,11 +89,10 @@ impl Poller {
         if timeout.is_some_and(|left| left.as_millis() == 0 && !left.is_zero()) {
             poll_one(&self.epoll, PollFlags::IN, timeout)?;
         }
-        match nearwire_sys::epoll::wait(&self.epoll, timeout, &mut self.keys) {
-            Err(Errno::INTR) => return signalled(),
-            waited => waited.doing("wait on an epoll set")?,
+        match nearwire_sys::epoll::wait(&self.epoll, timeout, |key| self.keys.push(key)) {
+            Err(Errno::INTR) => signalled(),
+            waited => Ok(waited.doing("wait on an epoll set")? > 0),
         }
-        Ok(!self.keys.is_empty())
     }
 
     pub fn next_key(&mut self) -> Option<usize> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 
 use super::deadline::Deadline;
+use super::early_wake::{Alarm, EarlyWake};
 use super::poller::{is_readable, poll};
 use super::spin::WaitPolicy;
 use super::wakeup::Wakeup;
@@ -73,6 +74,7 @@ pub struct WaitSet {
     /// Where the next search starts.
     next: usize,
     wait_policy: WaitPolicy,
+    early_wake: EarlyWake,
     /// For each source, whether the next search needs a system call to tell if it is ready.
     needs_kernel: Vec<bool>,
 }
@@ -88,7 +90,7 @@ type Sources<'a, 'b> = &'a mut [&'b mut dyn Waitable];
 impl WaitSet {
     /// A set that has not waited yet.
     pub fn new() -> Self {
-        Self { next: 0, wait_policy: WaitPolicy::new(Wait::Auto), needs_kernel: Vec::new() }
+        Self { next: 0, wait_policy: WaitPolicy::new(Wait::Auto), early_wake: EarlyWake::new(Wait::Auto), needs_kernel: Vec::new() }
     }
 
     /// Waits for a source to be ready, and gives its index.
@@ -121,12 +123,18 @@ impl WaitSet {
         }
         loop {
             let left = deadline.left();
-            match left {
+            let alarm = if left == Some(Duration::ZERO) {
                 // Before giving up, ask the kernel about every source.
-                Some(Duration::ZERO) => self.needs_kernel.fill(true),
-                _ => self.sleep(sources, left)?,
-            }
-            if let Some(index) = self.search(sources, true) {
+                self.needs_kernel.fill(true);
+                None
+            } else {
+                self.sleep(sources, left)?
+            };
+            let found = match alarm {
+                Some(alarm) => self.spin_until_due(sources, alarm, deadline),
+                None => self.search(sources, true),
+            };
+            if let Some(index) = found {
                 return Ok(index);
             }
             if left == Some(Duration::ZERO) {
@@ -167,20 +175,42 @@ impl WaitSet {
         found
     }
 
-    /// Arms every source, sleeps until one's wakeup is due, and notes which those may be.
-    fn sleep(&mut self, sources: Sources<'_, '_>, timeout: Option<Duration>) -> Result<()> {
+    fn spin_until_due(
+        &mut self,
+        sources: Sources<'_, '_>,
+        alarm: Alarm,
+        deadline: &mut Deadline,
+    ) -> Option<usize> {
+        let mut early_wake = self.early_wake;
+        let mut may_ask_kernel = true;
+        let search = || self.search(sources, std::mem::take(&mut may_ask_kernel));
+        let found = early_wake.spin(alarm, deadline, search);
+        self.early_wake = early_wake;
+        found
+    }
+
+    /// Arms every source, sleeps until one's wakeup is due, and notes which those may be. If it has
+    /// shortened the sleep for a message that is due, it gives that alarm.
+    fn sleep(
+        &mut self,
+        sources: Sources<'_, '_>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Alarm>> {
+        let may_spin = sources.len() <= MOST_SOURCES_TO_SPIN;
         let arm = |source| WaitSource::arm(source).unwrap_or(Wakeup::timed(Duration::ZERO));
         let wakeups: Vec<_> = sources.iter_mut().map(|source| arm(&mut **source)).collect();
         let all = wakeups.iter().flat_map(Wakeup::fds);
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let shortest = wakeups.iter().filter_map(|wakeup| wakeup.limit).chain(timeout).min();
-        poll(&mut fds, shortest)?;
+        let due = wakeups.iter().filter_map(|wakeup| wakeup.due).min().filter(|_| may_spin);
+        let alarm = self.early_wake.plan(due, shortest);
+        poll(&mut fds, alarm.map(|alarm| alarm.sleep).or(shortest))?;
         let mut polled = &fds[..];
         for (wakeup, needs_kernel) in wakeups.iter().zip(&mut self.needs_kernel) {
             let (own, rest) = polled.split_at(wakeup.fds().count());
             polled = rest;
             *needs_kernel = wakeup.limit.is_some() || own.iter().any(|fd| !fd.revents().is_empty());
         }
-        Ok(())
+        Ok(alarm)
     }
 }

@@ -4,7 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use nearwire_sys::spin::{Mode, Policy};
+use nearwire_sys::cpu_contention::Contention;
+use nearwire_sys::cpu_quota;
+use nearwire_sys::spin::{Mode, Pause, Policy};
 
 use super::deadline::Deadline;
 use crate::address::options::Wait;
@@ -14,6 +16,12 @@ use crate::address::options::Wait;
 const BUDGET: Duration = Duration::from_micros(80);
 /// The longest spin, however large the messages are.
 const LONGEST_BUDGET: Duration = Duration::from_millis(2);
+/// The CPUs that a cgroup's quota must allow for spinning. Two sides that spin for each other use two,
+/// and once the quota is spent, the kernel stops the whole group for the rest of its period.
+const LEAST_QUOTA: f32 = 2.0;
+/// A spin that yields, and takes this much longer than it could, has yielded to a program that keeps
+/// the CPU.
+const OVERRUN: Duration = Duration::from_millis(1);
 /// A writer that finds its ring full first waits this long for a quarter of it to clear, so that a
 /// slow reader does not have to wake it for every message.
 pub const BATCH_WAIT: Duration = Duration::from_millis(2);
@@ -38,6 +46,7 @@ pub type RoomWaitPolicy = WaitPolicy<16>;
 impl<const PAUSES: u32> WaitPolicy<PAUSES> {
     pub fn new(wait: Wait) -> Self {
         Self(Policy::new(match wait {
+            Wait::Auto if cpu_quota::cpus() < LEAST_QUOTA => Mode::Never,
             Wait::Auto => Mode::Adaptive,
             Wait::Spin => Mode::Always,
             Wait::Sleep => Mode::Never,
@@ -63,7 +72,11 @@ impl<const PAUSES: u32> WaitPolicy<PAUSES> {
     }
 
     /// Calls `poll` until it gives a value, or gives `None` when it is time to sleep. `last_len` is
-    /// the length of the last message. For `state` and `shares_cpu`, see [`Policy::spin`].
+    /// the length of the last message, and `state` is lent to both closures.
+    ///
+    /// `shares_cpu` says whether the peer needs this very CPU. The end then sleeps, and yields only if
+    /// it may not: a yield can give a whole time slice to a third program, while a sleeper is woken
+    /// ahead of that.
     #[inline(always)]
     pub fn spin<S: ?Sized, T>(
         &mut self,
@@ -76,7 +89,46 @@ impl<const PAUSES: u32> WaitPolicy<PAUSES> {
         if matches!(deadline, Deadline::Now) {
             return None;
         }
-        self.0.spin(state, PAUSES, || budget(last_len, deadline), shares_cpu, poll)
+        let when_shared = if self.sleeps() { Pause::Sleep } else { Pause::Yield };
+        let pause = |state: &S| if shares_cpu(state) { when_shared } else { Pause::Spin };
+        self.0.spin(state, PAUSES, || budget(last_len, deadline), pause, poll)
+    }
+}
+
+/// How an end waits for a broker. Nothing says where that and the other peers run, so they may always
+/// need this CPU. The end yields between polls, and stops polling while a stranger takes the CPU.
+#[derive(Debug)]
+pub struct YieldingWaitPolicy {
+    policy: WaitPolicy,
+    contention: Contention,
+}
+
+impl YieldingWaitPolicy {
+    pub fn new(wait: Wait) -> Self {
+        Self { policy: WaitPolicy::new(wait), contention: Contention::new(OVERRUN) }
+    }
+
+    /// As [`WaitPolicy::sleeps`].
+    pub fn sleeps(&self) -> bool {
+        self.policy.sleeps()
+    }
+
+    /// As [`WaitPolicy::spin`].
+    pub fn spin<T>(
+        &mut self,
+        last_len: usize,
+        deadline: &mut Deadline,
+        mut poll: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let start = Instant::now();
+        let is_contended = self.sleeps() && !self.contention.allows_spin(start);
+        if is_contended || matches!(deadline, Deadline::Now) {
+            return None;
+        }
+        let budget = budget(last_len, deadline);
+        let found = self.policy.0.spin(&mut (), 1, || budget, |()| Pause::Yield, |()| poll());
+        self.contention.record(start, start.elapsed().saturating_sub(budget));
+        found
     }
 }
 

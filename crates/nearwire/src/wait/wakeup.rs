@@ -16,6 +16,8 @@ pub struct Wakeup<'a> {
     pub writes: bool,
     /// The longest sleep.
     pub limit: Option<Duration>,
+    /// When a peer that sends at a steady rate will send next, on the monotonic clock. Only a hint.
+    pub due: Option<u64>,
 }
 
 impl<'a> Wakeup<'a> {

@@ -22,7 +22,7 @@ use crate::message::slots::Slots;
 use crate::transport::remote::socket::Socket;
 use crate::transport::{Event, Rx, Tx};
 use crate::wait::deadline::Deadline;
-use crate::wait::spin::WaitPolicy;
+use crate::wait::spin::YieldingWaitPolicy;
 use crate::wait::wakeup::Wakeup;
 
 /// A frame of this length is received however low `?max_message` is, since it may be a reason.
@@ -44,7 +44,7 @@ impl Link {
             socket: Arc::clone(&socket),
             decoder: Decoder::new(Framing::Frames, options.max_message.max(LONGEST_REASON)),
             long: None,
-            wait_policy: WaitPolicy::new(options.wait),
+            wait_policy: YieldingWaitPolicy::new(options.wait),
             last_len: 0,
             options,
             slots: Slots::default(),
@@ -55,7 +55,7 @@ impl Link {
     pub fn on_rings((sender, receiver): (Tx, Rx), options: Options) -> Self {
         let origin = Origin::here();
         let writer = RingWriter { sender: Mutex::new(sender), origin };
-        let reader = RingReader { receiver, wait_policy: WaitPolicy::new(options.wait), origin };
+        let reader = RingReader { receiver, wait_policy: YieldingWaitPolicy::new(options.wait), origin };
         Self { writer: Writer::Ring(writer.into()), reader: Reader::Ring(reader) }
     }
 }
@@ -160,7 +160,7 @@ pub struct SocketReader {
     decoder: Decoder,
     /// While there is one, reads go there and not to the decoder.
     long: Option<LongFrame>,
-    wait_policy: WaitPolicy,
+    wait_policy: YieldingWaitPolicy,
     last_len: usize,
     options: Options,
     slots: Slots,
@@ -238,13 +238,7 @@ impl SocketReader {
         loop {
             let mut outcome = try_read();
             if outcome.is_none() && !has_slept {
-                outcome = self.wait_policy.spin(
-                    &mut try_read,
-                    self.last_len,
-                    deadline,
-                    |_| true,
-                    |it| it(),
-                );
+                outcome = self.wait_policy.spin(self.last_len, deadline, &mut try_read);
             }
             if let Some(outcome) = outcome {
                 return outcome;
@@ -289,7 +283,7 @@ impl Drop for RingWriter {
 /// The ring from a broker. Dropping it closes it, in the process that made it.
 pub struct RingReader {
     receiver: Rx,
-    wait_policy: WaitPolicy,
+    wait_policy: YieldingWaitPolicy,
     origin: Origin,
 }
 
@@ -302,8 +296,7 @@ impl RingReader {
             unless_timed_out(next_message(receiver, &mut Deadline::Now)).transpose()
         };
         loop {
-            if let Some(received) =
-                self.wait_policy.spin(&mut self.receiver, 0, deadline, |_| true, poll)
+            if let Some(received) = self.wait_policy.spin(0, deadline, || poll(&mut self.receiver))
             {
                 return received;
             }

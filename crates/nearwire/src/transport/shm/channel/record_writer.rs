@@ -8,12 +8,13 @@ use nearwire_sys::clock::Tick;
 use super::receiver_death::ReceiverWatch;
 use crate::address::options::Wait;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{RECEIVER, SENDER, kind, packet};
+use crate::memory::layout::{kind, packet};
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::ring::buffer::{Writer, batch_position};
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
-use crate::transport::shm::ring::wake_flag::{Recheck, WakeFlag};
+use crate::transport::shm::ring::wake_flag::Recheck;
+use crate::transport::shm::connection::waker::Waker;
 use crate::wait::deadline::Deadline;
 use crate::wait::spin::{BATCH_WAIT, RoomWaitPolicy};
 use crate::wait::wakeup::Wakeup;
@@ -21,7 +22,7 @@ use crate::wait::wakeup::Wakeup;
 #[derive(Debug)]
 pub struct RecordWriter {
     pub ring: Writer<Region>,
-    pub wake_flag: WakeFlag<Region>,
+    pub waker: Waker,
     /// The position after the last message. Records about segments may follow it.
     pub last_message: u64,
     pub receiver: ReceiverWatch,
@@ -37,7 +38,7 @@ impl RecordWriter {
     pub fn new(link: Link, wait: Wait) -> Self {
         Self {
             ring: Writer::new(link.region.clone()),
-            wake_flag: link.wake_flag(SENDER, RECEIVER),
+            waker: Waker::new(&link),
             last_message: 0,
             receiver: ReceiverWatch::new(link),
             wait_policy: RoomWaitPolicy::new(wait),
@@ -64,7 +65,7 @@ impl RecordWriter {
 
     #[inline(always)]
     fn wake_receiver(&mut self, position: u64) {
-        if self.wake_flag.must_wake(position) && !self.receiver.link.control.wake() {
+        if !self.waker.published(&self.receiver.link, position) {
             // The receiver has hung up, and the next check will find out why.
             self.receiver.checked = Tick::STALE;
         }
@@ -167,7 +168,7 @@ impl RecordWriter {
                 let must_sleep = self.request_wake();
                 let timeout = self.recheck.cap(left);
                 let slept = if must_sleep { self.receiver.sleep(timeout) } else { Ok(()) };
-                self.wake_flag.lower();
+                self.waker.flag.lower();
                 slept?;
             } else {
                 self.receiver.poll()?;
@@ -177,7 +178,7 @@ impl RecordWriter {
 
     /// Asks for a wake-up at the wanted position. True if the caller should now sleep.
     fn request_wake(&mut self) -> bool {
-        let fence = self.wake_flag.raise(self.wanted);
+        let fence = self.waker.flag.raise(self.wanted);
         self.recheck.note(fence);
         // An error is final, so the caller finds it with its next `fail_if_gone`.
         !fence.then::<Region, _>(|| self.has_taken(self.wanted).unwrap_or(true))
@@ -204,7 +205,7 @@ impl RecordWriter {
 
     pub fn disarm(&mut self) {
         if std::mem::take(&mut self.is_armed) {
-            self.wake_flag.lower();
+            self.waker.flag.lower();
         }
     }
 }

@@ -268,7 +268,7 @@ impl Outgoing for RingSender {
     }
 
     fn arrive(&mut self) -> Result<()> {
-        self.writer.wake_flag.moved(barrier::enrol());
+        self.writer.waker.flag.moved(barrier::enrol());
         self.lent.chunks.iter_mut().for_each(|(_, chunk)| chunk.moved());
         let receiver = &mut self.writer.receiver;
         receiver.checked = Tick::STALE;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_sys::process::Process;
-use nearwire_sys::socket;
+use nearwire_sys::{edge_event, socket};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
-use super::peer_process::{PeerProcess, Watcher, pidfd_of};
+use super::peer_process::{PeerProcess, Signal, Watcher, pidfd_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{VERSION, packet};
 use crate::wait::deadline::Deadline;
@@ -65,17 +65,19 @@ pub struct Control {
     /// Whether the peer has hung up or died, and every packet that it sent has been read. The
     /// owner may also set this, since a forked child can keep a dead peer's socket open.
     pub is_gone: bool,
+    /// Whether the owner's poller watches the descriptor of the peer's `EVENT` packet.
+    pub watches_event: bool,
 }
 
 impl Control {
     pub fn new(socket: OwnedFd) -> Self {
         let peer = PeerProcess::new(socket.as_fd());
-        Self { socket: socket.into(), peer, pending_fds: None, is_gone: false }
+        Self { socket: socket.into(), peer, pending_fds: None, is_gone: false, watches_event: false }
     }
 
     /// The control of a socket that leads to the same process.
     pub fn sibling(&self, socket: Arc<OwnedFd>) -> Self {
-        Self { socket, peer: self.peer.clone(), pending_fds: None, is_gone: false }
+        Self { socket, peer: self.peer.clone(), pending_fds: None, is_gone: false, watches_event: false }
     }
 
     /// Starts watching the peer's process, unless the peer has said where it is.
@@ -90,9 +92,10 @@ impl Control {
         Ok(!self.peer.has_ended()?)
     }
 
-    /// Adds the socket and the pidfd to a poller, under the keys that [`Watcher`] describes.
+    /// Adds the socket and the pidfd to a poller, each under the key of its [`Signal`].
     pub fn watch(&self, poller: &Poller, key: usize) -> Result<()> {
-        let added = self.fds().zip(key * 2..).try_for_each(|(fd, key)| poller.add(fd, key));
+        let mut fds = self.fds().zip([Signal::Socket, Signal::Pidfd]);
+        let added = fds.try_for_each(|(fd, signal)| poller.add(fd, signal.key(key)));
         added.inspect_err(|_| self.unwatch(poller))
     }
 
@@ -227,6 +230,7 @@ impl Control {
             };
             match first.bytes[0] {
                 packet::WAKE => {}
+                packet::EVENT => self.watch_event(&first, watcher),
                 packet::FDS if self.pending_fds.is_some() => return Ok(false),
                 packet::FDS => self.pending_fds = Some(first.fds),
                 packet::MOVED => self.peer.moved(first.fds.pop(), watcher)?,
@@ -236,6 +240,13 @@ impl Control {
             self.discard();
         }
         Ok(true)
+    }
+
+    /// Takes up the peer's offer of an event, once. If that fails, the peer goes on sending packets.
+    fn watch_event(&mut self, offer: &Packet, watcher: Watcher<'_>) {
+        if let (false, [event], Some((poller, key))) = (self.watches_event, &offer.fds[..], watcher) {
+            self.watches_event = edge_event::watch(poller, event, Signal::Event.key(key)).is_ok();
+        }
     }
 
     /// The descriptors that the next record needs. They were sent before it was published, so this
@@ -259,6 +270,10 @@ impl Control {
                 // A reset is reported once, ahead of packets that can still be read.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 Err(Errno::AGAIN) => return Ok(None),
+                // The offer can be passed over, so a lack of descriptors must not fail a receive.
+                Err(Errno::MFILE) if bytes[0] == packet::EVENT => {
+                    return Ok(Some(Packet { bytes, fds: Vec::new() }));
+                }
                 Err(errno) => return Err(Error::os("receive descriptors", errno)),
                 // The kernel checks the queue first and the hang-up second, and a last packet can
                 // arrive in between. So only the second end of the stream counts.

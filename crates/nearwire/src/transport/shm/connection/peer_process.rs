@@ -9,9 +9,31 @@ use rustix::process::{Pid, getpid};
 use crate::error::Result;
 use crate::wait::poller::{Poller, is_readable};
 
-/// The poller that watches a connection, if any, and the connection's key. The poller reports the
-/// socket as twice the key, and the pidfd as one more.
+/// The poller that watches a connection, if any, and the connection's key.
 pub type Watcher<'a> = Option<(&'a Poller, usize)>;
+
+/// What a poller can report of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Socket,
+    Pidfd,
+    /// The eventfd through which the writer wakes the reader.
+    Event,
+}
+
+impl Signal {
+    const ALL: [Self; 3] = [Self::Socket, Self::Pidfd, Self::Event];
+
+    /// The poller's key for this signal of the connection with the key `connection`.
+    pub fn key(self, connection: usize) -> usize {
+        connection * Self::ALL.len() + self as usize
+    }
+
+    /// The connection and the signal that a poller's key stands for.
+    pub fn of(key: usize) -> (usize, Self) {
+        (key / Self::ALL.len(), Self::ALL[key % Self::ALL.len()])
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct PeerProcess {
@@ -48,7 +70,7 @@ impl PeerProcess {
     fn replace(&mut self, process: Process, watcher: Watcher<'_>) -> Result<()> {
         if let Some((poller, key)) = watcher {
             if let Some(new) = pidfd_of(&process) {
-                poller.add(new, key * 2 + 1)?;
+                poller.add(new, Signal::Pidfd.key(key))?;
             }
             if let Some(old) = self.pidfd() {
                 poller.remove(old);

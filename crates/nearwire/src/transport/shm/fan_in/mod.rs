@@ -17,21 +17,24 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
+use rustix::event::PollFlags;
 
 use self::ring_receiver::{RingReader, RingReceiver};
 use self::ring_set::RingSet;
 use super::connection::link::Link;
 use super::connection::listener::Listener;
+use super::connection::peer_process::Signal;
 use super::names::socket::LISTENER;
 use super::names::statistics::Counters;
-use crate::address::options::Options;
+use crate::address::options::{Options, Wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{MESSAGES, PEERS};
 use crate::message::Message;
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::wait::deadline::Deadline;
-use crate::wait::poller::Poller;
+use crate::wait::early_wake::{Alarm, EarlyWake};
+use crate::wait::poller::{Poller, poll_one};
 use crate::wait::spin::WaitPolicy;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
@@ -59,6 +62,7 @@ pub struct FanIn<T> {
     /// The length of the last message if it was large, and otherwise 0. It lengthens the next spin.
     last_len: usize,
     wait_policy: WaitPolicy,
+    early_wake: EarlyWake,
     pub slots: Slots,
     pub options: Options,
     /// An event with the key [`LISTENER`] sets `has_changed`, and admits the senders that wait.
@@ -81,6 +85,7 @@ impl<T: RingReader> FanIn<T> {
             until_poll: POLL_EVERY,
             last_len: 0,
             wait_policy: WaitPolicy::new(options.wait),
+            early_wake: EarlyWake::new(options.wait),
             slots: Slots::default(),
             options: *options,
             poller,
@@ -199,7 +204,9 @@ impl<T: RingReader> FanIn<T> {
             // With `?wait=spin`, a `try_recv` makes a system call only once a tick.
             let is_spinning_try = !sleeps && matches!(deadline, Deadline::Now);
             if sleeps && left != Some(Duration::ZERO) {
-                self.sleep(left)?;
+                if let Some(key) = self.sleep(left, deadline)? {
+                    return Ok(Some(key));
+                }
             } else if !is_spinning_try || self.polled != Tick::now() {
                 self.poll(Some(Duration::ZERO), false)?;
                 self.rings.verify_empty();
@@ -245,12 +252,28 @@ impl<T: RingReader> FanIn<T> {
         found.transpose()
     }
 
-    fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
+    /// Sleeps for up to `timeout`. If it wakes early for a message that is due, it may give its ring.
+    fn sleep(&mut self, timeout: Option<Duration>, deadline: &mut Deadline) -> Result<Option<usize>> {
         self.rings.park(|_| true);
-        let is_any_ready = !self.rings.active.is_empty();
-        let slept = self.poll(if is_any_ready { Some(Duration::ZERO) } else { timeout }, false);
+        let timeout = if self.rings.active.is_empty() { timeout } else { Some(Duration::ZERO) };
+        if let Some(alarm) = self.early_wake.plan(self.rings.next_due(), self.rings.cap(timeout)) {
+            return self.sleep_until_due(alarm, deadline);
+        }
+        let slept = self.poll(timeout, false);
         self.rings.unpark_if_few();
-        slept
+        slept.map(|()| None)
+    }
+
+    fn sleep_until_due(&mut self, alarm: Alarm, deadline: &mut Deadline) -> Result<Option<usize>> {
+        // epoll's own timeout counts only whole milliseconds.
+        let slept = poll_one(&self.poller, PollFlags::IN, Some(alarm.sleep));
+        let polled = slept.and_then(|_| self.poll(Some(Duration::ZERO), false));
+        self.rings.unpark_if_few();
+        polled?;
+        if self.must_report_change() {
+            return Ok(None);
+        }
+        Ok(self.early_wake.spin(alarm, deadline, || self.rings.scan()))
     }
 
     pub fn poll_once_a_tick(&mut self) -> Result<()> {
@@ -276,13 +299,15 @@ impl<T: RingReader> FanIn<T> {
         let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {
             is_listener_ready |= event == LISTENER;
-            let (key, is_pidfd) = (event / 2, event % 2 == 1);
-            if let Some(receiver) = self.rings.get_mut(key) {
+            let (key, signal) = Signal::of(event);
+            if signal != Signal::Event
+                && let Some(receiver) = self.rings.get_mut(key)
+            {
                 let watcher = Some((&self.poller, key));
-                receiver.read_packets(thorough || is_pidfd, &self.options, watcher);
+                receiver.read_packets(thorough || signal == Signal::Pidfd, &self.options, watcher);
                 self.has_changed |= receiver.has_departed();
-                self.rings.unpark(key);
             }
+            self.rings.unpark(key);
         }
         self.has_changed |= is_listener_ready;
         if is_listener_ready { self.admit() } else { Ok(()) }
@@ -359,7 +384,9 @@ impl<T: RingReader> Pollable for FanIn<T> {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
         self.rings.park(|_| true);
         let is_quiet = self.rings.active.is_empty() && !self.has_no_senders();
-        is_quiet.then(|| Wakeup::on([self.poller.as_fd()]).within(self.rings.cap(None)))
+        let mut wakeup = Wakeup::on([self.poller.as_fd()]).within(self.rings.cap(None));
+        wakeup.due = self.rings.next_due().filter(|_| self.options.wait != Wait::Sleep);
+        is_quiet.then_some(wakeup)
     }
 
     fn may_be_ready(&mut self) -> bool {

@@ -1,11 +1,13 @@
 //! The receiving end of one sender's ring. This is where a receiver learns that a sender has closed
 //! or died. That is reported only after the sender's last record has been taken.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use nearwire_sys::barrier;
 
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{RECEIVER, SENDER};
+use crate::memory::layout::{DUE, RECEIVER, SENDER, WATCHES_EVENT};
 use crate::memory::region::{Region, SharedMemory};
 use crate::message::Message;
 use crate::message::limit::Limit;
@@ -129,6 +131,12 @@ impl<T: RingReader> RingReceiver<T> {
         std::mem::replace(&mut self.seen, position) == position
     }
 
+    /// When the sender expects to send next, if it has a steady rate and a CPU of its own.
+    pub fn due(&self) -> Option<u64> {
+        let due = self.link.region.load(DUE, Relaxed);
+        (due != 0 && !reader_shares_cpu(&self.link.region)).then_some(due)
+    }
+
     pub fn has_departed(&self) -> bool {
         self.link.control.is_gone || self.link.control.peer.died_unwatched()
     }
@@ -171,6 +179,7 @@ impl<T: RingReader> RingReceiver<T> {
             Ok(_) => self.has_event |= self.link.control.is_gone,
             Err(error) => self.set_fault(error),
         }
+        self.link.region.update_hint(WATCHES_EVENT, self.link.control.watches_event.into());
     }
 
     fn set_fault(&mut self, fault: Error) {

@@ -1,12 +1,13 @@
 //! The rings of one reader, and which of them it polls.
 //!
 //! A ring is *active* or *parked*. Active rings are polled in turn. A parked one has its wake-up
-//! flag raised and is not polled, so its sender's next message comes with a packet on the socket.
+//! flag raised and is not polled, so its sender's next message comes with a wake-up.
 //! A reader parks all rings before it sleeps, and if it has many, it keeps the quiet ones parked.
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
+use nearwire_sys::clock::monotonic;
 use slab::Slab;
 
 use super::ring_receiver::{RingReader, RingReceiver};
@@ -16,6 +17,10 @@ use crate::transport::shm::ring::wake_flag::{Fence, Recheck};
 
 /// Up to this many rings are all polled. With more, the quiet ones would slow the busy ones.
 const POLLED: usize = 8;
+
+fn is_ahead(time: u64) -> bool {
+    time > monotonic()
+}
 
 /// It derefs to the rings by key. Only its own methods may add or remove one.
 #[derive(Debug)]
@@ -28,6 +33,8 @@ pub struct RingSet<T> {
     recheck: Recheck,
     /// The keys of the rings that `recheck` is about.
     to_recheck: Vec<usize>,
+    /// The keys of up to [`POLLED`] parked rings whose senders have a steady rate.
+    steady: Vec<usize>,
 }
 
 impl<T> Deref for RingSet<T> {
@@ -48,8 +55,14 @@ impl<T> DerefMut for RingSet<T> {
 
 impl<T: RingReader> RingSet<T> {
     pub fn new() -> Self {
-        let recheck = Recheck::default();
-        Self { all: Slab::new(), active: Vec::new(), next: 0, recheck, to_recheck: Vec::new() }
+        Self {
+            all: Slab::new(),
+            active: Vec::new(),
+            next: 0,
+            recheck: Recheck::default(),
+            to_recheck: Vec::with_capacity(POLLED),
+            steady: Vec::with_capacity(POLLED),
+        }
     }
 
     pub fn insert(&mut self, receiver: RingReceiver<T>) -> usize {
@@ -130,9 +143,19 @@ impl<T: RingReader> RingSet<T> {
                     receiver.wake_flag.lower();
                     receiver.is_parked = false;
                 }
+                let is_steady = receiver.is_parked && receiver.due().is_some_and(is_ahead);
+                if is_steady && self.steady.len() < POLLED {
+                    self.steady.push(key);
+                }
                 !receiver.is_parked
             });
         });
+    }
+
+    /// When the first of the parked rings' senders expects to send next.
+    pub fn next_due(&self) -> Option<u64> {
+        let dues = self.steady.iter().filter_map(|&key| self.all.get(key)?.due());
+        dues.filter(|&due| is_ahead(due)).min()
     }
 
     pub fn unpark(&mut self, key: usize) {
@@ -145,9 +168,12 @@ impl<T: RingReader> RingSet<T> {
         }
     }
 
-    /// Unparks the rings, if they are few enough to poll.
+    /// Unparks all rings if they are few enough to poll, and otherwise those of steady senders.
     #[inline]
     pub fn unpark_if_few(&mut self) {
+        while let Some(key) = self.steady.pop() {
+            self.unpark(key);
+        }
         if self.all.len() <= POLLED && self.has_parked() {
             // The keys can be sparse after many senders have gone. A ring with a high key is left
             // to its next wake-up, so that this stays quick.

@@ -3,13 +3,12 @@
 //! The reader opens those through `/proc/PID/fd`. So it needs no answer from the processes that it
 //! lists, and they leave nothing behind when they are killed.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use nearwire_sys::fork::PerProcess;
 use nearwire_sys::mapping::Mapping;
-use rustix::process::{Resource, getrlimit};
 
 use super::name::Name;
 use crate::address::options::{Memory, Options};
@@ -60,9 +59,7 @@ impl Label {
 /// such file instead, so that statistics never cost the program a connection.
 pub fn keep_inspectable(file: OwnedFd) -> Option<Arc<InspectableFile>> {
     let mut all = INSPECTABLE.get().lock().unwrap_or_else(PoisonError::into_inner);
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    // The kernel gives out the lowest free number, so all those below this file's are in use.
-    if file.as_raw_fd() as u64 >= limit / 2 {
+    if nearwire_sys::fd::is_scarce(&file) {
         for kept in all.drain(..).filter_map(|kept| kept.upgrade()) {
             kept.lock().unwrap_or_else(PoisonError::into_inner).take();
         }

@@ -1,4 +1,4 @@
-//! Each side notes its CPU in the region. A side that finds its peer on the same CPU yields instead
+//! Each side notes its CPU in the region. A side that finds its peer on the same CPU sleeps instead
 //! of spinning, since spinning would only keep the peer from running.
 
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,4 +1,4 @@
-//! Decides when a sleeping side has to be woken. The waking itself is a packet on the socket.
+//! Decides when a sleeping side has to be woken. The waking itself goes through the kernel.
 //!
 //! The sleeper raises its flag and then checks the ring; the waker changes the ring and then checks
 //! the flag. With a fence in the middle of both, at least one sees the other.
@@ -111,14 +111,19 @@ impl<S: SharedMemory> WakeFlag<S> {
     /// Call after moving to `position`, with the own flag lowered. True if the peer must be woken.
     #[inline(always)]
     pub fn must_wake(&mut self, position: u64) -> bool {
-        S::light_fence();
-        let both_are_busy =
-            self.streak == BUSY_STREAK && self.memory.view().load(self.peer, Relaxed) == BUSY;
-        !both_are_busy && self.is_wake_requested(position)
+        !self.are_both_busy() && self.is_wake_requested(position)
     }
 
+    /// The first half of [`must_wake`](Self::must_wake), and all that a busy connection runs.
+    #[inline(always)]
+    pub fn are_both_busy(&self) -> bool {
+        S::light_fence();
+        self.streak == BUSY_STREAK && self.memory.view().load(self.peer, Relaxed) == BUSY
+    }
+
+    /// The second half.
     #[inline(never)]
-    fn is_wake_requested(&mut self, position: u64) -> bool {
+    pub fn is_wake_requested(&mut self, position: u64) -> bool {
         if self.has_membarrier && self.streak < BUSY_STREAK {
             self.streak += 1;
             if self.streak == BUSY_STREAK {

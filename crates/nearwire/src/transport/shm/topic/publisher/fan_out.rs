@@ -15,6 +15,7 @@ use crate::address::options::Options;
 use crate::error::Result;
 use crate::memory::layout::{CPU_SHARED, MESSAGES, RECEIVER, SENDER, publisher_info};
 use crate::memory::pool::{Chunk, Pool};
+use crate::transport::shm::connection::peer_process::Signal;
 use crate::transport::shm::names::socket::LISTENER;
 use crate::transport::shm::names::statistics::Counters;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
@@ -141,7 +142,7 @@ impl FanOut {
     }
 
     /// Tells each subscriber that the publisher is sending now, and whether a subscriber in another
-    /// process shares its CPU. It then yields that CPU, where spinning would hold the other up.
+    /// process shares its CPU. It then sleeps, since spinning would hold the other up.
     pub fn update_hints(&self) {
         let region = |key: usize| &self.subscriptions[key].link.region;
         let time = monotonic();
@@ -181,7 +182,7 @@ impl FanOut {
         let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {
             is_listener_ready |= event == LISTENER;
-            let key = event / 2;
+            let (key, _) = Signal::of(event);
             if let Some(subscription) = self.subscriptions.get_mut(key) {
                 subscription.read_packets(Some((&self.poller, key)));
             }

@@ -179,7 +179,7 @@ impl ShmPublisher {
         self.lower_flag();
         let Some(subscription) = self.fan_out.subscriptions.get_mut(key) else { return false };
         self.raised = Some(key);
-        let fence = subscription.wake_flag.raise(position);
+        let fence = subscription.waker.flag.raise(position);
         self.recheck.note(fence);
         !fence.then::<Region, _>(|| subscription.has_reached(position))
     }
@@ -187,7 +187,7 @@ impl ShmPublisher {
     fn lower_flag(&mut self) {
         let raised = self.raised.take().and_then(|key| self.fan_out.subscriptions.get_mut(key));
         if let Some(subscription) = raised {
-            subscription.wake_flag.lower();
+            subscription.waker.flag.lower();
         }
     }
 

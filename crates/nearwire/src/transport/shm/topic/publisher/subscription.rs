@@ -19,7 +19,7 @@ use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::names::name::Name;
 use crate::transport::shm::pool::large_queue::{LargeQueue, Queued};
 use crate::transport::shm::pool::lent_chunks::LentChunks;
-use crate::transport::shm::ring::wake_flag::WakeFlag;
+use crate::transport::shm::connection::waker::Waker;
 use crate::transport::shm::topic::broadcast_ring::{Words, Writer};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::transport::shm::topic::spool::Marker;
@@ -30,7 +30,7 @@ const MOST_UNREAD_SEGMENTS: usize = 8;
 #[derive(Debug)]
 pub struct Subscription {
     pub ring: Writer<Region>,
-    pub wake_flag: WakeFlag<Region>,
+    pub waker: Waker,
     pub policy: QueuePolicy,
     /// The subscriber has closed. It gets nothing more, but may hold messages until it hangs up.
     pub has_left: bool,
@@ -58,7 +58,7 @@ impl Subscription {
     pub fn new(link: Link, name: Name, policy: QueuePolicy, marker: Marker) -> Self {
         Self {
             ring: Writer::new(link.region.clone()),
-            wake_flag: link.wake_flag(SENDER, RECEIVER),
+            waker: Waker::new(&link),
             policy,
             has_left: false,
             is_corrupt: false,
@@ -167,9 +167,7 @@ impl Subscription {
 
     #[inline(always)]
     fn after_push(&mut self) {
-        if self.wake_flag.must_wake(self.ring.position()) {
-            self.link.control.wake();
-        }
+        self.waker.published(&self.link, self.ring.position());
         if !self.unclaimed.entries.is_empty() || !self.small.is_empty() {
             self.drop_old_messages();
         }
