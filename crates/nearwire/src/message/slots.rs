@@ -64,6 +64,17 @@ impl Slots {
         })
     }
 
+    /// Loads the next slot, the start of its buffer and the code that copies into the caches.
+    pub fn warm_up(&mut self) {
+        let Some(free_slot) = self.free_slot() else { return };
+        drop(free_slot.fill(0, |content| {
+            let len = content.buffer.len().min(256);
+            content.buffer[..len].copy_from_slice(&std::hint::black_box([0; 256])[..len]);
+            content.line[0] = 0;
+            &content.line
+        }));
+    }
+
     /// Copies a message of any size.
     pub fn copy(&mut self, tag: u8, bytes: &[u8]) -> Result<Message> {
         if bytes.len() <= LONGEST_KEPT {

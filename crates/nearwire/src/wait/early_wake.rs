@@ -57,13 +57,20 @@ pub struct EarlyWake {
 /// The plan for one message.
 #[derive(Clone, Copy, Debug)]
 pub struct Alarm {
-    /// How long to sleep before calling [`EarlyWake::spin`].
+    /// How long to sleep.
     pub sleep: Duration,
     at: u64,
     due: u64,
     give_up: u64,
     /// The thread's CPU time before the sleep.
     cpu_time: u64,
+}
+
+impl Alarm {
+    /// False if something else has ended the sleep before its time.
+    pub fn has_rung(&self) -> bool {
+        monotonic() >= self.at
+    }
 }
 
 impl EarlyWake {
@@ -107,8 +114,7 @@ impl EarlyWake {
         None
     }
 
-    /// Call after the alarm's sleep, however that ended. It calls `poll` once, and if the alarm's time
-    /// has come, until that gives a value or the message is overdue.
+    /// Call when the alarm has rung. It calls `poll` until that gives a value or the message is overdue.
     #[inline(always)]
     pub fn spin<T>(
         &mut self,
@@ -117,15 +123,7 @@ impl EarlyWake {
         mut poll: impl FnMut() -> Option<T>,
     ) -> Option<T> {
         let start = monotonic();
-        let found = poll();
-        if start < alarm.at {
-            return found;
-        }
         self.handled = alarm.due;
-        if found.is_some() {
-            self.came_too_early();
-            return found;
-        }
         let wake_cost = thread_cpu_time().saturating_sub(alarm.cpu_time);
         let budget = deadline.within(Duration::from_nanos(alarm.give_up.saturating_sub(start)));
         let found = self.policy.spin(&mut (), 1, || budget, |()| Pause::Spin, |()| poll());
@@ -133,7 +131,9 @@ impl EarlyWake {
         found
     }
 
-    fn came_too_early(&mut self) {
+    /// Call in place of [`spin`](Self::spin), if the message was there when the alarm had rung.
+    pub fn came_too_early(&mut self, alarm: Alarm) {
+        self.handled = alarm.due;
         let affordable = MOST_STEPS as i64 * self.credit / MOST_CREDIT;
         self.change_lead(affordable.max(1));
     }
@@ -171,7 +171,7 @@ mod tests {
             if let Some(alarm) = early.plan_at(now, number * period + jitter / 2, None) {
                 let start = alarm.at + random.u64(50_000..70_000);
                 if arrival < start {
-                    early.came_too_early();
+                    early.came_too_early(alarm);
                 } else {
                     let cost = WAKE_COST + arrival.min(alarm.give_up).saturating_sub(start);
                     early.spun(cost, arrival <= alarm.give_up);

@@ -130,10 +130,12 @@ impl WaitSet {
             } else {
                 self.sleep(sources, left)?
             };
-            let found = match alarm {
-                Some(alarm) => self.spin_until_due(sources, alarm, deadline),
-                None => self.search(sources, true),
-            };
+            let mut found = self.search(sources, true);
+            match alarm.filter(Alarm::has_rung) {
+                Some(alarm) if found.is_some() => self.early_wake.came_too_early(alarm),
+                Some(alarm) => found = self.spin_until_due(sources, alarm, deadline),
+                None => {}
+            }
             if let Some(index) = found {
                 return Ok(index);
             }
@@ -182,9 +184,7 @@ impl WaitSet {
         deadline: &mut Deadline,
     ) -> Option<usize> {
         let mut early_wake = self.early_wake;
-        let mut may_ask_kernel = true;
-        let search = || self.search(sources, std::mem::take(&mut may_ask_kernel));
-        let found = early_wake.spin(alarm, deadline, search);
+        let found = early_wake.spin(alarm, deadline, || self.search(sources, false));
         self.early_wake = early_wake;
         found
     }

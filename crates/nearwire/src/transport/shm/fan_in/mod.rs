@@ -26,7 +26,7 @@ use super::connection::listener::Listener;
 use super::connection::peer_process::Signal;
 use super::names::socket::LISTENER;
 use super::names::statistics::Counters;
-use crate::address::options::{Options, Wait};
+use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{MESSAGES, PEERS};
 use crate::message::Message;
@@ -63,6 +63,8 @@ pub struct FanIn<T> {
     last_len: usize,
     wait_policy: WaitPolicy,
     early_wake: EarlyWake,
+    /// An alarm whose sleep is over and whose spin is next, and the count of messages at that time.
+    alarm: Option<(Alarm, u64)>,
     pub slots: Slots,
     pub options: Options,
     /// An event with the key [`LISTENER`] sets `has_changed`, and admits the senders that wait.
@@ -76,7 +78,7 @@ pub struct FanIn<T> {
 impl<T: RingReader> FanIn<T> {
     pub fn new(poller: Poller, counters: Counters, options: &Options) -> Self {
         Self {
-            rings: RingSet::new(),
+            rings: RingSet::new(options.wait),
             counters,
             expects_senders: false,
             has_changed: false,
@@ -86,6 +88,7 @@ impl<T: RingReader> FanIn<T> {
             last_len: 0,
             wait_policy: WaitPolicy::new(options.wait),
             early_wake: EarlyWake::new(options.wait),
+            alarm: None,
             slots: Slots::default(),
             options: *options,
             poller,
@@ -156,8 +159,8 @@ impl<T: RingReader> FanIn<T> {
         Ok(event)
     }
 
-    /// Waits for a ring that has something to do, and gives its key. `None` if no sender is left,
-    /// or if the reader [orders writers](RingReader::ORDERS_WRITERS) and they have changed.
+    /// Waits for a ring that has something to do, or soon will, and gives its key. `None` if no sender
+    /// is left, or if the reader [orders writers](RingReader::ORDERS_WRITERS) and they have changed.
     #[inline]
     pub fn ready(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
         if self.is_poll_due() {
@@ -187,6 +190,9 @@ impl<T: RingReader> FanIn<T> {
 
     #[inline(never)]
     fn wait(&mut self, deadline: &mut Deadline) -> Result<Option<usize>> {
+        if let Some(key) = self.spin_until_due(deadline) {
+            return Ok(Some(key));
+        }
         self.rings.unpark_if_few();
         loop {
             if self.rings.is_empty() {
@@ -204,7 +210,7 @@ impl<T: RingReader> FanIn<T> {
             // With `?wait=spin`, a `try_recv` makes a system call only once a tick.
             let is_spinning_try = !sleeps && matches!(deadline, Deadline::Now);
             if sleeps && left != Some(Duration::ZERO) {
-                if let Some(key) = self.sleep(left, deadline)? {
+                if let Some(key) = self.sleep(left)? {
                     return Ok(Some(key));
                 }
             } else if !is_spinning_try || self.polled != Tick::now() {
@@ -252,28 +258,55 @@ impl<T: RingReader> FanIn<T> {
         found.transpose()
     }
 
-    /// Sleeps for up to `timeout`. If it wakes early for a message that is due, it may give its ring.
-    fn sleep(&mut self, timeout: Option<Duration>, deadline: &mut Deadline) -> Result<Option<usize>> {
+    /// Sleeps for up to `timeout`. If it wakes early for a message that is due, it may give a ring.
+    fn sleep(&mut self, timeout: Option<Duration>) -> Result<Option<usize>> {
         self.rings.park(|_| true);
         let timeout = if self.rings.active.is_empty() { timeout } else { Some(Duration::ZERO) };
         if let Some(alarm) = self.early_wake.plan(self.rings.next_due(), self.rings.cap(timeout)) {
-            return self.sleep_until_due(alarm, deadline);
+            return self.sleep_until_due(alarm);
         }
         let slept = self.poll(timeout, false);
         self.rings.unpark_if_few();
         slept.map(|()| None)
     }
 
-    fn sleep_until_due(&mut self, alarm: Alarm, deadline: &mut Deadline) -> Result<Option<usize>> {
+    /// If the alarm ends the sleep, this gives a ring that is still empty, and the next wait spins.
+    /// A processor's caches have gone cold after some milliseconds of sleep, and the caller's vain
+    /// attempt to take from that ring loads the code that the message will run through.
+    fn sleep_until_due(&mut self, alarm: Alarm) -> Result<Option<usize>> {
         // epoll's own timeout counts only whole milliseconds.
         let slept = poll_one(&self.poller, PollFlags::IN, Some(alarm.sleep));
         let polled = slept.and_then(|_| self.poll(Some(Duration::ZERO), false));
-        self.rings.unpark_if_few();
+        self.unpark();
         polled?;
-        if self.must_report_change() {
+        if !alarm.has_rung() || self.must_report_change() {
             return Ok(None);
         }
-        Ok(self.early_wake.spin(alarm, deadline, || self.rings.scan()))
+        self.alarm = Some((alarm, self.counters.get(MESSAGES)));
+        Ok(self.rings.scan().or(self.rings.active.first().copied()))
+    }
+
+    #[inline(always)]
+    fn spin_until_due(&mut self, deadline: &mut Deadline) -> Option<usize> {
+        let (alarm, messages) = self.alarm.take()?;
+        if messages != self.counters.get(MESSAGES) {
+            self.early_wake.came_too_early(alarm);
+            return None;
+        }
+        self.early_wake.spin(alarm, deadline, || self.rings.scan())
+    }
+
+    /// Unparks the rings that are to be polled. If a message is due, it also loads the memory that
+    /// taking it will use into the caches.
+    #[inline]
+    fn unpark(&mut self) {
+        let expects_message = self.rings.has_steady();
+        self.rings.unpark_if_few();
+        if expects_message && !self.rings.is_any_ready() {
+            self.slots.warm_up();
+            self.counters.add(MESSAGES, 0);
+            self.rings.warm_up();
+        }
     }
 
     pub fn poll_once_a_tick(&mut self) -> Result<()> {
@@ -385,13 +418,13 @@ impl<T: RingReader> Pollable for FanIn<T> {
         self.rings.park(|_| true);
         let is_quiet = self.rings.active.is_empty() && !self.has_no_senders();
         let mut wakeup = Wakeup::on([self.poller.as_fd()]).within(self.rings.cap(None));
-        wakeup.due = self.rings.next_due().filter(|_| self.options.wait != Wait::Sleep);
+        wakeup.due = self.rings.next_due();
         is_quiet.then_some(wakeup)
     }
 
     fn may_be_ready(&mut self) -> bool {
-        self.rings.unpark_if_few();
-        self.rings.active.iter().any(|&key| self.rings[key].is_ready())
+        self.unpark();
+        self.rings.is_any_ready()
             || self.polled != Tick::now()
             || self.are_parked_due()
             || self.has_no_senders()

@@ -11,6 +11,7 @@ use nearwire_sys::clock::monotonic;
 use slab::Slab;
 
 use super::ring_receiver::{RingReader, RingReceiver};
+use crate::address::options::Wait;
 use crate::memory::region::Region;
 use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
 use crate::transport::shm::ring::wake_flag::{Fence, Recheck};
@@ -35,6 +36,8 @@ pub struct RingSet<T> {
     to_recheck: Vec<usize>,
     /// The keys of up to [`POLLED`] parked rings whose senders have a steady rate.
     steady: Vec<usize>,
+    /// Whether `steady` is kept. Only a reader that may wake early has use for it.
+    notes_steady: bool,
 }
 
 impl<T> Deref for RingSet<T> {
@@ -54,7 +57,7 @@ impl<T> DerefMut for RingSet<T> {
 }
 
 impl<T: RingReader> RingSet<T> {
-    pub fn new() -> Self {
+    pub fn new(wait: Wait) -> Self {
         Self {
             all: Slab::new(),
             active: Vec::new(),
@@ -62,6 +65,7 @@ impl<T: RingReader> RingSet<T> {
             recheck: Recheck::default(),
             to_recheck: Vec::with_capacity(POLLED),
             steady: Vec::with_capacity(POLLED),
+            notes_steady: wait == Wait::Auto,
         }
     }
 
@@ -101,6 +105,11 @@ impl<T: RingReader> RingSet<T> {
             }
         }
         None
+    }
+
+    #[inline]
+    pub fn is_any_ready(&self) -> bool {
+        self.active.iter().any(|&key| self.all[key].is_ready())
     }
 
     /// Whether the sender of an active ring needs the CPU that this thread is on.
@@ -143,13 +152,26 @@ impl<T: RingReader> RingSet<T> {
                     receiver.wake_flag.lower();
                     receiver.is_parked = false;
                 }
-                let is_steady = receiver.is_parked && receiver.due().is_some_and(is_ahead);
-                if is_steady && self.steady.len() < POLLED {
+                let has_room = self.notes_steady && self.steady.len() < POLLED;
+                if has_room && receiver.is_parked && receiver.due().is_some_and(is_ahead) {
                     self.steady.push(key);
                 }
                 !receiver.is_parked
             });
         });
+    }
+
+    #[inline]
+    pub fn has_steady(&self) -> bool {
+        !self.steady.is_empty()
+    }
+
+    /// Repeats what each active ring does after a message, which has no effect but on the caches.
+    pub fn warm_up(&mut self) {
+        for &key in self.active.iter().take(POLLED) {
+            let receiver = &mut self.all[key];
+            receiver.wake_sender(receiver.ring.position());
+        }
     }
 
     /// When the first of the parked rings' senders expects to send next.
