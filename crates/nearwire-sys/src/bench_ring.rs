@@ -1,21 +1,25 @@
 //! The benchmark's bare ring: fixed slots, a writer and a reader that busy-wait, and no care for a
 //! peer that dies.
 //!
-//! A ring's first page holds the count of messages that its reader has taken. The slots follow, and
-//! each starts with the number of the message in it.
+//! A ring's first page holds the count of messages that its reader has taken, and a futex for a
+//! reader that chooses to sleep. The slots follow, and each starts with the number of the message
+//! in it.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Mutex, PoisonError};
 
 use rustix::io::Errno;
+use rustix::thread::futex;
 
 const HEADER: usize = 4096;
+/// Where in the header the futex is, on a cache line of its own.
+const ASLEEP: usize = 128;
 
 /// The devices and inodes of the files that hold this process's rings. With a second mapping of
 /// one, two threads could write the same slot at once, or the file be cut short under the first.
@@ -61,12 +65,24 @@ impl SpinRing {
         unsafe { AtomicU64::from_ptr(self.base.cast()) }
     }
 
+    /// It holds 1 while the reader sleeps, or is about to.
+    fn asleep(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned and inside the header, which is never unmapped.
+        unsafe { AtomicU32::from_ptr(self.base.wrapping_add(ASLEEP).cast()) }
+    }
+
     /// Moves on to the next slot, and gives its number and its payload.
     #[inline(always)]
     fn advance(&mut self) -> (&'static AtomicU64, *mut u8) {
+        let slot = self.next_slot();
+        self.count += 1;
+        slot
+    }
+
+    #[inline(always)]
+    fn next_slot(&self) -> (&'static AtomicU64, *mut u8) {
         let index = (self.count & (self.slots - 1)) as usize;
         let slot = self.base.wrapping_add(HEADER + index * self.stride);
-        self.count += 1;
         // SAFETY: the slot is aligned and inside the ring, which is never unmapped.
         (unsafe { AtomicU64::from_ptr(slot.cast()) }, slot.wrapping_add(8))
     }
@@ -86,6 +102,33 @@ impl SpinRing {
         unsafe { payload.copy_from_nonoverlapping(message.as_ptr(), message.len()) };
         number.store(self.count, Release);
         Ok(())
+    }
+
+    /// After a `write`, wakes a reader that is in [`sleep_until_message`](Self::sleep_until_message).
+    #[inline]
+    pub fn wake_reader(&self) -> Result<(), Errno> {
+        fence(SeqCst);
+        if self.asleep().load(Relaxed) == 1 {
+            self.asleep().store(0, Relaxed);
+            futex::wake(self.asleep(), futex::Flags::empty(), 1)?;
+        }
+        Ok(())
+    }
+
+    /// Sleeps on the futex until `read` would not have to wait.
+    #[inline]
+    pub fn sleep_until_message(&self) {
+        let has_message = || self.next_slot().0.load(Relaxed) == self.count + 1;
+        while !has_message() {
+            // Set this before the last look. Otherwise a message written in between wakes nobody.
+            self.asleep().store(1, Relaxed);
+            fence(SeqCst);
+            if !has_message() {
+                // After a signal, or if the word has changed, the loop looks again.
+                let _ = futex::wait(self.asleep(), futex::Flags::empty(), 1, None);
+            }
+            self.asleep().store(0, Relaxed);
+        }
     }
 
     /// Waits for a message and fills `into` from it. It fails if that is longer than a slot.

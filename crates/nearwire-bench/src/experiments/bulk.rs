@@ -10,6 +10,7 @@ use nearwire_wire::units::{format_count, format_size};
 
 use super::experiment::Experiment;
 use crate::machine::cpus;
+use crate::report::advice::Speed;
 use crate::report::column::{self, Column};
 use crate::report::section::Section;
 use crate::results::job::{Job, Sample};
@@ -149,6 +150,5 @@ const COLUMNS: [Column; 6] = [
 fn explain(groups: &[&Group], section: &mut Section) {
     section.introduction = Some("Every figure is one way. Wall time runs from the first send to the last receive, and is followed by the user and system time of the sender (tx) and the receiver (rx).".into());
     section.rank(groups, &COLUMNS);
-    let count = groups[0].job().number("count") as f64;
-    section.advise_fastest(groups[0], &groups[0].title, |ns| table::time(ns * count));
+    section.advise_fastest(groups[0], &groups[0].title, Speed(COLUMNS[0], "{}"), &[]);
 }

@@ -10,6 +10,7 @@ use nearwire_wire::units::format_size;
 
 use super::experiment::Experiment;
 use crate::machine::{cpus, proc};
+use crate::report::advice::{Cost, Speed, TAIL};
 use crate::report::column::{self, Column};
 use crate::report::{axis::Axis, section::Section};
 use crate::results::job::{Job, Sample};
@@ -194,12 +195,14 @@ fn memory(pid: impl Display) -> Result<f64> {
     bytes.context("the kernel does not show a process's share of memory")
 }
 
+const RATE: Speed = Speed(column::rate("msgs/s"), "{} messages a second");
+const CPU: Cost = Cost::cpu("CPU/msg");
 const COLUMNS: [Column; 5] = [
-    column::rate("msgs/s"),
+    RATE.0,
     column::PERCENTILES[0],
-    column::PERCENTILES[1],
+    TAIL.column,
     Column("memory", |series| series.median("memory_bytes").map(table::bytes)),
-    column::cpu("CPU/msg"),
+    CPU.column,
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
@@ -217,5 +220,5 @@ fn explain(groups: &[&Group], section: &mut Section) {
         plot("memory", Axis::counts("bytes"), |series| series.figures("memory_bytes"));
     }
     let last = groups[groups.len() - 1];
-    section.advise_fastest(last, &last.title, |ns| format!("{} a second", table::rate(ns)));
+    section.advise_fastest(last, &last.title, RATE, &[TAIL, CPU]);
 }

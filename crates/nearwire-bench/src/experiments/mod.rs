@@ -4,18 +4,20 @@
 pub mod broker;
 mod buffer;
 mod bulk;
+pub mod busy;
 mod experiment;
 mod fanout;
 mod http;
 mod paced;
 mod pingpong;
+pub mod steady;
 mod stream;
 
 use anyhow::{Result, bail};
 
 pub use self::experiment::Experiment;
 use crate::results::job::Job;
-use crate::results::subject::{BARE_FILE, BARE_MEMORY, LOANED, UNTOUCHED};
+use crate::results::subject::{BARE_FILE, BARE_FUTEX, BARE_MEMORY, LOANED, UNTOUCHED};
 use crate::worker;
 use crate::worker::bare_ring::BareRing;
 use crate::worker::channel::Channel;
@@ -29,12 +31,15 @@ pub const ALL: &[&Experiment] = &[
     &buffer::BUFFER,
     &paced::PACED,
     &fanout::FANOUT,
+    &busy::BUSY,
+    &steady::STEADY,
     &http::HTTP,
     &broker::BROKER,
 ];
 
 /// Those that have a short form, which runs when no experiment is named.
-pub(crate) const SHORT: &[&Experiment] = &[&pingpong::PINGPONG, &stream::STREAM];
+pub(crate) const SHORT: &[&Experiment] =
+    &[&pingpong::PINGPONG, &stream::STREAM, &steady::STEADY, &busy::BUSY];
 
 pub(crate) fn find(name: &str) -> Option<&'static Experiment> {
     ALL.iter().copied().find(|experiment| experiment.name.eq_ignore_ascii_case(name))
@@ -49,6 +54,7 @@ pub fn work(job: &Job) -> Result<()> {
         ("http", _) => worker::run(job, http::measure),
         ("broker", _) => worker::run(job, broker::round::measure),
         (_, BARE_MEMORY | BARE_FILE) => work_over::<BareRing>(job),
+        (_, BARE_FUTEX) => work_over::<BareRing<true>>(job),
         (_, UNTOUCHED) => work_over::<Channel<true, false>>(job),
         (_, subject) if subject.starts_with(LOANED) => work_over::<Channel<true>>(job),
         _ => work_over::<Channel>(job),
@@ -61,6 +67,8 @@ pub fn work_over<C: Connection>(job: &Job) -> Result<()> {
         "pingpong" => worker::run(job, pingpong::measure::<C>),
         "stream" => worker::run(job, stream::measure::<C>),
         "paced" => worker::run(job, paced::measure::<C>),
+        "steady" => worker::run(job, steady::measure::<C>),
+        "busy" => worker::run(job, busy::measure::<C>),
         other => bail!("there is no experiment {other:?} for this subject"),
     }
 }

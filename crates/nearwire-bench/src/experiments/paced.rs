@@ -7,6 +7,7 @@ use anyhow::Result;
 use nearwire_wire::units::{format_count, format_size};
 
 use super::experiment::Experiment;
+use crate::report::advice::{Cost, MEDIAN, TAIL};
 use crate::report::column::{self, Column};
 use crate::report::{axis::Axis, section::Section};
 use crate::results::job::{Job, Sample};
@@ -84,11 +85,21 @@ fn pace<C: Connection>(job: &Job, duration: Duration, exchange: &mut Exchange<C>
     Ok(count)
 }
 
+fn receiver_cpu(series: &Series) -> Option<f64> {
+    series.per_message("receiver_cpu_total_ns")
+}
+
+const CPU: Cost = Cost {
+    column: Column("CPU/msg", |series| receiver_cpu(series).map(table::time)),
+    value: receiver_cpu,
+    aim: "less CPU time",
+};
+
 fn explain(groups: &[&Group], section: &mut Section) {
     section.introduction = Some("Every time is one way, from when a message was due until it was received, and subjects are compared by the median. The sender busy-waits for each due time, so only the receiver's CPU time is shown. A subject that cannot keep up shows it in got/s.".into());
     let own_columns = [
         Column("got/s", |series| series.median("received_per_second").map(table::count)),
-        Column("CPU/msg", |series| series.per_message("receiver_cpu_total_ns").map(table::time)),
+        CPU.column,
     ];
     section.rank(groups, &[&column::PERCENTILES[..], &own_columns].concat());
     let latency = Axis::times("latency");
@@ -99,6 +110,5 @@ fn explain(groups: &[&Group], section: &mut Section) {
         section.plot_curves(&title, groups, [Axis::counts("messages/s"), latency], point);
     }
     let work = format!("{} messages a second", format_count(groups[0].job().number("rate")));
-    section
-        .advise_fastest(groups[0], &work, |ns| format!("a median latency of {}", table::time(ns)));
+    section.advise_fastest(groups[0], &work, MEDIAN, &[TAIL, CPU]);
 }

@@ -5,14 +5,14 @@ use itertools::Itertools;
 use nearwire_wire::units::format_size;
 
 use super::experiment::Experiment;
-use crate::report::{axis::Axis, column, section::Section};
+use crate::report::advice::{Cost, Speed, TAIL};
+use crate::report::column::{self, Column};
+use crate::report::{axis::Axis, section::Section};
 use crate::results::job::{Job, Sample};
 use crate::results::latency::Recorder;
 use crate::results::run::{Group, Series};
-use crate::results::stats;
 use crate::results::subject::{BARE_FILE, BARE_MEMORY, LOANED, Subject, UNTOUCHED};
 use crate::runner::{plan::Plan, rounds::Limits};
-use crate::table;
 use crate::worker::meter::{Meter, Usage, now};
 use crate::worker::{connection::Connection, exchange::Exchange, follower::Follower};
 
@@ -79,10 +79,17 @@ fn has_defaults(series: &Series) -> bool {
     !is_loan(series) && !["wait=", "memory="].iter().any(|it| series.subject.name.contains(it))
 }
 
+pub const MEAN: Speed = Speed(column::mean("mean"), "a mean of {}");
+const CPU: Cost = Cost::cpu("CPU/trip");
+pub const COSTS: [Cost; 2] = [TAIL, CPU];
+pub const COLUMNS: [Column; 6] = {
+    let [p50, p99, p999, max] = column::PERCENTILES;
+    [MEAN.0, p50, p99, p999, max, CPU.column]
+};
+
 fn explain(groups: &[&Group], section: &mut Section) {
-    section.introduction = Some("Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. trips/s and the comparison come from the mean.".into());
-    let own_columns = [column::rate("trips/s"), column::cpu("CPU/trip")];
-    section.rank(groups, &[&column::PERCENTILES[..], &own_columns].concat());
+    section.introduction = Some("Every time is there and back, between two pinned processes. Each copies the payload in and out; a loaned one is written and checked in place, and an untouched loan only has its number written. The bare rows have no checks and never sleep. Subjects are compared by the mean.".into());
+    section.rank(groups, &COLUMNS);
 
     let time = Axis::times("round trip");
     let mut plot = |kind: &str, is_shown: fn(&Series) -> bool| {
@@ -98,16 +105,16 @@ fn explain(groups: &[&Group], section: &mut Section) {
     section.plot_distribution(smallest, time, has_defaults);
 
     let work = |group: &Group| format!("round trips of {}", format_size(group.job().size));
-    section.advise_fastest(smallest, &work(smallest), table::time);
-    section.advise_by_need(smallest, |ns| format!("{} a round trip", table::time(ns)));
-    let sleeping = |figure| stats::median(smallest.ratios(["shm?wait=sleep", "shm"], figure));
-    if let [Some(time), Some(cpu)] = ["ns", "cpu_ns"].map(|it| sleeping(it).map(table::count)) {
-        section.advice.push(format!("shm spins while it is busy. With ?wait=sleep it never does, and a round trip takes {time} times as long and {cpu} times the CPU time."));
+    section.advise_fastest(smallest, &work(smallest), MEAN, &COSTS);
+    section.advise_by_need(smallest, Speed(MEAN.0, "{} a round trip"));
+    if let Some(sleeping) = smallest.find("shm?wait=sleep")
+        && let Some((time, cpu)) = MEAN.of(sleeping).zip(CPU.of(sleeping))
+    {
+        section.advice.push(format!("shm spins while it is busy. With ?wait=sleep it never does, and a round trip takes {time} ({cpu})."));
     }
     if let [_, .., largest] = groups {
-        section.advise_fastest(largest, &work(largest), table::time);
-        if let Some(time) = largest.find(UNTOUCHED).and_then(|it| it.median("ns")).map(table::time)
-        {
+        section.advise_fastest(largest, &work(largest), MEAN, &COSTS);
+        if let Some(time) = largest.find(UNTOUCHED).and_then(|it| MEAN.of(it)) {
             section.advice.push(format!("Apart from writing and reading it, a loan of that size goes there and back in {time}."));
         }
     }

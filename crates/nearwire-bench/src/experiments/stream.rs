@@ -8,6 +8,7 @@ use nearwire_wire::units::format_size;
 
 use super::experiment::Experiment;
 use crate::machine::cpus;
+use crate::report::advice::{Cost, Speed};
 use crate::report::column::{self, Column};
 use crate::report::{axis::Axis, section::Section};
 use crate::results::job::{Job, Sample};
@@ -123,13 +124,15 @@ fn sample(sent: u64, received: u64, sides: [Usage; 2]) -> Sample {
     Usage::sample(ns, received, sides).with("lost", (sent - received) as f64)
 }
 
+const RATE: Speed = Speed(column::rate("msgs/s"), "{} messages a second");
+const CPU: Cost = Cost::cpu("CPU/msg");
 const COLUMNS: [Column; 6] = [
-    column::rate("msgs/s"),
+    RATE.0,
     Column("bytes/s", |it| Some(table::bytes(it.job.size as f64 * 1e9 / it.median("ns")?))),
     Column("mean", |it| stats::mean(&it.figures("ns")).map(table::time)),
     Column("median", |it| it.median("ns").map(table::time)),
     Column("spread", |it| Some(table::percent(2.0 * stats::spread(it.figures("ns"))?.margin()))),
-    column::cpu("CPU/msg"),
+    CPU.column,
 ];
 
 fn explain(groups: &[&Group], section: &mut Section) {
@@ -141,10 +144,9 @@ fn explain(groups: &[&Group], section: &mut Section) {
         section.plot_curves(&title, groups, axes, |it| Some((it.job.size as u64, it.rates())));
     }
     let work = format!("a stream of {} messages", format_size(groups[0].job().size));
-    section.advise_fastest(groups[0], &work, |ns| format!("{} a second", table::rate(ns)));
+    section.advise_fastest(groups[0], &work, RATE, &[CPU]);
     if let Some(cold) = groups.iter().rfind(|group| group.job().variant == COLD_BURSTS) {
-        let len = burst_len(cold.job()) as f64;
         let work = format!("one burst of {} messages to a new child", format_size(cold.job().size));
-        section.advise_fastest(cold, &work, |ns| format!("{} in all", table::time(ns * len)));
+        section.advise_fastest(cold, &work, RATE, &[CPU]);
     }
 }

@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::proc;
 
 /// The CPUs that this thread may use.
-pub(crate) fn allowed() -> Result<Vec<usize>> {
+pub fn allowed() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect())
 }
@@ -30,10 +31,18 @@ pub fn choose_two() -> Result<[usize; 2]> {
 
 /// Keeps this thread on one CPU.
 pub fn pin(cpu: usize) -> Result<()> {
-    ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
+    confine(&[cpu])
+}
+
+/// Keeps this thread on these CPUs, among which the kernel may move it.
+pub fn confine(cpus: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
-    set.set(cpu);
-    sched_setaffinity(None, &set).with_context(|| format!("cannot move to CPU {cpu}"))
+    for &cpu in cpus {
+        ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
+        set.set(cpu);
+    }
+    let failure = || format!("cannot move to CPU {}", cpus.iter().join(" or "));
+    sched_setaffinity(None, &set).with_context(failure)
 }
 
 /// The nanoseconds that a cache line takes from one CPU to the other and back. It is `None` on one

@@ -56,9 +56,13 @@ const SYSCALLS: [Column; 5] = [
     }),
 ];
 
-fn percentile(series: &Series, share: f64, figure: &str) -> Option<String> {
+pub(super) fn percentile_ns(series: &Series, share: f64, figure: &str) -> Option<f64> {
     // A run of format version 1 has no histogram, only each round's percentiles.
-    series.latency.quantile(share).or_else(|| series.median(figure)).map(table::time)
+    series.latency.quantile(share).or_else(|| series.median(figure))
+}
+
+fn percentile(series: &Series, share: f64, figure: &str) -> Option<String> {
+    percentile_ns(series, share, figure).map(table::time)
 }
 
 fn small_count(count: f64) -> String {

@@ -1,6 +1,6 @@
 //! Turns a run into words, tables and plots, for a terminal or for files.
 
-mod advice;
+pub(crate) mod advice;
 pub(crate) mod axis;
 pub(crate) mod column;
 pub mod compare;

@@ -14,6 +14,8 @@ pub const UNTOUCHED: &str = "untouched loan";
 pub const BARE_MEMORY: &str = "bare memory";
 /// The same ring in a mapped file.
 pub const BARE_FILE: &str = "bare file";
+/// The same ring in shared memory, with a reader that sleeps on a futex.
+pub const BARE_FUTEX: &str = "bare futex";
 
 /// One row.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,7 +61,7 @@ pub fn options(name: &str) -> &str {
 impl Subject {
     /// The subject of this name, with the way of waiting that the name implies.
     pub fn named(name: &str) -> Self {
-        let is_lower_bound = [BARE_MEMORY, BARE_FILE, UNTOUCHED].contains(&name);
+        let is_lower_bound = [BARE_MEMORY, BARE_FILE, BARE_FUTEX, UNTOUCHED].contains(&name);
         let subject = Self { name: name.into(), is_lower_bound, ..Self::default() };
         let lower = name.to_lowercase();
         let chosen = lower.rsplit(['?', '&']).find_map(|option| option.strip_prefix("wait="));
@@ -67,7 +69,7 @@ impl Subject {
             (Some(wait @ ("spin" | "sleep")), _) => wait,
             (_, Some(Scheme::Shm | Scheme::File)) => "auto",
             _ if name == UNTOUCHED => "auto",
-            _ if is_lower_bound => "spin",
+            _ if is_lower_bound && name != BARE_FUTEX => "spin",
             _ => "sleep",
         };
         subject.waiting(wait)

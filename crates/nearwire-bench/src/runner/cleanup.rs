@@ -19,12 +19,14 @@ pub fn queue_key(pid: u32) -> u32 {
     0x6e00_0000 | pid
 }
 
-/// Removes the POSIX shared memory whose name starts with that of the round's directory.
+/// Removes the files and folders of shared memory whose names start with that of the round's
+/// directory.
 pub fn remove_memory(directory: &Path) {
     let Some(prefix) = directory.file_name() else { return };
     for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
         if entry.file_name().as_encoded_bytes().starts_with(prefix.as_encoded_bytes()) {
-            let _ = std::fs::remove_file(entry.path());
+            let path = entry.path();
+            let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::worker::payload::STAMPED_LEN;
 /// What to measure. An empty list or `None` stands for each experiment's own default.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// Their names, or `all`. With none, the short form of `pingpong` and `stream` runs.
+    /// Their names, or `all`. With none, those that have a short form run in it.
     pub experiments: Vec<String>,
     /// Schemes or other subjects, for all their rows, or addresses with options, for just that one.
     pub only: Vec<String>,

@@ -1,4 +1,4 @@
-//! What a subject must offer to be measured by `pingpong`, `stream` and `paced`.
+//! What a subject must offer to be measured by `pingpong`, `stream`, `paced`, `steady` and `busy`.
 
 use std::process::{Child, Command};
 use std::time::Duration;

@@ -17,6 +17,12 @@ use crate::results::job::Job;
 /// Set in the environment of a program that follows, to its leader's process id.
 const LEADER: &str = "NEARWIRE_BENCH_LEADER";
 
+/// False in a program that was started again to follow, which runs its leader's code up to
+/// [`Follower::command`].
+pub fn is_leader() -> bool {
+    std::env::var_os(LEADER).is_none()
+}
+
 pub enum Follower<T> {
     /// It writes its report to the pipe, as JSON.
     Process(Pid, PipeReader),

@@ -49,6 +49,11 @@ impl Usage {
         (self.end - self.start) as f64
     }
 
+    /// The share of one CPU that it took.
+    pub fn cpu_share(&self) -> f64 {
+        self.counts[0] as f64 / self.elapsed().max(1.0)
+    }
+
     /// Adds another side's counts to this one's.
     pub fn plus(self, other: Self) -> Self {
         let counts = array::from_fn(|index| self.counts[index] + other.counts[index]);

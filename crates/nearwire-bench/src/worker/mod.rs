@@ -1,6 +1,7 @@
 //! What runs inside a round's processes. The worker *leads*, and the other side *follows*.
 
 pub(crate) mod bare_ring;
+pub mod busy_loop;
 pub mod channel;
 pub mod connection;
 pub(crate) mod exchange;

@@ -111,6 +111,13 @@ impl Subprocess {
         Ok(self.output())
     }
 
+    /// Lets a shared server outlive this process, and gives the outcome of the job that started it.
+    pub fn leave_running(self, port: u16) -> Sample {
+        let pid = self.id();
+        std::mem::forget(self);
+        Sample::default().with("port", f64::from(port)).with("pid", f64::from(pid))
+    }
+
     /// Its process id.
     pub fn id(&self) -> u32 {
         self.child.id()

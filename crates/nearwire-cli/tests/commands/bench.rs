@@ -106,6 +106,7 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
         ("bulk", "threads", &[]),
         ("paced", "", &[]),
         ("fanout", "", &["udp"]),
+        ("busy", "one CPU", &[]),
     ] {
         for &subject in &subjects {
             let subject = if (experiment, subject) == ("fanout", "file") {
@@ -132,6 +133,8 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
         "zeromq is left out, because its client is in nearwire-peers",
         "loaned shm?memory=anon sleep",
         "bare file spin",
+        "bare futex sleep",
+        "with random gaps",
         "process ring",
         "Time that thread mutex saves",
         "topic?memory=posix",
@@ -150,6 +153,75 @@ fn every_experiment_runs_on_every_scheme_that_can_and_names_those_that_cannot() 
     );
     assert_eq!(text(bench(&machine, "report out --details")), table);
     assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+}
+
+#[test]
+fn the_default_run_has_a_steady_rate_and_a_busy_cpu_beside_a_pipe() {
+    let machine = Machine::new();
+    let table = flat(&text(bench(&machine, "--sizes 64 --rounds 1 --duration 5ms --out out")));
+    let run = saved(&machine);
+    assert_measured(&run, 1);
+    let row = |experiment: &str, variant: &str, subject: &str| {
+        let is_it = |series: &&Value| {
+            ["experiment", "variant", "subject"].map(|key| &series["job"][key])
+                == [experiment, variant, subject]
+        };
+        series(&run).find(is_it).unwrap_or_else(|| panic!("no {experiment} {subject} in {table}"))
+    };
+    for subject in ["shm", "pipe"] {
+        let steady = row("steady", "", subject);
+        assert_eq!(steady["job"]["numbers"]["rate"], 1000);
+        // Those of the warm-up are not among them.
+        let times = steady["latency"].as_object().unwrap().values();
+        assert_eq!(times.map(|count| count.as_u64().unwrap()).sum::<u64>(), 5);
+        assert!(steady["rounds"][0]["receiver_cpu_share"].as_f64() > Some(0.0));
+        let cpus = &row("busy", "one CPU", subject)["job"]["cpus"];
+        assert_eq!(cpus[0], cpus[1]);
+    }
+    for words in [
+        "a second, with even gaps (1 round) wait p50 p99 p99.9 max receiver's CPU",
+        "Round trip on one busy CPU, 64 B (1 round) wait mean p50 p99",
+        "For 1,000 messages of 64 B a second, with even gaps,",
+        "For round trips of 64 B on one busy CPU,",
+    ] {
+        assert!(table.contains(words), "{words} in {table}");
+    }
+    assert_eq!((files(&machine), processes(&machine)), (vec!["out".into()], vec![]));
+}
+
+#[test]
+fn steady_names_what_it_leaves_out() {
+    for (words, reason) in [
+        ("--rates 1", "64 B at 1 a second is left out, because each round would warm up"),
+        ("--sizes 1GiB", "1 GiB at 100 a second is left out, because it is over 250 MB"),
+        ("--only udp", "udp is left out, because it may lose messages"),
+    ] {
+        assert_fails(&bench(&Machine::new(), &format!("steady {words}")), 2, reason);
+    }
+}
+
+#[test]
+fn busy_loops_share_the_cpus_of_the_two_sides_and_die_with_a_killed_benchmark() {
+    let machine = Machine::new();
+    let mut bench = Daemon(machine.start(&["bench", "busy", "--only=pipe", "--duration=1000s"]));
+    let [first, second] = nearwire_bench::machine::cpus::choose_two().unwrap();
+    // Each of the CPUs has a loop, besides the two sides.
+    let mut expected = vec![first, second];
+    expected.dedup();
+    expected.extend([first, second]);
+    expected.sort();
+    let pinned_to = |(pid, words): (String, String)| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let cpus = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+        cpus.trim().parse::<usize>().ok().filter(|_| words.contains("bench-worker"))
+    };
+    until("the round to start", || {
+        let mut cpus: Vec<_> = processes(&machine).into_iter().filter_map(pinned_to).collect();
+        cpus.sort();
+        (cpus == expected).then_some(())
+    });
+    bench.0.kill().unwrap();
+    until("every process to end", || processes(&machine).is_empty().then_some(()));
 }
 
 #[test]
@@ -175,7 +247,7 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
         r#"#!/bin/sh
         case "$*" in
             bench-subjects) echo '[{offer}]';;
-            *hangs*) echo "/dev/shm/${{TMPDIR##*/}}-x" > memory; touch "$(cat memory)"; sleep 1000 & sleep 1000;;
+            *hangs*) echo "/dev/shm/${{TMPDIR##*/}}-x" > memory; touch "$(cat memory)"; mkdir -p "$(cat memory)-folder/inner"; sleep 1000 & sleep 1000;;
             *crashes*) kill -9 $$;;
             *) echo '{{"Done":{{"figures":{{"ns":5}},"latency":{{}}}}}}';;
         esac"#
@@ -198,7 +270,9 @@ fn subjects_that_fail_or_hang_are_reported_and_the_others_go_on() {
         "{table}"
     );
     let memory = std::fs::read_to_string(machine.0.path().join("memory")).unwrap();
-    assert!(!std::path::Path::new(memory.trim()).exists());
+    for path in [memory.trim().into(), format!("{}-folder", memory.trim())] {
+        assert!(!std::path::Path::new(&path).exists(), "{path}");
+    }
     assert_eq!((files(&machine).len(), processes(&machine)), (2, vec![]));
 }
 
@@ -291,7 +365,7 @@ fn a_round_that_ctrl_c_cuts_short_adds_to_no_subjects_percentiles() {
 
 #[test]
 fn experiments_that_cannot_send_loans_leave_them_out() {
-    for experiment in ["bulk", "paced", "fanout"] {
+    for experiment in ["bulk", "paced", "fanout", "steady"] {
         let output = Machine::new().run(&["bench", experiment, "--only=loaned shm"], b"");
         assert_fails(&output, 2, "loaned shm is left out, because this experiment copies");
     }
@@ -368,7 +442,7 @@ fn list_shows_what_there_is_and_mistakes_exit_with_2() {
     let machine = Machine::new();
     let list = text(bench(&machine, "--list"));
     assert!(
-        ["pingpong", "stream", "bulk", "buffer", "paced", "fanout"]
+        ["pingpong", "stream", "bulk", "buffer", "paced", "fanout", "steady", "busy"]
             .iter()
             .all(|name| list.lines().any(|line| line == *name))
     );

@@ -73,11 +73,42 @@ fn known_figures_give_the_right_verdicts_and_advice() {
     for words in [
         "- best pipe",
         "- 2.00 (2.00-2.00) mq",
-        "pipe is fastest at 250 ns, in a tie with mq; tcp takes 2.00 times as long.",
+        "pipe is fastest at a mean of 250 ns, in a tie with mq; tcp is next at a mean of 500 ns.",
         "To reach another machine, use tcp",
     ] {
         assert!(table.replace("2.000", "2.00").contains(words), "{words} in {table}");
     }
+}
+
+#[test]
+fn advice_quotes_the_table_and_weighs_tails_and_cpu_time() {
+    let machine = Machine::new();
+    // A round's own median is not that of all messages together, which is what the table shows.
+    let row = |name: &str, median: u32, tail: u32, share: f64| {
+        let job = json!({ "experiment": "steady", "subject": name, "size": 64, "numbers": { "rate": 1000 }, "cpus": [0, 1], "duration": { "secs": 0, "nanos": 1 } });
+        let rounds = vec![json!({ "ns": median + 7, "receiver_cpu_share": share }); 6];
+        let latency = json!({ median.to_string(): 900, tail.to_string(): 100 });
+        json!({ "job": job, "subject": { "name": name }, "rounds": rounds, "latency": latency })
+    };
+    let report = |shm: Value| {
+        let mut run = changed(|_| ());
+        let series = [shm, row("pipe", 400, 500, 0.02), row("unix", 450, 600, 0.01)];
+        run["groups"] = json!([{ "title": "Known", "series": series }]);
+        write(&machine, "run.json", run);
+        flat(&text(bench(&machine, "report run.json")))
+    };
+    let costly = report(row("shm", 100, 900, 0.04));
+    for words in [
+        "shm 100 ns 900 ns 900 ns 900 ns 4.0% best",
+        "shm is fastest at a median of 100 ns (p99 900 ns, receiver's CPU 4.0%); pipe is next at a median of 400 ns.",
+        "For a shorter tail, use pipe, at a median of 400 ns (p99 500 ns).",
+        "For less CPU time, use unix, at a median of 450 ns (receiver's CPU 1.0%).",
+    ] {
+        assert!(costly.contains(words), "{words} in {costly}");
+    }
+    let close = report(row("shm", 100, 550, 0.012));
+    assert!(close.contains("shm is fastest") && !close.contains(", use pipe"), "{close}");
+    assert!(!close.contains(", use unix"), "{close}");
 }
 
 #[test]

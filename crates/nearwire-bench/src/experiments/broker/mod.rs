@@ -11,6 +11,7 @@ use nearwire_wire::units::{format_count, format_size};
 use self::echo::WORKERS;
 use super::experiment::Experiment;
 use crate::machine::limits::raise_descriptor_limit;
+use crate::report::advice::{Cost, Speed, TAIL};
 use crate::report::column::{self, Column};
 use crate::report::{axis::Axis, section::Section};
 use crate::results::job::Job;
@@ -101,13 +102,14 @@ fn explain(groups: &[&Group], section: &mut Section) {
     section.introduction = Some(format!(
         "An echo goes from a client through the broker to a worker and back, and with many clients there are {WORKERS} workers. Nothing is pinned. The row nearwire is frames over TCP, whose client and worker poll briefly unless they say sleep. The other brokers' never do, and nearwire nats has the same ones as nats-server. Fan-out counts published messages. CPU time is the broker's alone."
     ));
-    let ([p50, p99, p999, _], cpu) = (column::PERCENTILES, column::cpu("CPU/msg"));
+    let [p50, p99, p999, _] = column::PERCENTILES;
+    let (mean, cpu) = (Speed(column::mean("mean"), "a mean of {}"), Cost::cpu("CPU/msg"));
     let idle_cpu = Column("idle CPU", |series| series.median("idle_share").map(table::percent));
     for group in groups {
         let columns = match group.job().variant.as_str() {
-            "echo" => vec![column::mean("mean"), p50, p99, p999, cpu],
-            "many" => vec![column::rate("calls/s"), p50, p99, p999, cpu],
-            "fanout" => vec![column::rate("msgs/s"), cpu],
+            "echo" => vec![mean.0, p50, p99, p999, cpu.column],
+            "many" => vec![column::rate("calls/s"), p50, p99, p999, cpu.column],
+            "fanout" => vec![column::rate("msgs/s"), cpu.column],
             _ => vec![column::rate("connects/s"), idle_cpu, column::RESIDENT],
         };
         section.rank(&[group], &columns);
@@ -124,6 +126,6 @@ fn explain(groups: &[&Group], section: &mut Section) {
     section.speedups(&busy, "nearwire shm", &[["", "nearwire", "ns"]]);
     if let Some(group) = echoes.first() {
         let work = format!("requests of {} through a broker", format_size(group.job().size));
-        section.advise_fastest(group, &work, |ns| format!("{} a round trip", table::time(ns)));
+        section.advise_fastest(group, &work, mean, &[TAIL, cpu]);
     }
 }

@@ -14,6 +14,7 @@ use nearwire_wire::units::{format_count, format_size};
 
 use super::experiment::Experiment;
 use crate::machine::{cpus, limits::raise_descriptor_limit, proc};
+use crate::report::advice::{Cost, Speed};
 use crate::report::column::{self, Column};
 use crate::report::section::Section;
 use crate::results::job::{Job, Sample};
@@ -147,9 +148,11 @@ fn fetch(port: u16, contents: &[u8]) -> Result<TcpStream> {
     Ok(socket)
 }
 
+const RATE: Speed = Speed(column::rate("requests/s"), "{} requests a second");
+const CPU: Cost = Cost::cpu("CPU/request");
 const COLUMNS: [Column; 4] = [
-    column::rate("requests/s"),
-    column::cpu("CPU/request"),
+    RATE.0,
+    CPU.column,
     Column("failed", |it| Some(format_count(it.figures("failed").iter().sum::<f64>() as u64))),
     column::RESIDENT,
 ];
@@ -167,6 +170,5 @@ fn explain(groups: &[&Group], section: &mut Section) {
         section.speedups(groups, ours, &columns);
     }
     let typical = groups.iter().find(|it| it.job().number("connections") > 1).unwrap_or(&groups[0]);
-    let rate = |ns| format!("{} requests a second", table::rate(ns));
-    section.advise_fastest(typical, &format!("files ({})", typical.title), rate);
+    section.advise_fastest(typical, &format!("files ({})", typical.title), RATE, &[CPU]);
 }
