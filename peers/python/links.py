@@ -13,17 +13,20 @@ Link = tuple[Callable[[bytes], object], Callable[[], Any]]
 Opener = Callable[[bool], Link]
 
 
-def prepare(subject: str, size: int) -> Opener:
+def prepare(subject: str, size: int, name: str = "link") -> Opener:
+    """Links that are open at the same time need different names."""
     family, _, settings = subject.removeprefix("python ").partition("?")
     if family == "iceoryx2":
-        return lambda leads: over_iceoryx(leads, size, "poll" in settings)
-    return (
-        {"nearwire": over_nearwire, "pyzmq": over_zmq}[family] if family != "Pipe" else over_pipe()
-    )
+        return lambda leads: over_iceoryx(leads, name, size, "poll" in settings)
+    if family == "Pipe":
+        return over_pipe()
+    over = {"nearwire": over_nearwire, "pyzmq": over_zmq}[family]
+    return lambda leads: over(leads, name)
 
 
-def over_nearwire(leads: bool) -> Link:
-    tx, rx = nearwire.listen("shm://link").accept() if leads else nearwire.connect("shm://link")
+def over_nearwire(leads: bool, name: str) -> Link:
+    address = f"shm://{name}"
+    tx, rx = nearwire.listen(address).accept() if leads else nearwire.connect(address)
     return tx.send, rx.recv
 
 
@@ -35,20 +38,20 @@ def over_pipe() -> Opener:
     )
 
 
-def over_zmq(leads: bool) -> Link:
+def over_zmq(leads: bool, name: str) -> Link:
     import zmq
 
     socket = zmq.Context().socket(zmq.PAIR)
     socket.sndhwm = socket.rcvhwm = 100_000
-    (socket.bind if leads else socket.connect)(f"ipc://{tempfile.gettempdir()}/zmq")
+    (socket.bind if leads else socket.connect)(f"ipc://{tempfile.gettempdir()}/{name}")
     # The class's own send only prepares options that are not used here.
     return super(zmq.Socket, socket).send, socket.recv
 
 
-def over_iceoryx(leads: bool, size: int, polls: bool) -> Link:
+def over_iceoryx(leads: bool, name: str, size: int, polls: bool) -> Link:
     from iceoryx import Topic
 
-    outgoing, incoming = (Topic(name, size, 1, 1024) for name in ("ab" if leads else "ba"))
+    outgoing, incoming = (Topic(name + way, size, 1, 1024) for way in ("ab" if leads else "ba"))
     receive = incoming.subscribe(polls)
     publish = outgoing.publish(polls)
 

@@ -1,22 +1,25 @@
 """One round of one subject from Python. nearwire-peers starts it with a job, and reads the time."""
 
+import ctypes
 import json
+import math
 import os
+import signal
+import struct
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-import frames
 import links
 
 Job = dict[str, Any]
 
 # The slow consumer's work on each frame, in seconds.
 SLOW = 0.05
+PR_SET_PDEATHSIG = 1
 
 
 def pin(job: Job, side: int) -> None:
@@ -25,9 +28,10 @@ def pin(job: Job, side: int) -> None:
 
 
 def fork(job: Job, follow: Callable[[], None]) -> None:
-    """The child is killed with the round's process group."""
+    """The child is killed when this process ends."""
     if os.fork() == 0:
         try:
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
             os.close(sys.stdout.fileno())
             pin(job, 1)
             follow()
@@ -35,6 +39,14 @@ def fork(job: Job, follow: Callable[[], None]) -> None:
             traceback.print_exc()
         finally:
             os._exit(1)
+
+
+def write_number(pipe: int, number: float) -> None:
+    os.write(pipe, struct.pack("d", number))
+
+
+def read_number(pipe: int) -> float:
+    return float(struct.unpack("d", os.read(pipe, 8))[0])
 
 
 def exchange(job: Job, seconds: float) -> float:
@@ -74,8 +86,57 @@ def exchange(job: Job, seconds: float) -> float:
     return [phase(length) for length in (0, seconds / 4, seconds)][-1]
 
 
+def many_pairs(job: Job, seconds: float) -> float:
+    """All pairs make round trips at once. Each pair's mean time counts alike, so that one which
+    has the CPUs to itself cannot hide others that starve."""
+    pairs, data = job["numbers"]["pairs"], bytes(job["size"])
+    (reports, report), (starts, start) = os.pipe(), os.pipe()
+
+    def follow(open_link: links.Opener) -> None:
+        send, recv = open_link(False)
+        while True:
+            send(recv())
+
+    def lead(open_link: links.Opener) -> None:
+        send, recv = open_link(True)
+
+        def phase(end: float) -> float:
+            begin, count = time.monotonic(), 0
+            while count == 0 or time.monotonic() < end:
+                for _ in range(10):
+                    send(data)
+                    if recv() != data:
+                        raise RuntimeError("the wrong message came back")
+                count += 10
+            return (time.monotonic() - begin) / count
+
+        write_number(report, phase(0))
+        warm = read_number(starts)
+        phase(warm)
+        write_number(report, phase(warm + seconds))
+        # The load stays the same until the last pair has finished.
+        phase(math.inf)
+
+    for pair in range(pairs):
+        open_link = links.prepare(job["subject"], job["size"], f"link{pair}")
+        fork(job, partial(follow, open_link))
+        fork(job, partial(lead, open_link))
+    # Each pair reports once when it is connected, and is then told when the warm-up ends.
+    for _ in range(pairs):
+        read_number(reports)
+    warm = time.monotonic() + seconds / 4
+    for _ in range(pairs):
+        write_number(start, warm)
+    return sum(read_number(reports) for _ in range(pairs)) / int(pairs)
+
+
 def fan_out(job: Job, seconds: float) -> float:
     """The producer writes every frame whole, and the fast consumer counts those that reach it."""
+    # Importing NumPy takes as long as a short round, so only this work does it.
+    import numpy as np
+
+    import frames
+
     produce, consume = frames.prepare(job["subject"])
     results, report = os.pipe()
 
@@ -90,7 +151,7 @@ def fan_out(job: Job, seconds: float) -> float:
                 if number <= before:
                     raise RuntimeError("a frame came twice, or out of order")
                 before, count = number, count + 1
-        os.write(report, str((time.perf_counter() - start) / count).encode())
+        write_number(report, (time.perf_counter() - start) / count)
 
     def slow() -> None:
         for _ in consume(True):
@@ -108,13 +169,16 @@ def fan_out(job: Job, seconds: float) -> float:
     for role in (fast, slow, source):
         fork(job, role)
     os.close(report)
-    return float(os.read(results, 100))
+    return read_number(results)
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
     seconds = job["duration"]["secs"] + job["duration"]["nanos"] / 1e9
-    each = (fan_out if job["variant"] == "frames" else exchange)(job, seconds)
+    if "pairs" in job["numbers"]:
+        each = many_pairs(job, seconds)
+    else:
+        each = (fan_out if job["variant"] == "frames" else exchange)(job, seconds)
     print(json.dumps({"Done": {"figures": {"ns": each * 1e9}, "latency": {}}}), flush=True)
     os._exit(0)
 

@@ -3,18 +3,25 @@
 use std::time::Duration;
 
 use nearwire_bench::Job;
+use nearwire_bench::experiments::{busy::ONE_CPU, steady::RANDOM_GAPS};
 use nearwire_bench::results::run::{Group, Series};
-use nearwire_bench::results::subject::UNTOUCHED;
-use nearwire_wire::units::format_size;
+use nearwire_bench::results::subject::{BARE_FUTEX, UNTOUCHED, family};
+use nearwire_wire::units::{format_count, format_size};
 
-use self::Goal::{AtMost, Faster};
+use self::Goal::{AtMost, Faster, ReceiverUnder};
 use self::Part::*;
 use crate::subjects::frames::FRAME;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
+    Steady,
+    Random,
+    Busy,
+    PythonBusy,
+    Aeron,
     Pingpong,
     Stream,
+    Sleep,
     Loan,
     OneCpu,
     Topics,
@@ -30,17 +37,23 @@ pub enum Part {
 pub struct Case {
     pub part: Part,
     pub group: Group,
-    /// Each names a peer without its options. Of the peer's settings, the fastest counts.
-    pub goals: Vec<(String, Goal)>,
+    /// Each has the place in the group of the subject that it is for.
+    pub goals: Vec<(usize, Goal)>,
+    pub has_long_rounds: bool,
 }
 
-#[derive(Clone, Copy)]
+/// A peer is named without its options. Of its settings, the fastest counts.
 pub enum Goal {
     /// At least this many times as fast as the peer.
-    Faster(f64),
+    Faster(String, f64),
     /// At most this many times the peer's time.
-    AtMost(f64),
+    AtMost(String, f64),
+    /// The receiver takes less than this share of a CPU.
+    ReceiverUnder(f64),
 }
+
+/// An idle receiver takes less than this share of a CPU, and so shows as 0.01% at most.
+pub const IDLE_SHARE: f64 = 0.000_15;
 
 const PINGPONG: &str = "pingpong";
 const STREAM: &str = "stream";
@@ -58,15 +71,32 @@ impl Case {
     fn new(part: Part, title: &str, experiment: &str, size: usize, subjects: &str) -> Self {
         let job = Job { size, duration: Duration::from_millis(40), ..Job::default() };
         let job = Job { experiment: experiment.into(), ..job };
-        let series = |name: &str| Series::of(Job { subject: name.into(), ..job.clone() });
+        let series = |name: &str| {
+            let mut series = Series::of(Job { subject: name.into(), ..job.clone() });
+            series.subject.shares_server = family(name) == "aeron";
+            series
+        };
         let title = title.replace("SIZE", &format_size(size));
         let group = Group::new(title, subjects.split(", ").map(series).collect());
-        Self { part, group, goals: Vec::new() }
+        Self { part, group, goals: Vec::new(), has_long_rounds: false }
     }
 
-    fn goal(mut self, peer: &str, goal: Goal) -> Self {
-        self.goals.push((peer.into(), goal));
+    fn faster_than(mut self, peer: &str, times: f64) -> Self {
+        self.goals.push((0, Faster(peer.into(), times)));
         self
+    }
+
+    fn within(mut self, peer: &str, times: f64) -> Self {
+        self.goals.push((0, AtMost(peer.into(), times)));
+        self
+    }
+
+    fn lasting(self, millis: u64) -> Self {
+        self.with(|job| job.duration = Duration::from_millis(millis))
+    }
+
+    fn with_number(self, name: &str, number: u64) -> Self {
+        self.with(|job| _ = job.numbers.insert(name.into(), number))
     }
 
     /// Makes a change to every subject's job.
@@ -79,10 +109,64 @@ impl Case {
 /// Every comparison.
 pub fn all([first, second]: [usize; 2]) -> Vec<Case> {
     let pin = |case: Case| {
-        let cpus = [first, if case.part == OneCpu { first } else { second }];
-        case.with(|job| job.cpus = cpus)
+        let is_on_one = case.part == OneCpu || case.group.job().variant == ONE_CPU;
+        case.with(|job| job.cpus = [first, if is_on_one { first } else { second }])
     };
-    [channels(), patterns(), kernel(), languages()].into_iter().flatten().map(pin).collect()
+    let lists = [one_way(), busy(), aeron(), channels(), patterns(), kernel(), languages()];
+    lists.into_iter().flatten().map(pin).collect()
+}
+
+/// A channel and a topic, from a sender that sleeps between messages.
+fn one_way() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (part, rate) in [(Steady, 100), (Steady, 1000), (Random, 100), (Random, 1000)] {
+        let (gaps, variant) = if part == Steady { ("even", "") } else { ("random", RANDOM_GAPS) };
+        let title = format!("One way, SIZE, {} Hz, {gaps} gaps", format_count(rate));
+        let case = Case::new(part, &title, "steady", 64, &format!("shm, topic, {BARE_FUTEX}"));
+        let case = case.with(|job| job.variant = variant.into()).with_number("rate", rate);
+        let mut case = case.lasting(if rate == 100 { 1500 } else { 300 });
+        case.has_long_rounds = rate == 100;
+        for ours in 0..2 {
+            if part == Steady {
+                case.goals.push((ours, Faster(BARE_FUTEX.into(), 20.0)));
+                case.goals.push((ours, ReceiverUnder(0.05)));
+            } else {
+                case.goals.push((ours, AtMost(BARE_FUTEX.into(), 1.25)));
+            }
+        }
+        cases.push(case);
+    }
+    cases
+}
+
+/// Round trips beside busy loops.
+fn busy() -> Vec<Case> {
+    let trip = |title| Case::new(Busy, title, "busy", 32, "shm, bare pipe").lasting(100);
+    let one_cpu = trip("Round trip on one busy CPU, SIZE").with(|job| job.variant = ONE_CPU.into());
+    let mut cases =
+        vec![one_cpu.within("bare pipe", 1.2), trip("Round trip on two busy CPUs, SIZE")];
+    for pairs in [1, 2, 4, 8] {
+        for loops in [0, 2, 4] {
+            let title = format!("Python round trip, pairs: {pairs}, busy loops: {loops}");
+            let subjects = "python nearwire?unpinned, python Pipe?unpinned";
+            let case = Case::new(PythonBusy, &title, PINGPONG, 64, subjects).lasting(250);
+            let case = case.with_number("pairs", pairs).with_number("loops", loops);
+            cases.push(Case { has_long_rounds: true, ..case.faster_than("python Pipe", 1.0) });
+        }
+    }
+    cases
+}
+
+fn aeron() -> Vec<Case> {
+    let subjects = "shm, aeron?offer, aeron?claim";
+    let trip = |size| Case::new(Aeron, "Round trip, SIZE", PINGPONG, size, subjects);
+    let stream = |size| Case::new(Aeron, "Stream, SIZE", STREAM, size, subjects);
+    vec![
+        trip(32).faster_than("aeron", 1.0),
+        trip(1032).faster_than("aeron", 1.0),
+        stream(32).faster_than("aeron", 1.0),
+        stream(1032).faster_than("aeron", 1.5),
+    ]
 }
 
 fn channels() -> Vec<Case> {
@@ -93,22 +177,27 @@ fn channels() -> Vec<Case> {
     let mut loans = Case::new(Loan, title, PINGPONG, 64 << 20, &twice);
     loans.group.series[1].job.size = 64 << 10;
     let one_cpu = Case::new(OneCpu, "Round trip on one CPU, SIZE", PINGPONG, 32, "shm, bare pipe");
+    let title = "Round trip with wait=sleep, SIZE";
+    let sleeping = Case::new(Sleep, title, PINGPONG, 32, "shm?wait=sleep, bare pipe");
     vec![
-        trip(32).goal("iceoryx2", Faster(4.0)).goal("bare memory", AtMost(1.25)),
-        trip(1032).goal("iceoryx2", Faster(1.8)),
-        trip(64 << 10).goal("iceoryx2", AtMost(1.1)),
-        trip(1 << 20).goal("iceoryx2", AtMost(1.1)),
-        stream(32).goal("iceoryx2", Faster(10.0)),
-        stream(1032).goal("iceoryx2", Faster(3.0)),
-        loans.goal(UNTOUCHED, AtMost(2.0)),
-        one_cpu.goal("bare pipe", AtMost(1.2)),
+        trip(32).faster_than("iceoryx2", 4.0).faster_than("bare memory", 0.91),
+        trip(256).faster_than("iceoryx2", 2.2),
+        trip(1032).faster_than("iceoryx2", 2.2),
+        trip(4096).faster_than("iceoryx2", 2.2),
+        trip(64 << 10).faster_than("iceoryx2", 1.2),
+        trip(1 << 20).faster_than("iceoryx2", 1.2),
+        stream(32).faster_than("iceoryx2", 10.0),
+        stream(1032).faster_than("iceoryx2", 3.0),
+        sleeping.within("bare pipe", 1.25),
+        loans.within(UNTOUCHED, 2.0),
+        one_cpu.within("bare pipe", 1.2),
     ]
 }
 
 fn patterns() -> Vec<Case> {
     let trips = format!("topic, {FOR_TRIPS}");
     let trip = |size| Case::new(Topics, "Topic round trip, SIZE", PINGPONG, size, &trips);
-    let streams = format!("topic?overflow=block, {FOR_STREAMS}");
+    let streams = format!("topic?overflow=block, shm, {FOR_STREAMS}");
     let stream = |size| Case::new(Topics, "Topic stream, SIZE", STREAM, size, &streams);
     let call = Case::new(Calls, "Call, SIZE", PINGPONG, 64, &format!("service, {FOR_CALLS}"));
     let title = "Call among 1,000 idle clients";
@@ -119,51 +208,50 @@ fn patterns() -> Vec<Case> {
         Case::new(Frames, &format!("1080p frame to {count}"), PINGPONG, FRAME, &subjects)
     };
     vec![
-        trip(32).goal("iceoryx2", Faster(3.0)),
-        trip(1032).goal("iceoryx2", Faster(1.0)),
-        stream(32).goal("iceoryx2", Faster(5.0)),
-        stream(1032).goal("iceoryx2", Faster(1.0)),
-        call.goal("iceoryx2 calls", Faster(3.0)),
-        call_among_idle.goal("service", AtMost(2.0)),
-        frame(1).goal("iceoryx2 frames", AtMost(1.0)),
-        frame(8).goal("iceoryx2 frames", AtMost(1.0)),
-        frame(64).goal("iceoryx2 frames", AtMost(1.0)),
+        trip(32).faster_than("iceoryx2", 3.0),
+        trip(1032).faster_than("iceoryx2", 1.0),
+        stream(32).faster_than("iceoryx2", 5.0),
+        stream(1032).faster_than("iceoryx2", 1.0).faster_than("shm", 0.7),
+        call.faster_than("iceoryx2 calls", 3.0),
+        call_among_idle.within("service", 2.0),
+        frame(1).within("iceoryx2 frames", 1.0),
+        frame(8).within("iceoryx2 frames", 1.0),
+        frame(64).within("iceoryx2 frames", 1.0),
     ]
 }
 
 fn kernel() -> Vec<Case> {
     let mut cases = Vec::new();
-    let mut add = |ours: &str, peer: &str, experiment, size, goal| {
+    let case = |ours: &str, peer: &str, experiment, size| {
         let (title, both) = (format!("{experiment} on {ours}, SIZE"), format!("{ours}, {peer}"));
-        cases.push(Case::new(Kernel, &title, experiment, size, &both).goal(peer, goal));
+        Case::new(Kernel, &title, experiment, size, &both)
     };
     for scheme in ["pipe", "fifo", "unix", "tcp", "seqpacket", "dgram", "udp", "mq", "sysv"] {
         let bare = format!("bare {}", scheme.replace("fifo", "pipe"));
         for size in [32, 1032] {
-            add(scheme, &bare, PINGPONG, size, AtMost(1.1));
+            cases.push(case(scheme, &bare, PINGPONG, size).within(&bare, 1.1));
             if scheme != "udp" {
-                add(scheme, &bare, STREAM, size, Faster(0.9));
+                cases.push(case(scheme, &bare, STREAM, size).faster_than(&bare, 0.9));
             }
         }
     }
-    add("batched?unix", "unix", STREAM, 32, Faster(10.0));
-    add("file?wait=sleep", "bare pipe", STREAM, 1032, Faster(2.0));
+    cases.push(case("batched?unix", "unix", STREAM, 32).faster_than("unix", 10.0));
+    cases.push(case("file?wait=sleep", "bare pipe", STREAM, 1032).faster_than("bare pipe", 2.0));
     cases
 }
 
 fn languages() -> Vec<Case> {
     let python = |title, experiment, size, millis| {
-        let case = Case::new(Python, title, experiment, size, PYTHON);
-        case.with(|job| job.duration = Duration::from_millis(millis))
+        Case::new(Python, title, experiment, size, PYTHON).lasting(millis)
     };
     let trip = python("Python round trip, SIZE", PINGPONG, 64, 100);
     let frames = python("Python 1080p frames", STREAM, FRAME, 400);
     let frames = frames.with(|job| job.variant = "frames".into());
     let cpp = Case::new(Cpp, "C++ round trip, SIZE", PINGPONG, 32, "c++, rust, shm");
     vec![
-        trip.goal("python Pipe", Faster(10.0)).goal("python pyzmq", Faster(20.0)),
-        python("Python stream, SIZE", STREAM, 64, 100).goal("python pyzmq", Faster(2.0)),
-        frames.goal("python pyzmq", Faster(5.0)).goal("python iceoryx2", Faster(1.0)),
-        cpp.goal("rust", AtMost(1.15)),
+        trip.faster_than("python Pipe", 10.0).faster_than("python pyzmq", 20.0),
+        python("Python stream, SIZE", STREAM, 64, 100).faster_than("python pyzmq", 2.0),
+        frames.faster_than("python pyzmq", 5.0).faster_than("python iceoryx2", 1.0),
+        cpp.within("rust", 1.15),
     ]
 }

@@ -11,6 +11,8 @@ use nearwire_bench::{Job, WORKER, table};
 use nearwire_wire::units::format_size;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::cases::IDLE_SHARE;
+use crate::report;
 use crate::subjects::frames::FRAME;
 
 const SENDERS: usize = 1000;
@@ -18,7 +20,10 @@ const SENDERS: usize = 1000;
 pub fn measure(cpus: [usize; 2]) -> Result<String> {
     let mut rows = Vec::new();
     let mut add = |what: &str, cost: String| rows.push(vec![what.into(), cost]);
-    add("Idle receiver, share of a CPU", format!("{:.4}%", idle()? * 100.0));
+    let share = idle()?;
+    let (goal, verdict) = (table::percent(IDLE_SHARE), report::met_or_missed(share < IDLE_SHARE));
+    let what = format!("Idle receiver, share of a CPU (goal: under {goal}, {verdict})");
+    add(&what, format!("{:.4}%", share * 100.0));
     for experiment in ["pingpong", "stream"] {
         let calls = system_calls(experiment, cpus)? * 1e6;
         add(&format!("System calls for 1,000,000 messages, {experiment}"), format!("{calls:.0}"));

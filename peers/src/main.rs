@@ -1,5 +1,5 @@
-//! Measures Nearwire beside iceoryx2, ZeroMQ and bare mechanisms, with `nearwire-bench`'s rounds.
-//! It is also the worker for the rows of `nearwire bench` that need a peer's library.
+//! Measures Nearwire beside Aeron, iceoryx2, ZeroMQ and bare mechanisms, with `nearwire-bench`'s
+//! rounds. It is also the worker for the rows of `nearwire bench` that need a peer's library.
 
 mod cases;
 mod costs;
@@ -19,12 +19,15 @@ use crate::cases::Part;
 struct Args {
     /// What to measure [default: all]
     parts: Vec<Part>,
-    /// Rounds of each subject
+    /// Rounds of each subject; where rounds are long, a third as many are taken
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// Only these message sizes
     #[arg(long, value_delimiter = ',', value_parser = nearwire_wire::units::parse_size)]
     sizes: Vec<usize>,
+    /// In steady and random, only these numbers of messages a second
+    #[arg(long, value_delimiter = ',')]
+    rates: Vec<u64>,
 }
 
 fn main() -> Result<()> {
@@ -42,13 +45,19 @@ fn measure(args: &Args) -> Result<()> {
     let cpus = cpus::choose_two()?;
     ensure!(cpus[0] != cpus[1], "the peers poll, so this needs two CPUs");
     println!("{}, CPUs {cpus:?}, {} rounds\n", facts::summary(), args.rounds);
-    let rounds = Rounds { count: Some(args.rounds.into()), ..Rounds::default() };
     let mut cases = cases::all(cpus);
     cases.retain(|case| is_wanted(case.part));
     cases.retain(|case| args.sizes.is_empty() || args.sizes.contains(&case.group.job().size));
+    cases.retain(|case| {
+        let rate = case.group.job().number("rate");
+        args.rates.is_empty() || rate == 0 || args.rates.contains(&rate)
+    });
+    ensure!(!cases.is_empty() || is_wanted(Part::Costs), "these parts have no such size or rate");
     for case in &mut cases {
+        let count = usize::from(args.rounds).div_ceil(if case.has_long_rounds { 3 } else { 1 });
+        let rounds = Rounds { count: Some(count), ..Rounds::default() };
         ensure!(command::alternate(std::slice::from_mut(&mut case.group), &rounds)?, "interrupted");
-        println!("{}\n{}", case.group.title, report::figures(&case.group)?);
+        println!("{} (rounds: {count})\n{}", case.group.title, report::figures(&case.group)?);
     }
     if !cases.is_empty() {
         println!("{}", report::goals(&cases));

@@ -1,5 +1,6 @@
 //! The subjects that `nearwire-bench` does not have itself.
 
+mod aeron;
 mod bindings;
 pub mod frames;
 #[cfg(feature = "iceoryx2")]
@@ -12,7 +13,7 @@ mod zeromq;
 
 use anyhow::Result;
 use nearwire_bench::experiments::work_over;
-use nearwire_bench::results::subject::{BARE_MEMORY, Subject, family};
+use nearwire_bench::results::subject::{BARE_FUTEX, BARE_MEMORY, Subject, family};
 use nearwire_bench::{Job, worker};
 
 /// The rows that `nearwire bench` gains, by experiment, each in its fastest settings.
@@ -43,10 +44,12 @@ pub fn work(job: &Job) -> Result<()> {
         "zeromq" if job.experiment == "broker" => worker::run(job, zeromq::measure_proxy),
         "zeromq" => work_over::<zeromq::Pair>(job),
         "rabbitmq" => worker::run(job, rabbitmq::measure),
+        "aeron" => worker::run(job, aeron::measure),
         "c++" => bindings::run_cpp(job),
         name if name.starts_with("python ") => bindings::run_python(job),
         "rust" => round_trips::work(job),
-        name if name.starts_with("bare ") && name != BARE_MEMORY => work_over::<kernel::Bare>(job),
+        BARE_MEMORY | BARE_FUTEX => nearwire_bench::work(job),
+        name if name.starts_with("bare ") => work_over::<kernel::Bare>(job),
         "batched" => work_over::<patterns::Batches>(job),
         "topic" => work_over::<patterns::Topics>(job),
         "service" => work_over::<patterns::Service>(job),

@@ -63,10 +63,8 @@ fn start_server() -> Result<Sample> {
     command.env("ERL_EPMD_PORT", epmd_port.to_string()).env("ERL_EPMD_ADDRESS", "127.0.0.1");
     // With this the script becomes the server, instead of its parent, so the id is the server's.
     let server = Subprocess::serve(command.env("RUNNING_UNDER_SYSTEMD", "true"), port)?;
-    let sample =
-        Sample::default().with("port", f64::from(port)).with("pid", f64::from(server.id()));
-    std::mem::forget([epmd, server]);
-    Ok(sample)
+    std::mem::forget(epmd);
+    Ok(server.leave_running(port))
 }
 
 #[derive(Clone)]
