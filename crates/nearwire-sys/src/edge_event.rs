@@ -22,10 +22,12 @@ pub struct EdgeEvent(OwnedFd);
 impl EdgeEvent {
     /// No manual promises that a write of 0 wakes anybody, so this tries it, and fails if not.
     pub fn new() -> Result<Self, Errno> {
-        let event = Self(fd::create(|| eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?);
+        let event =
+            Self(fd::create(|| eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?);
         let sleeper = fd::create(|| rustix::event::epoll::create(CreateFlags::CLOEXEC))?;
         watch(&sleeper, &event, 0)?;
-        let is_woken = || epoll::wait(&sleeper, Some(Duration::ZERO), |_| ()).map(|count| count > 0);
+        let is_woken =
+            || epoll::wait(&sleeper, Some(Duration::ZERO), |_| ()).map(|count| count > 0);
         // The first edge is that of the counter's first value.
         let works = is_woken()? && !is_woken()? && event.wake() && is_woken()?;
         if works { Ok(event) } else { Err(Errno::NOSYS) }

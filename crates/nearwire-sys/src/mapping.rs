@@ -110,6 +110,17 @@ impl Mapping {
         retry_on_intr(|| unsafe { madvise(first.cast(), len, Advice::LinuxPopulateWrite) })
     }
 
+    /// Takes the page faults of the first `len` bytes now, or of all if there are fewer.
+    pub fn touch(&self, len: usize) {
+        let len = len.min(self.len);
+        // That fails on a read-only mapping and on an old kernel. There a read maps each page.
+        if self.populate(0..len).is_err() {
+            // SAFETY: the byte is mapped, and its value is not used.
+            let read = |offset| _ = unsafe { self.at(offset, 1).read_volatile() };
+            (0..len).step_by(page_size()).for_each(read);
+        }
+    }
+
     /// Puts the pages of `other` in the place of this mapping's, read-only and in one step. It gives
     /// `other` back if the kernel refuses.
     ///

@@ -65,6 +65,8 @@ pub struct Options {
     pub max_message: usize,
     pub connect_timeout: Duration,
     pub capacity: usize,
+    /// The bytes that an end on `shm` takes when it opens, and keeps. 0 unless it was given.
+    pub reserve: usize,
     pub memory: Memory,
     pub copy: bool,
     pub framing: Framing,
@@ -120,6 +122,7 @@ impl Options {
             max_message,
             connect_timeout: Duration::from_secs(5),
             capacity: if scheme == Scheme::File { 16 << 20 } else { 128 << 10 },
+            reserve: 0,
             memory: Memory::Memfd,
             copy: false,
             framing: Framing::Frames,
@@ -169,6 +172,7 @@ impl Options {
                 let bytes = size(value, 1..=most)?;
                 self.capacity = bytes.next_power_of_two().max(*CAPACITIES.start());
             }
+            "reserve" => self.reserve = size(value, 0..=LARGEST_MESSAGE)?,
             "memory" => self.memory = choose(value, &MEMORIES)?,
             "copy" => self.copy = choose(value, &SWITCHES)?,
             "framing" => self.framing = choose(value, &FRAMINGS)?,

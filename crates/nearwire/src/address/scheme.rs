@@ -152,6 +152,7 @@ impl Scheme {
                 options: &[
                     "connect_timeout",
                     "capacity",
+                    "reserve",
                     "memory",
                     "copy",
                     "senders",

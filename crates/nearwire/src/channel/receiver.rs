@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use nearwire_sys::close_on_fork::Pass;
 
@@ -13,6 +14,7 @@ use crate::end::methods::receiving_methods;
 use crate::end::receiving::{Receiving, ReceivingHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
+use crate::message::limit::Limit;
 use crate::transport::open::{self, AnyReceiver};
 use crate::wait::deadline::Deadline;
 use crate::wait::watched::{Pollable, Watched};
@@ -25,7 +27,7 @@ use crate::wait::watched::{Pollable, Watched};
 pub struct Receiver {
     pub(crate) handle: ReceivingHandle<AnyReceiver>,
     owns_name: bool,
-    /// The job behind the last decoded value, which stays in its queue until the next receive.
+    /// The job behind the last decoded or copied value, which stays in its queue until the next receive.
     pub(super) decoded_job: Option<Message>,
 }
 
@@ -90,6 +92,94 @@ impl Receiver {
         })
     }
 
+    /// Waits for the next message, copies it to the start of `buffer`, and gives its length. Its tag is
+    /// not shown, and descriptors that came with it are closed. A job from `file` is done at the next
+    /// receive or close.
+    ///
+    /// On `shm` this is the quickest way to a copy of a large message, because it starts while the
+    /// sender is still writing. So it may also overwrite the rest of `buffer`, even if it fails.
+    ///
+    /// A message that does not fit gives [`ErrorKind::TooLarge`], and stays for the next receive.
+    ///
+    /// ```
+    /// let (mut tx, mut rx) = nearwire::channel("shm")?;
+    /// tx.send(b"hello")?;
+    /// let mut buffer = [0; 64];
+    /// let len = rx.recv_into(&mut buffer)?;
+    /// assert_eq!(&buffer[..len], b"hello");
+    /// # Ok::<(), nearwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn recv_into(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        self.recv_into_within(buffer, None)
+    }
+
+    /// Like [`recv_into`](Self::recv_into), but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    #[inline]
+    pub fn recv_into_within(
+        &mut self,
+        buffer: &mut [u8],
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        let message = self.take_into(buffer, timeout)?;
+        Ok(self.finish_copied(message))
+    }
+
+    /// The first half of [`recv_into_within`](Self::recv_into_within), for a binding that may have to
+    /// put the message back. It gives the message that it has copied.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_into(&mut self, buffer: &mut [u8], timeout: Option<Duration>) -> Result<Message> {
+        let mut deadline = Deadline::from(timeout);
+        let (message, copied) = match self.take_overlapped(buffer, &mut deadline)? {
+            Some(taken) => taken,
+            None => (self.receive("recv_into", deadline)?, 0),
+        };
+        let Some(to) = buffer.get_mut(..message.len()) else {
+            return Err(self.keep_for_longer_buffer(message, buffer.len()));
+        };
+        let copied = copied.min(to.len());
+        to[copied..].copy_from_slice(&message[copied..]);
+        Ok(message)
+    }
+
+    /// The second half. It gives the length.
+    #[doc(hidden)]
+    #[inline]
+    pub fn finish_copied(&mut self, message: Message) -> usize {
+        let len = message.len();
+        if message.awaits_ack() {
+            self.decoded_job = Some(message);
+        }
+        len
+    }
+
+    /// A message from `shm`, if one comes soon, and how much of it is in `buffer` already.
+    #[inline]
+    fn take_overlapped(
+        &mut self,
+        buffer: &mut [u8],
+        deadline: &mut Deadline,
+    ) -> Result<Option<(Message, usize)>> {
+        self.handle.call("recv_into", |watched| {
+            if watched.is_plain()
+                && let AnyReceiver::Shm(receiver) = &mut watched.end.transport
+                && let Some((event, copied)) = receiver.next_into(buffer, deadline)
+            {
+                return Ok(watched.end.outcome(event?)?.map(|message| (message, copied)));
+            }
+            Ok(None)
+        })
+    }
+
+    #[cold]
+    fn keep_for_longer_buffer(&mut self, message: Message, bytes: usize) -> Error {
+        let limit = Limit { bytes, remedy: "it is kept; receive it with a longer buffer" };
+        let error = limit.error(message.len() as u64).at(&self.address().redacted, "recv_into");
+        self.handle.inner.put_back(Ok(message));
+        error
+    }
+
     /// Leaves, as dropping it does. It fails if that loses messages whose sender cannot be told,
     /// because it has closed or takes them for delivered. It also gives a `Corrupt` that only a
     /// wait set has seen.
@@ -139,6 +229,12 @@ impl Receiver {
 
     #[inline(never)]
     fn receive_slowly(&mut self, call: &'static str, mut deadline: Deadline) -> Result<Message> {
+        if self.handle.is_direct()
+            && let AnyReceiver::Shm(receiver) = &mut self.handle.inner.end.transport
+            && let Some(message) = receiver.recv_plain()
+        {
+            return Ok(message);
+        }
         self.decoded_job = None;
         self.handle.call(call, |watched| watched.take(&mut deadline))
     }
@@ -147,7 +243,7 @@ impl Receiver {
 /// Before a close, puts a message that only a wait set has seen back into its queue. It fails if
 /// that message is lost, or if the wait set saw damage, which no later receiver would report.
 fn return_unseen(watched: &mut Watched<Receiving<AnyReceiver>>) -> Result<()> {
-    match watched.ahead.take().map(|ahead| *ahead) {
+    match watched.ahead.take() {
         Some(Ok(message)) => {
             let is_kept = message.put_back() || watched.end.transport.put_back();
             if is_kept { Ok(()) } else { Err(Error::untaken()) }

@@ -58,7 +58,7 @@ macro_rules! source {
 
             fn put_back(&mut self, taken: Result<$item>) {
                 if !taken.as_ref().is_err_and(Error::is_wait) {
-                    self.$handle.inner.ahead = Some(Box::new(taken));
+                    self.$handle.inner.put_back(taken);
                 }
             }
         }

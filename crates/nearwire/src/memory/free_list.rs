@@ -15,6 +15,13 @@ impl FreeList {
         Self { free: std::iter::once(0..len).collect(), len }
     }
 
+    /// Makes room for this many free ranges.
+    pub fn reserve(&mut self, ranges: usize) {
+        let mut free = super::touch::vec(ranges);
+        free.append(&mut self.free);
+        self.free = free;
+    }
+
     pub fn is_unused(&self) -> bool {
         self.free.first().is_some_and(|range| range.len() == self.len)
     }

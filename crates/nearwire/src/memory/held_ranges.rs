@@ -64,6 +64,12 @@ impl HeldRanges {
         self.bytes
     }
 
+    /// Makes room for this many entries, while there is none.
+    pub fn reserve(&mut self, count: usize) {
+        self.entries =
+            super::touch::slab(count, Entry { segment: 0, range: 0..0, is_copied: false });
+    }
+
     pub fn add_segment(&mut self, mapping: Arc<Mapping>) {
         self.segments.push(Segment { mapping, is_retired: false, copy: Copy::None });
     }

@@ -9,10 +9,11 @@
 //!      0   sender      position: bytes put into the ring, ever; when its next message is due
 //!    128   sender      wake-up flag, closed mark, CPU, whether subscribers share a CPU
 //!    256   receiver    position: bytes taken from the ring, ever; messages taken and missed
-//!    384   receiver    wake-up flag, closed mark, CPU, whether it watches the sender's event
+//!    384   receiver    wake-up flag, closed mark, CPU, and what it wants of the sender
 //!    512   receiver    how many leases it has released, ever
 //!    640   its maker   a label that says whose region this is
 //!    768   sender      what a publisher tells a subscriber about itself
+//!    896   sender      how far it has come in copying a large message
 //!  4,096   receiver    the numbers of the last 1,024 leases that it released
 //! 12,288   sender      the ring: `capacity` bytes of records
 //! ```
@@ -71,6 +72,8 @@ pub const RECEIVER: Side = Side { position: 256, flag: 384, closed: 392, cpu: 40
 pub const DUE: usize = 8;
 /// 1 once the receiver watches the descriptor of the sender's `EVENT` packet.
 pub const WATCHES_EVENT: usize = 408;
+/// 1 once the receiver has use for the sender's [`progress`]. Only a hint.
+pub const WANTS_PROGRESS: usize = 416;
 /// From a publisher: 1 while this subscriber shares its CPU with another. Only a hint.
 pub const CPU_SHARED: usize = 152;
 /// The messages that were taken, and those that were missed. The owner of a name counts them for
@@ -118,7 +121,8 @@ pub fn longest_in_ring(capacity: usize) -> usize {
 pub mod kind {
     /// The payload is the message.
     pub const PLAIN: u8 = 1;
-    /// The message is in the pool: segment, offset, length, lease.
+    /// The message is in the pool: segment, offset, length, lease, and the number of its copy if
+    /// that showed in the [`progress`](super::progress), or else 0.
     pub const POOLED: u8 = 2;
     /// The next `FDS` packet on the socket has the file of a new segment of the pool: segment.
     pub const ADD_SEGMENT: u8 = 3;
@@ -128,6 +132,18 @@ pub mod kind {
     pub const SKIP: u8 = 5;
     /// Added to `PLAIN` or `POOLED`: the next `FDS` packet on the socket goes with this message.
     pub const WITH_FDS: u8 = 0x80;
+}
+
+/// The offsets of what a sender tells of the large message that it is copying into its pool.
+pub mod progress {
+    /// 0, or the number of the copy above [`UNIT_BITS`] bits that count the [`UNIT`]s written.
+    pub const STATE: usize = 896;
+    pub const SEGMENT: usize = 904;
+    pub const OFFSET: usize = 912;
+
+    pub const UNIT: usize = 4096;
+    /// Enough for the largest message.
+    pub const UNIT_BITS: u32 = 24;
 }
 
 /// What a labelled region is.
@@ -144,9 +160,10 @@ pub mod publisher_info {
     /// When the publisher opened, and when it made this ring.
     pub const OPENED: usize = 776;
     pub const CONNECTED: usize = 784;
-    /// How many of its messages came before the first that this subscriber gets.
+    /// How many of its messages came before the first that this subscriber gets. A publisher with
+    /// `?reserve` may raise this once, before that message.
     pub const SKIPPED: usize = 792;
-    /// When it last sent, to within a timer tick. The only one of these that changes.
+    /// When it last sent, to within a timer tick.
     pub const ACTIVE: usize = 800;
 }
 

@@ -8,12 +8,18 @@
 //! pool          a sender's memory for large messages: segments, cut into chunks by `free_list`
 //! held          a received message that still lies in its sender's pool
 //! held_ranges   moves such messages to private memory, for a fork or when the sender has gone
+//! copy          a copy that is quick for short messages
+//! prefetch      hints that fetch a cache line early
+//! touch         collections whose pages are all there from the start, for `?reserve`
 //! ```
 
 pub mod backing;
+pub mod copy;
 pub mod free_list;
 pub mod held;
 pub mod held_ranges;
 pub mod layout;
 pub mod pool;
+pub mod prefetch;
 pub mod region;
+pub mod touch;

@@ -13,14 +13,14 @@ use slab::Slab;
 
 use super::backing;
 use super::free_list::FreeList;
-use super::layout::{LINE, SEGMENTS};
+use super::layout::{LEASES, LINE, SEGMENTS};
 use crate::address::options::{Memory, Options};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Each new segment doubles the pool, between these sizes, unless one message needs more.
 const GROWTH: Range<usize> = 256 << 10..16 << 20;
 /// Free memory is given back after this many seconds without use.
-const IDLE_SECONDS: u64 = 2;
+pub const IDLE_SECONDS: u64 = 2;
 /// A free range in a segment that is in use is given back only if it is this long.
 const SHORTEST_HOLE: usize = 64 << 10;
 
@@ -42,25 +42,37 @@ impl Segment {
     }
 }
 
+/// A [`Segment`]'s id, serial and length.
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentInfo {
+    pub id: usize,
+    pub serial: u32,
+    pub len: usize,
+}
+
 /// A range of a segment that nothing else uses.
 #[derive(Debug)]
 pub struct Chunk {
     segment: Arc<Segment>,
     range: Range<usize>,
+    /// The address of the range. Having it here saves a cache miss.
+    start: *mut u8,
     origin: Origin,
 }
+
+// SAFETY: `start` points into the segment's mapping, which belongs to no thread.
+unsafe impl Send for Chunk {}
+// SAFETY: the bytes are written only through `&mut self`.
+unsafe impl Sync for Chunk {}
 
 impl Chunk {
     pub fn segment(&self) -> usize {
         self.segment.id
     }
 
-    pub fn serial(&self) -> u32 {
-        self.segment.serial
-    }
-
-    pub fn segment_len(&self) -> usize {
-        self.segment.mapping.len()
+    pub fn segment_info(&self) -> SegmentInfo {
+        let Segment { id, serial, ref mapping, .. } = *self.segment;
+        SegmentInfo { id, serial, len: mapping.len() }
     }
 
     pub fn offset(&self) -> usize {
@@ -73,13 +85,12 @@ impl Chunk {
     }
 
     /// Gives back what lies past `len` bytes.
-    pub fn shrunk(mut self, len: usize) -> Self {
+    pub fn shrink(&mut self, len: usize) {
         let end = self.range.start + len.max(1).next_multiple_of(LINE);
         if end < self.range.end {
             self.segment.free_list().give_back(end..self.range.end);
             self.range.end = end;
         }
-        self
     }
 
     /// Makes this process the chunk's owner, after its end has moved here as a token.
@@ -87,16 +98,16 @@ impl Chunk {
         self.origin = Origin::here();
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
-        let start = self.segment.mapping.at(self.range.start, self.range.len());
         // SAFETY: the range is mapped for as long as `self` lives, and only `bytes_mut` writes it.
-        unsafe { std::slice::from_raw_parts(start, self.range.len()) }
+        unsafe { std::slice::from_raw_parts(self.start, self.range.len()) }
     }
 
+    #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let start = self.segment.mapping.at(self.range.start, self.range.len());
         // SAFETY: no other chunk overlaps this one, and the receiver has given the range back.
-        unsafe { std::slice::from_raw_parts_mut(start, self.range.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.range.len()) }
     }
 }
 
@@ -159,13 +170,34 @@ pub struct Pool {
     limit: usize,
     segments: Slab<Entry>,
     last_serial: u32,
+    /// The id of the segment that is never given back.
+    reserved: Option<usize>,
 }
 
 impl Pool {
     pub fn new(options: &Options) -> Self {
         // Enough for what the receiver may hold, what may be queued, and the message being written.
-        let limit = options.max_message.max(1 << 30).saturating_mul(8);
-        Self { memory: options.memory, limit, segments: Slab::new(), last_serial: 0 }
+        let limit =
+            options.max_message.max(1 << 30).saturating_mul(8).saturating_add(options.reserve);
+        Self {
+            memory: options.memory,
+            limit,
+            segments: Slab::new(),
+            last_serial: 0,
+            reserved: None,
+        }
+    }
+
+    /// Gives an empty pool a segment of `len` bytes for good, with its page faults taken. The chunk
+    /// that this returns stands for it, and can be dropped.
+    pub fn reserve(&mut self, len: usize) -> Result<Chunk> {
+        let mut chunk = self.allocate(len, Tick::now())?;
+        chunk.segment.mapping.touch(usize::MAX);
+        // There is at most one free range between two chunks, and each leased chunk can make one.
+        chunk.segment.free_list().reserve(2 * LEASES);
+        self.reserved = Some(chunk.segment());
+        chunk.shrink(0);
+        Ok(chunk)
     }
 
     /// A chunk of at least `len` bytes, aligned to a cache line.
@@ -183,7 +215,8 @@ impl Pool {
         self.segments.iter_mut().find_map(|(_, entry)| {
             let Entry::Live { segment, demand, .. } = entry else { return None };
             let range = segment.free_list().take(len.max(1).next_multiple_of(LINE))?;
-            let chunk = Chunk { segment: Arc::clone(segment), range, origin: Origin::here() };
+            let start = segment.mapping.at(range.start, range.len());
+            let chunk = Chunk { segment: Arc::clone(segment), range, start, origin: Origin::here() };
             if chunk.range.end > demand.holes_from {
                 segment.mapping.populate(demand.holes_from..chunk.range.end).ok()?;
                 demand.holes_from = chunk.range.end;
@@ -255,7 +288,7 @@ impl Pool {
 
     /// Gives back the pages that have been free for a while, also in segments that are in use.
     pub fn free_idle_pages(&mut self, now: Tick) {
-        for (_, entry) in &mut self.segments {
+        for (_, entry) in self.segments.iter_mut().filter(|&(id, _)| Some(id) != self.reserved) {
             let Entry::Live { segment, demand, .. } = entry else { continue };
             // Before Linux 5.14 `populate` always fails, so freed pages could not be reserved
             // again.
@@ -273,7 +306,8 @@ impl Pool {
     }
 
     fn drop_empty(&mut self, due: impl Fn(Tick) -> bool) {
-        self.segments.retain(|_, entry| match entry {
+        self.segments.retain(|id, entry| match entry {
+            _ if Some(id) == self.reserved => true,
             Entry::Live { segment, is_sent, demand, .. }
                 if due(demand.used) && segment.free_list().is_unused() =>
             {

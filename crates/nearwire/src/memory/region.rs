@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
 use nearwire_sys::barrier;
 use nearwire_sys::mapping::Mapping;
 
+use super::copy::copy;
 use super::layout::{CAPACITIES, LINE, RING};
+use super::prefetch;
 
 /// What the rings and the wake-up flags need from memory. [`Region`] is the real thing; tests put a
 /// loom model under the same code.
@@ -53,13 +55,16 @@ pub trait Access {
 
     /// Hints that the line at `at` will soon be written.
     fn prefetch(&self, _at: usize) {}
+
+    /// Hints that the line at `at` will soon be read.
+    fn prefetch_to_read(&self, _at: usize) {}
 }
 
 /// A mapped region, laid out as in [`layout`](super::layout).
 #[derive(Clone, Debug)]
 pub struct Region {
     view: View<'static>,
-    _mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +87,12 @@ impl Region {
         assert!(capacity.is_power_of_two() && CAPACITIES.contains(&capacity));
         let view =
             View { base: mapping.at(0, 0), mask: (capacity - 1) as u32, region: PhantomData };
-        Self { view, _mapping: Arc::new(mapping) }
+        Self { view, mapping: Arc::new(mapping) }
+    }
+
+    /// Takes all its page faults now.
+    pub fn touch(&self) {
+        self.mapping.touch(usize::MAX);
     }
 
     #[inline(always)]
@@ -176,16 +186,8 @@ impl Access for View<'_> {
 
     #[inline(always)]
     unsafe fn write(&self, at: usize, bytes: &[u8]) {
-        let (to, from, len) = (self.at(at, bytes.len()), bytes.as_ptr(), bytes.len());
         // SAFETY: the range is in bounds and the caller's alone, so `bytes` lies elsewhere.
-        let copy =
-            |start, len| unsafe { to.add(start).copy_from_nonoverlapping(from.add(start), len) };
-        // Two overlapping moves of a fixed size are quicker than a call.
-        match len {
-            16..=32 => (copy(0, 16), copy(len - 16, 16)).0,
-            33..=64 => (copy(0, 32), copy(len - 32, 32)).0,
-            _ => copy(0, len),
-        }
+        copy(unsafe { std::slice::from_raw_parts_mut(self.at(at, bytes.len()), bytes.len()) }, bytes);
     }
 
     #[inline]
@@ -196,12 +198,12 @@ impl Access for View<'_> {
     }
 
     #[inline(always)]
-    #[cfg(target_arch = "x86_64")]
     fn prefetch(&self, at: usize) {
-        let line = self.base.wrapping_add(at);
-        // SAFETY: a prefetch changes no memory and cannot fault.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-        }
+        prefetch::to_write(self.base.wrapping_add(at));
+    }
+
+    #[inline(always)]
+    fn prefetch_to_read(&self, at: usize) {
+        prefetch::to_read(self.base.wrapping_add(at));
     }
 }

@@ -45,7 +45,10 @@ impl Loan {
     pub(crate) fn take_chunk(&mut self) -> Option<Chunk> {
         let len = std::mem::take(&mut self.len);
         match std::mem::replace(&mut self.space, Space::Private(Vec::new())) {
-            Space::Shared(chunk) => Some(chunk.shrunk(len)),
+            Space::Shared(mut chunk) => {
+                chunk.shrink(len);
+                Some(chunk)
+            }
             Space::Private(_) => None,
         }
     }

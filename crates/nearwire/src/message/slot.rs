@@ -61,13 +61,11 @@ unsafe impl Sync for SlotBox {}
 
 impl SlotBox {
     pub fn new() -> Self {
-        let content = Content {
-            line: [0; 64],
-            buffer: Vec::new(),
-            held: None,
-            fds: Vec::new(),
-            receipt: None,
-        };
+        Self::with_buffer(Vec::new())
+    }
+
+    pub fn with_buffer(buffer: Vec<u8>) -> Self {
+        let content = Content { line: [0; 64], buffer, held: None, fds: Vec::new(), receipt: None };
         let slot = Slot {
             content: UnsafeCell::new(content),
             lent: AtomicBool::new(false),

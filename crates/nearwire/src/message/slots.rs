@@ -15,7 +15,8 @@ use super::slot::{Content, LONGEST_KEPT, Slot, SlotBox};
 use super::{HAS_RESOURCES, Message, OWNS_SLOT};
 use crate::error::Result;
 use crate::memory::held::Held;
-use crate::memory::layout::FIRST_LINE;
+use crate::memory::layout::{FIRST_LINE, LONGEST_SMALL};
+use crate::memory::touch;
 
 /// How many messages a program can keep at once before each further one allocates.
 const SLOTS: usize = 1024;
@@ -42,6 +43,19 @@ impl Default for Slots {
 }
 
 impl Slots {
+    /// Slots whose buffers, each for the longest message that `shm` copies, add up to `bytes`. With 0
+    /// they are made as they are needed.
+    pub fn reserved(bytes: usize) -> Self {
+        if bytes == 0 {
+            return Self::default();
+        }
+        let slot = || SlotBox::with_buffer(touch::vec(LONGEST_SMALL));
+        let count = (bytes / LONGEST_SMALL).clamp(2 * TRIES, SLOTS);
+        let mut others = touch::vec(count);
+        others.resize_with(count - 1, slot);
+        Self { current: ManuallyDrop::new(slot()), others: others.into() }
+    }
+
     /// Finds a slot, which a hot path does before its message arrives. `None` if all are lent.
     #[inline(always)]
     pub fn free_slot(&mut self) -> Option<FreeSlot<'_>> {

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::layout::MOST_CALLS;
+use crate::memory::touch;
 use crate::message::Message;
 use crate::transport::calls::{Answers, Calling};
 use crate::transport::open::AnyClient;
@@ -29,15 +32,16 @@ pub struct CallTable {
 }
 
 impl CallTable {
-    pub fn new(transport: AnyClient) -> Self {
+    pub fn new(transport: AnyClient, options: &Options) -> Self {
+        let reserved = if options.reserve > 0 { MOST_CALLS } else { 1 };
         let is_shm = matches!(transport, AnyClient::Shm(_));
         Self {
             transport,
             next_call: 0,
-            in_flight: VecDeque::new(),
+            in_flight: touch::vec(reserved).into(),
             answered: BTreeMap::new(),
             most_answered: if is_shm { MOST_ANSWERED_ON_SHM } else { MOST_OPEN },
-            arrived: Answers::new(),
+            arrived: touch::vec(1),
         }
     }
 

@@ -36,7 +36,8 @@ impl Client {
         let address = Pattern::Service.parse(address.as_ref(), "open")?;
         let transport =
             open::client(&address).map_err(|error| error.at(&address.redacted, "open"))?;
-        Ok(Self(Handle::new(Watched::new(CallTable::new(transport)), address)))
+        let calls = CallTable::new(transport, &address.options);
+        Ok(Self(Handle::new(Watched::new(calls), address)))
     }
 
     /// The address that this end was opened with.

@@ -79,7 +79,7 @@ impl Publisher {
     ) -> Result<()> {
         if self.0.is_direct(message.len())
             && let AnyPublisher::Shm(publisher) = &mut self.0.handle.inner
-            && publisher.push_at_once(tag, message)
+            && publisher.push_at_once(tag, message, deadline)
         {
             return Ok(());
         }

@@ -24,9 +24,9 @@ use super::deadline::Deadline;
 use crate::address::options::Wait;
 
 /// The share of a CPU that the early wake-ups and their spins may use, or of the quota if that is less.
-const SHARE: f32 = 0.04;
+const SHARE: f32 = 0.035;
 /// The most unused CPU time that is saved up.
-const MOST_CREDIT: i64 = 2_000_000;
+const MOST_CREDIT: i64 = 1_000_000;
 /// The first lead covers the kernel's default timer slack of 50 µs and a wake-up.
 const FIRST_LEAD: u64 = 100_000;
 const LEADS: (u64, u64) = (2_000, 2_000_000);
@@ -197,7 +197,7 @@ mod tests {
         for period in [150_000, 400_000, 1_000_000, 5_000_000] {
             for jitter in [0, period / 20, period / 4] {
                 let (_, used) = simulate(period, jitter);
-                assert!(used < 0.045, "{period}, {jitter}: {used}");
+                assert!(used < 0.04, "{period}, {jitter}: {used}");
             }
         }
     }

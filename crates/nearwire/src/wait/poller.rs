@@ -52,7 +52,10 @@ impl Poller {
     pub fn new() -> Result<Self> {
         let epoll = nearwire_sys::fd::create(|| epoll::create(CreateFlags::CLOEXEC))
             .doing("create an epoll set")?;
-        Ok(Self { epoll, keys: Vec::new() })
+        // The keys are written once here, so that no wait allocates or takes a page fault for them.
+        let mut keys = vec![usize::MAX; BATCH];
+        keys.clear();
+        Ok(Self { epoll, keys })
     }
 
     pub fn add(&self, fd: impl AsFd, key: usize) -> Result<()> {

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use smallvec::SmallVec;
 
 use super::deadline::Deadline;
 use super::early_wake::{Alarm, EarlyWake};
@@ -17,6 +18,8 @@ use crate::error::{Error, ErrorKind, Result, unless_timed_out};
 const ASK_KERNEL_EVERY: u32 = 256;
 /// A larger set does not spin, since polling it once takes as long as a wake-up.
 const MOST_SOURCES_TO_SPIN: usize = 256;
+/// A wait on up to this many sources allocates nothing.
+const ON_STACK: usize = 16;
 
 /// What a [`WaitSet`] can wait for: a [`Receiver`](crate::Receiver) on any scheme, a
 /// [`Subscriber`](crate::Subscriber), [`Server`](crate::Server), [`Client`](crate::Client) or
@@ -76,7 +79,7 @@ pub struct WaitSet {
     wait_policy: WaitPolicy,
     early_wake: EarlyWake,
     /// For each source, whether the next search needs a system call to tell if it is ready.
-    needs_kernel: Vec<bool>,
+    needs_kernel: SmallVec<[bool; ON_STACK]>,
 }
 
 impl Default for WaitSet {
@@ -90,7 +93,12 @@ type Sources<'a, 'b> = &'a mut [&'b mut dyn Waitable];
 impl WaitSet {
     /// A set that has not waited yet.
     pub fn new() -> Self {
-        Self { next: 0, wait_policy: WaitPolicy::new(Wait::Auto), early_wake: EarlyWake::new(Wait::Auto), needs_kernel: Vec::new() }
+        Self {
+            next: 0,
+            wait_policy: WaitPolicy::new(Wait::Auto),
+            early_wake: EarlyWake::new(Wait::Auto),
+            needs_kernel: SmallVec::new(),
+        }
     }
 
     /// Waits for a source to be ready, and gives its index.
@@ -198,9 +206,11 @@ impl WaitSet {
     ) -> Result<Option<Alarm>> {
         let may_spin = sources.len() <= MOST_SOURCES_TO_SPIN;
         let arm = |source| WaitSource::arm(source).unwrap_or(Wakeup::timed(Duration::ZERO));
-        let wakeups: Vec<_> = sources.iter_mut().map(|source| arm(&mut **source)).collect();
+        let wakeups: SmallVec<[_; ON_STACK]> =
+            sources.iter_mut().map(|source| arm(&mut **source)).collect();
         let all = wakeups.iter().flat_map(Wakeup::fds);
-        let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let mut fds: SmallVec<[_; 2 * ON_STACK]> =
+            all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let shortest = wakeups.iter().filter_map(|wakeup| wakeup.limit).chain(timeout).min();
         let due = wakeups.iter().filter_map(|wakeup| wakeup.due).min().filter(|_| may_spin);
         let alarm = self.early_wake.plan(due, shortest);

@@ -139,10 +139,17 @@ pub struct Streak(u32);
 impl Streak {
     /// After this many, the writer is taken to be streaming.
     const STREAMING: u32 = 3;
+    const LONG: u32 = 16;
 
     #[inline(always)]
     pub fn found(&mut self) {
         self.0 = self.0.saturating_add(1);
+    }
+
+    /// Whether the writer is so far ahead that the reader may fetch its next records early.
+    #[inline(always)]
+    pub fn is_long(&self) -> bool {
+        self.0 >= Self::LONG
     }
 
     /// Ends the streak, because the ring is empty. A streaming writer then gets a head start.

@@ -45,7 +45,7 @@ pub trait Fetch: Pollable {
 pub struct Watched<E: Fetch> {
     pub end: E,
     /// What was fetched ahead, to be sure that the end is ready. The next take gives it.
-    pub ahead: Option<Box<Result<E::Item>>>,
+    pub ahead: Option<Result<E::Item>>,
     descriptor: Option<Box<PollDescriptor>>,
 }
 
@@ -76,7 +76,7 @@ impl<E: Fetch> Watched<E> {
         if self.is_plain() {
             return self.end.fetch(deadline);
         }
-        let taken = self.ahead.take().map_or_else(|| self.end.fetch(deadline), |ahead| *ahead);
+        let taken = self.ahead.take().unwrap_or_else(|| self.end.fetch(deadline));
         match &mut self.descriptor {
             Some(descriptor) if is_empty(&taken) => descriptor.arm(self.end.arm())?,
             Some(descriptor) => descriptor.keep_readable(),
@@ -85,12 +85,17 @@ impl<E: Fetch> Watched<E> {
         taken
     }
 
+    /// Makes the next take give what the last one gave.
+    pub fn put_back(&mut self, taken: Result<E::Item>) {
+        self.ahead = Some(taken);
+    }
+
     /// Whether the next [`take`](Self::take) returns at once. Unless it `asks_kernel`, it sees only
     /// what shared memory shows.
     pub fn is_ready(&mut self, asks_kernel: bool) -> bool {
         if self.ahead.is_none() && (self.disarm().may_be_ready() || asks_kernel) {
             let fetched = self.end.fetch(&mut Deadline::Now);
-            self.ahead = (!is_empty(&fetched)).then(|| Box::new(fetched));
+            self.ahead = (!is_empty(&fetched)).then_some(fetched);
         }
         self.ahead.is_some()
     }

@@ -55,7 +55,8 @@ impl Link {
     pub fn on_rings((sender, receiver): (Tx, Rx), options: Options) -> Self {
         let origin = Origin::here();
         let writer = RingWriter { sender: Mutex::new(sender), origin };
-        let reader = RingReader { receiver, wait_policy: YieldingWaitPolicy::new(options.wait), origin };
+        let reader =
+            RingReader { receiver, wait_policy: YieldingWaitPolicy::new(options.wait), origin };
         Self { writer: Writer::Ring(writer.into()), reader: Reader::Ring(reader) }
     }
 }

@@ -7,9 +7,12 @@
 //!
 //! receiver                the receives of a fan-in of such rings
 //! └─ record_reader        turns one ring's records into messages
+//!
+//! progress                lets the two sides copy a large message at the same time
 //! ```
 
 pub mod open;
+pub mod progress;
 pub mod receiver;
 pub mod receiver_death;
 pub mod record_reader;

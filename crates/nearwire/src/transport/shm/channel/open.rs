@@ -21,6 +21,7 @@ use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::name::Name;
 use crate::transport::{Incoming, Outgoing};
 use crate::wait::deadline::Deadline;
+use crate::wait::interrupt::without_waiting;
 use crate::wait::poller::{Poller, poll_one};
 
 pub fn receiver(address: &Address) -> Result<ShmReceiver> {
@@ -34,7 +35,7 @@ pub fn listen(address: &Address) -> Result<Listener> {
 
 pub fn sender(address: &Address) -> Result<RingSender> {
     let link = dial::connect(address, &Name::resolve(address.name())?, false)?;
-    Ok(RingSender::new(link, &address.options))
+    RingSender::open(link, &address.options)
 }
 
 pub fn connect(address: &Address) -> Result<(RingSender, ShmReceiver)> {
@@ -52,7 +53,9 @@ pub fn accept(
         // Made first: once a peer is admitted, a lack of descriptors would lose its messages.
         let poller = Poller::new()?;
         if let Some(mut incoming) = listener.admit()? {
-            let sender = incoming.reverse.take().map(|link| RingSender::new(*link, options));
+            let mut sender = incoming.reverse.take().map(|link| RingSender::new(*link, options));
+            // For the same reason, the peer is served even if there is no memory to reserve for it.
+            let _ = sender.as_mut().map(|sender| without_waiting(|| sender.reserve(options)));
             return Ok((sender, ShmReceiver::with_link(poller, incoming, options)?));
         }
         if deadline.passed() {
@@ -107,5 +110,5 @@ fn ends(
     options: &Options,
 ) -> Result<(RingSender, ShmReceiver)> {
     let receiver = ShmReceiver::with_link(Poller::new()?, incoming, options)?;
-    Ok((RingSender::new(outgoing, options), receiver))
+    Ok((RingSender::open(outgoing, options)?, receiver))
 }

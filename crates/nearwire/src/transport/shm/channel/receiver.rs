@@ -1,25 +1,33 @@
 //! The receiving end of a channel, which also serves servers and clients.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
+use super::progress::{self, Prefix, Source};
 use super::record_reader::RecordReader;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::layout::WANTS_PROGRESS;
+use crate::memory::region::SharedMemory;
 use crate::message::Message;
 use crate::transport::shm::fan_in::FanIn;
+use crate::transport::shm::fan_in::ring_receiver::RingReceiver;
+use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
 use crate::transport::{Event, Incoming};
 use crate::wait::deadline::Deadline;
 
 pub type ShmReceiver = FanIn<RecordReader>;
 
 impl ShmReceiver {
+    /// The second hot path, after [`recv_short`](Self::recv_short): a sole sender's longer message.
+    #[inline(always)]
+    pub fn recv_plain(&mut self) -> Option<Message> {
+        let key = self.sole_sender()?;
+        self.take_plain(key)
+    }
+
     /// Copies the next record of a ring out, if it is a small message. It is quicker than a `step`.
     #[inline(always)]
     fn take_plain(&mut self, key: usize) -> Option<Message> {
-        let receiver = &mut self.rings[key];
-        let record = receiver.ring.peek_plain(self.options.max_message)?;
-        let message = self.slots.copy_small(record.header().tag(), record.payload());
-        let position = record.take();
-        receiver.wake_sender(position);
+        let message = self.rings[key].take_plain(&self.options, &mut self.slots)?;
         self.count_message(0);
         Some(message)
     }
@@ -56,6 +64,42 @@ impl ShmReceiver {
         receiver.wake_sender(position);
         self.count_message(0);
         Ok(ControlFlow::Break(value))
+    }
+
+    /// After a large message from a sole sender: spins for its next event, and meanwhile copies to
+    /// `buffer` what the sender has written of it. It also gives how many bytes of `buffer` are then
+    /// those of the event's message. `None` if a plain receive has to wait for it.
+    #[inline]
+    pub fn next_into(
+        &mut self,
+        buffer: &mut [u8],
+        deadline: &mut Deadline,
+    ) -> Option<(Result<Event>, usize)> {
+        if self.last_len < progress::SHORTEST {
+            return None;
+        }
+        let key = self.sole_sender()?;
+        let receiver = &mut self.rings[key];
+        receiver.link.region.update_hint(WANTS_PROGRESS, 1);
+        let mut prefix = Prefix::default();
+        let mut poll = |receiver: &mut RingReceiver<RecordReader>| {
+            let copy = |source: Source, range: Range<usize>| {
+                let offset = source.offset.saturating_add(range.start);
+                let to = buffer.get_mut(range);
+                to.is_some_and(|to| receiver.pool.copy_unleased_to(source.segment, offset, to))
+            };
+            (receiver.is_ready() || prefix.extend(&receiver.link.region.view(), copy)).then_some(())
+        };
+        // Each piece starts a new spin, so that a message of any size can be followed to its end.
+        while !receiver.is_ready() {
+            let shares_cpu = |receiver: &RingReceiver<_>| reader_shares_cpu(&receiver.link.region);
+            self.wait_policy.spin(receiver, self.last_len, deadline, shares_cpu, &mut poll)?;
+            if !receiver.is_ready() && deadline.passed() {
+                return None;
+            }
+        }
+        let copied = receiver.next_source().map_or(0, |source| prefix.len_of(source));
+        Some((self.step(key), copied))
     }
 
     /// The next event of any sender, with its key. After `Closed` or `Failed` the key is free

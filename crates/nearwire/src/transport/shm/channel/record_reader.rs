@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 
+use super::progress::Source;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::backing;
@@ -60,6 +61,9 @@ impl RingReader for RecordReader {
         let (message, position) =
             cursor.take_line(|line| free_slot.copy_line(header.tag(), line, header.len()));
         receiver.wake_sender(position);
+        if receiver.streak.is_long() {
+            receiver.ring.read_ahead(0);
+        }
         Some(message)
     }
 
@@ -83,7 +87,7 @@ impl RingReader for RecordReader {
         let mut message = match header.kind() & !kind::WITH_FDS {
             kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
             kind::POOLED => {
-                let location = Location::from_words(&record.words::<4>()?);
+                let location = Location::from_words(&record.words::<5>()?);
                 Some(pool.message(header.tag(), location, options, slots)?)
             }
             kind::ADD_SEGMENT => {
@@ -119,6 +123,30 @@ impl RingReader for RecordReader {
     fn abandon(mut receiver: RingReceiver<Self>) {
         receiver.link.control.hang_up();
         receiver.link.close_reverse();
+    }
+}
+
+impl RingReceiver<RecordReader> {
+    /// Copies the next record out, if it is a message in the ring with no descriptors.
+    #[inline(always)]
+    pub fn take_plain(&mut self, options: &Options, slots: &mut Slots) -> Option<Message> {
+        let record = self.ring.peek_plain(options.max_message)?;
+        let message = slots.copy_small(record.header().tag(), record.payload());
+        let position = record.take();
+        self.wake_sender(position);
+        if self.streak.is_long() {
+            self.ring.read_ahead(message.len());
+        }
+        Some(message)
+    }
+
+    /// Where the next record says that its message was copied to, if that is a large one.
+    pub fn next_source(&mut self) -> Option<Source> {
+        let record = self.ring.peek().ok()??;
+        let is_pooled = record.header().kind() & !kind::WITH_FDS == kind::POOLED;
+        let words = record.words::<5>().ok().filter(|_| is_pooled)?;
+        let Location { segment, offset, .. } = Location::from_words(&words);
+        Some(Source { number: words[4], segment, offset })
     }
 }
 

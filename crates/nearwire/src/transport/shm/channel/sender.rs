@@ -2,14 +2,16 @@
 //! lies in the pool, and its record says where.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire_sys::barrier;
 use nearwire_sys::clock::Tick;
 
+use super::progress::{self, Source};
 use super::record_writer::RecordWriter;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{self, FIRST_LINE, LEASES, SENDER, kind};
+use crate::memory::layout::{self, FIRST_LINE, LEASES, SENDER, WANTS_PROGRESS, kind};
 use crate::memory::pool::{Chunk, Pool};
 use crate::memory::region::{Access, SharedMemory};
 use crate::message::loan::Loan;
@@ -23,6 +25,8 @@ use crate::wait::wakeup::Wakeup;
 
 /// The bytes of pooled messages that may wait for the receiver, unless `capacity` is more.
 const QUEUED_BYTES: usize = 16 << 20;
+/// The most pooled messages that may wait for it.
+const QUEUED_MESSAGES: usize = LEASES / 2 - 1;
 /// The lines that a pooled message may need: its own record, and one for a new segment.
 pub const POOLED_LINES: usize = 2;
 
@@ -35,6 +39,24 @@ pub struct RingSender {
     pool: Pool,
     lent: LentChunks<Chunk>,
     queued: LargeQueue<()>,
+    /// How many copies into the pool have shown their [`progress`].
+    announced: u64,
+}
+
+/// A large message in the pool.
+pub struct Pooled {
+    chunk: Chunk,
+    len: usize,
+    /// The [number](Source::number) of the copy that put it there, or 0.
+    copy: u64,
+}
+
+impl Pooled {
+    /// Takes the memory of a loan, if it has any in a pool.
+    pub fn of(loan: &mut Loan) -> Option<Self> {
+        let len = loan.len;
+        loan.take_chunk().map(|chunk| Self { chunk, len, copy: 0 })
+    }
 }
 
 impl RingSender {
@@ -45,9 +67,34 @@ impl RingSender {
             reserved_lines: 0,
             pool: Pool::new(options),
             lent: LentChunks::new(link.region.clone()),
-            queued: LargeQueue::new(LEASES / 2 - 1, QUEUED_BYTES.max(capacity)),
+            queued: LargeQueue::new(QUEUED_MESSAGES, QUEUED_BYTES.max(capacity)),
+            announced: 0,
             writer: RecordWriter::new(link, options.wait),
         }
+    }
+
+    /// A sender that has done what `?reserve` asks for.
+    pub fn open(link: Link, options: &Options) -> Result<Self> {
+        let mut sender = Self::new(link, options);
+        sender.reserve(options).inspect_err(|_| _ = sender.close())?;
+        Ok(sender)
+    }
+
+    /// Does all the work now that later sends would do once, if `?reserve` asks for that. After an
+    /// error the sender works as it does without.
+    pub fn reserve(&mut self, options: &Options) -> Result<()> {
+        if options.reserve == 0 {
+            return Ok(());
+        }
+        let chunk = self.pool.reserve(options.reserve)?;
+        let segment = chunk.segment();
+        self.lent.reserve(chunk);
+        // The other half is for the message that is being written, and those that the receiver holds.
+        self.queued = LargeQueue::new(QUEUED_MESSAGES, options.reserve / 2);
+        self.queued.reserve();
+        self.writer.receiver.link.region.touch();
+        self.writer.waker.offer_event(&self.writer.receiver.link);
+        self.send_segment(segment, &mut Deadline::In(options.connect_timeout))
     }
 
     /// The hot path: queues a small message if there is room. Call [`confirm`](Self::confirm) next,
@@ -120,7 +167,7 @@ impl RingSender {
     }
 
     fn reclaim(&mut self) -> Result<()> {
-        self.lent.reclaim().map_err(|error| self.writer.receiver.fail(error))
+        self.lent.reclaim(drop).map_err(|error| self.writer.receiver.fail(error))
     }
 
     fn allocate(&mut self, len: usize) -> Result<Chunk> {
@@ -128,10 +175,21 @@ impl RingSender {
         self.pool.allocate(len, Tick::now())
     }
 
-    pub fn copy_to_pool(&mut self, payload: &[u8]) -> Result<Chunk> {
-        let mut chunk = self.allocate(payload.len())?;
-        chunk.bytes_mut()[..payload.len()].copy_from_slice(payload);
-        Ok(chunk)
+    pub fn copy_to_pool(&mut self, payload: &[u8]) -> Result<Pooled> {
+        let len = payload.len();
+        let mut chunk = self.allocate(len)?;
+        let region = &self.writer.receiver.link.region;
+        if len < progress::SHORTEST || region.load(WANTS_PROGRESS, Relaxed) == 0 {
+            chunk.bytes_mut()[..len].copy_from_slice(payload);
+            return Ok(Pooled { chunk, len, copy: 0 });
+        }
+        self.announced += 1;
+        let source =
+            Source { number: self.announced, segment: chunk.segment(), offset: chunk.offset() };
+        source.write(&region.view(), len, |piece| {
+            chunk.bytes_mut()[piece.clone()].copy_from_slice(&payload[piece]);
+        });
+        Ok(Pooled { chunk, len, copy: source.number })
     }
 
     /// The segment of a loan, if it lies in this sender's pool. Any other loan has to be copied.
@@ -165,21 +223,21 @@ impl RingSender {
         Ok(())
     }
 
-    /// Sends the first `len` bytes of a chunk. The ring must have [`POOLED_LINES`] free, so
-    /// `deadline` is only for the socket.
-    pub fn push_chunk(
+    /// The ring must have [`POOLED_LINES`] free, so `deadline` is only for the socket.
+    pub fn push_pooled(
         &mut self,
         tag: u8,
-        chunk: Chunk,
-        len: usize,
+        Pooled { chunk, len, copy }: Pooled,
         fds: &[BorrowedFd<'_>],
         deadline: &mut Deadline,
     ) -> Result<()> {
         let (segment, offset) = (chunk.segment(), chunk.offset());
         self.send_segment(segment, deadline)?;
         let kind = kind::POOLED | self.writer.send_fds(fds, deadline)?;
-        let lease = self.lent.lend(chunk).map_err(|error| self.writer.receiver.fail(error))?;
-        let words = [segment, offset, len, lease].map(|number| (number as u64).to_ne_bytes());
+        self.lent.make_room(drop).map_err(|error| self.writer.receiver.fail(error))?;
+        let lease = self.lent.chunks.insert(chunk);
+        let words =
+            [segment as u64, offset as u64, len as u64, lease as u64, copy].map(u64::to_ne_bytes);
         assert!(self.writer.push_message(kind, tag, words.as_flattened()), "there is room");
         self.queued.forget_before(self.writer.ring.taken());
         self.queued.push(self.writer.last_message, len, ());
@@ -205,8 +263,8 @@ impl Outgoing for RingSender {
             return Ok(());
         }
         self.wait_for_queue(payload.len(), deadline)?;
-        let chunk = self.copy_to_pool(payload)?;
-        self.push_chunk(tag, chunk, payload.len(), fds, deadline)
+        let pooled = self.copy_to_pool(payload)?;
+        self.push_pooled(tag, pooled, fds, deadline)
     }
 
     fn loan(&mut self, len: usize) -> Result<Loan> {
@@ -224,8 +282,8 @@ impl Outgoing for RingSender {
         self.check()?;
         self.wait_for_queue(len, &mut deadline)?;
         self.send_segment(segment, &mut deadline)?;
-        let Some(chunk) = loan.take_chunk() else { return Ok(()) };
-        self.push_chunk(tag, chunk, len, &[], &mut deadline)
+        let Some(pooled) = Pooled::of(loan) else { return Ok(()) };
+        self.push_pooled(tag, pooled, &[], &mut deadline)
     }
 
     fn arm(&mut self) -> Option<Wakeup<'_>> {

@@ -72,12 +72,24 @@ pub struct Control {
 impl Control {
     pub fn new(socket: OwnedFd) -> Self {
         let peer = PeerProcess::new(socket.as_fd());
-        Self { socket: socket.into(), peer, pending_fds: None, is_gone: false, watches_event: false }
+        Self {
+            socket: socket.into(),
+            peer,
+            pending_fds: None,
+            is_gone: false,
+            watches_event: false,
+        }
     }
 
     /// The control of a socket that leads to the same process.
     pub fn sibling(&self, socket: Arc<OwnedFd>) -> Self {
-        Self { socket, peer: self.peer.clone(), pending_fds: None, is_gone: false, watches_event: false }
+        Self {
+            socket,
+            peer: self.peer.clone(),
+            pending_fds: None,
+            is_gone: false,
+            watches_event: false,
+        }
     }
 
     /// Starts watching the peer's process, unless the peer has said where it is.
@@ -244,7 +256,8 @@ impl Control {
 
     /// Takes up the peer's offer of an event, once. If that fails, the peer goes on sending packets.
     fn watch_event(&mut self, offer: &Packet, watcher: Watcher<'_>) {
-        if let (false, [event], Some((poller, key))) = (self.watches_event, &offer.fds[..], watcher) {
+        if let (false, [event], Some((poller, key))) = (self.watches_event, &offer.fds[..], watcher)
+        {
             self.watches_event = edge_event::watch(poller, event, Signal::Event.key(key)).is_ok();
         }
     }

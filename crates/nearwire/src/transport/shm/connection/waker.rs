@@ -38,6 +38,11 @@ impl Waker {
         Self { flag, event: None, packets: 0, schedule: Schedule::default() }
     }
 
+    /// Whether the reader is told when the next message is due.
+    pub fn is_steady(&self) -> bool {
+        self.schedule.is_trusted()
+    }
+
     /// Call after publishing up to `position`. False if the reader turns out to have hung up.
     #[inline(always)]
     pub fn published(&mut self, link: &Link, position: u64) -> bool {
@@ -63,7 +68,8 @@ impl Waker {
 
     /// True if the offer was sent, which wakes the reader too. Without it the socket goes on serving.
     #[cold]
-    fn offer_event(&mut self, link: &Link) -> bool {
+    pub fn offer_event(&mut self, link: &Link) -> bool {
+        self.packets = OFFER_AT;
         let event = EdgeEvent::new().ok().filter(|event| !fd::is_scarce(event));
         let send = |event: &EdgeEvent| link.control.try_send(&[packet::EVENT], &[event.as_fd()]);
         self.event = event.filter(|event| send(event).is_ok());

@@ -41,6 +41,10 @@ use crate::wait::watched::Pollable;
 
 /// While rings are parked, their sockets are polled after this many messages or spins.
 const POLL_EVERY: u32 = 512;
+/// After this many receives in one timer tick, only one in [`CLOCK_EVERY`] reads the clock, which is
+/// a tenth of the work for a short message.
+const BUSY_TICK: u32 = 4096;
+const CLOCK_EVERY: u32 = 16;
 /// The most senders that are admitted at once, so that a crowd does not hold up those already here.
 const MOST_ADMITTED: usize = 256;
 
@@ -59,9 +63,12 @@ pub struct FanIn<T> {
     polled: Tick,
     /// Counts down from [`POLL_EVERY`].
     until_poll: u32,
+    /// The receives since the last poll, and how many more skip the clock.
+    since_poll: u32,
+    until_clock: u32,
     /// The length of the last message if it was large, and otherwise 0. It lengthens the next spin.
-    last_len: usize,
-    wait_policy: WaitPolicy,
+    pub last_len: usize,
+    pub wait_policy: WaitPolicy,
     early_wake: EarlyWake,
     /// An alarm whose sleep is over and whose spin is next, and the count of messages at that time.
     alarm: Option<(Alarm, u64)>,
@@ -77,6 +84,9 @@ pub struct FanIn<T> {
 
 impl<T: RingReader> FanIn<T> {
     pub fn new(poller: Poller, counters: Counters, options: &Options) -> Self {
+        if options.reserve > 0 {
+            counters.touch();
+        }
         Self {
             rings: RingSet::new(options.wait),
             counters,
@@ -85,11 +95,13 @@ impl<T: RingReader> FanIn<T> {
             has_lost_sender: false,
             polled: Tick::STALE,
             until_poll: POLL_EVERY,
+            since_poll: 0,
+            until_clock: 0,
             last_len: 0,
             wait_policy: WaitPolicy::new(options.wait),
             early_wake: EarlyWake::new(options.wait),
             alarm: None,
-            slots: Slots::default(),
+            slots: Slots::reserved(options.reserve),
             options: *options,
             poller,
             listener: None,
@@ -176,7 +188,27 @@ impl<T: RingReader> FanIn<T> {
     /// ones waiting for ever. It happens once a tick, and more often while rings are parked.
     #[inline(always)]
     fn is_poll_due(&mut self) -> bool {
-        self.listener.is_some() && (self.polled != Tick::now() || self.are_parked_due())
+        if self.until_clock > 0 {
+            self.until_clock -= 1;
+            return false;
+        }
+        self.is_poll_due_by_clock()
+    }
+
+    #[inline(never)]
+    fn is_poll_due_by_clock(&mut self) -> bool {
+        if self.listener.is_none() {
+            self.until_clock = u32::MAX;
+            return false;
+        }
+        if self.polled != Tick::now() || self.are_parked_due() {
+            return true;
+        }
+        self.since_poll += 1;
+        if self.since_poll > BUSY_TICK {
+            self.until_clock = CLOCK_EVERY - 1;
+        }
+        false
     }
 
     #[inline(always)]
@@ -305,7 +337,7 @@ impl<T: RingReader> FanIn<T> {
         if expects_message && !self.rings.is_any_ready() {
             self.slots.warm_up();
             self.counters.add(MESSAGES, 0);
-            self.rings.warm_up();
+            self.rings.warm_up(&self.options, &mut self.slots);
         }
     }
 
@@ -328,6 +360,7 @@ impl<T: RingReader> FanIn<T> {
         self.rings.recheck();
         self.polled = Tick::now();
         self.until_poll = POLL_EVERY;
+        (self.since_poll, self.until_clock) = (0, 0);
         self.admit_error = None;
         let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {

@@ -54,6 +54,9 @@ pub trait RingReader: Sized {
         watcher: Watcher<'_>,
     ) -> Result<Option<Event>>;
 
+    /// Loads what taking the next message will need into the caches, and has no other effect.
+    fn warm_up(_: &mut RingReceiver<Self>, _: &Options, _: &mut Slots) {}
+
     /// Handles a packet that only this kind of writer sends.
     fn handle_packet(_: &Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
         Err(Error::corrupt("control packet"))
@@ -106,6 +109,11 @@ pub fn poll_briefly<H>(
 
 impl<T: RingReader> RingReceiver<T> {
     pub fn new(link: Link, options: &Options) -> Self {
+        let mut pool = MappedPool::new(link.region.clone(), T::MOST_HELD);
+        if options.reserve > 0 {
+            link.region.touch();
+            pool.reserve(options.reserve);
+        }
         Self {
             ring: T::new(link.region.clone(), options),
             wake_flag: link.wake_flag(RECEIVER, SENDER),
@@ -114,7 +122,7 @@ impl<T: RingReader> RingReceiver<T> {
             fault: None,
             is_parked: false,
             seen: u64::MAX,
-            pool: MappedPool::new(link.region.clone(), T::MOST_HELD),
+            pool,
             link,
         }
     }

@@ -11,8 +11,9 @@ use nearwire_sys::clock::monotonic;
 use slab::Slab;
 
 use super::ring_receiver::{RingReader, RingReceiver};
-use crate::address::options::Wait;
+use crate::address::options::{Options, Wait};
 use crate::memory::region::Region;
+use crate::message::slots::Slots;
 use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
 use crate::transport::shm::ring::wake_flag::{Fence, Recheck};
 
@@ -166,10 +167,11 @@ impl<T: RingReader> RingSet<T> {
         !self.steady.is_empty()
     }
 
-    /// Repeats what each active ring does after a message, which has no effect but on the caches.
-    pub fn warm_up(&mut self) {
+    /// Repeats what each active ring does for a message, with no effect but on the caches.
+    pub fn warm_up(&mut self, options: &Options, slots: &mut Slots) {
         for &key in self.active.iter().take(POLLED) {
             let receiver = &mut self.all[key];
+            T::warm_up(receiver, options, slots);
             receiver.wake_sender(receiver.ring.position());
         }
     }

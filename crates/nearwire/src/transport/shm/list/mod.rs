@@ -64,7 +64,10 @@ pub fn names() -> Result<Vec<Status>> {
         }
         if suffix == TOPIC {
             for (member, role) in members::members(&name).unwrap_or_default() {
-                let kind = if role == Role::Publisher { Kind::Publisher } else { Kind::Subscriber };
+                let kind = match role {
+                    Role::Publisher { .. } => Kind::Publisher,
+                    Role::Subscriber(_) => Kind::Subscriber,
+                };
                 all.extend(live_status(&text, kind, &member));
             }
         } else if let Some(socket) = kind_of(suffix) {

@@ -4,7 +4,7 @@
 //! live on in a forked child.
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -85,6 +85,9 @@ fn is_socket(path: &Path) -> Option<bool> {
 pub struct Claim {
     pub name: Name,
     lock: Option<OwnedFd>,
+    /// The paths of the lock file and of the socket, so that checking on them allocates nothing.
+    lock_path: PathBuf,
+    socket_paths: [PathBuf; 2],
     origin: Origin,
 }
 
@@ -121,7 +124,9 @@ impl Claim {
                 return Err(in_the_way(&path));
             }
             owned.push(file_id(held));
-            return Ok(Self { name, lock: Some(lock), origin: Origin::here() });
+            let socket_paths = [name.path(name.socket), name.user_path(name.socket)];
+            let (lock, origin) = (Some(lock), Origin::here());
+            return Ok(Self { name, lock, lock_path: path, socket_paths, origin });
         }
     }
 
@@ -174,7 +179,8 @@ impl Claim {
 
     /// Whether the lock file still has its name. If not, the files there now are a later owner's.
     fn has_lock_file(&self) -> bool {
-        self.stat_lock().is_some_and(|held| Some(file_id(held)) == lock_file_id(&self.name))
+        let is_named = |held| fs::lstat(&self.lock_path).map(file_id) == Ok(file_id(held));
+        self.stat_lock().is_some_and(is_named)
     }
 
     /// Whether the lock file was deleted. This takes one system call, and no path is looked up.
@@ -189,8 +195,7 @@ impl Claim {
             !name.is_sticky() || geteuid().is_root() || found.st_uid == geteuid().as_raw()
         };
         let has_socket = |path| fs::lstat(path).is_ok_and(is_ours);
-        self.has_lock_file()
-            && (has_socket(name.path(name.socket)) || has_socket(name.user_path(name.socket)))
+        self.has_lock_file() && self.socket_paths.iter().any(has_socket)
     }
 
     /// Claims the name again, if its lock file was removed, perhaps with the directories above it.

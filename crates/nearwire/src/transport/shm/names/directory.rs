@@ -2,12 +2,13 @@
 
 use std::fs::DirBuilder;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use nearwire_sys::fd;
-use rustix::fs::{self, AtFlags, CWD, FileType, FlockOperation, Gid, Mode, OFlags, Uid};
+use rustix::fs::{self, AtFlags, CWD, FileType, FlockOperation, Gid, Mode, OFlags, RawDir, Uid};
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
 
@@ -150,12 +151,17 @@ fn open_directory(path: &Path) -> Result<OwnedFd, Errno> {
     fd::open(path, OFlags::DIRECTORY | OFlags::NOFOLLOW, Mode::empty())
 }
 
-/// The names of a directory's entries that are text. A directory that is missing has none.
+/// The names of a directory's entries that are text. A directory that is missing has none. It
+/// allocates nothing for one that is empty.
 pub fn list(path: &Path) -> Result<Vec<String>> {
     let read = || {
         let mut names = Vec::new();
-        for entry in fs::Dir::new(fd::open(path, OFlags::DIRECTORY, Mode::empty())?)? {
-            names.extend(entry?.file_name().to_str().map(String::from));
+        let mut buffer = [MaybeUninit::uninit(); 2048];
+        let mut entries =
+            RawDir::new(fd::open(path, OFlags::DIRECTORY, Mode::empty())?, &mut buffer);
+        while let Some(entry) = entries.next().transpose()? {
+            let name = entry.file_name().to_str().ok().filter(|name| !matches!(*name, "." | ".."));
+            names.extend(name.map(String::from));
         }
         Ok(names)
     };

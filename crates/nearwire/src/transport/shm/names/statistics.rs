@@ -101,6 +101,11 @@ impl Counters {
         Self { region, _file: None }
     }
 
+    /// Takes the page faults now.
+    pub fn touch(&self) {
+        self.region.touch();
+    }
+
     #[inline(always)]
     pub fn add(&self, at: usize, count: u64) {
         self.region.store(at, self.get(at).wrapping_add(count), Relaxed);

@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use crate::memory::touch;
+
 /// One large message, with whatever the queue's owner keeps for it.
 #[derive(Debug)]
 pub struct Queued<T> {
@@ -25,6 +27,11 @@ pub struct LargeQueue<T> {
 impl<T> LargeQueue<T> {
     pub fn new(most_messages: usize, most_bytes: usize) -> Self {
         Self { entries: VecDeque::new(), bytes: 0, most_messages, most_bytes }
+    }
+
+    /// Makes room for all that an empty queue may come to hold.
+    pub fn reserve(&mut self) {
+        self.entries = touch::vec(self.most_messages + 1).into();
     }
 
     pub fn push(&mut self, end: u64, len: usize, value: T) {

@@ -12,11 +12,15 @@ use nearwire_sys::racy_copy;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::held::{Held, HeldMessages, register_for_forks};
-use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
+use crate::memory::layout::{LEASES, LINE, RELEASE_COUNT, SEGMENTS, released_at};
+use crate::memory::prefetch;
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::message::Message;
 use crate::message::slots::Slots;
 use crate::transport::shm::connection::control::Control;
+
+/// How far past a message's end a reader prefetches, while it is well behind the sender.
+const READ_AHEAD: usize = 16 * LINE;
 
 /// Where a sender says that a message lies in its pool. Nothing here has been checked.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +45,8 @@ pub struct MappedPool {
     segments: BTreeMap<usize, Arc<Mapping>>,
     held: Arc<HeldMessages>,
     most_bytes: usize,
+    /// How many more bytes of new segments are touched when they are mapped, for `?reserve`.
+    to_touch: usize,
     /// How many leased messages were taken, ever.
     taken: u64,
     /// The process whose forks copy the held messages. It is set when the first is taken.
@@ -52,13 +58,33 @@ impl MappedPool {
     /// sender never has to wait for a held message, and dropping one never has to wake it.
     pub fn new(region: Region, most_bytes: usize) -> Self {
         let held = Arc::new(HeldMessages::new(region));
-        Self { segments: BTreeMap::new(), held, most_bytes, taken: 0, registered_in: None }
+        Self {
+            segments: BTreeMap::new(),
+            held,
+            most_bytes,
+            to_touch: 0,
+            taken: 0,
+            registered_in: None,
+        }
+    }
+
+    /// Prepares a new pool for a sender's first `bytes`, so that holding messages there takes no
+    /// allocation and no page fault.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.to_touch = bytes;
+        self.held.lock().ranges.reserve(LEASES / 2 + 1);
+        self.registered_in = Some(register_for_forks(&self.held));
     }
 
     /// Adds a segment, or with `None` removes one.
     pub fn set_segment(&mut self, id: usize, mapping: Option<Mapping>) -> Result<()> {
         if mapping.is_some() && self.segments.len() > 2 * SEGMENTS {
             return Err(Error::corrupt("number of segments"));
+        }
+        if let Some(mapping) = mapping.as_ref().filter(|_| self.to_touch > 0) {
+            // The sender rounds its segment up, by less than this.
+            mapping.touch(self.to_touch.saturating_mul(2).max(1 << 20));
+            self.to_touch = self.to_touch.saturating_sub(mapping.len());
         }
         let ranges = &mut self.held.lock().ranges;
         if let Some(old) = self.segments.remove(&id) {
@@ -107,6 +133,20 @@ impl MappedPool {
     pub fn copy_unleased(&self, tag: u8, at: Location, slots: &mut Slots) -> Result<Message> {
         let segment = self.segment_of(at)?;
         slots.write(tag, at.len, |to| racy_copy::copy_out(segment, at.offset, to))
+    }
+
+    /// Prefetches as many bytes as a message has, some way after it, where later ones probably lie.
+    #[inline]
+    pub fn read_ahead(&self, at: Location) {
+        let Ok(segment) = self.segment_of(at) else { return };
+        let start = segment.at(at.offset, 0).wrapping_add(at.len + READ_AHEAD);
+        (0..at.len).step_by(LINE).for_each(|line| prefetch::to_read(start.wrapping_add(line)));
+    }
+
+    /// Fills `to` from bytes that the sender may be writing over. False if they are not in the pool.
+    pub fn copy_unleased_to(&self, segment: usize, offset: usize, to: &mut [u8]) -> bool {
+        let mapping = self.segment_of(Location { segment, offset, len: to.len(), lease: 0 });
+        mapping.map(|mapping| racy_copy::copy_out(mapping, offset, to)).is_ok()
     }
 
     /// Makes a message of leased bytes, in place or as a copy. After `Exhausted` nothing has

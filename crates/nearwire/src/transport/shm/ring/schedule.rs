@@ -30,7 +30,11 @@ impl Schedule {
         if now.saturating_sub(std::mem::replace(&mut self.last_message, now)) >= BURST_GAP {
             self.start_burst(now);
         }
-        (self.score >= TRUSTED).then_some(self.expected)
+        self.is_trusted().then_some(self.expected)
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.score >= TRUSTED
     }
 
     fn start_burst(&mut self, now: u64) {
@@ -62,7 +66,8 @@ mod tests {
     /// For each time but the first, by how much it was mispredicted.
     fn errors(times: impl Iterator<Item = u64>) -> Vec<Option<u64>> {
         let (mut schedule, mut due) = (Schedule::default(), None);
-        let mut note = |now| std::mem::replace(&mut due, schedule.note(now)).map(|d| d.abs_diff(now));
+        let mut note =
+            |now| std::mem::replace(&mut due, schedule.note(now)).map(|d| d.abs_diff(now));
         times.map(|time| note(3_000 * MILLISECOND + time)).skip(1).collect()
     }
 

@@ -11,13 +11,13 @@ use nearwire_sys::fork::Origin;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{self, ANSWER_LINES, FIRST_LINE, LINE, answer, kind};
-use crate::memory::pool::Chunk;
 use crate::message::loan::Loan;
 use crate::transport::Outgoing;
 use crate::transport::calls::{Answer, ReplyRoute};
-use crate::transport::shm::channel::sender::{POOLED_LINES, RingSender};
+use crate::transport::shm::channel::sender::{POOLED_LINES, Pooled, RingSender};
 use crate::transport::shm::connection::link::Link;
 use crate::wait::deadline::Deadline;
+use crate::wait::interrupt::without_waiting;
 
 /// It closes when the server and every request have dropped it.
 pub struct AnswerSender {
@@ -30,6 +30,8 @@ impl AnswerSender {
     pub fn new(link: Link, options: &Options, address: Arc<str>) -> Self {
         let mut sender = RingSender::new(link, options);
         sender.reserved_lines = ANSWER_LINES;
+        // A client is served even if there is no memory to reserve for it.
+        let _ = without_waiting(|| sender.reserve(options));
         Self { ring: Mutex::new(AnswerRing { sender, next: 0 }), address, origin: Origin::here() }
     }
 
@@ -106,8 +108,8 @@ impl AnswerRing {
             || (payload.len() <= self.sender.longest_in_ring
                 && self.has_lines(most_lines + ANSWER_LINES)?);
         if !fits_ring {
-            let chunk = self.sender.copy_to_pool(payload)?;
-            return self.push_chunk(tag, chunk, payload.len());
+            let pooled = self.sender.copy_to_pool(payload)?;
+            return self.push_pooled(tag, pooled);
         }
         self.require_lines(1)?;
         assert!(self.sender.writer.push_message(kind::PLAIN, tag, payload), "there is room");
@@ -115,17 +117,16 @@ impl AnswerRing {
     }
 
     fn push_loan(&mut self, mut loan: Loan) -> Result<()> {
-        let len = loan.len;
-        match self.sender.segment_of(&loan).and_then(|_| loan.take_chunk()) {
-            Some(chunk) => self.push_chunk(answer::REPLY, chunk, len),
+        match self.sender.segment_of(&loan).and_then(|_| Pooled::of(&mut loan)) {
+            Some(pooled) => self.push_pooled(answer::REPLY, pooled),
             None => self.push(answer::REPLY, &loan),
         }
     }
 
-    fn push_chunk(&mut self, tag: u8, chunk: Chunk, len: usize) -> Result<()> {
+    fn push_pooled(&mut self, tag: u8, pooled: Pooled) -> Result<()> {
         self.sender.check()?;
         self.require_lines(POOLED_LINES)?;
-        match self.sender.push_chunk(tag, chunk, len, &[], &mut Deadline::Now) {
+        match self.sender.push_pooled(tag, pooled, &[], &mut Deadline::Now) {
             Err(error) if error.is_wait() => {
                 let cause = "too many descriptors are in flight to the client";
                 Err(Error::new(ErrorKind::Exhausted, cause))

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{ANSWER_LINES, LINE, MOST_CALLS, answer};
+use crate::memory::touch;
 use crate::message::limit::Limit;
 use crate::message::loan::Loan;
 use crate::transport::calls::{Answers, Calling};
@@ -87,10 +88,12 @@ impl ShmClient {
     fn add_connection(&mut self, link: Link) -> Result<()> {
         let (outgoing, incoming) = link.split()?;
         let server = outgoing.control.peer.describe("server");
+        let options = &self.address.options;
+        let sender = RingSender::open(outgoing, options)?;
         let key = self.fan_in.add(incoming)?;
-        let open = VecDeque::new();
+        let open = touch::vec(if options.reserve > 0 { MOST_CALLS } else { 1 }).into();
         self.connections.push(Connection { key, first: self.calls, next: 0, open, server });
-        self.sender = Some(RingSender::new(outgoing, &self.address.options));
+        self.sender = Some(sender);
         Ok(())
     }
 

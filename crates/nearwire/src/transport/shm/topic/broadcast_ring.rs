@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::error::{Error, Result};
+use crate::memory::copy::copy;
 use crate::memory::layout::{
     FIRST_LINE, HEADER, LINE, RECEIVER, RING, SENDER, SlotHeader, slot_kind,
 };
@@ -20,7 +21,7 @@ pub type Words = [u64; FIRST_LINE / 8];
 #[inline(always)]
 pub fn to_words(payload: &[u8]) -> Words {
     let mut line = [0; FIRST_LINE];
-    line[..payload.len()].copy_from_slice(payload);
+    copy(&mut line[..payload.len()], payload);
     std::array::from_fn(|index| u64::from_ne_bytes(line.as_chunks().0[index]))
 }
 
@@ -81,6 +82,10 @@ impl<S: SharedMemory> Writer<S> {
     #[inline]
     pub fn taken(&self) -> u64 {
         self.taken
+    }
+
+    pub fn capacity(&self) -> usize {
+        slots(&self.memory.view()) as usize
     }
 
     /// Whether the memory of the message at `position` may be reused: the reader was past it when
@@ -184,6 +189,14 @@ impl<S: SharedMemory> Reader<S> {
         let memory = self.memory.view();
         let at = offset(&memory, self.position) + HEADER;
         std::array::from_fn(|index| memory.load(at + index * 8, Relaxed))
+    }
+
+    /// What the last slot that was taken holds now. It may be any mix of old and new.
+    pub fn last(&self) -> (SlotHeader, Words) {
+        let memory = self.memory.view();
+        let at = offset(&memory, self.position.wrapping_sub(1));
+        let words = std::array::from_fn(|index| memory.load(at + HEADER + index * 8, Relaxed));
+        (SlotHeader(memory.load(at, Relaxed)), words)
     }
 
     /// Whether the next message is still among the newest, which shows that what was read of it is

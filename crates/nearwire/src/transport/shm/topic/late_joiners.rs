@@ -3,19 +3,14 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nearwire_sys::event::EventFd;
-use nearwire_sys::signals;
-use rustix::event::{PollFd, PollFlags};
-
+use super::background::{Background, Stop};
 use super::publisher::ShmPublisher;
 use crate::error::{Doing, Result};
 use crate::message::loan::Loan;
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
-use crate::wait::poller::{poll, poll_one};
 use crate::wait::wakeup::Wakeup;
 
 /// How long the thread leaves a subscriber that it could not admit before it tries again.
@@ -26,15 +21,13 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 /// A publisher that shares its state with such a thread.
 pub struct LateJoinerThread {
     shared: Arc<SharedState>,
-    thread: Option<JoinHandle<()>>,
+    thread: Background,
 }
 
 struct SharedState {
     publisher: Mutex<ShmPublisher>,
     /// A copy of the publisher's epoll descriptor, which can be slept on without the lock.
     events: OwnedFd,
-    /// Turns readable when the thread should end.
-    stop: EventFd,
 }
 
 impl SharedState {
@@ -42,18 +35,9 @@ impl SharedState {
         self.publisher.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn admit_until_stopped(&self) {
+    fn admit_until_stopped(&self, stop: &Stop) {
         let mut has_failed = false;
-        loop {
-            if has_failed {
-                let _ = poll_one(&self.stop, PollFlags::IN, Some(PAUSE));
-            }
-            let mut fds =
-                [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&self.events, PollFlags::IN)];
-            let _ = poll(&mut fds, has_failed.then_some(Duration::ZERO));
-            if !fds[0].revents().is_empty() {
-                return;
-            }
+        while stop.sleep((!has_failed).then(|| self.events.as_fd()), has_failed.then_some(PAUSE)) {
             // The publisher's next call reports what keeps failing.
             has_failed = self.lock().poll(Some(Duration::ZERO)).is_err();
         }
@@ -63,31 +47,18 @@ impl SharedState {
 impl LateJoinerThread {
     pub fn start(mut publisher: ShmPublisher) -> Result<Self> {
         let events = publisher.events().try_clone_to_owned().doing("copy a descriptor");
-        let fds = events.and_then(|events| Ok((events, EventFd::new()?)));
-        let (events, stop) = fds.inspect_err(|_| publisher.abort())?;
-        let shared = Arc::new(SharedState { publisher: Mutex::new(publisher), events, stop });
+        let events = events.inspect_err(|_| publisher.abort())?;
+        let shared = Arc::new(SharedState { publisher: Mutex::new(publisher), events });
         let for_thread = Arc::clone(&shared);
-        let builder = std::thread::Builder::new().name("nearwire-retain".into());
-        // The program's own threads must get its signals.
-        let thread = signals::blocked(|| builder.spawn(move || for_thread.admit_until_stopped()));
-        let thread = thread.doing("start a thread").inspect_err(|_| shared.lock().abort())?;
-        Ok(Self { shared, thread: Some(thread) })
+        let run = move |stop| for_thread.admit_until_stopped(&stop);
+        let thread = Background::start("nearwire-retain", run);
+        Ok(Self { thread: thread.inspect_err(|_| shared.lock().abort())?, shared })
     }
 
     /// Ends the thread, and gives the publisher.
     fn stop(&mut self) -> MutexGuard<'_, ShmPublisher> {
-        self.shared.stop.set();
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.thread.stop();
         self.shared.lock()
-    }
-}
-
-impl Drop for LateJoinerThread {
-    fn drop(&mut self) {
-        // Only a forked child's copy still has the handle here, and the thread does not exist in
-        // the child. The thread's `Arc` keeps the publisher, which it may have been changing, from
-        // being dropped.
-        std::mem::forget(self.thread.take());
     }
 }
 
@@ -108,6 +79,10 @@ impl Outgoing for LateJoinerThread {
 
     fn send_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
         self.shared.lock().send_loan(loan, deadline)
+    }
+
+    fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
+        self.shared.lock().flush(deadline)
     }
 
     fn arm(&mut self) -> Option<Wakeup<'_>> {

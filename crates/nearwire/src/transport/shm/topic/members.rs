@@ -1,7 +1,8 @@
 //! Who takes part in a topic.
 //!
 //! Each participant owns a name in the topic's directory, and that name says what it is:
-//! `pub.ID`, or `sub.ID.DEPTH.BYTES.OVERFLOW`. A participant listens first and reads the directory
+//! `pub.ID`, `pub.ID.thread` or `sub.ID.DEPTH.BYTES.OVERFLOW`.
+//! A participant listens first and reads the directory
 //! second, so of any two, at least one finds the other.
 
 use std::path::PathBuf;
@@ -22,9 +23,14 @@ use crate::wait::retry::retry;
 /// How long a join is tried again, while other participants make or remove the directory.
 const JOIN_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
 
+/// The longest that a new subscriber waits for a publisher that admits it on a thread.
+pub const ADMISSION_WAIT: std::time::Duration = std::time::Duration::from_millis(600);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    Publisher,
+    Publisher {
+        admits_on_thread: bool,
+    },
     /// With the policy that it chose, if it did.
     Subscriber(Option<QueuePolicy>),
 }
@@ -32,7 +38,8 @@ pub enum Role {
 impl Role {
     fn file(self, id: u64) -> String {
         match self {
-            Self::Publisher => format!("pub.{id:016x}"),
+            Self::Publisher { admits_on_thread: false } => format!("pub.{id:016x}"),
+            Self::Publisher { admits_on_thread: true } => format!("pub.{id:016x}.thread"),
             Self::Subscriber(chosen) => {
                 let QueuePolicy { depth, bytes, overflow } = chosen.unwrap_or(QueuePolicy::DEFAULT);
                 let overflow = match overflow {
@@ -47,7 +54,8 @@ impl Role {
 
     fn parse(file: &str) -> Option<Self> {
         match file.split('.').collect::<Vec<_>>()[..] {
-            ["pub", _] => Some(Self::Publisher),
+            ["pub", _] => Some(Self::Publisher { admits_on_thread: false }),
+            ["pub", _, "thread"] => Some(Self::Publisher { admits_on_thread: true }),
             ["sub", _, _, _, "default"] => Some(Self::Subscriber(None)),
             ["sub", _, depth, bytes, overflow] => {
                 let overflow = if overflow == "block" { Overflow::Block } else { Overflow::Drop };

@@ -3,8 +3,9 @@
 //! It scans the topic's directory when it opens, and whenever something connects to its socket. A
 //! new subscriber connects there only to cause that scan, and sends nothing.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire_sys::clock::monotonic;
@@ -12,11 +13,11 @@ use rustix::io::Errno;
 
 use super::fan_out::FanOut;
 use super::spool_writer::SpoolWriter;
-use super::subscription::Subscription;
+use super::subscription::{Reserved, Subscription};
 use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{ErrorKind, Result};
-use crate::memory::layout::{LINE, MESSAGES, publisher_info, region_kind};
+use crate::memory::layout::{LINE, publisher_info, region_kind};
 use crate::memory::region::Region;
 use crate::transport::shm::connection::control::Control;
 use crate::transport::shm::connection::handshake::send_hello;
@@ -26,17 +27,25 @@ use crate::transport::shm::names::statistics::Label;
 use crate::transport::shm::topic::broadcast_ring::slots_for;
 use crate::transport::shm::topic::members::{Members, Role};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
-use crate::transport::shm::topic::spool::{Spool, kind};
+use crate::transport::shm::topic::spool::Spool;
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::Poller;
 
 /// What came of an attempt to connect to a subscriber.
 enum Attempt {
-    Connected,
+    Connected(Box<Subscription>),
     /// It has gone, or it does not listen yet and will cause another scan when it does.
     Absent,
     /// Too much is waiting for it already, so its messages have to go to its spool.
     Overloaded,
+}
+
+/// The members of the topic that matter to a publisher.
+#[derive(Default)]
+struct Listing {
+    live_publishers: Vec<Name>,
+    /// The subscribers that have no ring from this publisher.
+    unconnected: Vec<(Name, QueuePolicy)>,
 }
 
 pub struct Discovery {
@@ -45,6 +54,12 @@ pub struct Discovery {
     /// Connections whose hellos could not be sent yet, by the files of the subscribers' names. A
     /// new connection for each attempt would fill the subscriber's queue.
     dialled: HashMap<String, Control>,
+    /// The files of the names of the subscribers that have rings.
+    connected: HashSet<String>,
+    /// Whether the last scan left any subscriber with a spool.
+    has_spooled: bool,
+    /// What each new subscriber is given at once, with `?reserve`.
+    pub reserved: Option<Reserved>,
     options: Options,
     /// The [key](Name::key) of this publisher's name.
     key: u64,
@@ -61,10 +76,14 @@ impl Discovery {
     /// Joins the topic. The poller then reports when it is time to [`accept`](Self::accept).
     pub fn join(address: &Address, poller: &Poller) -> Result<Self> {
         let members = Members::of(address.name())?;
-        let listener = NamedSocket::open(members.join(Role::Publisher)?, poller)?;
+        let role = Role::Publisher { admits_on_thread: address.options.reserve > 0 };
+        let listener = NamedSocket::open(members.join(role)?, poller)?;
         Ok(Self {
             must_scan: true,
             dialled: HashMap::new(),
+            connected: HashSet::new(),
+            has_spooled: false,
+            reserved: None,
             options: address.options,
             key: listener.claim.name.key().unwrap_or(0),
             opened: monotonic(),
@@ -74,15 +93,39 @@ impl Discovery {
         })
     }
 
-    /// Accepts and drops the connections of new subscribers, and keeps this publisher's name in
-    /// place.
-    pub fn accept(&mut self, poller: &Poller) -> Result<()> {
-        // Subscribers that came while the name was missing could not connect.
+    /// As [`NamedSocket::keep_name`]. Subscribers that came while the name was missing could not
+    /// connect, so putting it back calls for a scan.
+    pub fn keep_name(&mut self, poller: &Poller) -> Result<()> {
         self.must_scan |= self.listener.keep_name(poller)?;
-        while self.listener.accept()?.is_some() {
+        Ok(())
+    }
+
+    /// The same for [`NamedSocket::keep_name_now`].
+    pub fn keep_name_now(&mut self, poller: &Poller) -> Result<()> {
+        self.must_scan |= self.listener.keep_name_now(poller)?;
+        Ok(())
+    }
+
+    /// Accepts the connections of new subscribers.
+    pub fn accept(&mut self, mut accepted: impl FnMut(OwnedFd)) -> Result<()> {
+        while let Some(socket) = self.listener.accept()? {
             self.must_scan = true;
+            accepted(socket);
         }
         Ok(())
+    }
+
+    /// Drops the subscription of a subscriber that has gone.
+    pub fn forget(&mut self, subscription: Subscription) {
+        self.connected.remove(&subscription.name.file);
+        // This removes the files of a subscriber that was killed.
+        let _ = Members::is_live(&subscription.name);
+    }
+
+    /// Drops a subscription that could not be added, so that the next scan makes another.
+    pub fn retry(&mut self, subscription: Subscription) {
+        self.forget(subscription);
+        self.must_scan = true;
     }
 
     /// If a scan is due: gives a ring to each subscriber that has none, or else uses its spool.
@@ -90,25 +133,63 @@ impl Discovery {
         if !self.must_scan {
             return Ok(());
         }
-        let (mut publishers, mut subscribers) = (Vec::new(), Vec::new());
-        for (name, role) in self.members.members()? {
-            match role {
-                Role::Subscriber(chosen) => subscribers.push((name, chosen)),
-                Role::Publisher if Members::is_live(&name).unwrap_or(true) => publishers.push(name),
-                Role::Publisher => {}
-            }
-        }
-        fan_out.spooled.retain(|file, _| subscribers.iter().any(|(name, _)| name.file == *file));
-        let fallback = QueuePolicy::chosen(&self.options).unwrap_or(QueuePolicy::DEFAULT);
-        for (name, chosen) in subscribers {
-            if !fan_out.subscriptions.iter().any(|(_, known)| known.name.file == name.file) {
-                self.admit(fan_out, &name, chosen.unwrap_or(fallback), &publishers)?;
-            }
+        let Listing { live_publishers, unconnected } = self.list()?;
+        fan_out.spooled.retain(|file, _| unconnected.iter().any(|(name, _)| name.file == *file));
+        // It stays set if the scan fails halfway.
+        self.has_spooled = true;
+        for (name, policy) in unconnected {
+            self.admit(fan_out, &name, policy, &live_publishers)?;
         }
         self.dialled.retain(|file, _| fan_out.spooled.contains_key(file));
+        self.has_spooled = !fan_out.spooled.is_empty();
         self.must_scan = false;
         self.has_scanned = true;
         Ok(())
+    }
+
+    /// A scan for a thread that does not have the fan-out. It gives each new subscription to
+    /// `connected`, if there is room. False if it leaves something that only [`scan`](Self::scan) can do.
+    pub fn connect_all(
+        &mut self,
+        has_room: impl Fn() -> bool,
+        mut connected: impl FnMut(Subscription),
+    ) -> Result<bool> {
+        if !self.must_scan || self.has_spooled {
+            return Ok(!self.has_spooled);
+        }
+        let Listing { live_publishers, unconnected } = self.list()?;
+        for (name, policy) in unconnected {
+            if !has_room() {
+                return Ok(false);
+            }
+            // The history may be full by the time that the subscription is added.
+            let retained = if policy.blocks() { self.options.retain } else { 0 };
+            match self.attempt(&Spool::of(&name), policy, (retained, 0), &live_publishers)? {
+                Attempt::Connected(subscription) => connected(*subscription),
+                Attempt::Absent => drop(Members::is_live(&name)?),
+                Attempt::Overloaded => return Ok(false),
+            }
+        }
+        self.dialled.clear();
+        self.must_scan = false;
+        Ok(true)
+    }
+
+    fn list(&self) -> Result<Listing> {
+        let fallback = QueuePolicy::chosen(&self.options).unwrap_or(QueuePolicy::DEFAULT);
+        let mut listing = Listing::default();
+        for (name, role) in self.members.members()? {
+            match role {
+                Role::Subscriber(chosen) if !self.connected.contains(&name.file) => {
+                    listing.unconnected.push((name, chosen.unwrap_or(fallback)));
+                }
+                Role::Publisher { .. } if Members::is_live(&name).unwrap_or(true) => {
+                    listing.live_publishers.push(name);
+                }
+                _ => {}
+            }
+        }
+        Ok(listing)
     }
 
     fn admit(
@@ -118,24 +199,14 @@ impl Discovery {
         policy: QueuePolicy,
         live_publishers: &[Name],
     ) -> Result<()> {
-        let spool = Spool::of(name);
-        let attempt = match spool.has_too_many_waiting(live_publishers) {
-            Ok(true) => Ok(Attempt::Overloaded),
-            Ok(false) => self.connect(fan_out, &spool, policy),
-            Err(error) => Err(error),
-        };
-        let attempt = match attempt {
-            // A subscriber whose files this publisher may not use is none of its subscribers.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Attempt::Absent,
-            attempt => attempt?,
-        };
-        match attempt {
-            Attempt::Connected => {
-                fan_out
-                    .spooled
-                    .remove(&name.file)
-                    .into_iter()
-                    .for_each(|spool| spool.leave(kind::MOVED));
+        let (spool, retained) = (Spool::of(name), fan_out.retained_for(&name.file, policy));
+        match self.attempt(&spool, policy, retained, live_publishers)? {
+            Attempt::Connected(mut subscription) => {
+                if let Err(error) = fan_out.watch(&mut subscription) {
+                    self.retry(*subscription);
+                    return Err(error);
+                }
+                fan_out.add(*subscription);
             }
             _ if !Members::is_live(name)? => drop(fan_out.spooled.remove(&name.file)),
             Attempt::Overloaded if !fan_out.spooled.contains_key(&name.file) => {
@@ -144,6 +215,26 @@ impl Discovery {
             _ => {}
         }
         Ok(())
+    }
+
+    /// `retained` is as from [`FanOut::retained_for`].
+    fn attempt(
+        &mut self,
+        spool: &Spool,
+        policy: QueuePolicy,
+        retained: (usize, u64),
+        live_publishers: &[Name],
+    ) -> Result<Attempt> {
+        let attempt = match spool.has_too_many_waiting(live_publishers) {
+            Ok(true) => Ok(Attempt::Overloaded),
+            Ok(false) => self.connect(spool, policy, retained),
+            Err(error) => Err(error),
+        };
+        match attempt {
+            // A subscriber whose files this publisher may not use is none of its subscribers.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Attempt::Absent),
+            attempt => attempt,
+        }
     }
 
     fn start_spooling(
@@ -163,18 +254,18 @@ impl Discovery {
         // A subscriber that opened after this publisher has seen it, and waits to learn of its end.
         writer.is_known = self.has_scanned;
         for item in fan_out.history.last(fan_out.history.count_for(policy)) {
-            item.with_bytes(|bytes| writer.push(item.tag, bytes));
+            fan_out.store.with_bytes(item, |bytes| writer.push(item.tag, bytes));
         }
         fan_out.spooled.insert(file, writer);
         Ok(())
     }
 
-    /// Sends a subscriber a ring, with the retained messages unless its spool has had them.
+    /// Sends a subscriber a ring that has room for the retained messages.
     fn connect(
         &mut self,
-        fan_out: &mut FanOut,
         spool: &Spool,
         policy: QueuePolicy,
+        (retained, skipped): (usize, u64),
     ) -> Result<Attempt> {
         let name = &spool.subscriber;
         let marker = spool.leave_marker(&self.listener.claim.name);
@@ -188,11 +279,6 @@ impl Discovery {
         };
         if !control.is_alive()? {
             return Ok(Attempt::Absent);
-        }
-        let (mut retained, mut skipped) = (0, 0);
-        if !fan_out.spooled.contains_key(&name.file) {
-            retained = fan_out.history.count_for(policy);
-            skipped = fan_out.counters.get(MESSAGES).saturating_sub(retained as u64);
         }
         let depth = policy.depth.max(retained);
         let mut options = self.options;
@@ -214,7 +300,9 @@ impl Discovery {
         };
         self.dialled.remove(&name.file);
         let Some(link) = link else { return Ok(Attempt::Absent) };
-        fan_out.add(Subscription::new(link, name.clone(), policy, marker), retained)?;
-        Ok(Attempt::Connected)
+        let mut subscription = Subscription::new(link, name.clone(), policy, marker);
+        self.reserved.iter().for_each(|reserved| subscription.reserve(reserved));
+        self.connected.insert(name.file.clone());
+        Ok(Attempt::Connected(subscription.into()))
     }
 }

@@ -1,26 +1,31 @@
-//! All the subscribers of one publisher, and the pool that they share. Nothing here waits.
+//! All the subscribers of one publisher, and the store that they share. Nothing here waits.
+//!
+//! A message is *pushed* to the subscribers, and then *committed*, which counts it and adds it to the
+//! history. In between it may be left [open](FanOut::leave_open), so that subscribers who are
+//! admitted meanwhile get it from a second push.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire_sys::clock::{Tick, monotonic};
-use rustix::process::Pid;
-use slab::Slab;
 
+use super::cpu_sharing::CpuSharing;
 use super::history::History;
-use super::item::Item;
+use super::item::{Body, Item, Place};
 use super::spool_writer::SpoolWriter;
+use super::store::{BLOCK, Kept, Store};
 use super::subscription::Subscription;
 use crate::address::options::Options;
 use crate::error::Result;
-use crate::memory::layout::{CPU_SHARED, MESSAGES, RECEIVER, SENDER, publisher_info};
-use crate::memory::pool::{Chunk, Pool};
+use crate::memory::layout::{FIRST_LINE, LONGEST_SMALL, MESSAGES, SENDER, publisher_info};
+use crate::memory::pool::{Chunk, SegmentInfo};
+use crate::memory::touch;
 use crate::transport::shm::connection::peer_process::Signal;
 use crate::transport::shm::names::socket::LISTENER;
 use crate::transport::shm::names::statistics::Counters;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
 use crate::transport::shm::topic::broadcast_ring::to_words;
-use crate::transport::shm::topic::members::Members;
+use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::transport::shm::topic::spool;
 use crate::wait::poller::Poller;
 
@@ -30,17 +35,23 @@ const RECLAIM_EVERY: u32 = 32;
 /// For a message this long they are reclaimed every time. One more such chunk in rotation can push
 /// them all out of the processor's cache, which makes each slower to fill by a half.
 const ALWAYS_RECLAIM_LEN: usize = 1 << 20;
+/// With `?reserve`, this many subscribers can be added without an allocation.
+const RESERVED_SUBSCRIBERS: usize = 256;
 
 pub struct FanOut {
-    /// By their keys in the poller.
-    pub subscriptions: Slab<Subscription>,
-    /// The keys of the subscriptions whose subscribers have not closed.
-    live: Vec<usize>,
+    /// In the order of their keys.
+    pub subscriptions: Vec<Subscription>,
+    next_key: usize,
     /// The subscribers that get their messages through their spools, by the files of their names.
     pub spooled: BTreeMap<String, SpoolWriter>,
+    /// Whether every subscriber has the segment of the store's block.
+    is_block_shared: bool,
+    /// The message that was pushed and is not committed yet. No spool has had it.
+    open: Option<Kept>,
     pub history: History,
-    pub pool: Pool,
+    pub store: Store,
     allocations: u32,
+    cpu_sharing: CpuSharing,
     pub counters: Counters,
     pub poller: Poller,
 }
@@ -48,157 +59,266 @@ pub struct FanOut {
 impl FanOut {
     pub fn new(poller: Poller, counters: Counters, options: &Options) -> Self {
         Self {
-            subscriptions: Slab::new(),
-            live: Vec::new(),
+            subscriptions: Vec::new(),
+            next_key: 0,
             spooled: BTreeMap::new(),
+            is_block_shared: false,
+            open: None,
             history: History::new(options.retain),
-            pool: Pool::new(options),
+            store: Store::new(options),
             allocations: 0,
+            cpu_sharing: CpuSharing::default(),
             counters,
             poller,
         }
     }
 
+    /// Does for a new fan-out what `?reserve` asks for, and gives the reserved segment.
+    pub fn reserve(&mut self, len: usize) -> Result<SegmentInfo> {
+        self.subscriptions = touch::vec(RESERVED_SUBSCRIBERS);
+        self.cpu_sharing = CpuSharing::reserved(RESERVED_SUBSCRIBERS);
+        self.history.reserve();
+        self.counters.touch();
+        self.store.reserve(len)
+    }
+
     pub fn subscribers(&self) -> usize {
-        self.live.len() + self.spooled.len()
+        self.subscriptions.iter().filter(|each| !each.has_left).count() + self.spooled.len()
     }
 
-    /// Adds a subscriber, and sends it the last `retained` messages.
-    pub fn add(&mut self, mut subscription: Subscription, retained: usize) -> Result<()> {
-        let (link, key) = (&subscription.link, self.subscriptions.vacant_key());
-        link.control.watch(&self.poller, key).inspect_err(|_| link.close(SENDER))?;
-        self.history.last(retained).for_each(|item| subscription.push(item, &mut self.pool));
-        self.live.push(self.subscriptions.insert(subscription));
-        Ok(())
+    pub fn get_mut(&mut self, key: usize) -> Option<&mut Subscription> {
+        find(&mut self.subscriptions, key)
     }
 
-    /// The hot path: publishes a message that fits a slot, unless a subscriber is spooled or full.
-    /// It bypasses the history, which only a publisher behind a `LateJoinerThread` has.
+    /// Gives a subscription its key, and watches it. After an error it must not be added.
+    pub fn watch(&mut self, subscription: &mut Subscription) -> Result<()> {
+        subscription.key = self.next_key;
+        self.next_key += 1;
+        let link = &subscription.link;
+        link.control.watch(&self.poller, subscription.key).inspect_err(|_| link.close(SENDER))
+    }
+
+    /// How many retained messages a new ring gets, and how many of all messages come before those.
+    /// A subscriber that moves from its spool has had them all.
+    pub fn retained_for(&self, file: &str, policy: QueuePolicy) -> (usize, u64) {
+        if self.spooled.contains_key(file) {
+            return (0, 0);
+        }
+        let retained = self.history.count_for(policy);
+        (retained, self.counters.get(MESSAGES).saturating_sub(retained as u64))
+    }
+
+    /// Adds the subscription that was watched last, and sends it the retained messages.
+    pub fn add(&mut self, mut subscription: Subscription) {
+        let (retained, skipped) = self.retained_for(&subscription.name.file, subscription.policy);
+        subscription.link.region.store(publisher_info::SKIPPED, skipped, Relaxed);
+        for item in self.history.last(retained) {
+            subscription.push(item, &mut self.store);
+        }
+        if let Some(spool) = self.spooled.remove(&subscription.name.file) {
+            spool.leave(spool::kind::MOVED);
+        }
+        self.subscriptions.push(subscription);
+        self.is_block_shared = false;
+    }
+
+    /// The hot path: pushes a message that is copied, unless that takes a wait, a spool or new memory.
     #[inline(always)]
-    pub fn push_inline(&mut self, tag: u8, payload: &[u8]) -> bool {
-        if !self.spooled.is_empty() || self.first_full(0).is_some() {
+    pub fn push_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
+        if !self.spooled.is_empty() || self.open.is_some() || self.first_full(0).is_some() {
             return false;
         }
-        let words = to_words(payload);
-        for &key in &self.live {
-            self.subscriptions[key].push_inline(tag, payload.len(), &words);
+        if payload.len() > FIRST_LINE {
+            return self.push_small(tag, payload);
         }
-        self.counters.add(MESSAGES, 1);
+        let words = to_words(payload);
+        for subscription in self.subscriptions.iter_mut().filter(|each| !each.has_left) {
+            subscription.push_inline(tag, payload.len(), &words, &mut self.store);
+        }
         true
     }
 
-    /// Publishes any message. Every blocking subscriber must have room for it.
-    pub fn push(&mut self, item: Item) {
-        // Each push counts a reference, and that atomic operation waits for the store before it.
-        // Prefetching all slots first lets their cache misses overlap.
-        self.live.iter().for_each(|&key| self.subscriptions[key].ring.prefetch());
-        for &key in &self.live {
-            self.subscriptions[key].push(&item, &mut self.pool);
+    #[inline(always)]
+    fn push_small(&mut self, tag: u8, payload: &[u8]) -> bool {
+        if payload.len() > LONGEST_SMALL || !self.is_block_shared {
+            return false;
+        }
+        let Some(place) = self.store.append(payload) else { return false };
+        let words = place.words(payload.len(), 0);
+        for subscription in self.subscriptions.iter_mut().filter(|each| !each.has_left) {
+            subscription.push_small(tag, &words, &mut self.store);
+        }
+        self.store.prefetch(payload.len());
+        true
+    }
+
+    /// Commits what [`push_at_once`](Self::push_at_once) has pushed. That bypasses the history, which
+    /// only a publisher behind a `LateJoinerThread` has.
+    #[inline(always)]
+    pub fn commit_at_once(&mut self) {
+        self.counters.add(MESSAGES, 1);
+    }
+
+    /// The message that [`push_at_once`](Self::push_at_once) has just pushed.
+    pub fn keep_pushed(&mut self, tag: u8, payload: &[u8]) -> Kept {
+        let place = self.store.last_appended().filter(|_| payload.len() > FIRST_LINE);
+        let body = place.map_or_else(|| Body::Inline(to_words(payload)), Body::Pooled);
+        self.store.keep(Item { tag, len: payload.len(), body })
+    }
+
+    /// Copies a message to where subscribers will read it.
+    pub fn store_copy(&mut self, tag: u8, payload: &[u8]) -> Result<Kept> {
+        let len = payload.len();
+        if len > LONGEST_SMALL {
+            let mut chunk = self.allocate(len)?;
+            chunk.bytes_mut()[..len].copy_from_slice(payload);
+            return Ok(self.store.insert_large(tag, len, chunk));
+        }
+        while len > FIRST_LINE && self.store.append(payload).is_none() {
+            self.end_block();
+            self.reclaim();
+            let chunk = self.store.pool.allocate(BLOCK, Tick::now())?;
+            self.store.start_block(chunk);
+        }
+        Ok(self.keep_pushed(tag, payload))
+    }
+
+    /// Until now the store has held the block for all the subscribers.
+    fn end_block(&mut self) {
+        self.is_block_shared = false;
+        self.store.end_block(|store, block| {
+            self.subscriptions.iter_mut().for_each(|each| each.hold_block(block, store));
+        });
+    }
+
+    /// Pushes any message to all who have not had it. Each that blocks must have room for it.
+    pub fn push(&mut self, item: &Item) {
+        // A wake-up flag's fence waits for the store before it. Prefetching all slots first lets
+        // their cache misses overlap.
+        self.subscriptions.iter().for_each(|subscription| subscription.ring.prefetch());
+        for subscription in self.subscriptions.iter_mut().filter(|each| each.wants_message()) {
+            subscription.push(item, &mut self.store);
         }
         for spool in self.spooled.values_mut() {
-            item.with_bytes(|bytes| spool.push(item.tag, bytes));
+            self.store.with_bytes(item, |bytes| spool.push(item.tag, bytes));
         }
+        if !item.is_large() && !self.is_block_shared {
+            let is_shared = |block: Place| {
+                self.subscriptions
+                    .iter()
+                    .all(|each| each.has_left || each.has_segment(block.segment))
+            };
+            self.is_block_shared = self.store.last_appended().is_some_and(is_shared);
+        }
+    }
+
+    pub fn commit(&mut self, kept: Kept) {
         self.counters.add(MESSAGES, 1);
-        self.history.push(item);
+        self.history.push(kept, &mut self.store);
+    }
+
+    /// Puts off the commit of a message that all present subscribers have, none of them spooled.
+    pub fn leave_open(&mut self, kept: Kept) {
+        self.subscriptions.iter_mut().for_each(|each| each.has_open_message = true);
+        self.open = Some(kept);
+    }
+
+    #[inline]
+    pub fn open_item(&self) -> Option<Item> {
+        self.open.as_ref().map(|kept| kept.item)
+    }
+
+    /// Pushes the open message to the subscribers that have come since, and commits it.
+    pub fn finish_open(&mut self) {
+        let Some(kept) = self.open.take() else { return };
+        self.push(&kept.item);
+        self.subscriptions.iter_mut().for_each(|each| each.has_open_message = false);
+        self.commit(kept);
     }
 
     pub fn allocate(&mut self, len: usize) -> Result<Chunk> {
         let now = Tick::now();
         self.allocations = self.allocations.wrapping_add(1);
         let is_due = len >= ALWAYS_RECLAIM_LEN || self.allocations.is_multiple_of(RECLAIM_EVERY);
-        if !is_due && let Some(chunk) = self.pool.reuse(len, now) {
+        if !is_due && let Some(chunk) = self.store.pool.reuse(len, now) {
             return Ok(chunk);
         }
-        self.subscriptions.iter().for_each(|(_, subscription)| subscription.lent.prefetch());
-        self.subscriptions.iter_mut().for_each(|(_, subscription)| subscription.reclaim());
-        self.pool.allocate(len, now)
+        self.subscriptions.iter().for_each(|subscription| subscription.lent.prefetch());
+        self.reclaim();
+        self.store.pool.allocate(len, now)
     }
 
     /// The key of a blocking subscriber that had no room for `len` bytes when its position was last
     /// read, and the position at which it will.
     #[inline(always)]
     pub fn first_full(&self, len: usize) -> Option<(usize, u64)> {
-        self.live.iter().find_map(|&key| {
-            let subscription = &self.subscriptions[key];
+        self.subscriptions.iter().find_map(|subscription| {
             let room = subscription.blocks().then(|| subscription.room_at(len))?;
-            (room > subscription.ring.taken()).then_some((key, room))
+            (room > subscription.ring.taken()).then_some((subscription.key, room))
         })
     }
 
-    /// Sends the segment of `chunk` to every blocking subscriber. False if a socket has no room.
-    pub fn send_segment(&mut self, chunk: &Chunk) -> bool {
-        self.live.iter().all(|&key| {
-            let subscription = &mut self.subscriptions[key];
-            !subscription.blocks() || subscription.send_segment(chunk, &mut self.pool)
-        })
+    /// Sends a segment to every blocking subscriber. False if a socket has no room.
+    pub fn send_segment(&mut self, segment: SegmentInfo) -> bool {
+        let mut blocking = self.subscriptions.iter_mut().filter(|each| each.blocks());
+        blocking.all(|subscription| subscription.send_segment(segment, &mut self.store.pool))
     }
 
-    /// Drops the chunks that subscribers are done with, and tells each which CPU this thread is on.
+    /// Releases the chunks that subscribers are done with.
     pub fn reclaim(&mut self) {
-        for (_, subscription) in &mut self.subscriptions {
-            subscription.reclaim();
-            writer_shares_cpu(&subscription.link.region);
-        }
+        self.subscriptions.iter_mut().for_each(|each| each.reclaim(&mut self.store));
     }
 
-    /// Tells each subscriber that the publisher is sending now, and whether a subscriber in another
-    /// process shares its CPU. It then sleeps, since spinning would hold the other up.
-    pub fn update_hints(&self) {
-        let region = |key: usize| &self.subscriptions[key].link.region;
+    /// Tells each subscriber that the publisher is sending now, and who runs on which CPU.
+    pub fn update_hints(&mut self) {
         let time = monotonic();
-        self.live.iter().for_each(|&key| region(key).store(publisher_info::ACTIVE, time, Relaxed));
-        if let [only] = self.live[..] {
-            return region(only).update_hint(CPU_SHARED, 0);
+        for Subscription { link, .. } in &self.subscriptions {
+            link.region.store(publisher_info::ACTIVE, time, Relaxed);
+            writer_shares_cpu(&link.region);
         }
-        let pid = |key: usize| Pid::as_raw(self.subscriptions[key].link.control.peer.pid);
-        let locate = |&key: &usize| (region(key).load(RECEIVER.cpu, Relaxed), pid(key), key);
-        let mut by_cpu: Vec<_> = self.live.iter().map(locate).collect();
-        by_cpu.sort_unstable();
-        for together in by_cpu.chunk_by(|a, b| a.0 == b.0) {
-            let (cpu, first_pid, _) = together[0];
-            // A CPU of 0 means that the subscriber has not waited yet.
-            let is_shared = cpu != 0 && together.iter().any(|&(_, pid, _)| pid != first_pid);
-            for &(.., key) in together {
-                region(key).update_hint(CPU_SHARED, is_shared.into());
-            }
-        }
+        self.cpu_sharing.update(&self.subscriptions);
+    }
+
+    /// Whether a subscriber may be spinning for the next message when it comes.
+    pub fn is_steady(&self) -> bool {
+        self.subscriptions.iter().any(|subscription| subscription.waker.is_steady())
     }
 
     pub fn free_idle_memory(&mut self, now: Tick) {
+        if self.store.is_block_idle(now) {
+            self.end_block();
+            self.reclaim();
+        }
+        let pool = &mut self.store.pool;
         // Segments that come and go would fill the socket of a subscriber that has stopped.
-        if !self.live.iter().any(|&key| self.subscriptions[key].has_stopped_reading()) {
-            self.pool.free_idle_segments(now);
+        if !self.subscriptions.iter_mut().any(|each| !each.has_left && each.has_stopped_reading()) {
+            pool.free_idle_segments(now);
         }
-        self.pool.free_idle_pages(now);
-        while let Some((_, serial)) = self.pool.next_dropped() {
-            self.subscriptions.iter_mut().for_each(|(_, each)| each.note_freed_segment(serial));
+        pool.free_idle_pages(now);
+        while let Some((_, serial)) = pool.next_dropped() {
+            self.subscriptions.iter_mut().for_each(|each| each.note_freed_segment(serial));
         }
-        self.subscriptions.iter_mut().for_each(|(_, each)| each.report_freed_segments());
+        self.subscriptions.iter_mut().for_each(Subscription::report_freed_segments);
     }
 
-    /// Handles what the poller has reported, and removes the subscribers that have gone. True if
-    /// the poller also reported the publisher's own socket.
-    pub fn handle_events(&mut self) -> bool {
+    /// Handles what the poller has reported, and gives the subscribers that have gone to `departed`.
+    /// True if the poller also reported [`LISTENER`].
+    pub fn handle_events(&mut self, mut departed: impl FnMut(Subscription)) -> bool {
         let mut is_listener_ready = false;
         while let Some(event) = self.poller.next_key() {
             is_listener_ready |= event == LISTENER;
             let (key, _) = Signal::of(event);
-            if let Some(subscription) = self.subscriptions.get_mut(key) {
+            if let Some(subscription) = find(&mut self.subscriptions, key) {
                 subscription.read_packets(Some((&self.poller, key)));
             }
         }
-        self.subscriptions.retain(|_, subscription| {
-            subscription.leave_if_corrupt();
-            let control = &subscription.link.control;
-            if control.is_gone {
-                control.unwatch(&self.poller);
-                control.hang_up();
-                // This removes the files of a subscriber that was killed.
-                let _ = Members::is_live(&subscription.name);
-            }
-            !control.is_gone
-        });
-        self.live.retain(|&key| self.subscriptions.get(key).is_some_and(|each| !each.has_left));
+        self.subscriptions.iter_mut().for_each(Subscription::leave_if_corrupt);
+        for mut gone in self.subscriptions.extract_if(.., |each| each.link.control.is_gone) {
+            gone.link.control.unwatch(&self.poller);
+            gone.link.control.hang_up();
+            gone.release_all(&mut self.store);
+            departed(gone);
+        }
         is_listener_ready
     }
 
@@ -206,8 +326,13 @@ impl FanOut {
     pub fn leave(&mut self, is_clean: bool) {
         let end = if is_clean { spool::kind::CLOSED } else { spool::kind::ABORTED };
         std::mem::take(&mut self.spooled).into_values().for_each(|spool| spool.leave(end));
-        for (_, Subscription { link, .. }) in &self.subscriptions {
+        for Subscription { link, .. } in &self.subscriptions {
             if is_clean { link.close(SENDER) } else { link.control.hang_up() }
         }
     }
+}
+
+fn find(subscriptions: &mut [Subscription], key: usize) -> Option<&mut Subscription> {
+    let index = subscriptions.binary_search_by_key(&key, |each| each.key).ok()?;
+    Some(&mut subscriptions[index])
 }

@@ -2,44 +2,50 @@
 //!
 //! ```text
 //! ShmPublisher          waits for room at the subscribers that block
-//! ├─ discovery          finds new subscribers, and adds them to the fan-out
-//! └─ fan_out            all subscribers, and the pool; each message is an `item`
+//! ├─ admission          says which thread runs the `discovery` of new subscribers
+//! └─ fan_out            all subscribers; each message is an `item`
 //!    ├─ subscription    one subscriber's ring
 //!    ├─ spool_writer    in place of a ring, for a subscriber that has stopped
-//!    └─ history         the last messages, for `?retain`
+//!    ├─ history         the last messages, for `?retain`
+//!    ├─ store           the messages in the pool, and who holds them
+//!    └─ cpu_sharing     tells subscribers when not to spin
 //! ```
+//!
+//! The first send of each timer tick *checks* for new subscribers, which takes system calls. At a
+//! steady rate that can be every send. So a steady publisher pushes the message first and checks
+//! afterwards, and then gives the same message to whoever is new. If that fails, the message stays
+//! open, and the next send, flush or close finishes it or gives the error.
 
+mod admission;
+mod cpu_sharing;
 mod discovery;
 mod fan_out;
 mod history;
 mod item;
 mod spool_writer;
+mod store;
 mod subscription;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_sys::clock::Tick;
 
-use self::discovery::Discovery;
+use self::admission::Admission;
 use self::fan_out::FanOut;
-use self::item::{Body, Item};
+use self::store::Kept;
 use self::subscription::Subscription;
-use super::broadcast_ring::to_words;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::FIRST_LINE;
-use crate::memory::pool::Chunk;
+use crate::memory::layout::LONGEST_SMALL;
+use crate::memory::pool::{Chunk, SegmentInfo};
 use crate::memory::region::Region;
 use crate::message::loan::Loan;
-use crate::transport::shm::names::statistics::Counters;
 use crate::transport::shm::ring::buffer::batch_position;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
 use crate::transport::shm::ring::wake_flag::Recheck;
 use crate::transport::{Outgoing, Publishing};
 use crate::wait::deadline::Deadline;
-use crate::wait::poller::Poller;
 use crate::wait::spin::{BATCH_WAIT, RoomWaitPolicy};
 use crate::wait::wakeup::Wakeup;
 
@@ -57,30 +63,32 @@ pub struct ShmPublisher {
     fan_out: FanOut,
     /// When [`check`](Self::check) last ran. `STALE` makes the next send run it.
     checked: Tick,
+    /// Whether a send pushes its message before it checks.
+    checks_later: bool,
     wait_policy: RoomWaitPolicy,
     recheck: Recheck,
     blocked_on: BlockedOn,
     /// The key of the subscription whose wake-up flag is raised.
     raised: Option<usize>,
-    discovery: Discovery,
+    /// The error that left the last message open. The next send or flush gives it.
+    unreported: Option<Error>,
+    admission: Admission,
 }
 
 impl ShmPublisher {
     pub fn open(address: &Address) -> Result<Self> {
-        let (poller, options) = (Poller::new()?, &address.options);
-        let discovery = Discovery::join(address, &poller)?;
-        let counters = Counters::new(&discovery.listener.claim.name, options)?;
-        let mut publisher = Self {
-            fan_out: FanOut::new(poller, counters, options),
+        let (admission, fan_out) = Admission::open(address)?;
+        Ok(Self {
+            fan_out,
             checked: Tick::STALE,
-            wait_policy: RoomWaitPolicy::new(options.wait),
+            checks_later: false,
+            wait_policy: RoomWaitPolicy::new(address.options.wait),
             recheck: Recheck::default(),
             blocked_on: BlockedOn::NewSubscriber,
             raised: None,
-            discovery,
-        };
-        publisher.discovery.scan(&mut publisher.fan_out).inspect_err(|_| publisher.leave(true))?;
-        Ok(publisher)
+            unreported: None,
+            admission,
+        })
     }
 
     /// Readable when a [`poll`](Self::poll) has something to do.
@@ -88,30 +96,84 @@ impl ShmPublisher {
         self.fan_out.poller.as_fd()
     }
 
-    /// The hot path: publishes a message that fits a slot, if that takes no check and no wait.
+    /// The hot path: publishes a message that is copied, if that takes no wait and no check before it.
     #[inline(always)]
-    pub fn push_at_once(&mut self, tag: u8, payload: &[u8]) -> bool {
-        payload.len() <= FIRST_LINE
-            && self.checked == Tick::now()
-            && self.fan_out.push_inline(tag, payload)
+    pub fn push_at_once(&mut self, tag: u8, payload: &[u8], deadline: Deadline) -> bool {
+        let may_push = self.checks_later || self.checked == Tick::now();
+        if !may_push || !self.fan_out.push_at_once(tag, payload) {
+            return false;
+        }
+        if !self.checks_later || self.checked == Tick::now() {
+            self.fan_out.commit_at_once();
+        } else {
+            self.check_after_push_at_once(tag, payload, deadline);
+        }
+        true
     }
 
-    fn leave(&mut self, is_clean: bool) {
+    #[inline(never)]
+    fn check_after_push_at_once(&mut self, tag: u8, payload: &[u8], mut deadline: Deadline) {
+        let kept = self.fan_out.keep_pushed(tag, payload);
+        self.check_after_push(kept, &mut deadline);
+    }
+
+    fn check_after_push(&mut self, kept: Kept, deadline: &mut Deadline) {
+        self.fan_out.leave_open(kept);
+        // Some subscribers have the message, so this send has succeeded whatever happens now.
+        if let Err(error) = self.finish_open(deadline)
+            && !error.is_wait()
+        {
+            self.unreported = Some(error);
+        }
+    }
+
+    /// Gives the open message, if there is one, to the subscribers that have not had it.
+    #[inline]
+    fn finish_open(&mut self, deadline: &mut Deadline) -> Result<()> {
+        let Some(item) = self.fan_out.open_item() else { return Ok(()) };
+        self.check()?;
+        self.wait_for_all(item.len, item.place().map(|place| place.segment), deadline)?;
+        self.fan_out.finish_open();
+        Ok(())
+    }
+
+    /// The start of any send but the hot path's.
+    #[inline]
+    fn begin_send(&mut self, deadline: &mut Deadline) -> Result<()> {
+        self.unreported.take().map_or(Ok(()), Err)?;
+        self.finish_open(deadline)?;
+        if self.checks_later { Ok(()) } else { self.check() }
+    }
+
+    /// Publishes a message for which every blocking subscriber has room.
+    fn publish(&mut self, kept: Kept, deadline: &mut Deadline) {
+        self.fan_out.push(&kept.item);
+        if self.checks_later && self.checked != Tick::now() {
+            self.check_after_push(kept, deadline);
+        } else {
+            self.fan_out.commit(kept);
+        }
+    }
+
+    /// It fails if the last message was open, and a subscriber is left without it.
+    fn leave(&mut self, is_clean: bool) -> Result<()> {
         // A subscriber that has opened by now must still get the history, and learn of this end.
-        self.discovery.listener.shut_down();
-        self.discovery.must_scan = true;
-        let _ = self.discovery.scan(&mut self.fan_out);
+        let admitted = self.admission.close(&mut self.fan_out);
+        let is_open = self.fan_out.open_item().is_some();
+        // One that has no room for the open message counts it as missed.
+        self.fan_out.finish_open();
         self.fan_out.leave(is_clean);
+        let remedy = "a new subscriber has not had the last message";
+        if is_open { admitted.map_err(|error| error.remedy(remedy)) } else { Ok(()) }
     }
 
     /// Waits until every blocking subscriber can take a message, so that all get it or none.
     fn wait_for_all(
         &mut self,
         len: usize,
-        chunk: Option<&Chunk>,
+        segment: Option<SegmentInfo>,
         deadline: &mut Deadline,
     ) -> Result<()> {
-        self.check()?;
         let (mut is_first_wait, mut has_timed_out) = (true, false);
         loop {
             if let Some((key, room)) = self.fan_out.first_full(len) {
@@ -120,7 +182,7 @@ impl ShmPublisher {
                     continue;
                 }
                 self.blocked_on = BlockedOn::Position(key, room);
-            } else if chunk.is_none_or(|chunk| self.fan_out.send_segment(chunk))
+            } else if segment.is_none_or(|segment| self.fan_out.send_segment(segment))
                 && self.fan_out.spooled.values_mut().all(|spool| spool.has_room(len))
             {
                 return Ok(());
@@ -149,7 +211,7 @@ impl ShmPublisher {
         wants_batch: bool,
         deadline: &mut Deadline,
     ) -> Result<bool> {
-        let subscription = &mut self.fan_out.subscriptions[key];
+        let Some(subscription) = self.fan_out.get_mut(key) else { return Ok(true) };
         let has_room = subscription.has_reached(room);
         if has_room || deadline.passed() {
             return Ok(has_room);
@@ -177,7 +239,7 @@ impl ShmPublisher {
     /// Asks a subscriber for a wake-up at `position`. False if it is there already, or has gone.
     fn request_wake(&mut self, key: usize, position: u64) -> bool {
         self.lower_flag();
-        let Some(subscription) = self.fan_out.subscriptions.get_mut(key) else { return false };
+        let Some(subscription) = self.fan_out.get_mut(key) else { return false };
         self.raised = Some(key);
         let fence = subscription.waker.flag.raise(position);
         self.recheck.note(fence);
@@ -185,7 +247,7 @@ impl ShmPublisher {
     }
 
     fn lower_flag(&mut self) {
-        let raised = self.raised.take().and_then(|key| self.fan_out.subscriptions.get_mut(key));
+        let raised = self.raised.take().and_then(|key| self.fan_out.get_mut(key));
         if let Some(subscription) = raised {
             subscription.waker.flag.lower();
         }
@@ -201,40 +263,47 @@ impl ShmPublisher {
     #[cold]
     fn check_at(&mut self, now: Tick) -> Result<()> {
         self.fan_out.reclaim();
-        // While the name is missing, a new subscriber cannot say that it is there.
-        self.discovery.must_scan |= self.discovery.listener.keep_name_now(&self.fan_out.poller)?;
+        self.checks_later = false;
+        self.admission.keep_name(&self.fan_out)?;
         self.refresh_subscribers()?;
         self.fan_out.update_hints();
         self.fan_out.free_idle_memory(now);
         self.checked = now;
+        self.checks_later = self.fan_out.spooled.is_empty() && self.fan_out.is_steady();
         Ok(())
     }
 
     /// Learns who has come and gone, and tries again to connect to those that are spooled.
     fn refresh_subscribers(&mut self) -> Result<()> {
-        self.discovery.must_scan |= !self.fan_out.spooled.is_empty();
-        self.poll(Some(Duration::ZERO))
+        self.poll_and_admit(Some(Duration::ZERO), true)
     }
 
     /// Waits up to `timeout` for the kernel to report wake-ups, hang-ups, deaths and new
     /// subscribers.
     pub fn poll(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let mut timeout = if self.discovery.must_scan { Some(Duration::ZERO) } else { timeout };
-        let accepted = loop {
+        self.poll_and_admit(timeout, false)
+    }
+
+    fn poll_and_admit(&mut self, timeout: Option<Duration>, retries_spooled: bool) -> Result<()> {
+        let mut timeout = if self.admission.is_due() { Some(Duration::ZERO) } else { timeout };
+        let is_notified = loop {
             let has_all_events = self.fan_out.poller.wait(timeout)?;
             self.lower_flag();
-            if self.fan_out.handle_events() {
-                break self.discovery.accept(&self.fan_out.poller);
-            }
-            if has_all_events {
-                break Ok(());
+            let is_notified = self.fan_out.handle_events(|gone| self.admission.forget(gone));
+            if is_notified || has_all_events {
+                break is_notified;
             }
             // One wait takes only so many events, and the listener's could be among the rest.
             timeout = Some(Duration::ZERO);
         };
-        let admitted = accepted.and_then(|()| self.discovery.scan(&mut self.fan_out));
+        let admitted = self.admission.admit(&mut self.fan_out, is_notified, retries_spooled);
+        self.checks_later &= self.fan_out.spooled.is_empty();
         // No message may be published past a subscriber that could not be admitted.
-        admitted.inspect_err(|_| self.checked = Tick::STALE)
+        admitted.inspect_err(|_| self.check_before_next_send())
+    }
+
+    fn check_before_next_send(&mut self) {
+        (self.checked, self.checks_later) = (Tick::STALE, false);
     }
 }
 
@@ -246,18 +315,18 @@ impl Outgoing for ShmPublisher {
         _: &[BorrowedFd<'_>],
         mut deadline: Deadline,
     ) -> Result<()> {
-        let len = payload.len();
-        // This wait comes before the allocation, so that the chunks that it frees can be reused.
-        self.wait_for_all(len, None, &mut deadline)?;
-        let body = if len <= FIRST_LINE {
-            Body::Inline(to_words(payload))
-        } else {
-            let mut chunk = self.fan_out.allocate(len)?;
-            chunk.bytes_mut()[..len].copy_from_slice(payload);
-            self.wait_for_all(len, Some(&chunk), &mut deadline)?;
-            Body::Pooled(Arc::new(chunk))
-        };
-        self.fan_out.push(Item { tag, len, body });
+        let (len, deadline) = (payload.len(), &mut deadline);
+        self.begin_send(deadline)?;
+        // This wait comes before the copy, so that the chunks that it frees can be reused.
+        self.wait_for_all(len, None, deadline)?;
+        let kept = self.fan_out.store_copy(tag, payload)?;
+        if let Some(place) = kept.item.place()
+            && let Err(error) = self.wait_for_all(len, Some(place.segment), deadline)
+        {
+            self.fan_out.store.discard(kept);
+            return Err(error);
+        }
+        self.publish(kept, deadline);
         Ok(())
     }
 
@@ -268,15 +337,23 @@ impl Outgoing for ShmPublisher {
 
     fn send_loan(&mut self, loan: &mut Loan, mut deadline: Deadline) -> Result<()> {
         let (tag, len) = (loan.tag, loan.len);
-        let chunk = loan.chunk().filter(|chunk| len > FIRST_LINE && self.fan_out.pool.owns(chunk));
-        if chunk.is_none() {
+        let is_shareable =
+            |chunk: &&Chunk| len > LONGEST_SMALL && self.fan_out.store.pool.owns(chunk);
+        let Some(segment) = loan.chunk().filter(is_shareable).map(Chunk::segment_info) else {
             return self.send(tag, loan, &[], deadline);
-        }
-        self.wait_for_all(len, chunk, &mut deadline)?;
+        };
+        self.begin_send(&mut deadline)?;
+        self.wait_for_all(len, Some(segment), &mut deadline)?;
         if let Some(chunk) = loan.take_chunk() {
-            self.fan_out.push(Item { tag, len, body: Body::Pooled(Arc::new(chunk)) });
+            let kept = self.fan_out.store.insert_large(tag, len, chunk);
+            self.publish(kept, &mut deadline);
         }
         Ok(())
+    }
+
+    fn flush(&mut self, deadline: &mut Deadline) -> Result<()> {
+        self.unreported.take().map_or(Ok(()), Err)?;
+        self.finish_open(deadline)
     }
 
     fn arm(&mut self) -> Option<Wakeup<'_>> {
@@ -291,17 +368,16 @@ impl Outgoing for ShmPublisher {
             BlockedOn::NewSubscriber => None,
         };
         // The next call then polls, which lowers the flag.
-        self.checked = Tick::STALE;
+        self.check_before_next_send();
         Some(Wakeup::on([self.events()]).within(limit))
     }
 
     fn close(&mut self) -> Result<()> {
-        self.leave(true);
-        Ok(())
+        self.leave(true)
     }
 
     fn abort(&mut self) {
-        self.leave(false);
+        let _ = self.leave(false);
     }
 }
 

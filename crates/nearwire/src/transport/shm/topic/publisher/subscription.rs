@@ -1,25 +1,27 @@
 //! A publisher's end of the ring to one subscriber, and the memory that this subscriber pins.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Release;
 
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 
-use super::item::{Body, Item};
+use super::item::{Body, Item, Place};
+use super::store::{BLOCK, Hold, Store};
 use crate::memory::layout::{
     CLOSED, LONGEST_SMALL, RECEIVER, SENDER, SlotHeader, packet, slot_kind,
 };
-use crate::memory::pool::{Chunk, Pool};
+use crate::memory::pool::{Pool, SegmentInfo};
 use crate::memory::region::Region;
+use crate::memory::touch;
 use crate::transport::shm::connection::control::Packet;
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::connection::peer_process::Watcher;
+use crate::transport::shm::connection::waker::Waker;
 use crate::transport::shm::names::name::Name;
 use crate::transport::shm::pool::large_queue::{LargeQueue, Queued};
 use crate::transport::shm::pool::lent_chunks::LentChunks;
-use crate::transport::shm::connection::waker::Waker;
 use crate::transport::shm::topic::broadcast_ring::{Words, Writer};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::transport::shm::topic::spool::Marker;
@@ -27,21 +29,33 @@ use crate::transport::shm::topic::spool::Marker;
 /// With more new segments than this unread in its socket, a subscriber is taken to have stopped.
 const MOST_UNREAD_SEGMENTS: usize = 8;
 
+/// The segment of a publisher with `?reserve`, and its file.
+pub struct Reserved {
+    pub segment: SegmentInfo,
+    pub file: OwnedFd,
+}
+
+/// It has holds in the publisher's store, so it must [release](Self::release_all) them if it goes first.
 #[derive(Debug)]
 pub struct Subscription {
+    /// Its key in the publisher's poller.
+    pub key: usize,
     pub ring: Writer<Region>,
     pub waker: Waker,
     pub policy: QueuePolicy,
     /// The subscriber has closed. It gets nothing more, but may hold messages until it hangs up.
     pub has_left: bool,
+    /// The subscriber has had the message that is open, so it takes no part in finishing that.
+    pub has_open_message: bool,
     /// The subscriber has written something that the protocol rules out.
     is_corrupt: bool,
-    /// The chunks of small messages, by position, while the subscriber may copy them.
-    small: VecDeque<(u64, Arc<Chunk>)>,
+    /// The blocks from which it may yet copy, each with a position that no message in it comes after.
+    /// The store itself holds the block that is being filled.
+    blocks: VecDeque<(u64, Hold)>,
     /// The large messages that it may yet claim, each with its slot's header and its lease.
     unclaimed: LargeQueue<(SlotHeader, usize)>,
     /// The chunks of large messages, each with the ring's position after it.
-    pub lent: LentChunks<(u64, Arc<Chunk>)>,
+    pub lent: LentChunks<(u64, Hold)>,
     /// The serials of the segments that the subscriber has.
     segments: BTreeSet<u32>,
     /// The serials of its segments that were freed, until it has been told.
@@ -57,12 +71,14 @@ pub struct Subscription {
 impl Subscription {
     pub fn new(link: Link, name: Name, policy: QueuePolicy, marker: Marker) -> Self {
         Self {
+            key: 0,
             ring: Writer::new(link.region.clone()),
             waker: Waker::new(&link),
             policy,
             has_left: false,
+            has_open_message: false,
             is_corrupt: false,
-            small: VecDeque::new(),
+            blocks: VecDeque::new(),
             unclaimed: LargeQueue::new(QueuePolicy::MOST_LARGE, policy.bytes),
             lent: LentChunks::new(link.region.clone()),
             segments: BTreeSet::new(),
@@ -74,10 +90,29 @@ impl Subscription {
         }
     }
 
+    /// Does for a new subscription all the work that later sends would do once.
+    pub fn reserve(&mut self, reserved: &Reserved) {
+        self.link.region.touch();
+        // A block that was ended for being full has at least this many messages.
+        let least_in_block = BLOCK / LONGEST_SMALL - 1;
+        self.blocks = touch::vec(self.ring.capacity() / least_in_block + 2).into();
+        self.unclaimed.reserve();
+        self.lent.reserve((0, Hold::NONE));
+        self.waker.offer_event(&self.link);
+        // If the socket has no room now, the first message there tries again.
+        self.send_new_segment(reserved.segment, Some(reserved.file.as_fd()));
+    }
+
+    /// Whether the message that is being published is for this subscriber.
+    #[inline(always)]
+    pub fn wants_message(&self) -> bool {
+        !self.has_left && !self.has_open_message
+    }
+
     /// Whether the publisher has to wait for this subscriber.
     #[inline(always)]
     pub fn blocks(&self) -> bool {
-        self.policy.blocks() && !self.has_left && !self.is_corrupt
+        self.policy.blocks() && self.wants_message() && !self.is_corrupt
     }
 
     /// The position that a blocking subscriber must reach before a message of `len` bytes fits.
@@ -87,27 +122,31 @@ impl Subscription {
         if len > LONGEST_SMALL { room.max(self.unclaimed.room_at(len)) } else { room }
     }
 
-    /// Gives the subscriber the segment of `chunk`, unless it has it. False if its socket has no
-    /// room now.
     #[inline(always)]
-    pub fn send_segment(&mut self, chunk: &Chunk, pool: &mut Pool) -> bool {
-        self.segments.contains(&chunk.serial()) || self.send_new_segment(chunk, pool)
+    pub fn has_segment(&self, segment: SegmentInfo) -> bool {
+        self.segments.contains(&segment.serial)
+    }
+
+    /// Gives the subscriber a segment, unless it has it. False if its socket has no room now.
+    #[inline(always)]
+    pub fn send_segment(&mut self, segment: SegmentInfo, pool: &mut Pool) -> bool {
+        self.has_segment(segment) || self.send_new_segment(segment, pool.share_file(segment.id))
     }
 
     #[cold]
-    fn send_new_segment(&mut self, chunk: &Chunk, pool: &mut Pool) -> bool {
+    fn send_new_segment(&mut self, segment: SegmentInfo, file: Option<BorrowedFd<'_>>) -> bool {
         self.report_freed_segments();
         self.unread_segments += 1;
-        let bytes = Packet::numbered(packet::ADD_SEGMENT, chunk.serial());
-        match self.link.control.try_send(&bytes, pool.share_file(chunk.segment()).as_slice()) {
+        let bytes = Packet::numbered(packet::ADD_SEGMENT, segment.serial);
+        match self.link.control.try_send(&bytes, file.as_slice()) {
             // A subscriber that has gone must not hold the publisher up.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
             Err(_) => return false,
         }
-        if self.marker.as_mut().is_some_and(|marker| !marker.add(chunk.segment_len())) {
+        if self.marker.as_mut().is_some_and(|marker| !marker.add(segment.len)) {
             self.marker = None;
         }
-        self.segments.insert(chunk.serial());
+        self.segments.insert(segment.serial);
         true
     }
 
@@ -138,51 +177,62 @@ impl Subscription {
 
     /// The hot path: publishes a message that fits its slot.
     #[inline(always)]
-    pub fn push_inline(&mut self, tag: u8, len: usize, words: &Words) {
+    pub fn push_inline(&mut self, tag: u8, len: usize, words: &Words, store: &mut Store) {
         self.ring.push(slot_kind::INLINE, tag, len as u8, words);
-        self.after_push();
+        self.after_push(store);
     }
 
-    pub fn push(&mut self, item: &Item, pool: &mut Pool) {
-        let chunk = match &item.body {
-            Body::Inline(words) => return self.push_inline(item.tag, item.len, words),
-            Body::Pooled(chunk) => chunk,
+    /// The hot path for a message in the store's block, whose segment the subscriber has.
+    #[inline(always)]
+    pub fn push_small(&mut self, tag: u8, words: &[u64; 4], store: &mut Store) {
+        self.ring.push(slot_kind::SMALL, tag, 0, words);
+        self.after_push(store);
+    }
+
+    pub fn push(&mut self, item: &Item, store: &mut Store) {
+        let place = match &item.body {
+            Body::Inline(words) => return self.push_inline(item.tag, item.len, words, store),
+            Body::Pooled(place) => *place,
         };
-        let position = self.ring.position();
-        let words = |lease| [chunk.serial().into(), chunk.offset() as u64, item.len as u64, lease];
-        if !self.send_segment(chunk, pool) {
+        let end = self.ring.position() + 1;
+        if !self.send_segment(place.segment, &mut store.pool) {
             // The subscriber could not read the message, so it counts it as missed.
             self.ring.push(slot_kind::GONE, 0, 0, &[]);
         } else if !item.is_large() {
-            self.ring.push(slot_kind::SMALL, item.tag, 0, &words(0));
-            self.small.push_back((position, Arc::clone(chunk)));
-        } else if let Ok(lease) = self.lent.lend((position + 1, Arc::clone(chunk))) {
-            let header = self.ring.push(slot_kind::LARGE, item.tag, 0, &words(lease as u64));
-            self.unclaimed.push(position + 1, item.len, (header, lease));
+            self.ring.push(slot_kind::SMALL, item.tag, 0, &place.words(item.len, 0));
+            self.hold_block(place, store);
+        } else if self.lent.make_room(|(_, hold)| store.release(hold)).is_ok() {
+            let lease = self.lent.chunks.insert((end, store.hold(place)));
+            let header =
+                self.ring.push(slot_kind::LARGE, item.tag, 0, &place.words(item.len, lease));
+            self.unclaimed.push(end, item.len, (header, lease));
         } else {
             self.is_corrupt = true;
         }
-        self.after_push();
+        self.after_push(store);
+    }
+
+    /// Holds a block until the subscriber is past all that has been pushed so far.
+    pub fn hold_block(&mut self, block: Place, store: &mut Store) {
+        let Some(last) = self.ring.position().checked_sub(1) else { return };
+        match self.blocks.back_mut() {
+            Some((position, hold)) if hold.is_of(block) => *position = last,
+            _ => self.blocks.push_back((last, store.hold(block))),
+        }
     }
 
     #[inline(always)]
-    fn after_push(&mut self) {
+    fn after_push(&mut self, store: &mut Store) {
         self.waker.published(&self.link, self.ring.position());
-        if !self.unclaimed.entries.is_empty() || !self.small.is_empty() {
-            self.drop_old_messages();
+        if !self.unclaimed.entries.is_empty() {
+            self.revoke_old_messages(store);
         }
     }
 
-    /// Drops the chunks that the subscriber has passed, and revokes the large messages that are
-    /// beyond its limits. So no large message is left to claim in a slot that is about to be
-    /// reused.
+    /// Revokes the large messages that are beyond the subscriber's limits. So none is left to claim in
+    /// a slot that is about to be reused.
     #[inline(never)]
-    fn drop_old_messages(&mut self) {
-        while let Some(&(position, _)) = self.small.front()
-            && (self.has_left || self.ring.is_past(position))
-        {
-            self.small.pop_front();
-        }
+    fn revoke_old_messages(&mut self, store: &mut Store) {
         while let Some(&Queued { end, value: (header, lease), .. }) = self.unclaimed.entries.front()
         {
             // If the subscriber has taken and released it, a later message may have its lease.
@@ -194,22 +244,31 @@ impl Subscription {
                 break;
             }
             if is_lent && self.ring.revoke(end - 1, header) {
-                self.lent.chunks.remove(lease);
+                store.release(self.lent.chunks.remove(lease).1);
             }
             self.unclaimed.pop_front();
         }
     }
 
-    /// Drops every chunk that the subscriber is done with.
+    /// Releases every chunk that the subscriber is done with.
     #[inline(always)]
-    pub fn reclaim(&mut self) {
+    pub fn reclaim(&mut self, store: &mut Store) {
         if !self.lent.chunks.is_empty() {
-            self.is_corrupt |= self.lent.reclaim().is_err();
+            self.is_corrupt |= self.lent.reclaim(|(_, hold)| store.release(hold)).is_err();
         }
-        if !self.small.is_empty() {
+        if !self.blocks.is_empty() {
             self.is_corrupt |= self.ring.refresh().is_err();
+            let is_done = |&&(last, _): &&(u64, Hold)| self.has_left || self.ring.is_past(last);
+            let done = self.blocks.iter().take_while(is_done).count();
+            self.blocks.drain(..done).for_each(|(_, hold)| store.release(hold));
         }
-        self.drop_old_messages();
+        self.revoke_old_messages(store);
+    }
+
+    /// Releases all its chunks, once the subscriber has hung up.
+    pub fn release_all(&mut self, store: &mut Store) {
+        let holds = self.blocks.drain(..).chain(self.lent.chunks.drain());
+        holds.for_each(|(_, hold)| store.release(hold));
     }
 
     /// Handles an event on the socket or the pidfd. This is how a publisher learns that the

@@ -1,43 +1,66 @@
 //! How a subscriber makes itself known to the publishers, which then connect to it.
 //!
 //! It connects to each publisher's socket and sends nothing. That makes the publisher scan the
-//! topic's directory, before its first message of the next timer tick.
+//! topic's directory, before its first message of the next timer tick. A publisher that scans on a
+//! thread closes the connection when it has done so.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nearwire_sys::clock::Tick;
+use rustix::event::PollFlags;
 
 use crate::error::Result;
 use crate::transport::shm::connection::control::Control;
 use crate::transport::shm::names::name::Dial;
 use crate::transport::shm::names::socket::LISTENER;
-use crate::transport::shm::topic::members::{Members, Role};
-use crate::wait::poller::Poller;
+use crate::transport::shm::topic::members::{ADMISSION_WAIT, Members, Role};
+use crate::wait::interrupt::uninterrupted;
+use crate::wait::poller::{Poller, poll_one};
 
-/// Notifies each live publisher, and gives its key and the connection to `connected`. True if there
-/// was any.
+/// A live publisher that has been told of this subscriber.
+pub struct Notified {
+    key: u64,
+    /// `None` if its queue is full of other subscribers' connections, so that it will scan anyway.
+    socket: Option<OwnedFd>,
+    admits_on_thread: bool,
+}
+
+/// Notifies each live publisher.
 pub fn notify_publishers(
     members: &Members,
-    mut connected: impl FnMut(u64, OwnedFd) -> Result<()>,
-) -> Result<bool> {
-    let mut has_any = false;
+    mut notified: impl FnMut(Notified) -> Result<()>,
+) -> Result<()> {
     for (name, role) in members.members()? {
         // Subscribers are checked too, because that removes the files of dead ones.
-        if !Members::is_live(&name)? || role != Role::Publisher {
+        let (true, Role::Publisher { admits_on_thread }) = (Members::is_live(&name)?, role) else {
             continue;
-        }
+        };
         let Some(key) = name.key() else { continue };
-        match name.connect()? {
-            Dial::Connected(socket) => connected(key, socket)?,
-            // Its queue is full of other subscribers' connections, so it will scan anyway.
-            Dial::Busy => {}
+        let socket = match name.connect()? {
+            Dial::Connected(socket) => Some(socket),
+            Dial::Busy => None,
             Dial::Nobody => continue,
-        }
-        has_any = true;
+        };
+        notified(Notified { key, socket, admits_on_thread })?;
     }
-    Ok(has_any)
+    Ok(())
+}
+
+/// Waits until a publisher's thread has closed the connection, or until `end`.
+fn await_admission(publisher: Option<&Control>, end: Instant) -> Result<()> {
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        match publisher {
+            Some(control) if !poll_one(&control.socket, PollFlags::IN, Some(left))?.is_empty() => {
+                break;
+            }
+            Some(_) => {}
+            None => std::thread::sleep(left),
+        }
+    }
+    Ok(())
 }
 
 /// The publishers that were notified and have not connected yet, by key. An idle one connects only
@@ -50,14 +73,25 @@ impl Expected {
     /// after this returns reaches the subscriber.
     pub fn notify_all(members: &Members, poller: &Poller) -> Result<Self> {
         let mut expected = Self::default();
-        let has_any = notify_publishers(members, |key, socket| {
-            let mut publisher = Control::new(socket);
-            if publisher.is_alive()? && !expected.0.contains_key(&key) {
-                publisher.peer.pidfd().map_or(Ok(()), |pidfd| poller.add(pidfd, LISTENER))?;
-                expected.0.insert(key, publisher);
+        let (mut has_any, mut with_threads) = (false, Vec::new());
+        notify_publishers(members, |Notified { key, socket, admits_on_thread }| {
+            has_any = true;
+            if let Some(mut publisher) = socket.map(Control::new) {
+                if !publisher.is_alive()? {
+                    return Ok(());
+                }
+                if let Entry::Vacant(vacant) = expected.0.entry(key) {
+                    publisher.peer.pidfd().map_or(Ok(()), |pidfd| poller.add(pidfd, LISTENER))?;
+                    vacant.insert(publisher);
+                }
             }
+            with_threads.extend(admits_on_thread.then_some(key));
             Ok(())
         })?;
+        let end = Instant::now() + ADMISSION_WAIT;
+        for key in with_threads {
+            uninterrupted(|| await_admission(expected.0.get(&key), end))?;
+        }
         // A publisher may send without a check for the rest of this tick.
         let tick = Tick::now();
         while has_any && tick == Tick::now() {

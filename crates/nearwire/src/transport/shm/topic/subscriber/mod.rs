@@ -79,6 +79,9 @@ impl ShmSubscriber {
                 }
                 return Ok(publishers.fan_in.report_no_senders());
             };
+            if let Some(message) = publishers.fan_in.take_short(key, false) {
+                return Ok(Event::Message(message));
+            }
             if let Some(message) = publishers.take(key)? {
                 return Ok(Event::Message(message));
             }

@@ -251,13 +251,13 @@ impl Publishers {
             listener.is_some_and(|listener| std::mem::take(&mut listener.was_restored));
         if self.must_notify {
             self.was_hidden = true;
-            let notify = |()| notify_publishers(&self.members, |_, _| Ok(()));
+            let notify = |()| notify_publishers(&self.members, |_| Ok(()));
             // What fails is tried again at the next check of the name.
             self.must_notify = self.spool.create().and_then(notify).is_err();
         }
         if self.was_hidden {
             for (_, receiver) in self.fan_in.rings.iter_mut() {
-                receiver.ring.count_skipped(self.opened);
+                receiver.ring.count_skipped(&receiver.link.region, self.opened);
                 self.fan_in.counters.add(DROPS, receiver.take_uncounted_loss());
             }
         }

@@ -41,18 +41,19 @@ pub struct TopicReader {
     pub policy: QueuePolicy,
     /// The key of the publisher's name.
     pub publisher: u64,
-    /// These three are from the [`publisher_info`].
+    /// These two are from the [`publisher_info`].
     pub connected: u64,
     opened: u64,
+    /// How many of the messages from before this ring have been counted as lost.
     skipped: u64,
 }
 
 impl TopicReader {
     /// Counts the messages from before this ring as lost, if the publisher opened after `time`.
-    pub fn count_skipped(&mut self, time: u64) {
-        let skipped = std::mem::take(&mut self.skipped);
-        if self.opened > time {
-            self.loss.add(skipped);
+    pub fn count_skipped(&mut self, region: &Region, time: u64) {
+        let skipped = region.load(publisher_info::SKIPPED, Relaxed).min(1 << 52);
+        if self.opened > time && skipped > self.skipped {
+            self.loss.add(skipped - std::mem::replace(&mut self.skipped, skipped));
         }
     }
 
@@ -80,7 +81,7 @@ impl RingReader for TopicReader {
             publisher: Label::on(&region).map_or(0, |label| label.publisher),
             connected: word(publisher_info::CONNECTED),
             opened: word(publisher_info::OPENED),
-            skipped: word(publisher_info::SKIPPED).min(1 << 52),
+            skipped: 0,
             slots: Reader::new(region, if policy.blocks() { usize::MAX } else { policy.depth }),
         }
     }
@@ -153,6 +154,12 @@ impl RingReader for TopicReader {
         Ok(Some(Event::Message(message)))
     }
 
+    /// Copies the last message again, if that was a small one.
+    fn warm_up(receiver: &mut RingReceiver<Self>, options: &Options, slots: &mut Slots) {
+        let (header, words) = receiver.ring.slots.last();
+        drop(receiver.copy_small(header, Location::from_words(&words), options, slots));
+    }
+
     fn handle_packet(packet: &Packet, pool: &mut MappedPool, options: &Options) -> Result<()> {
         let mapping = match (packet.bytes[0], &packet.fds[..]) {
             (packet::ADD_SEGMENT, [file]) => Some(backing::map_segment(file.as_fd(), options)?),
@@ -190,29 +197,39 @@ impl RingReader for TopicReader {
 impl RingReceiver<TopicReader> {
     /// Copies out the message that `header` stands for, if it is a small one in a segment that is
     /// mapped. In any other case it takes nothing, and leaves the slot to the slow path.
-    #[inline(never)]
+    #[inline(always)]
     fn take_small(
         &mut self,
         header: SlotHeader,
         options: &Options,
         slots: &mut Slots,
     ) -> Option<Message> {
-        if header.kind() != slot_kind::SMALL {
-            return None;
-        }
         let location = Location::from_words(&self.ring.slots.read(header)?);
-        if location.len > options.max_message.min(LONGEST_SMALL)
+        let message = self.copy_small(header, location, options, slots)?;
+        self.advance();
+        Some(message)
+    }
+
+    #[inline(never)]
+    fn copy_small(
+        &mut self,
+        header: SlotHeader,
+        location: Location,
+        options: &Options,
+        slots: &mut Slots,
+    ) -> Option<Message> {
+        if header.kind() != slot_kind::SMALL
+            || location.len > options.max_message.min(LONGEST_SMALL)
             || !self.pool.has_segment(location.segment)
         {
             return None;
         }
         let message = self.pool.copy_unleased(header.tag(), location, slots).ok()?;
-        // The publisher may have used the memory again during the copy.
-        if !self.ring.slots.is_intact() {
-            return None;
+        if self.streak.is_long() {
+            self.pool.read_ahead(location);
         }
-        self.advance();
-        Some(message)
+        // The publisher may have used the memory again during the copy.
+        self.ring.slots.is_intact().then_some(message)
     }
 
     /// The hot path for a large message in a segment that is mapped.
