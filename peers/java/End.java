@@ -48,7 +48,7 @@ final class End implements FragmentHandler {
     private int phases;
 
     private End() throws InterruptedException {
-        // With an invoker the client has no thread of its own, which would take turns with this one.
+        // With an invoker, the client has no thread that would take turns with this one.
         Aeron aeron = Aeron.connect(
             new Aeron.Context().useConductorAgentInvoker(true).preTouchMappedMemory(true));
         outgoing = aeron.addExclusivePublication(CommonContext.IPC_CHANNEL, LEADS ? 1 : 2);

@@ -89,7 +89,7 @@ final class Rounds {
         BufferedReader output = startEnd(leaderCpu, true, work).inputReader();
         new Thread(() -> output.lines().forEach(results::add)).start();
         round(0);
-        // All three have mapped the files by now. Without names, not even a kill leaves them behind.
+        // All three have mapped the files. Without names, not even a kill leaves them behind.
         IoUtil.delete(DIRECTORY, false);
     }
 

@@ -21,8 +21,8 @@ pub fn measure(cpus: [usize; 2]) -> Result<String> {
     let mut rows = Vec::new();
     let mut add = |what: &str, cost: String| rows.push(vec![what.into(), cost]);
     let share = idle()?;
-    let (goal, verdict) = (table::percent(IDLE_SHARE), report::met_or_missed(share < IDLE_SHARE));
-    let what = format!("Idle receiver, share of a CPU (goal: under {goal}, {verdict})");
+    let (goal, verdict) = (IDLE_SHARE * 100.0, report::met_or_missed(share < IDLE_SHARE));
+    let what = format!("Idle receiver, share of a CPU (goal: under {goal:.3}%, {verdict})");
     add(&what, format!("{:.4}%", share * 100.0));
     for experiment in ["pingpong", "stream"] {
         let calls = system_calls(experiment, cpus)? * 1e6;

@@ -19,7 +19,8 @@ pub fn plan(settings: &Settings) -> Result<Run> {
     let named = |name: &String| experiments::find(name).map_or(ALL.to_vec(), |one| vec![one]);
     let chosen = settings.experiments.iter().flat_map(named).unique_by(|it| it.name).collect_vec();
     let mut plan = Plan::new(settings)?;
-    for experiment in if chosen.is_empty() { SHORT } else { &chosen } {
+    let short = SHORT.map(|(experiment, _)| experiment);
+    for experiment in if plan.is_short() { &short[..] } else { &chosen } {
         plan.experiment = experiment.name;
         (experiment.plan)(&mut plan);
     }
@@ -28,7 +29,8 @@ pub fn plan(settings: &Settings) -> Result<Run> {
 
 /// Takes the rounds of a planned run. After Ctrl-C, it keeps those that were finished.
 pub fn measure(run: &mut Run, rounds: &Rounds) -> Result<()> {
-    run.interrupted = !alternate(&mut run.groups, rounds)?;
+    let limits = if run.is_short { short_limits } else { full_limits };
+    run.interrupted = !rounds::run(&mut run.groups, rounds, limits)?;
     let has_run = |series: &Series| !series.rounds.is_empty() || !series.is_running();
     run.groups.retain(|group| group.series.iter().any(has_run));
     let round_trips = run.series().flat_map(|series| series.figures("core_ns")).collect();
@@ -38,9 +40,16 @@ pub fn measure(run: &mut Run, rounds: &Rounds) -> Result<()> {
 
 /// Takes alternating rounds of each group's subjects. It gives false after Ctrl-C.
 pub fn alternate(groups: &mut [Group], rounds: &Rounds) -> Result<bool> {
-    let limits =
-        |job: &Job| experiments::find(&job.experiment).map_or(Limits::default(), |it| it.limits);
-    rounds::run(groups, rounds, limits)
+    rounds::run(groups, rounds, full_limits)
+}
+
+fn full_limits(job: &Job) -> Limits {
+    experiments::find(&job.experiment).map_or(Limits::default(), |experiment| experiment.limits)
+}
+
+fn short_limits(job: &Job) -> Limits {
+    let found = SHORT.iter().find(|(experiment, _)| experiment.name == job.experiment);
+    found.map_or(Limits::default(), |&(experiment, group)| Limits { group, ..experiment.limits })
 }
 
 /// Has each experiment explain its groups. One that this release lacks gets a table of times.
@@ -70,4 +79,16 @@ pub fn list() -> String {
         format!("{}\n{}\n", experiment.name, textwrap::fill(&text, &indented))
     });
     entries.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_limits_of_the_default_run_add_up_to_under_a_minute() {
+        let run = plan(&Settings::default()).unwrap();
+        let seconds: u64 = run.groups.iter().map(|group| short_limits(group.job()).group).sum();
+        assert!(run.is_short && (1..60).contains(&seconds), "{seconds}");
+    }
 }

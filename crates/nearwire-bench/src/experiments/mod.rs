@@ -37,9 +37,10 @@ pub const ALL: &[&Experiment] = &[
     &broker::BROKER,
 ];
 
-/// Those that have a short form, which runs when no experiment is named.
-pub(crate) const SHORT: &[&Experiment] =
-    &[&pingpong::PINGPONG, &stream::STREAM, &steady::STEADY, &busy::BUSY];
+/// Those that have a short form, which runs when no experiment is named. Each has the seconds that
+/// one of its groups may then take. With 3, 2, 1 and 2 groups, they add up to under a minute.
+pub(crate) const SHORT: [(&Experiment, u64); 4] =
+    [(&pingpong::PINGPONG, 10), (&stream::STREAM, 4), (&steady::STEADY, 9), (&busy::BUSY, 4)];
 
 pub(crate) fn find(name: &str) -> Option<&'static Experiment> {
     ALL.iter().copied().find(|experiment| experiment.name.eq_ignore_ascii_case(name))

@@ -24,6 +24,9 @@ pub struct Run {
     pub notes: Vec<String>,
     /// Whether it was stopped before its end.
     pub interrupted: bool,
+    /// Whether it is the short form, whose groups get less time.
+    #[serde(skip)]
+    pub(crate) is_short: bool,
 }
 
 /// Subjects that did the same work in alternating rounds.

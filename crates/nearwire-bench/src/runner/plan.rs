@@ -56,6 +56,7 @@ impl<'a> Plan<'a> {
             bail!("CPU {cpu} is not among those that this process may use: {allowed:?}");
         }
         let mut run = Run::new(Machine::examine(cpus));
+        run.is_short = settings.experiments.is_empty();
         let offers = peers::offers().unwrap_or_else(|error| {
             run.notes.push(format!("The peers are left out: {error:#}. Build them again."));
             Vec::new()
@@ -89,7 +90,7 @@ impl<'a> Plan<'a> {
 
     /// Whether this is the short form, because no experiment was named.
     pub fn is_short(&self) -> bool {
-        self.settings.experiments.is_empty()
+        self.run.is_short
     }
 
     /// Whether this is the only experiment. Among others, the long ones run a few of their groups.
