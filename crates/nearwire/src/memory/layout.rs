@@ -74,6 +74,8 @@ pub const DUE: usize = 8;
 pub const WATCHES_EVENT: usize = 408;
 /// 1 once the receiver has use for the sender's [`progress`]. Only a hint.
 pub const WANTS_PROGRESS: usize = 416;
+/// 1 while the receiver takes the sender to be streaming. Only a hint.
+pub const STREAMING: usize = 424;
 /// From a publisher: 1 while this subscriber shares its CPU with another. Only a hint.
 pub const CPU_SHARED: usize = 152;
 /// The messages that were taken, and those that were missed. The owner of a name counts them for

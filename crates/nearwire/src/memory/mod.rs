@@ -9,7 +9,7 @@
 //! held          a received message that still lies in its sender's pool
 //! held_ranges   moves such messages to private memory, for a fork or when the sender has gone
 //! copy          a copy that is quick for short messages
-//! prefetch      hints that fetch a cache line early
+//! prefetch      a hint that fetches a cache line early
 //! touch         collections whose pages are all there from the start, for `?reserve`
 //! ```
 

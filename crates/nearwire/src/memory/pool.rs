@@ -216,7 +216,8 @@ impl Pool {
             let Entry::Live { segment, demand, .. } = entry else { return None };
             let range = segment.free_list().take(len.max(1).next_multiple_of(LINE))?;
             let start = segment.mapping.at(range.start, range.len());
-            let chunk = Chunk { segment: Arc::clone(segment), range, start, origin: Origin::here() };
+            let chunk =
+                Chunk { segment: Arc::clone(segment), range, start, origin: Origin::here() };
             if chunk.range.end > demand.holes_from {
                 segment.mapping.populate(demand.holes_from..chunk.range.end).ok()?;
                 demand.holes_from = chunk.range.end;

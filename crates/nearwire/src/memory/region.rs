@@ -55,9 +55,6 @@ pub trait Access {
 
     /// Hints that the line at `at` will soon be written.
     fn prefetch(&self, _at: usize) {}
-
-    /// Hints that the line at `at` will soon be read.
-    fn prefetch_to_read(&self, _at: usize) {}
 }
 
 /// A mapped region, laid out as in [`layout`](super::layout).
@@ -187,7 +184,10 @@ impl Access for View<'_> {
     #[inline(always)]
     unsafe fn write(&self, at: usize, bytes: &[u8]) {
         // SAFETY: the range is in bounds and the caller's alone, so `bytes` lies elsewhere.
-        copy(unsafe { std::slice::from_raw_parts_mut(self.at(at, bytes.len()), bytes.len()) }, bytes);
+        copy(
+            unsafe { std::slice::from_raw_parts_mut(self.at(at, bytes.len()), bytes.len()) },
+            bytes,
+        );
     }
 
     #[inline]
@@ -200,10 +200,5 @@ impl Access for View<'_> {
     #[inline(always)]
     fn prefetch(&self, at: usize) {
         prefetch::to_write(self.base.wrapping_add(at));
-    }
-
-    #[inline(always)]
-    fn prefetch_to_read(&self, at: usize) {
-        prefetch::to_read(self.base.wrapping_add(at));
     }
 }

@@ -132,51 +132,18 @@ impl YieldingWaitPolicy {
     }
 }
 
-/// How many messages in a row the reader of a ring has found without waiting.
-#[derive(Debug, Default)]
-pub struct Streak(u32);
-
-impl Streak {
-    /// After this many, the writer is taken to be streaming.
-    const STREAMING: u32 = 3;
-    const LONG: u32 = 16;
-
-    #[inline(always)]
-    pub fn found(&mut self) {
-        self.0 = self.0.saturating_add(1);
-    }
-
-    /// Whether the writer is so far ahead that the reader may fetch its next records early.
-    #[inline(always)]
-    pub fn is_long(&self) -> bool {
-        self.0 >= Self::LONG
-    }
-
-    /// Ends the streak, because the ring is empty. A streaming writer then gets a head start.
-    #[inline(always)]
-    pub fn caught_up(&mut self) {
-        if std::mem::take(&mut self.0) >= Self::STREAMING {
-            let_ring_writer_get_ahead();
-        }
-    }
-}
-
-/// Pauses for about a microsecond. A reader right behind a streaming writer takes each cache line
-/// away while it is still being written, which slows both to a crawl.
-#[cold]
-fn let_ring_writer_get_ahead() {
-    const PAUSES: u32 = 32;
-    (0..PAUSES).for_each(|_| std::hint::spin_loop());
-}
-
 /// Pauses before a blocking read. A reader right behind a streaming writer keeps falling asleep, and
 /// the writer pays for each wake-up. This pause costs less than one of those.
 #[inline]
 pub fn let_stream_writer_get_ahead() {
     // With a longer pause, a pipe frees and allocates pages in place of reusing two.
-    const HEAD_START: Duration = Duration::from_micros(2);
+    pause(Duration::from_micros(2));
+}
+
+/// Keeps the CPU busy for a very short time.
+pub fn pause(length: Duration) {
     let start = Instant::now();
-    while start.elapsed() < HEAD_START {
+    while start.elapsed() < length {
         std::hint::spin_loop();
     }
 }

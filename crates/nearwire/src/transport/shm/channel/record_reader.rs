@@ -61,9 +61,6 @@ impl RingReader for RecordReader {
         let (message, position) =
             cursor.take_line(|line| free_slot.copy_line(header.tag(), line, header.len()));
         receiver.wake_sender(position);
-        if receiver.streak.is_long() {
-            receiver.ring.read_ahead(0);
-        }
         Some(message)
     }
 
@@ -134,9 +131,6 @@ impl RingReceiver<RecordReader> {
         let message = slots.copy_small(record.header().tag(), record.payload());
         let position = record.take();
         self.wake_sender(position);
-        if self.streak.is_long() {
-            self.ring.read_ahead(message.len());
-        }
         Some(message)
     }
 

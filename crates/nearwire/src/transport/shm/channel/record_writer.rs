@@ -8,12 +8,13 @@ use nearwire_sys::clock::Tick;
 use super::receiver_death::ReceiverWatch;
 use crate::address::options::Wait;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{kind, packet};
+use crate::memory::layout::{FIRST_LINE, kind, packet};
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::transport::shm::connection::link::Link;
 use crate::transport::shm::connection::waker::Waker;
 use crate::transport::shm::ring::buffer::{Writer, batch_position};
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
+use crate::transport::shm::ring::streaming::prefetch_again;
 use crate::transport::shm::ring::wake_flag::Recheck;
 use crate::wait::deadline::Deadline;
 use crate::wait::spin::{BATCH_WAIT, RoomWaitPolicy};
@@ -54,6 +55,9 @@ impl RecordWriter {
         let Some(position) = self.ring.push(kind, tag, payload) else { return false };
         self.last_message = position;
         self.wake_receiver(position);
+        if payload.len() <= FIRST_LINE {
+            prefetch_again(&self.receiver.link.region, position as usize);
+        }
         true
     }
 

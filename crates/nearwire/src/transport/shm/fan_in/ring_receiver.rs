@@ -19,8 +19,9 @@ use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::pool::mapped::MappedPool;
 use crate::transport::shm::ring::buffer::{hides_record, written};
 use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
+use crate::transport::shm::ring::streaming::Streak;
 use crate::transport::shm::ring::wake_flag::WakeFlag;
-use crate::wait::spin::{Streak, WaitPolicy};
+use crate::wait::spin::WaitPolicy;
 
 /// What differs between reading a channel's ring and a topic's.
 pub trait RingReader: Sized {
@@ -103,7 +104,7 @@ pub fn poll_briefly<H>(
     if reader_shares_cpu(region) {
         return None;
     }
-    streak.caught_up();
+    streak.caught_up(region);
     wait_policy.spin_briefly(poll)
 }
 

@@ -12,15 +12,11 @@ use nearwire_sys::racy_copy;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::held::{Held, HeldMessages, register_for_forks};
-use crate::memory::layout::{LEASES, LINE, RELEASE_COUNT, SEGMENTS, released_at};
-use crate::memory::prefetch;
+use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::message::Message;
 use crate::message::slots::Slots;
 use crate::transport::shm::connection::control::Control;
-
-/// How far past a message's end a reader prefetches, while it is well behind the sender.
-const READ_AHEAD: usize = 16 * LINE;
 
 /// Where a sender says that a message lies in its pool. Nothing here has been checked.
 #[derive(Clone, Copy, Debug)]
@@ -133,14 +129,6 @@ impl MappedPool {
     pub fn copy_unleased(&self, tag: u8, at: Location, slots: &mut Slots) -> Result<Message> {
         let segment = self.segment_of(at)?;
         slots.write(tag, at.len, |to| racy_copy::copy_out(segment, at.offset, to))
-    }
-
-    /// Prefetches as many bytes as a message has, some way after it, where later ones probably lie.
-    #[inline]
-    pub fn read_ahead(&self, at: Location) {
-        let Ok(segment) = self.segment_of(at) else { return };
-        let start = segment.at(at.offset, 0).wrapping_add(at.len + READ_AHEAD);
-        (0..at.len).step_by(LINE).for_each(|line| prefetch::to_read(start.wrapping_add(line)));
     }
 
     /// Fills `to` from bytes that the sender may be writing over. False if they are not in the pool.

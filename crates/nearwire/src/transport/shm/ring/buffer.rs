@@ -16,9 +16,6 @@ use crate::memory::region::{Access, SharedMemory};
 /// How far ahead of itself the writer prefetches.
 const PREFETCH_AHEAD: u64 = 48 * LINE as u64;
 
-/// How far ahead of itself a reader prefetches, while it is well behind the writer.
-const READ_AHEAD: u64 = 16 * LINE as u64;
-
 #[derive(Debug)]
 pub struct Writer<S> {
     memory: S,
@@ -179,15 +176,6 @@ impl<S: SharedMemory> Reader<S> {
     #[inline]
     pub fn has_record(&self) -> bool {
         header_at(&self.memory.view(), self.position).is_some()
-    }
-
-    /// Prefetches as many lines as a record of `len` bytes has, some way ahead.
-    #[inline(always)]
-    pub fn read_ahead(&self, len: usize) {
-        let memory = self.memory.view();
-        for line in (0..footprint(len) as u64).step_by(LINE) {
-            memory.prefetch_to_read(offset(&memory, self.position + READ_AHEAD + line));
-        }
     }
 
     /// Whether a message waits, perhaps behind records that only add or drop segments.

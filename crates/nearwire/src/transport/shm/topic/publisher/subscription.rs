@@ -10,7 +10,7 @@ use rustix::net::Shutdown;
 use super::item::{Body, Item, Place};
 use super::store::{BLOCK, Hold, Store};
 use crate::memory::layout::{
-    CLOSED, LONGEST_SMALL, RECEIVER, SENDER, SlotHeader, packet, slot_kind,
+    CLOSED, LINE, LONGEST_SMALL, RECEIVER, SENDER, SlotHeader, packet, slot_kind,
 };
 use crate::memory::pool::{Pool, SegmentInfo};
 use crate::memory::region::Region;
@@ -22,6 +22,7 @@ use crate::transport::shm::connection::waker::Waker;
 use crate::transport::shm::names::name::Name;
 use crate::transport::shm::pool::large_queue::{LargeQueue, Queued};
 use crate::transport::shm::pool::lent_chunks::LentChunks;
+use crate::transport::shm::ring::streaming::prefetch_again;
 use crate::transport::shm::topic::broadcast_ring::{Words, Writer};
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::transport::shm::topic::spool::Marker;
@@ -224,6 +225,7 @@ impl Subscription {
     #[inline(always)]
     fn after_push(&mut self, store: &mut Store) {
         self.waker.published(&self.link, self.ring.position());
+        prefetch_again(&self.link.region, (self.ring.position() as usize).wrapping_mul(LINE));
         if !self.unclaimed.entries.is_empty() {
             self.revoke_old_messages(store);
         }

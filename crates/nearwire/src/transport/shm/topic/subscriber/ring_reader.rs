@@ -225,9 +225,6 @@ impl RingReceiver<TopicReader> {
             return None;
         }
         let message = self.pool.copy_unleased(header.tag(), location, slots).ok()?;
-        if self.streak.is_long() {
-            self.pool.read_ahead(location);
-        }
         // The publisher may have used the memory again during the copy.
         self.ring.slots.is_intact().then_some(message)
     }
