@@ -172,6 +172,8 @@ fn aeron() -> Vec<Case> {
 fn channels() -> Vec<Case> {
     let beside = |iceoryx| format!("shm, bare memory, {iceoryx}, zeromq");
     let trip = |size| Case::new(Pingpong, "Round trip, SIZE", PINGPONG, size, &beside(FOR_TRIPS));
+    let both_ways = format!("recv_into, {}", beside(FOR_TRIPS));
+    let large_trip = |size| Case::new(Pingpong, "Round trip, SIZE", PINGPONG, size, &both_ways);
     let stream = |size| Case::new(Stream, "Stream, SIZE", STREAM, size, &beside(FOR_STREAMS));
     let (title, twice) = ("Loaned round trip, SIZE against 64 KiB", [UNTOUCHED; 2].join(", "));
     let mut loans = Case::new(Loan, title, PINGPONG, 64 << 20, &twice);
@@ -184,8 +186,8 @@ fn channels() -> Vec<Case> {
         trip(256).faster_than("iceoryx2", 2.2),
         trip(1032).faster_than("iceoryx2", 2.2),
         trip(4096).faster_than("iceoryx2", 2.2),
-        trip(64 << 10).faster_than("iceoryx2", 1.2),
-        trip(1 << 20).faster_than("iceoryx2", 1.2),
+        large_trip(64 << 10).faster_than("iceoryx2", 1.2),
+        large_trip(1 << 20).faster_than("iceoryx2", 1.2),
         stream(32).faster_than("iceoryx2", 10.0),
         stream(1032).faster_than("iceoryx2", 3.0),
         sleeping.within("bare pipe", 1.25),

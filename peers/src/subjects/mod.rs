@@ -51,6 +51,7 @@ pub fn work(job: &Job) -> Result<()> {
         BARE_MEMORY | BARE_FUTEX => nearwire_bench::work(job),
         name if name.starts_with("bare ") => work_over::<kernel::Bare>(job),
         "batched" => work_over::<patterns::Batches>(job),
+        "recv_into" => work_over::<patterns::CopiesInto>(job),
         "topic" => work_over::<patterns::Topics>(job),
         "service" => work_over::<patterns::Service>(job),
         "frames" => work_over::<frames::FanOut<frames::Nearwire>>(job),

@@ -79,6 +79,30 @@ impl Connection for Service {
     }
 }
 
+/// A channel on `shm` whose receiver uses `recv_into`.
+pub struct CopiesInto(Channel);
+
+impl Connection for CopiesInto {
+    fn open(job: &Job, leads: bool) -> Result<Self> {
+        Channel::open(job, leads).map(Self)
+    }
+
+    fn lead(job: &Job, follower: Command) -> Result<(Self, Child)> {
+        let (channel, child) = Channel::lead(&Job { subject: "shm".into(), ..job.clone() }, follower)?;
+        Ok((Self(channel), child))
+    }
+
+    fn send(&mut self, message: &[u8]) -> Result<()> {
+        self.0.send(message)
+    }
+
+    fn recv(&mut self, into: &mut [u8]) -> Result<()> {
+        let len = self.0.rx.recv_into(into)?;
+        anyhow::ensure!(len == into.len(), "a message arrived with {len} bytes");
+        Ok(())
+    }
+}
+
 /// `send_batch` with up to 64 messages at a time, on the scheme in `batched?SCHEME`.
 pub struct Batches {
     channel: Channel,

@@ -21,7 +21,7 @@ use crate::error::{OUTPUT, Usage};
 pub struct Args {
     #[command(subcommand)]
     saved: Option<Saved>,
-    /// What to run in full [default: a short pingpong and stream]
+    /// What to run in full [default: a short pingpong, stream, steady and busy]
     #[arg(value_name = "EXPERIMENT", ignore_case = true, value_parser = experiment())]
     experiments: Vec<String>,
     /// Show the experiments and their subjects
@@ -39,7 +39,7 @@ pub struct Args {
     /// Slots in buffer
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=65_536))]
     slots: Vec<u64>,
-    /// Messages a second in paced
+    /// Messages a second in paced and steady
     #[arg(long, value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1_000_000_000))]
     rates: Vec<u64>,
     /// Subscribers in fanout and broker
@@ -57,7 +57,7 @@ pub struct Args {
     /// Rounds of each subject [default: 10, or fewer where they are long]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_ROUNDS as u64))]
     rounds: Option<u64>,
-    /// How long a round measures, where it is not a count [default: 10ms, or more in paced, http and broker]
+    /// How long a round measures, where it is not a count [default: 10ms, or more in paced, steady, busy, http and broker]
     #[arg(long, value_name = "TIME", value_parser = time)]
     duration: Option<Duration>,
     /// Add rounds until every ratio's margin is within this, such as 0.5%

@@ -29,7 +29,7 @@ fn in_batches(survivor: &Program) {
 
 fn options(random: &mut fastrand::Rng) -> String {
     let wait = random.choice(WAITS).unwrap();
-    let other = random.choice(["", "capacity=4KiB", "memory=posix"]).unwrap();
+    let other = random.choice(["", "capacity=4KiB", "memory=posix", "reserve=1MiB"]).unwrap();
     format!("{wait}&{other}&connect_timeout=60s")
 }
 
@@ -119,15 +119,22 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
         let name = Name::shm();
         let mut rx = Receiver::open(name.with(&options(&mut random))).unwrap();
         let (fds, mut sequences, mut kept) = (open_fds(), Sequences::default(), Vec::new());
-        let mut deaths = 0;
+        let (mut deaths, mut buffer) = (0, vec![0; 400_000]);
         let killer = kill_at_random(&mut random, |random| {
             sender.command(&format!("{} {}", random.u64(..), name.with(&options(random))))
         });
         loop {
             let all_dead = killer.is_finished();
-            match rx.recv_timeout(Duration::from_millis(20)) {
+            let (copies, timeout) = (random.bool(), Duration::from_millis(20));
+            let received = if copies {
+                rx.take_into(&mut buffer, Some(timeout))
+            } else {
+                rx.recv_timeout(timeout)
+            };
+            match received {
                 Ok(message) => {
                     sequences.check_next(&message);
+                    assert!(!copies || buffer.starts_with(&message), "a torn copy");
                     kept.push(message);
                     (kept.len() > 20).then(|| kept.swap_remove(random.usize(..20)));
                 }
@@ -241,8 +248,10 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
         let killer = kill_at_random(&mut random, |random| {
             let (options, retain) =
                 (random.choice(QUEUE_OPTIONS).unwrap(), random.choice([0, 0, 5]).unwrap());
-            let (wait, memory) =
-                (random.choice(WAITS).unwrap(), random.choice(["", "", "memory=posix"]).unwrap());
+            let (wait, memory) = (
+                random.choice(WAITS).unwrap(),
+                random.choice(["", "memory=posix", "reserve=1MiB"]).unwrap(),
+            );
             let address = name.with(&format!("{wait}&{memory}&{options}&retain={retain}"));
             victim.command(&format!("{} {address}", random.u64(2..)))
         });

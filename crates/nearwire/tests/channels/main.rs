@@ -1,9 +1,11 @@
 //! The promises of channels, topics and services, checked with real processes.
 
+mod allocations;
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod basics;
 mod closing;
+mod copies;
 mod corruption;
 mod crash;
 mod deaths;
@@ -23,10 +25,12 @@ mod memory;
 mod names;
 mod random_calls;
 mod records;
+mod reserve;
 mod restarts;
 mod senders;
 mod services;
 mod signals;
+mod steady;
 mod streams;
 mod support;
 mod timeouts;

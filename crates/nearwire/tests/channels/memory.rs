@@ -1,41 +1,12 @@
 //! Where the bytes lie, and when memory is taken and given back.
-#![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::VecDeque;
 
 use nearwire::ErrorKind::*;
-use nearwire::{Receiver, Sender, channel};
+use nearwire::{Client, Publisher, Receiver, Sender, Server, Subscriber, WaitSet, channel};
 
+use crate::allocations::allocations;
 use crate::support::*;
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-// SAFETY: everything is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller keeps the same rules.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller keeps the same rules.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller keeps the same rules.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 fn is_shared(bytes: &[u8]) -> bool {
     shared_mappings().iter().any(|mapping| mapping.contains(&bytes.as_ptr().addr()))
@@ -50,18 +21,52 @@ fn a_busy_channel_allocates_nothing() {
             let mut tx = Sender::open(&name).unwrap();
             let (payload, mut window) = (vec![1; size], VecDeque::with_capacity(kept + 1));
             let mut run = || {
-                let before = ALLOCATIONS.get();
+                let before = allocations();
                 for _ in 0..5000 {
                     tx.send(&payload).unwrap();
                     window.push_front(rx.recv().unwrap());
                     window.truncate(kept);
                     assert!(rx.try_recv().unwrap().is_none());
                 }
-                ALLOCATIONS.get() - before
+                allocations() - before
             };
             assert!(run() > 0, "warming up allocates, which shows that the count works");
             assert_eq!(run(), 0, "{size} bytes, {kept} kept");
         }
+    }
+}
+
+/// The allocations of `step`, once it has warmed up.
+fn allocations_when_warm(mut step: impl FnMut()) -> usize {
+    (0..3000).for_each(|_| step());
+    let before = allocations();
+    (0..3000).for_each(|_| step());
+    allocations() - before
+}
+
+#[test]
+fn a_busy_topic_service_or_wait_set_allocates_nothing() {
+    for size in [32, 57, 1032, 8192, 20_000] {
+        let (name, payload) = (Name::shm(), vec![1; size]);
+        let mut subscribers = [(); 2].map(|()| Subscriber::open(&name).unwrap());
+        let mut publisher = Publisher::open(&name).unwrap();
+        let published = allocations_when_warm(|| {
+            publisher.send(&payload).unwrap();
+            let loan = publisher.loan(size).unwrap();
+            publisher.send_loan(loan).unwrap();
+            for subscriber in &mut subscribers {
+                (0..2).for_each(|_| assert_eq!(subscriber.recv().unwrap().len(), size));
+            }
+        });
+        let (mut server, mut set) = (Server::open(&name).unwrap(), WaitSet::new());
+        let mut client = Client::open(&name).unwrap();
+        let called = allocations_when_warm(|| {
+            let call = client.start(&payload).unwrap();
+            set.wait(&mut [&mut server]).unwrap();
+            server.recv().unwrap().reply(&payload).unwrap();
+            assert_eq!(client.wait(call).unwrap().len(), size);
+        });
+        assert_eq!((published, called), (0, 0), "{size} bytes");
     }
 }
 
