@@ -98,7 +98,7 @@ fn another_layout_version_is_named_by_either_side() {
         rustix::io::read(&raw_peer, &mut answer)
             .or_else(|_| rustix::io::read(&raw_peer, &mut answer))
             .unwrap();
-        assert_eq!(&answer, b"V\0\0\0\x03");
+        assert_eq!(&answer, b"V\0\0\0\x04");
         drop(rx);
 
         let (raw_peer, address) = socket_of(directory);
