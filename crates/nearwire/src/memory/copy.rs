@@ -1,6 +1,10 @@
 //! Copying a message's bytes.
 #![allow(unsafe_code)]
 
+/// glibc copies more than this with `rep movsb`. On AMD processors that is slow for a few kilobytes,
+/// unless both addresses are aligned alike. So a message for a ring or a slot is copied in such pieces.
+pub const PIECE: usize = 2048;
+
 /// Like `copy_from_slice`. For a short message, two overlapping moves of a fixed size are quicker than
 /// a call, and far quicker when the C library's code has left the caches.
 #[inline(always)]
@@ -10,8 +14,15 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
         33..=64 => both_ends::<32>(to, from),
         65..=128 => both_ends::<64>(to, from),
         8..16 => both_ends::<8>(to, from),
-        _ => to.copy_from_slice(from),
+        ..=PIECE => to.copy_from_slice(from),
+        _ => by_pieces(to, from),
     }
+}
+
+#[inline(never)]
+fn by_pieces(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    to.chunks_mut(PIECE).zip(from.chunks(PIECE)).for_each(|(to, from)| to.copy_from_slice(from));
 }
 
 #[inline(always)]

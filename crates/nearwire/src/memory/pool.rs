@@ -175,7 +175,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(options: &Options) -> Self {
+    fn new(options: &Options) -> Self {
         // Enough for what the receiver may hold, what may be queued, and the message being written.
         let limit =
             options.max_message.max(1 << 30).saturating_mul(8).saturating_add(options.reserve);
@@ -188,16 +188,28 @@ impl Pool {
         }
     }
 
-    /// Gives an empty pool a segment of `len` bytes for good, with its page faults taken. The chunk
-    /// that this returns stands for it, and can be dropped.
-    pub fn reserve(&mut self, len: usize) -> Result<Chunk> {
-        let mut chunk = self.allocate(len, Tick::now())?;
-        chunk.segment.mapping.touch(usize::MAX);
-        // There is at most one free range between two chunks, and each leased chunk can make one.
-        chunk.segment.free_list().reserve(2 * LEASES);
-        self.reserved = Some(chunk.segment());
-        chunk.shrink(0);
-        Ok(chunk)
+    /// A pool that has the segment that `?reserve` asks for, if any, with its page faults taken.
+    pub fn open(options: &Options) -> Result<Self> {
+        let mut pool = Self::new(options);
+        if options.reserve > 0 {
+            let chunk = pool.allocate(options.reserve, Tick::now())?;
+            chunk.segment.mapping.touch(usize::MAX);
+            // There is at most one free range between two chunks, and each leased chunk can make one.
+            chunk.segment.free_list().reserve(2 * LEASES);
+            pool.reserved = Some(chunk.segment());
+        }
+        Ok(pool)
+    }
+
+    /// The pool for a peer that has connected already. It is served even if there is no memory to
+    /// reserve for it, since turning it away could lose its messages.
+    pub fn for_admitted_peer(options: &Options) -> Self {
+        Self::open(options).unwrap_or_else(|_| Self::new(options))
+    }
+
+    /// Some chunk of a new pool's reserved segment, if it has one.
+    pub fn reserved_chunk(&mut self) -> Option<Chunk> {
+        self.reserved.and_then(|_| self.reuse(1, Tick::now()))
     }
 
     /// A chunk of at least `len` bytes, aligned to a cache line.

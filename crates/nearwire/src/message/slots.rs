@@ -14,6 +14,7 @@ use super::alloc::{reserve, zeroed};
 use super::slot::{Content, LONGEST_KEPT, Slot, SlotBox};
 use super::{HAS_RESOURCES, Message, OWNS_SLOT};
 use crate::error::Result;
+use crate::memory::copy::PIECE;
 use crate::memory::held::Held;
 use crate::memory::layout::{FIRST_LINE, LONGEST_SMALL};
 use crate::memory::touch;
@@ -72,7 +73,8 @@ impl Slots {
             }
             None => {
                 content.buffer.clear();
-                content.buffer.extend_from_slice(bytes);
+                content.buffer.reserve(bytes.len());
+                bytes.chunks(PIECE).for_each(|piece| content.buffer.extend_from_slice(piece));
                 &content.buffer
             }
         })

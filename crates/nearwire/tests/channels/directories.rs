@@ -128,6 +128,23 @@ fn what_was_published_while_a_subscribers_name_was_missing_is_counted() {
 }
 
 #[test]
+fn that_gap_comes_before_the_first_message_also_of_a_publisher_that_admits_on_a_thread() {
+    in_own_directory(|directory| {
+        let mut subscriber = Subscriber::open("shm://news").unwrap();
+        std::fs::remove_dir_all(directory).unwrap();
+        let mut publisher = Publisher::open("shm://news?reserve=1MiB").unwrap();
+        publish(&mut publisher, 0..5, 8);
+        until(|| {
+            assert_eq!(pending_events(&mut subscriber), []);
+            (subscriber.publishers() == 1).then_some(())
+        });
+        until(|| (publisher.subscribers().unwrap() == 1).then_some(()));
+        publish(&mut publisher, 5..6, 8);
+        assert_eq!(pending_events(&mut subscriber), [Event::Lag(5), Event::Got(5)]);
+    });
+}
+
+#[test]
 fn a_gap_after_a_cleaner_is_counted_also_if_its_publisher_has_closed() {
     in_own_directory(|directory| {
         let mut subscriber = Subscriber::open("shm://news").unwrap();
@@ -165,11 +182,14 @@ fn a_subscriber_that_drops_in_silence_counts_a_gap_after_a_cleaner_that_no_messa
 #[test]
 fn a_subscriber_that_comes_just_after_a_cleaner_gets_the_next_message() {
     in_own_directory(|directory| {
-        let mut publisher = Publisher::open("shm://news").unwrap();
-        std::fs::remove_dir_all(directory).unwrap();
-        let mut subscriber = Subscriber::open("shm://news").unwrap();
-        publish(&mut publisher, 0..1, 8);
-        assert_eq!(pending_events(&mut subscriber), [Event::Got(0)]);
+        for address in ["shm://news", "shm://news?reserve=1MiB"] {
+            let mut publisher = Publisher::open(address).unwrap();
+            // The publisher's thread may put the name back at any time.
+            let _ = std::fs::remove_dir_all(directory);
+            let mut subscriber = Subscriber::open("shm://news").unwrap();
+            publish(&mut publisher, 0..1, 8);
+            assert_eq!(pending_events(&mut subscriber), [Event::Got(0)]);
+        }
     });
 }
 

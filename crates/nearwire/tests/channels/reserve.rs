@@ -185,10 +185,11 @@ fn an_idle_publisher_serves_any_number_of_newcomers_also_with_retained_messages(
 fn a_reserve_that_cannot_be_had_fails_the_open_and_is_refused_elsewhere() {
     in_own_process(|| {
         let name = Name::shm();
-        let _rx = Receiver::open(&name).unwrap();
+        let mut rx = Receiver::open(&name).unwrap();
         let limit = rustix::process::Rlimit { current: Some(8 << 30), maximum: None };
         rustix::process::setrlimit(rustix::process::Resource::As, limit).unwrap();
         assert_eq!(kind(Sender::open(name.with("reserve=32GiB"))), Exhausted);
+        assert!(rx.try_recv().unwrap().is_none(), "no sender has come, so none has closed");
         assert_eq!(kind(Publisher::open(name.with("reserve=32GiB"))), Exhausted);
         assert_eq!(kind(channel("shm?reserve=lots")), InvalidAddress);
         assert_eq!(kind(channel("pipe?reserve=1MiB")), InvalidAddress);

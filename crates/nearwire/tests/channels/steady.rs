@@ -163,6 +163,34 @@ fn a_steady_publisher_that_cannot_admit_a_subscriber_says_so_and_skips_nothing()
     });
 }
 
+#[test]
+fn a_steady_publisher_that_is_dropped_without_free_descriptors_leaves_nobody_short() {
+    let publisher = program(|address| {
+        let mut publisher = Publisher::open(address).unwrap();
+        for number in paced(PERIOD).take(LEARNED as usize) {
+            publisher.send(&numbered(number, 1000)).unwrap();
+        }
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(200), ..limit }).unwrap();
+        let _all: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/").ok()).collect();
+        say("full");
+        wait_to_proceed();
+        say(publisher.send(&numbered(LEARNED, 1000)).is_ok());
+        drop(publisher);
+    });
+    let name = Name::shm();
+    let _early = [(); 3].map(|()| Subscriber::open(&name).unwrap());
+    let mut publisher = publisher.start(&name);
+    publisher.hear();
+    let mut late = Subscriber::open(&name).unwrap();
+    publisher.proceed();
+    // On a busy machine the rate may not have counted as steady. The send has then failed.
+    if publisher.hear() == "true" {
+        assert_eq!(number(&topics::next(&mut late)), LEARNED);
+    }
+    publisher.succeeds();
+}
+
 /// A thousand round trips between two threads that share one CPU.
 fn round_trips_on_one_cpu(address: &str) {
     let mut here = rustix::thread::CpuSet::new();

@@ -12,6 +12,7 @@ use crate::address::Address;
 use crate::address::options::{Memory, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::backing;
+use crate::memory::pool::Pool;
 use crate::transport::shm::connection::control::Control;
 use crate::transport::shm::connection::dial;
 use crate::transport::shm::connection::handshake::{receive_hello, send_hello};
@@ -21,7 +22,6 @@ use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::name::Name;
 use crate::transport::{Incoming, Outgoing};
 use crate::wait::deadline::Deadline;
-use crate::wait::interrupt::without_waiting;
 use crate::wait::poller::{Poller, poll_one};
 
 pub fn receiver(address: &Address) -> Result<ShmReceiver> {
@@ -34,13 +34,16 @@ pub fn listen(address: &Address) -> Result<Listener> {
 }
 
 pub fn sender(address: &Address) -> Result<RingSender> {
+    // The pool comes first, so that the receiver never hears of a sender whose `open` fails.
+    let pool = Pool::open(&address.options)?;
     let link = dial::connect(address, &Name::resolve(address.name())?, false)?;
-    RingSender::open(link, &address.options)
+    Ok(RingSender::new(link, pool, &address.options))
 }
 
 pub fn connect(address: &Address) -> Result<(RingSender, ShmReceiver)> {
+    let pool = Pool::open(&address.options)?;
     let link = dial::connect(address, &Name::resolve(address.name())?, true)?;
-    ends(link.split()?, &address.options)
+    ends(link.split()?, pool, &address.options)
 }
 
 /// A peer that only sends gives no sender.
@@ -53,9 +56,8 @@ pub fn accept(
         // Made first: once a peer is admitted, a lack of descriptors would lose its messages.
         let poller = Poller::new()?;
         if let Some(mut incoming) = listener.admit()? {
-            let mut sender = incoming.reverse.take().map(|link| RingSender::new(*link, options));
-            // For the same reason, the peer is served even if there is no memory to reserve for it.
-            let _ = sender.as_mut().map(|sender| without_waiting(|| sender.reserve(options)));
+            let to_sender = |link| RingSender::new(link, Pool::for_admitted_peer(options), options);
+            let sender = incoming.reverse.take().map(|link| to_sender(*link));
             return Ok((sender, ShmReceiver::with_link(poller, incoming, options)?));
         }
         if deadline.passed() {
@@ -69,7 +71,7 @@ pub fn unnamed(options: &Options) -> Result<(RingSender, ShmReceiver)> {
     let region = backing::create_unnamed_region(options)?;
     let (ours, theirs) = socket::pair(SocketType::SEQPACKET)?;
     let link = |socket| Link::new(region.clone(), Control::new(socket));
-    ends((link(ours), link(theirs)), options)
+    ends((link(ours), link(theirs)), Pool::open(options)?, options)
 }
 
 /// The parent's ends, and the descriptor for its child.
@@ -85,7 +87,7 @@ pub fn to_child(options: &Options) -> Result<((RingSender, ShmReceiver), Vec<Own
     let mut deadline = Deadline::In(options.connect_timeout);
     let link = send_hello(&mut control, true, options, &mut deadline, |_| ())?;
     let link = link.ok_or(Error::of(ErrorKind::PeerLost))?;
-    Ok((ends(link.split()?, options)?, vec![theirs]))
+    Ok((ends(link.split()?, Pool::open(options)?, options)?, vec![theirs]))
 }
 
 pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(RingSender, ShmReceiver)> {
@@ -99,7 +101,8 @@ pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(RingSender, Sh
     let Some(Ok((incoming, outgoing))) = hello.map(Link::split) else {
         return Err(Error::new(ErrorKind::InUse, "another process took the channel to the parent"));
     };
-    let (mut sender, mut receiver) = ends((outgoing, incoming), options)?;
+    let (mut sender, mut receiver) =
+        ends((outgoing, incoming), Pool::for_admitted_peer(options), options)?;
     sender.arrive()?;
     receiver.arrive()?;
     Ok((sender, receiver))
@@ -107,8 +110,9 @@ pub fn from_parent(socket: OwnedFd, options: &Options) -> Result<(RingSender, Sh
 
 fn ends(
     (outgoing, incoming): (Link, Link),
+    pool: Pool,
     options: &Options,
 ) -> Result<(RingSender, ShmReceiver)> {
     let receiver = ShmReceiver::with_link(Poller::new()?, incoming, options)?;
-    Ok((RingSender::open(outgoing, options)?, receiver))
+    Ok((RingSender::new(outgoing, pool, options), receiver))
 }

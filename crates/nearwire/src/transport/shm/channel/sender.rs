@@ -60,33 +60,25 @@ impl Pooled {
 }
 
 impl RingSender {
-    pub fn new(link: Link, options: &Options) -> Self {
+    pub fn new(link: Link, pool: Pool, options: &Options) -> Self {
         let capacity = link.region.view().capacity();
-        Self {
+        let mut sender = Self {
             longest_in_ring: layout::longest_in_ring(capacity),
             reserved_lines: 0,
-            pool: Pool::new(options),
+            pool,
             lent: LentChunks::new(link.region.clone()),
             queued: LargeQueue::new(QUEUED_MESSAGES, QUEUED_BYTES.max(capacity)),
             announced: 0,
             writer: RecordWriter::new(link, options.wait),
+        };
+        if let Some(chunk) = sender.pool.reserved_chunk() {
+            sender.reserve(chunk, options);
         }
+        sender
     }
 
-    /// A sender that has done what `?reserve` asks for.
-    pub fn open(link: Link, options: &Options) -> Result<Self> {
-        let mut sender = Self::new(link, options);
-        sender.reserve(options).inspect_err(|_| _ = sender.close())?;
-        Ok(sender)
-    }
-
-    /// Does all the work now that later sends would do once, if `?reserve` asks for that. After an
-    /// error the sender works as it does without.
-    pub fn reserve(&mut self, options: &Options) -> Result<()> {
-        if options.reserve == 0 {
-            return Ok(());
-        }
-        let chunk = self.pool.reserve(options.reserve)?;
+    /// For `?reserve`: does all the work now that later sends would do once.
+    fn reserve(&mut self, chunk: Chunk, options: &Options) {
         let segment = chunk.segment();
         self.lent.reserve(chunk);
         // The other half is for the message that is being written, and those that the receiver holds.
@@ -94,7 +86,8 @@ impl RingSender {
         self.queued.reserve();
         self.writer.receiver.link.region.touch();
         self.writer.waker.offer_event(&self.writer.receiver.link);
-        self.send_segment(segment, &mut Deadline::In(options.connect_timeout))
+        // If this fails, the first large message tries again or gives the error.
+        let _ = self.send_segment(segment, &mut Deadline::Now);
     }
 
     /// The hot path: queues a small message if there is room. Call [`confirm`](Self::confirm) next,

@@ -205,7 +205,8 @@ impl<T: RingReader> FanIn<T> {
             return true;
         }
         self.since_poll += 1;
-        if self.since_poll > BUSY_TICK {
+        // A subscriber must learn of a new publisher before it gives a message that this has outdated.
+        if self.since_poll > BUSY_TICK && !T::ORDERS_WRITERS {
             self.until_clock = CLOCK_EVERY - 1;
         }
         false
@@ -294,7 +295,8 @@ impl<T: RingReader> FanIn<T> {
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<Option<usize>> {
         self.rings.park(|_| true);
         let timeout = if self.rings.active.is_empty() { timeout } else { Some(Duration::ZERO) };
-        if let Some(alarm) = self.early_wake.plan(self.rings.next_due(), self.rings.cap(timeout)) {
+        let timeout = self.rings.cap(timeout);
+        if let Some(alarm) = self.early_wake.plan(self.rings.next_due(), timeout) {
             return self.sleep_until_due(alarm);
         }
         let slept = self.poll(timeout, false);

@@ -11,6 +11,7 @@ use nearwire_sys::racy_copy;
 
 use crate::address::options::Options;
 use crate::error::{Error, Result};
+use crate::memory::copy::PIECE;
 use crate::memory::held::{Held, HeldMessages, register_for_forks};
 use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
 use crate::memory::region::{Access, Region, SharedMemory};
@@ -128,7 +129,11 @@ impl MappedPool {
     /// must check afterwards that it was not.
     pub fn copy_unleased(&self, tag: u8, at: Location, slots: &mut Slots) -> Result<Message> {
         let segment = self.segment_of(at)?;
-        slots.write(tag, at.len, |to| racy_copy::copy_out(segment, at.offset, to))
+        slots.write(tag, at.len, |to| {
+            for (index, piece) in to.chunks_mut(PIECE).enumerate() {
+                racy_copy::copy_out(segment, at.offset + index * PIECE, piece);
+            }
+        })
     }
 
     /// Fills `to` from bytes that the sender may be writing over. False if they are not in the pool.

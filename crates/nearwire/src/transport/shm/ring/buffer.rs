@@ -13,7 +13,7 @@ use crate::memory::layout::{
 };
 use crate::memory::region::{Access, SharedMemory};
 
-/// How far ahead of itself the writer prefetches.
+/// How far ahead of itself the writer prefetches, unless one record is longer.
 const PREFETCH_AHEAD: u64 = 48 * LINE as u64;
 
 #[derive(Debug)]
@@ -102,9 +102,10 @@ impl<S: SharedMemory> Writer<S> {
         self.position = next;
 
         // Free lines are still in the reader's cache from the last lap, and slow to get back.
-        if next + PREFETCH_AHEAD <= self.limit {
-            for back in 1..=(size / LINE).min(PREFETCH_AHEAD as usize / LINE - 1) {
-                memory.prefetch(offset(&memory, next + PREFETCH_AHEAD - (back * LINE) as u64));
+        let ahead = PREFETCH_AHEAD.max((size + LINE) as u64);
+        if next + ahead <= self.limit {
+            for line in (next + ahead - size as u64..next + ahead).step_by(LINE) {
+                memory.prefetch(offset(&memory, line));
             }
         }
         Some(next)

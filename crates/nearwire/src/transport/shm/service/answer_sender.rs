@@ -11,13 +11,13 @@ use nearwire_sys::fork::Origin;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{self, ANSWER_LINES, FIRST_LINE, LINE, answer, kind};
+use crate::memory::pool::Pool;
 use crate::message::loan::Loan;
 use crate::transport::Outgoing;
 use crate::transport::calls::{Answer, ReplyRoute};
 use crate::transport::shm::channel::sender::{POOLED_LINES, Pooled, RingSender};
 use crate::transport::shm::connection::link::Link;
 use crate::wait::deadline::Deadline;
-use crate::wait::interrupt::without_waiting;
 
 /// It closes when the server and every request have dropped it.
 pub struct AnswerSender {
@@ -28,10 +28,8 @@ pub struct AnswerSender {
 
 impl AnswerSender {
     pub fn new(link: Link, options: &Options, address: Arc<str>) -> Self {
-        let mut sender = RingSender::new(link, options);
+        let mut sender = RingSender::new(link, Pool::for_admitted_peer(options), options);
         sender.reserved_lines = ANSWER_LINES;
-        // A client is served even if there is no memory to reserve for it.
-        let _ = without_waiting(|| sender.reserve(options));
         Self { ring: Mutex::new(AnswerRing { sender, next: 0 }), address, origin: Origin::here() }
     }
 

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{ANSWER_LINES, LINE, MOST_CALLS, answer};
+use crate::memory::pool::Pool;
 use crate::memory::touch;
 use crate::message::limit::Limit;
 use crate::message::loan::Loan;
@@ -89,7 +90,7 @@ impl ShmClient {
         let (outgoing, incoming) = link.split()?;
         let server = outgoing.control.peer.describe("server");
         let options = &self.address.options;
-        let sender = RingSender::open(outgoing, options)?;
+        let sender = RingSender::new(outgoing, Pool::open(options)?, options);
         let key = self.fan_in.add(incoming)?;
         let open = touch::vec(if options.reserve > 0 { MOST_CALLS } else { 1 }).into();
         self.connections.push(Connection { key, first: self.calls, next: 0, open, server });

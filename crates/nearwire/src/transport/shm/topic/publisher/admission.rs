@@ -9,6 +9,8 @@
 //! thread does the work itself. It also does for what is rare: errors, spools and a removed name.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
@@ -23,6 +25,7 @@ use super::fan_out::FanOut;
 use super::subscription::{Reserved, Subscription};
 use crate::address::Address;
 use crate::error::{Doing, Error, Result};
+use crate::transport::shm::names::name::LOCK;
 use crate::transport::shm::names::socket::LISTENER;
 use crate::transport::shm::names::statistics::Counters;
 use crate::transport::shm::topic::background::{Background, Stop};
@@ -47,6 +50,8 @@ struct Thread {
     arrivals: Mutex<Receiver<Subscription>>,
     /// Subscriptions to free, which takes too long for a send.
     departures: SyncSender<Subscription>,
+    /// The publisher's lock file, and its [`stamp`] when the sending thread last had the discovery.
+    lock_file: (PathBuf, Option<Stamp>),
 }
 
 struct Shared {
@@ -62,6 +67,14 @@ struct Shared {
     lost_name: Mutex<Option<Error>>,
 }
 
+type Stamp = (u64, i64, i64);
+
+/// What changes when a file is removed, also if it has been put back since.
+fn stamp(path: &Path) -> Option<Stamp> {
+    let found = std::fs::symlink_metadata(path).ok()?;
+    Some((found.ino(), found.ctime(), found.ctime_nsec()))
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -74,9 +87,8 @@ impl Admission {
         let poller = Poller::new()?;
         let mut discovery = Discovery::join(address, own_poller.as_ref().unwrap_or(&poller))?;
         let counters = Counters::new(&discovery.listener.claim.name, options)?;
-        let mut fan_out = FanOut::new(poller, counters, options);
-        if options.reserve > 0 {
-            let segment = fan_out.reserve(options.reserve)?;
+        let mut fan_out = FanOut::new(poller, counters, options)?;
+        if let Some(segment) = fan_out.store.pool.reserved_chunk().map(|it| it.segment_info()) {
             let file = fan_out.store.pool.share_file(segment.id).map(|fd| fd.try_clone_to_owned());
             let file = file.transpose().doing("copy a descriptor")?;
             discovery.reserved = file.map(|file| Reserved { segment, file });
@@ -103,24 +115,32 @@ impl Admission {
         let (departures, departed) = sync_channel(MOST_IN_TRANSIT);
         let discovery = Arc::clone(&self.discovery);
         let worker = Worker { discovery, shared: Arc::clone(&shared), arrive, departed };
+        let path = lock(&self.discovery).listener.claim.name.path(LOCK);
+        let lock_file = (path.clone(), stamp(&path));
         // The first lease is taken here, so that the first send need not wait for the thread.
         worker.renew_lease();
         let background = Background::start("nearwire-admit", move |stop| worker.run(&stop))?;
-        self.thread = Some(Thread { background, shared, arrivals: arrivals.into(), departures });
+        self.thread =
+            Some(Thread { background, shared, arrivals: arrivals.into(), departures, lock_file });
         Ok(())
     }
 
     /// Puts the name back if it was deleted. While it is missing, a new subscriber cannot say that it
     /// is there.
     pub fn keep_name(&mut self, fan_out: &FanOut) -> Result<()> {
-        let Some(thread) = &self.thread else {
+        let Some(Thread { shared, lock_file: (path, seen), .. }) = &mut self.thread else {
             return lock(&self.discovery).keep_name_now(&fan_out.poller);
         };
-        // If the thread has the lock, it has just done the same.
-        let Ok(mut discovery) = self.discovery.try_lock() else { return Ok(()) };
-        discovery.keep_name_now(&thread.shared.poller)?;
+        // Only a change is worth waiting for the thread, which may be putting the name back.
+        let now = stamp(path);
+        if now == *seen {
+            return Ok(());
+        }
+        let mut discovery = lock(&self.discovery);
+        discovery.keep_name_now(&shared.poller)?;
+        *seen = now;
         if discovery.must_scan {
-            thread.shared.lease.store(0, Relaxed);
+            shared.lease.store(0, Relaxed);
         }
         Ok(())
     }
@@ -148,6 +168,8 @@ impl Admission {
                 return thread.take_arrivals(fan_out, |failed| lock(&self.discovery).retry(failed));
             }
             discovery = lock(&self.discovery);
+            // The thread may have renewed it meanwhile, and it must not outlast a scan that fails here.
+            thread.shared.lease.store(0, Relaxed);
             thread.take_arrivals(fan_out, |failed| discovery.retry(failed))?;
             lock(&thread.shared.lost_name).take().map_or(Ok(()), Err)?;
             discovery.accept(drop)?;
@@ -183,6 +205,14 @@ impl Admission {
         discovery.listener.shut_down();
         discovery.must_scan = true;
         taken.and(discovery.scan(fan_out))
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        // Only a forked child's copy has not been closed. The fork may have come in the middle of the
+        // thread's use of a channel, whose drop would then wait for that for ever.
+        std::mem::forget(self.thread.take());
     }
 }
 

@@ -57,29 +57,27 @@ pub struct FanOut {
 }
 
 impl FanOut {
-    pub fn new(poller: Poller, counters: Counters, options: &Options) -> Self {
-        Self {
+    pub fn new(poller: Poller, counters: Counters, options: &Options) -> Result<Self> {
+        let mut fan_out = Self {
             subscriptions: Vec::new(),
             next_key: 0,
             spooled: BTreeMap::new(),
             is_block_shared: false,
             open: None,
             history: History::new(options.retain),
-            store: Store::new(options),
+            store: Store::new(options)?,
             allocations: 0,
             cpu_sharing: CpuSharing::default(),
             counters,
             poller,
+        };
+        if options.reserve > 0 {
+            fan_out.subscriptions = touch::vec(RESERVED_SUBSCRIBERS);
+            fan_out.cpu_sharing = CpuSharing::reserved(RESERVED_SUBSCRIBERS);
+            fan_out.history.reserve();
+            fan_out.counters.touch();
         }
-    }
-
-    /// Does for a new fan-out what `?reserve` asks for, and gives the reserved segment.
-    pub fn reserve(&mut self, len: usize) -> Result<SegmentInfo> {
-        self.subscriptions = touch::vec(RESERVED_SUBSCRIBERS);
-        self.cpu_sharing = CpuSharing::reserved(RESERVED_SUBSCRIBERS);
-        self.history.reserve();
-        self.counters.touch();
-        self.store.reserve(len)
+        Ok(fan_out)
     }
 
     pub fn subscribers(&self) -> usize {
@@ -217,7 +215,13 @@ impl FanOut {
         self.history.push(kept, &mut self.store);
     }
 
-    /// Puts off the commit of a message that all present subscribers have, none of them spooled.
+    /// Not with spools, which do not note who has had it. Nor with a history, which could fill a new
+    /// subscriber's queue, so that the message would have to wait for the publisher's next call.
+    pub fn may_leave_open(&self) -> bool {
+        self.spooled.is_empty() && !self.history.is_kept()
+    }
+
+    /// Puts off the commit of a message that all present subscribers have.
     pub fn leave_open(&mut self, kept: Kept) {
         self.subscriptions.iter_mut().for_each(|each| each.has_open_message = true);
         self.open = Some(kept);
@@ -326,9 +330,13 @@ impl FanOut {
     pub fn leave(&mut self, is_clean: bool) {
         let end = if is_clean { spool::kind::CLOSED } else { spool::kind::ABORTED };
         std::mem::take(&mut self.spooled).into_values().for_each(|spool| spool.leave(end));
-        for Subscription { link, .. } in &self.subscriptions {
-            if is_clean { link.close(SENDER) } else { link.control.hang_up() }
-        }
+        self.subscriptions.iter().for_each(|subscription| subscription.leave(is_clean));
+    }
+
+    /// The same for some, whose descriptors are then closed. The chunks that they hold stay held.
+    pub fn leave_those_with_open_message(&mut self, is_clean: bool) {
+        let served = self.subscriptions.extract_if(.., |each| each.has_open_message);
+        served.for_each(|subscription| subscription.leave(is_clean));
     }
 }
 

@@ -28,6 +28,10 @@ impl History {
         self.large.reserve();
     }
 
+    pub fn is_kept(&self) -> bool {
+        self.retain > 0
+    }
+
     /// How many a new subscriber gets: all if it blocks, and otherwise as many as it would keep.
     pub fn count_for(&self, policy: QueuePolicy) -> usize {
         if policy.blocks() { self.items.len() } else { self.items.len().min(policy.depth) }
@@ -39,7 +43,7 @@ impl History {
 
     #[inline]
     pub fn push(&mut self, kept: Kept, store: &mut Store) {
-        if self.retain == 0 {
+        if !self.is_kept() {
             return store.discard(kept);
         }
         if kept.item.is_large() {

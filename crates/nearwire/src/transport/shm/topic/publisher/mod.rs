@@ -158,8 +158,13 @@ impl ShmPublisher {
     /// It fails if the last message was open, and a subscriber is left without it.
     fn leave(&mut self, is_clean: bool) -> Result<()> {
         // A subscriber that has opened by now must still get the history, and learn of this end.
-        let admitted = self.admission.close(&mut self.fan_out);
+        let mut admitted = self.admission.close(&mut self.fan_out);
         let is_open = self.fan_out.open_item().is_some();
+        if is_open && admitted.is_err() {
+            // The descriptors of those who have the message may be enough for those who do not.
+            self.fan_out.leave_those_with_open_message(is_clean);
+            admitted = self.admission.close(&mut self.fan_out);
+        }
         // One that has no room for the open message counts it as missed.
         self.fan_out.finish_open();
         self.fan_out.leave(is_clean);
@@ -269,7 +274,7 @@ impl ShmPublisher {
         self.fan_out.update_hints();
         self.fan_out.free_idle_memory(now);
         self.checked = now;
-        self.checks_later = self.fan_out.spooled.is_empty() && self.fan_out.is_steady();
+        self.checks_later = self.fan_out.may_leave_open() && self.fan_out.is_steady();
         Ok(())
     }
 
@@ -297,7 +302,7 @@ impl ShmPublisher {
             timeout = Some(Duration::ZERO);
         };
         let admitted = self.admission.admit(&mut self.fan_out, is_notified, retries_spooled);
-        self.checks_later &= self.fan_out.spooled.is_empty();
+        self.checks_later &= self.fan_out.may_leave_open();
         // No message may be published past a subscriber that could not be admitted.
         admitted.inspect_err(|_| self.check_before_next_send())
     }

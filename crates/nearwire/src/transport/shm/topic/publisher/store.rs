@@ -11,7 +11,7 @@ use crate::address::options::Options;
 use crate::error::Result;
 use crate::memory::copy::copy;
 use crate::memory::layout::{LEASES, LINE, LONGEST_SMALL};
-use crate::memory::pool::{Chunk, IDLE_SECONDS, Pool, SegmentInfo};
+use crate::memory::pool::{Chunk, IDLE_SECONDS, Pool};
 use crate::memory::{prefetch, touch};
 use crate::transport::shm::topic::broadcast_ring::to_bytes;
 
@@ -61,17 +61,13 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(options: &Options) -> Self {
-        Self { pool: Pool::new(options), chunks: Slab::new(), block: None }
-    }
-
-    /// Gives an empty store a segment of `len` bytes for good.
-    pub fn reserve(&mut self, len: usize) -> Result<SegmentInfo> {
-        let chunk = self.pool.reserve(len)?;
-        let segment = chunk.segment_info();
-        let most_chunks = (segment.len / LONGEST_SMALL).min(64 * LEASES);
-        self.chunks = touch::slab(most_chunks, (chunk, 0));
-        Ok(segment)
+    pub fn new(options: &Options) -> Result<Self> {
+        let mut pool = Pool::open(options)?;
+        let chunks = pool.reserved_chunk().map_or_else(Slab::new, |chunk| {
+            let most_chunks = (chunk.segment_info().len / LONGEST_SMALL).min(64 * LEASES);
+            touch::slab(most_chunks, (chunk, 0))
+        });
+        Ok(Self { pool, chunks, block: None })
     }
 
     fn insert(&mut self, chunk: Chunk) -> (Place, Hold) {

@@ -295,6 +295,11 @@ impl Subscription {
         }
     }
 
+    /// Tells the subscriber that the publisher has closed, or has aborted.
+    pub fn leave(&self, is_clean: bool) {
+        if is_clean { self.link.close(SENDER) } else { self.link.control.hang_up() }
+    }
+
     /// Whether a wait is over: the subscriber has reached `position`, or no longer blocks.
     pub fn has_reached(&mut self, position: u64) -> bool {
         if self.ring.taken() < position {

@@ -46,15 +46,22 @@ pub struct TopicReader {
     opened: u64,
     /// How many of the messages from before this ring have been counted as lost.
     skipped: u64,
+    /// Whether they must be counted again before the first slot, as their number can rise until then.
+    recounts_skipped: bool,
 }
 
 impl TopicReader {
     /// Counts the messages from before this ring as lost, if the publisher opened after `time`.
     pub fn count_skipped(&mut self, region: &Region, time: u64) {
-        let skipped = region.load(publisher_info::SKIPPED, Relaxed).min(1 << 52);
-        if self.opened > time && skipped > self.skipped {
-            self.loss.add(skipped - std::mem::replace(&mut self.skipped, skipped));
+        if self.opened > time {
+            self.recounts_skipped = self.slots.position() == 0;
+            self.add_skipped(region);
         }
+    }
+
+    fn add_skipped(&mut self, region: &Region) {
+        let skipped = region.load(publisher_info::SKIPPED, Relaxed).clamp(self.skipped, 1 << 52);
+        self.loss.add(skipped - std::mem::replace(&mut self.skipped, skipped));
     }
 
     #[inline(always)]
@@ -82,6 +89,7 @@ impl RingReader for TopicReader {
             connected: word(publisher_info::CONNECTED),
             opened: word(publisher_info::OPENED),
             skipped: 0,
+            recounts_skipped: false,
             slots: Reader::new(region, if policy.blocks() { usize::MAX } else { policy.depth }),
         }
     }
@@ -257,7 +265,7 @@ impl RingReceiver<TopicReader> {
     /// The next slot's header, unless a gap has to be shown on its message.
     #[inline(always)]
     fn await_header(&mut self, wait_policy: Option<&mut WaitPolicy>) -> Option<SlotHeader> {
-        if self.ring.loss.has_gap() {
+        if self.ring.loss.has_gap() || self.ring.recounts_skipped {
             return None;
         }
         let slots = &self.ring.slots;
@@ -287,6 +295,9 @@ impl RingReceiver<TopicReader> {
         let slot = self.ring.slots.peek(&mut overwritten);
         self.ring.loss.add(overwritten);
         let Some((header, words)) = slot? else { return Ok(None) };
+        if std::mem::take(&mut self.ring.recounts_skipped) {
+            self.ring.add_skipped(&self.link.region);
+        }
         let (kind, tag, location) = (header.kind(), header.tag(), Location::from_words(&words));
         let is_pooled = matches!(kind, slot_kind::SMALL | slot_kind::LARGE);
         if is_pooled && !self.pool.has_segment(location.segment) {
