@@ -349,6 +349,20 @@ nw_status nw_receiver_open(const char *address, nw_receiver **out);
 // NW_CLOSED when no sender is left.
 nw_status nw_receiver_recv(nw_receiver *receiver, int64_t timeout_ns, nw_message **out);
 
+// Like nw_receiver_recv, but copies the message to the start of `buffer`, which has `size` bytes,
+// and gives its length. Its tag is not shown, and descriptors that came with it are closed. A
+// message that does not fit is NW_TOO_LARGE, and stays for the next receive.
+//
+// On shm:// this is the quickest way to a copy of a large message, because it starts while the
+// sender is still writing. So it may also overwrite the rest of `buffer`, even if it fails.
+//
+// A job from file:// is done at the next receive, wait or close. After nw_receiver_abort it stays.
+nw_status nw_receiver_recv_into(nw_receiver *receiver,
+                                void *buffer,
+                                size_t size,
+                                int64_t timeout_ns,
+                                size_t *out);
+
 // Whether a receive with a timeout of 0 is worth trying, for a loop that polls. It makes no system
 // call, and only on shm:// can it say no. For a null handle it says yes, so that the receive
 // reports the mistake.
@@ -369,6 +383,10 @@ const char *nw_receiver_address(const nw_receiver *receiver);
 // Closes a receiver. It fails if that loses messages whose sender cannot be told. Either way the
 // handle is freed.
 nw_status nw_receiver_close(nw_receiver *receiver);
+
+// Frees a receiver whose work has failed. A job from file:// that its last nw_receiver_recv_into
+// copied stays in the queue. Otherwise it is a close that reports nothing.
+void nw_receiver_abort(nw_receiver *receiver);
 
 // Becomes the owner of a name that others connect to, on shm, unix, seqpacket or tcp.
 nw_status nw_listen(const char *address, nw_listener **out);

@@ -48,6 +48,23 @@ pub unsafe fn bytes<'a>(data: *const c_void, size: usize) -> Outcome<&'a [u8]> {
     unsafe { slice(data.cast(), size, "data") }
 }
 
+/// A buffer for the library to fill. An empty one may have a null pointer.
+///
+/// # Safety
+///
+/// `buffer` must be null, or point to `size` writable bytes that nothing else uses during the call.
+#[inline(always)]
+pub unsafe fn writable<'a>(buffer: *mut c_void, size: usize) -> Outcome<&'a mut [u8]> {
+    match size {
+        0 => Ok(&mut []),
+        _ if buffer.is_null() => Err(Failure::Argument("buffer", "is null")),
+        _ if size > isize::MAX as usize => Err(Failure::Argument("buffer", "cannot be that long")),
+        // SAFETY: `buffer` is not null, so the caller promises `size` bytes there. They are only
+        // written, never read.
+        _ => Ok(unsafe { std::slice::from_raw_parts_mut(buffer.cast(), size) }),
+    }
+}
+
 /// # Safety
 ///
 /// `text` must be null, or a NUL-terminated string that outlives the call.

@@ -2,16 +2,17 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null;
 
 use nearwire::embed::Source;
 
-use crate::arguments::{bytes, open_fd, required, slice, timeout};
-use crate::batch::{nw_bytes, send_batch};
+use crate::arguments::{bytes, open_fd, required, slice, timeout, writable};
+use crate::batch::{CheckedBytes, nw_bytes, send_batch};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{clear, handle_from_end, return_handle, return_opened, return_value};
+use crate::pool;
+use crate::results::{clear, handle_from_end, return_opened, return_pooled, return_value, to_c};
 use crate::status::{Outcome, abort, close, guard, nw_status};
 
 /// The sending end of a channel.
@@ -20,15 +21,39 @@ pub struct nw_sender {
     address: CString,
 }
 
-handle_from_end!(nw_sender, nearwire::Sender);
+handle_from_end!(nw_sender, nearwire::Sender, nw_loan);
 
 /// The receiving end of a channel.
 pub struct nw_receiver {
-    pub end: nearwire::Receiver,
+    /// The job that nw_receiver_recv_into last copied. It is kept here and not in `end`, so that
+    /// nw_receiver_abort can leave it in its queue. Dropping it marks it done.
+    copied_job: Option<nearwire::Message>,
+    end: nearwire::Receiver,
     address: CString,
 }
 
-handle_from_end!(nw_receiver, nearwire::Receiver);
+impl From<nearwire::Receiver> for nw_receiver {
+    fn from(end: nearwire::Receiver) -> Self {
+        Self { copied_job: None, address: to_c(end.address()), end }
+    }
+}
+
+impl nw_receiver {
+    /// The end, for a receive or a wait. The program has then finished with the last copied job.
+    #[inline(always)]
+    pub fn for_next(&mut self) -> &mut nearwire::Receiver {
+        if self.copied_job.is_some() {
+            self.copied_job = None;
+        }
+        &mut self.end
+    }
+
+    /// Like `for_next`, for a new owner.
+    pub fn into_end(self) -> nearwire::Receiver {
+        drop(self.copied_job);
+        self.end
+    }
+}
 
 /// Runs a call whose result is a sender and a receiver.
 pub fn return_ends(
@@ -106,11 +131,14 @@ unsafe extern "C" fn nw_sender_send_with_fds_timeout(
         let message = unsafe { bytes(data, size) }?;
         // SAFETY: the caller passes that many descriptors.
         let numbers = unsafe { slice(fds, count, "fds") }?;
-        // SAFETY: the caller keeps its descriptors open during the call.
-        let fds = numbers.iter().map(|&fd| unsafe { open_fd(fd, "fds") });
-        let fds = fds.collect::<Outcome<Vec<_>>>()?;
+        for &number in numbers {
+            // SAFETY: the caller keeps its descriptors open during the call.
+            unsafe { open_fd(number, "fds") }?;
+        }
+        // SAFETY: a `BorrowedFd` has the layout of its number, and each of these is open.
+        let fds = unsafe { slice(fds.cast::<BorrowedFd<'_>>(), count, "fds") }?;
         let sender = required(sender, "sender")?;
-        Ok(sender.end.send_with_fds_within(tag, message, &fds, timeout(timeout_ns))?)
+        Ok(sender.end.send_with_fds_within(tag, message, fds, timeout(timeout_ns))?)
     })
 }
 
@@ -127,7 +155,7 @@ unsafe extern "C" fn nw_sender_send_batch(
     timeout_ns: i64,
     sent: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
-    let send = |messages: &[&[u8]], sent: &mut usize| {
+    let send = |messages: &[CheckedBytes], sent: &mut usize| {
         let end = &mut required(sender, "sender")?.end;
         Ok(end.send_batch_within(messages, sent, timeout(timeout_ns))?)
     };
@@ -140,16 +168,16 @@ unsafe extern "C" fn nw_sender_send_batch(
 extern "C" fn nw_sender_loan(
     sender: Option<&mut nw_sender>,
     size: usize,
-    out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
+    out: Option<&mut MaybeUninit<Option<pool::Box<nw_loan>>>>,
 ) -> nw_status {
-    return_handle(out, || Ok(nw_loan(required(sender, "sender")?.end.loan(size)?)))
+    return_pooled(out, || Ok(nw_loan(required(sender, "sender")?.end.loan(size)?)))
 }
 
 /// Queues a loan, and makes `*loan` null. After a failure the caller still has it.
 #[unsafe(no_mangle)]
 extern "C" fn nw_sender_send_loan(
     sender: Option<&mut nw_sender>,
-    loan: Option<&mut Option<Box<nw_loan>>>,
+    loan: Option<&mut Option<pool::Box<nw_loan>>>,
     tag: u8,
     timeout_ns: i64,
 ) -> nw_status {
@@ -228,7 +256,36 @@ extern "C" fn nw_receiver_recv(
 ) -> nw_status {
     return_message(out, || {
         let receiver = required(receiver, "receiver")?;
-        Ok(receiver.end.take(timeout(timeout_ns))?)
+        Ok(receiver.for_next().take(timeout(timeout_ns))?)
+    })
+}
+
+/// Like nw_receiver_recv, but copies the message to the start of `buffer`, which has `size` bytes,
+/// and gives its length. Its tag is not shown, and descriptors that came with it are closed. A
+/// message that does not fit is NW_TOO_LARGE, and stays for the next receive.
+///
+/// On shm:// this is the quickest way to a copy of a large message, because it starts while the
+/// sender is still writing. So it may also overwrite the rest of `buffer`, even if it fails.
+///
+/// A job from file:// is done at the next receive, wait or close. After nw_receiver_abort it stays.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_receiver_recv_into(
+    receiver: Option<&mut nw_receiver>,
+    buffer: *mut c_void,
+    size: usize,
+    timeout_ns: i64,
+    out: Option<&mut MaybeUninit<usize>>,
+) -> nw_status {
+    return_value(out, || {
+        // SAFETY: the caller passes that many writable bytes.
+        let buffer = unsafe { writable(buffer, size) }?;
+        let receiver = required(receiver, "receiver")?;
+        let message = receiver.for_next().take_into(buffer, timeout(timeout_ns))?;
+        let len = message.len();
+        if message.awaits_ack() {
+            receiver.copied_job = Some(message);
+        }
+        Ok(len)
     })
 }
 
@@ -268,5 +325,25 @@ extern "C" fn nw_receiver_address(receiver: Option<&nw_receiver>) -> *const c_ch
 /// handle is freed.
 #[unsafe(no_mangle)]
 extern "C" fn nw_receiver_close(receiver: Option<Box<nw_receiver>>) -> nw_status {
-    close(receiver, |receiver| receiver.end.close())
+    close(receiver, |receiver| {
+        // The job is acknowledged before the close lets the next receiver in.
+        let acked = receiver.copied_job.map_or(Ok(()), |job| job.ack());
+        match acked {
+            // In a forked child the job is the parent's to settle.
+            Err(error) if error.kind() == nearwire::ErrorKind::Forked => receiver.end.close(),
+            acked => acked.and(receiver.end.close()),
+        }
+    })
+}
+
+/// Frees a receiver whose work has failed. A job from file:// that its last nw_receiver_recv_into
+/// copied stays in the queue. Otherwise it is a close that reports nothing.
+#[unsafe(no_mangle)]
+extern "C" fn nw_receiver_abort(receiver: Option<Box<nw_receiver>>) {
+    abort(receiver, |receiver| {
+        if let Some(job) = &receiver.copied_job {
+            // A job that cannot be settled stays in its queue all the same.
+            let _ = job.nack();
+        }
+    });
 }

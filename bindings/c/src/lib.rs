@@ -1,13 +1,15 @@
 //! Nearwire's C API. cbindgen makes `include/nearwire.h` from these files, and `nearwire.hpp` wraps
 //! that. So the comment on each `nw_` item is what a C programmer reads.
 //!
-//! A handle is a `Box`, a pointer that may be null is an `Option`, and a pointer to a place for a
-//! result is a `&mut MaybeUninit`. Every call trusts that a pointer that is not null is what the
-//! header says it is.
+//! A handle is a `Box` or a `pool::Box`, a pointer that may be null is an `Option`, and a pointer to
+//! a place for a result is a `&mut MaybeUninit`. Every call trusts that a pointer that is not null is
+//! what the header says it is.
 
 #![allow(unsafe_code, non_camel_case_types)]
 
 mod address;
+#[cfg(test)]
+mod allocation_tests;
 mod arguments;
 mod array;
 mod batch;
@@ -17,6 +19,8 @@ mod connection;
 mod loan;
 mod message;
 mod names;
+/// cbindgen:ignore
+mod pool;
 mod results;
 mod service;
 mod status;

@@ -4,10 +4,18 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use crate::arguments::required;
+use crate::pool::{self, Pool, Pooled};
 use crate::status::{Outcome, free, guard, nw_status};
 
 /// A message being written in place. Freed instead of sent, it sends nothing.
 pub struct nw_loan(pub nearwire::Loan);
+
+impl Pooled for nw_loan {
+    fn pool() -> &'static Pool<Self> {
+        static POOL: Pool<nw_loan> = Pool::new();
+        &POOL
+    }
+}
 
 /// The bytes to fill, until the loan is sent or freed. On shm:// they are aligned to 64 bytes, and
 /// hold what an earlier message left there. Null for a null handle.
@@ -33,19 +41,21 @@ extern "C" fn nw_loan_truncate(loan: Option<&mut nw_loan>, size: usize) -> nw_st
 
 /// Frees a loan without sending it.
 #[unsafe(no_mangle)]
-extern "C" fn nw_loan_free(loan: Option<Box<nw_loan>>) {
+extern "C" fn nw_loan_free(loan: Option<pool::Box<nw_loan>>) {
     free(loan);
 }
 
 /// If `send` gets the loan sent, frees it and makes the caller's pointer null. Otherwise the caller
 /// keeps the loan, and can try again.
 pub fn consume_if_sent<T>(
-    pointer: Option<&mut Option<Box<nw_loan>>>,
+    pointer: Option<&mut Option<pool::Box<nw_loan>>>,
     send: impl FnOnce(&mut nearwire::Loan) -> nearwire::Result<T>,
 ) -> Outcome<T> {
     let pointer = required(pointer, "loan")?;
-    let loan = required(pointer.as_mut(), "*loan")?;
+    let loan = required(pointer.as_deref_mut(), "*loan")?;
     let result = send(&mut loan.0);
-    pointer.take_if(|loan| loan.0.is_sent());
+    if loan.0.is_sent() {
+        *pointer = None;
+    }
     Ok(result?)
 }

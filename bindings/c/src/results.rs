@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 
 use crate::arguments::{required, utf8};
+use crate::pool::{self, Pooled};
 use crate::status::{Outcome, guard, nw_status};
 
 /// Sets the place for a new handle to null, which it stays unless the call succeeds.
@@ -25,6 +26,19 @@ pub fn return_handle<T>(
     guard(|| {
         let out = clear(out, "out")?;
         *out = Some(Box::new(make()?));
+        Ok(())
+    })
+}
+
+/// Like [`return_handle`], for a handle that has a pool.
+#[inline(always)]
+pub fn return_pooled<T: Pooled>(
+    out: Option<&mut MaybeUninit<Option<pool::Box<T>>>>,
+    make: impl FnOnce() -> Outcome<T>,
+) -> nw_status {
+    guard(|| {
+        let out = required(out, "out")?.write(None);
+        *out = Some(pool::Box::new(make()?));
         Ok(())
     })
 }
@@ -64,11 +78,13 @@ pub fn to_c(text: impl AsRef<str>) -> CString {
     CString::new(text.as_ref()).unwrap_or_default()
 }
 
-/// Implements `From<$end>` for a handle that holds the end and a C copy of its address.
+/// Implements `From<$end>` for a handle that holds the end and a C copy of its address. `$pooled`
+/// are the handles that the end gives out, whose pools are made ready.
 macro_rules! handle_from_end {
-    ($handle:ty, $end:ty) => {
+    ($handle:ty, $end:ty $(, $pooled:ty)*) => {
         impl From<$end> for $handle {
             fn from(end: $end) -> Self {
+                $(<$pooled as $crate::pool::Pooled>::pool().touch();)*
                 let address = $crate::results::to_c(end.address());
                 Self { end, address }
             }

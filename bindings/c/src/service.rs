@@ -11,7 +11,8 @@ use nearwire::embed::Source;
 use crate::arguments::{bytes, c_string, required, timeout};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{handle_from_end, return_handle, return_opened, return_value};
+use crate::pool::{self, Pool, Pooled};
+use crate::results::{handle_from_end, return_opened, return_pooled, return_value};
 use crate::status::{close, free, guard, nw_status};
 
 /// No call has this number.
@@ -23,10 +24,17 @@ pub struct nw_server {
     address: CString,
 }
 
-handle_from_end!(nw_server, nearwire::Server);
+handle_from_end!(nw_server, nearwire::Server, nw_loan, nw_request);
 
 /// A call that waits for its answer.
 pub struct nw_request(nearwire::Request);
+
+impl Pooled for nw_request {
+    fn pool() -> &'static Pool<Self> {
+        static POOL: Pool<nw_request> = Pool::new();
+        &POOL
+    }
+}
 
 /// Calls a server.
 pub struct nw_client {
@@ -34,7 +42,7 @@ pub struct nw_client {
     address: CString,
 }
 
-handle_from_end!(nw_client, nearwire::Client);
+handle_from_end!(nw_client, nearwire::Client, nw_loan);
 
 /// The library counts calls from 0, and C from 1, so that 0 is free for `NW_NO_CALL`.
 fn call_to_c(call: Call) -> u64 {
@@ -62,9 +70,9 @@ unsafe extern "C" fn nw_server_open(
 extern "C" fn nw_server_recv(
     server: Option<&mut nw_server>,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_request>>>>,
+    out: Option<&mut MaybeUninit<Option<pool::Box<nw_request>>>>,
 ) -> nw_status {
-    return_handle(out, || {
+    return_pooled(out, || {
         let server = required(server, "server")?;
         Ok(nw_request(server.end.take(timeout(timeout_ns))?))
     })
@@ -144,22 +152,22 @@ unsafe extern "C" fn nw_request_reject(
 extern "C" fn nw_request_loan(
     request: Option<&nw_request>,
     size: usize,
-    out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
+    out: Option<&mut MaybeUninit<Option<pool::Box<nw_loan>>>>,
 ) -> nw_status {
-    return_handle(out, || Ok(nw_loan(required(request, "request")?.0.loan(size)?)))
+    return_pooled(out, || Ok(nw_loan(required(request, "request")?.0.loan(size)?)))
 }
 
 /// Answers the call with a loan, and makes `*loan` null, also if the answer fails.
 #[unsafe(no_mangle)]
 extern "C" fn nw_request_reply_loan(
     request: Option<&nw_request>,
-    loan: Option<&mut Option<Box<nw_loan>>>,
+    loan: Option<&mut Option<pool::Box<nw_loan>>>,
 ) -> nw_status {
     guard(|| {
         let request = required(request, "request")?;
         let pointer = required(loan, "loan")?;
         let loan = required(pointer.take(), "*loan")?;
-        Ok(request.0.reply_loan(loan.0)?)
+        Ok(request.0.reply_loan(loan.into_inner().0)?)
     })
 }
 
@@ -175,7 +183,7 @@ extern "C" fn nw_request_dismiss(request: Option<&nw_request>) -> nw_status {
 
 /// Frees a request. A call that has not been answered fails with NW_UNANSWERED.
 #[unsafe(no_mangle)]
-extern "C" fn nw_request_free(request: Option<Box<nw_request>>) {
+extern "C" fn nw_request_free(request: Option<pool::Box<nw_request>>) {
     free(request);
 }
 
@@ -212,9 +220,9 @@ extern "C" fn nw_client_loan(
     client: Option<&mut nw_client>,
     size: usize,
     timeout_ns: i64,
-    out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
+    out: Option<&mut MaybeUninit<Option<pool::Box<nw_loan>>>>,
 ) -> nw_status {
-    return_handle(out, || {
+    return_pooled(out, || {
         let client = required(client, "client")?;
         Ok(nw_loan(client.end.loan_within(size, timeout(timeout_ns))?))
     })
@@ -224,7 +232,7 @@ extern "C" fn nw_client_loan(
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_call_loan(
     client: Option<&mut nw_client>,
-    loan: Option<&mut Option<Box<nw_loan>>>,
+    loan: Option<&mut Option<pool::Box<nw_loan>>>,
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<*mut nw_message>>,
 ) -> nw_status {
@@ -255,7 +263,7 @@ unsafe extern "C" fn nw_client_start(
 #[unsafe(no_mangle)]
 extern "C" fn nw_client_start_loan(
     client: Option<&mut nw_client>,
-    loan: Option<&mut Option<Box<nw_loan>>>,
+    loan: Option<&mut Option<pool::Box<nw_loan>>>,
     timeout_ns: i64,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> nw_status {

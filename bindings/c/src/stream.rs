@@ -111,7 +111,7 @@ extern "C" fn nw_reader_open(
     out: Option<&mut MaybeUninit<Option<Box<nw_reader>>>>,
 ) -> nw_status {
     return_handle(out, || {
-        let mut reader = nearwire::io::Reader::new(required(receiver, "receiver")?.end)?;
+        let mut reader = nearwire::io::Reader::new(required(receiver, "receiver")?.into_end())?;
         if relative > 0 {
             reader.watch(relative as u32)?;
         }

@@ -8,10 +8,11 @@ use std::ptr::null;
 use nearwire::embed::Source;
 
 use crate::arguments::{bytes, required, timeout};
-use crate::batch::{nw_bytes, send_batch};
+use crate::batch::{CheckedBytes, nw_bytes, send_batch};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
-use crate::results::{handle_from_end, return_handle, return_opened, return_value};
+use crate::pool;
+use crate::results::{handle_from_end, return_opened, return_pooled, return_value};
 use crate::status::{abort, close, free, guard, nw_status};
 
 /// Sends each message to every subscriber of a topic.
@@ -20,7 +21,7 @@ pub struct nw_publisher {
     address: CString,
 }
 
-handle_from_end!(nw_publisher, nearwire::Publisher);
+handle_from_end!(nw_publisher, nearwire::Publisher, nw_loan);
 
 /// Receives from every publisher of a topic.
 pub struct nw_subscriber {
@@ -67,7 +68,7 @@ unsafe extern "C" fn nw_publisher_send_batch(
     timeout_ns: i64,
     sent: Option<&mut MaybeUninit<usize>>,
 ) -> nw_status {
-    let send = |messages: &[&[u8]], sent: &mut usize| {
+    let send = |messages: &[CheckedBytes], sent: &mut usize| {
         let end = &mut required(publisher, "publisher")?.end;
         Ok(end.send_batch_within(messages, sent, timeout(timeout_ns))?)
     };
@@ -80,16 +81,16 @@ unsafe extern "C" fn nw_publisher_send_batch(
 extern "C" fn nw_publisher_loan(
     publisher: Option<&mut nw_publisher>,
     size: usize,
-    out: Option<&mut MaybeUninit<Option<Box<nw_loan>>>>,
+    out: Option<&mut MaybeUninit<Option<pool::Box<nw_loan>>>>,
 ) -> nw_status {
-    return_handle(out, || Ok(nw_loan(required(publisher, "publisher")?.end.loan(size)?)))
+    return_pooled(out, || Ok(nw_loan(required(publisher, "publisher")?.end.loan(size)?)))
 }
 
 /// Publishes a loan, and makes `*loan` null. After a failure the caller still has it.
 #[unsafe(no_mangle)]
 extern "C" fn nw_publisher_send_loan(
     publisher: Option<&mut nw_publisher>,
-    loan: Option<&mut Option<Box<nw_loan>>>,
+    loan: Option<&mut Option<pool::Box<nw_loan>>>,
     tag: u8,
     timeout_ns: i64,
 ) -> nw_status {

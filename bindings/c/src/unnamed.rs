@@ -111,7 +111,9 @@ extern "C" fn nw_receiver_into_token(
     receiver: Option<Box<nw_receiver>>,
     out: Option<&mut MaybeUninit<Option<Box<nw_receiver_token>>>>,
 ) -> nw_status {
-    return_handle(out, || Ok(nw_receiver_token(required(receiver, "receiver")?.end.into_token()?)))
+    return_handle(out, || {
+        Ok(nw_receiver_token(required(receiver, "receiver")?.into_end().into_token()?))
+    })
 }
 
 /// Makes the end this process's own, which only one process can do. The token is used up, even if

@@ -51,7 +51,7 @@ impl nw_waitable {
         // SAFETY: the caller promises a handle of this type, and that it is not in use elsewhere.
         unsafe {
             Ok(match self.kind {
-                RECEIVER => &mut handle.cast::<nw_receiver>().as_mut().end,
+                RECEIVER => handle.cast::<nw_receiver>().as_mut().for_next(),
                 SUBSCRIBER => &mut handle.cast::<nw_subscriber>().as_mut().end,
                 SERVER => &mut handle.cast::<nw_server>().as_mut().end,
                 CLIENT => &mut handle.cast::<nw_client>().as_mut().end,

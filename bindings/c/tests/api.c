@@ -52,6 +52,8 @@ static void a_null_handle_is_an_error(void) {
     REFUSED(nw_sender_into_token(NULL, &tx_token));
     REFUSED(nw_sender_token_open(NULL, &tx));
     REFUSED(nw_receiver_recv(NULL, 0, &message));
+    REFUSED(nw_receiver_recv_into(NULL, fds, sizeof fds, 0, &size));
+    nw_receiver_abort(NULL);
     REFUSED(nw_receiver_descriptor(NULL, &fd));
     REFUSED(nw_receiver_into_token(NULL, &rx_token));
     REFUSED(nw_receiver_token_open(NULL, &rx));
@@ -251,6 +253,31 @@ static void a_job_stays_until_it_is_done(void) {
     OK(nw_receiver_close(rx));
 }
 
+static void a_bad_or_short_buffer_costs_no_message(void) {
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    char buffer[5];
+    size_t size = 9;
+
+    OK(nw_channel("shm", &tx, &rx));
+    CHECK(nw_receiver_recv_into(rx, buffer, 5, 0, &size) == NW_TIMED_OUT);
+    OK(nw_sender_send(tx, "hello", 5, 0, 0));
+    OK(nw_sender_send(tx, NULL, 0, 0, 0));
+    REFUSED(nw_receiver_recv_into(rx, NULL, 5, 0, &size));
+    CHECK(says("`buffer` is null"));
+    REFUSED(nw_receiver_recv_into(rx, buffer, SIZE_MAX, 0, &size));
+    REFUSED(nw_receiver_recv_into(rx, buffer, 5, 0, NULL));
+    CHECK(nw_receiver_recv_into(rx, NULL, 0, 0, &size) == NW_TOO_LARGE);
+    CHECK(nw_receiver_recv_into(rx, buffer, 4, 0, &size) == NW_TOO_LARGE && says("5-byte"));
+    OK(nw_receiver_recv_into(rx, buffer, 5, 0, &size));
+    CHECK(size == 5 && memcmp(buffer, "hello", 5) == 0);
+    OK(nw_receiver_recv_into(rx, NULL, 0, 0, &size));
+    CHECK(size == 0);
+    OK(nw_sender_close(tx));
+    CHECK(nw_receiver_recv_into(rx, buffer, 5, NW_FOREVER, &size) == NW_CLOSED);
+    OK(nw_receiver_close(rx));
+}
+
 static void a_batch_with_a_bad_message_sends_nothing(int64_t timeout) {
     size_t sent = 9;
     nw_sender* tx = NULL;
@@ -348,6 +375,7 @@ int main(void) {
     a_loan_that_finds_no_room_stays_with_the_caller();
     an_abort_comes_after_the_last_message_and_keeps_the_last_error();
     a_job_stays_until_it_is_done();
+    a_bad_or_short_buffer_costs_no_message();
     a_batch_with_a_bad_message_sends_nothing(NW_FOREVER);
     a_batch_with_a_bad_message_sends_nothing(0);
     descriptors_that_find_no_room_stay_with_the_caller();

@@ -217,6 +217,32 @@ TEST(Job, OneThatIsDestroyedOrReplacedInTheOrdinaryWayIsDone) {
     ends.tx.drain(nearwire::at_once);
 }
 
+TEST(Job, ACopiedOneIsDoneAtTheNextReceiveWaitOrCloseButOutlivesAnException) {
+    const std::string path = testing::TempDir() + unique_name();
+    const std::string address = "file://" + path + "?capacity=4KiB";
+    nearwire::Sender(address).send_batch({"1", "2", "3", "4", "5"});
+    char job[1] = {};
+    const auto fail_after = [&](char expected, auto step) {
+        unwind([&] {
+            nearwire::Receiver rx(address);
+            rx.recv_into(job, 60s);
+            EXPECT_EQ(job[0], expected);
+            step(rx);
+            throw Failure();
+        });
+    };
+    fail_after('1', [](auto&) {});
+    fail_after('1', [](auto& rx) { rx.abort(); });
+    fail_after('1', [&](auto& rx) { rx.recv_into(job, 60s); });
+    fail_after('2', [](auto& rx) { rx.recv(60s).nack(); });
+    fail_after('3', [](auto& rx) { nearwire::WaitSet().wait({rx}, 60s); });
+    fail_after('4', [](auto& rx) { rx.close(); });
+    fail_after('5', [](auto&) {});
+    nearwire::Receiver(address).recv_into(job, 60s);
+    EXPECT_FALSE(nearwire::Receiver(address).try_recv());
+    EXPECT_EQ(unlink(path.c_str()), 0);
+}
+
 TEST(Job, OneThatOnlyAWaitSetHasSeenOutlivesAnException) {
     const std::string path = testing::TempDir() + unique_name();
     const std::string address = "file://" + path + "?capacity=4KiB";

@@ -23,6 +23,11 @@ static_assert(nearwire::Timeout(std::chrono::hours::max()).nanoseconds() == NW_F
 
 static_assert(!std::is_convertible_v<char (&)[8], nearwire::Bytes>);
 static_assert(!std::is_convertible_v<std::vector<std::string_view>, nearwire::Bytes>);
+static_assert(std::is_convertible_v<std::string&, nearwire::Buffer>);
+static_assert(!std::is_convertible_v<const std::string&, nearwire::Buffer>);
+static_assert(!std::is_convertible_v<std::string, nearwire::Buffer>);
+static_assert(!std::is_convertible_v<const char (&)[8], nearwire::Buffer>);
+static_assert(!std::is_convertible_v<std::vector<std::string>&, nearwire::Buffer>);
 static_assert(!std::is_constructible_v<nearwire::Array, nearwire::Message>);
 static_assert(!std::is_convertible_v<nearwire::Sender&, nearwire::Waitable>);
 static_assert(!std::is_convertible_v<nearwire::Receiver, nearwire::Waitable>);
@@ -46,6 +51,43 @@ nearwire::Error error_of(Call call) {
 bool is_readable(int fd, int milliseconds) {
     pollfd entry{fd, POLLIN, 0};
     return poll(&entry, 1, milliseconds) == 1;
+}
+
+TEST(Channel, ABufferGetsAnotherProcesssMessagesAndAShortOneLosesNone) {
+    constexpr std::uint32_t count = 1U << 16U;
+    constexpr std::uint32_t rounds = 8;
+    const std::string name = address();
+    nearwire::Receiver rx(name);
+    std::vector<std::uint32_t> items(count);
+    EXPECT_FALSE(rx.try_recv_into(items));
+    EXPECT_THROW(rx.recv_into(items, 1ms), nearwire::TimedOut);
+
+    nearwire::Subprocess child([&](std::istream&, std::ostream&) {
+        nearwire::Sender tx(name);
+        for (std::uint32_t round = 0; round < rounds; ++round) {
+            tx.send(std::vector(count, round));
+            tx.drain();
+        }
+    });
+    EXPECT_EQ(error_of([&] { rx.recv_into({items.data(), 3}, 60s); }).status(), NW_TOO_LARGE);
+    for (std::uint32_t round = 0; round < rounds; ++round) {
+        EXPECT_EQ(rx.try_recv_into(items, 60s), count * sizeof(items[0]));
+        EXPECT_TRUE(items == std::vector(count, round));
+    }
+    EXPECT_THROW(rx.recv_into(items, 60s), nearwire::Closed);
+    EXPECT_EQ(child.wait(), 0);
+}
+
+TEST(Channel, ABatchIsWholeWhetherOrNotItsListFitsOnTheStack) {
+    auto [tx, rx] = nearwire::channel();
+    std::vector<std::string> batch(255, "early");
+    for (const char* last : {"fits", "does not"}) {
+        batch.emplace_back(last);
+        tx.send_batch(batch);
+        for (const std::string& message : batch) {
+            EXPECT_EQ(rx.recv(60s).str(), message);
+        }
+    }
 }
 
 TEST(Channel, EverySchemeCarriesMessagesLoansArraysAndBatches) {

@@ -1,4 +1,4 @@
-// The bytes that a send takes.
+// The bytes that a send takes, and the buffer that a receive fills.
 #ifndef NEARWIRE_BYTES_HPP
 #define NEARWIRE_BYTES_HPP
 
@@ -43,6 +43,32 @@ public:
 
 private:
     const void* data_;
+    std::size_t size_;
+};
+
+// Memory to fill: a pointer and a size in bytes, an array, or anything with a writable data() and a
+// size(). It is never resized.
+class Buffer {
+    template <class Item>
+    using IfWritable = std::enable_if_t<detail::is_plain<Item> && !std::is_const_v<Item>>;
+
+public:
+    constexpr Buffer(void* data, std::size_t size) noexcept : data_(data), size_(size) {}
+
+    template <class Item, std::size_t Count, class = IfWritable<Item>>
+    constexpr Buffer(Item (&items)[Count]) noexcept : Buffer(items, sizeof(items)) {}
+
+    // A temporary may be a view, such as a span. One that owns its items would lose the message.
+    template <
+        class Items, class Item = std::remove_pointer_t<decltype(std::declval<Items&>().data())>,
+        class = IfWritable<Item>, class = std::enable_if_t<std::is_trivially_destructible_v<Items>>>
+    constexpr Buffer(Items&& items) noexcept : Buffer(items.data(), items.size() * sizeof(Item)) {}
+
+    constexpr void* data() const noexcept { return data_; }
+    constexpr std::size_t size() const noexcept { return size_; }
+
+private:
+    void* data_;
     std::size_t size_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <initializer_list>
 #include <iterator>
 #include <optional>
@@ -20,19 +21,32 @@ struct AbortOnFailure {
     static constexpr auto fail = Abort;
 };
 
-// Lists where the bytes of each message are. `messages` must outlive the result.
-template <class Messages>
-std::vector<nw_bytes> batch_of(const Messages& messages) {
-    static_assert(std::is_lvalue_reference_v<decltype(*std::begin(messages))>,
-                  "a range that makes its messages on demand would free them before the send");
-    std::vector<nw_bytes> batch;
-    batch.reserve(std::size(messages));
-    for (const auto& message : messages) {
-        const Bytes bytes = message;
-        batch.push_back({bytes.data(), bytes.size()});
+// Lists where the bytes of each message are. The messages must outlive it.
+class Batch {
+public:
+    template <class Messages>
+    explicit Batch(const Messages& messages) {
+        static_assert(std::is_lvalue_reference_v<decltype(*std::begin(messages))>,
+                      "a range that makes its messages on demand would free them before the send");
+        if (std::size(messages) > short_.size()) {
+            long_.resize(std::size(messages));
+        }
+        nw_bytes* const items = long_.empty() ? short_.data() : long_.data();
+        for (const auto& message : messages) {
+            const Bytes bytes = message;
+            items[size_++] = {bytes.data(), bytes.size()};
+        }
     }
-    return batch;
-}
+
+    const nw_bytes* data() const noexcept { return long_.empty() ? short_.data() : long_.data(); }
+    std::size_t size() const noexcept { return size_; }
+
+private:
+    // Only a batch that is too long for this allocates.
+    std::array<nw_bytes, 256> short_;
+    std::vector<nw_bytes> long_;
+    std::size_t size_ = 0;
+};
 
 // The calls that a sender and a publisher share.
 template <class Self, auto Send, auto SendBatch, auto Lend, auto SendLoan, auto Flush>
@@ -59,14 +73,14 @@ public:
     // exceptions, some may have been.
     template <class Messages = std::initializer_list<Bytes>>
     void send_batch(const Messages& messages) {
-        const auto batch = batch_of(messages);
+        const Batch batch(messages);
         check(SendBatch(raw(), batch.data(), batch.size(), NW_FOREVER, nullptr));
     }
 
     // Sends the messages one by one for as long as room comes in time, and says how many went.
     template <class Messages = std::initializer_list<Bytes>>
     [[nodiscard]] std::size_t try_send_batch(const Messages& messages, Timeout timeout = at_once) {
-        const auto batch = batch_of(messages);
+        const Batch batch(messages);
         std::size_t sent = 0;
         in_time(SendBatch(raw(), batch.data(), batch.size(), timeout.nanoseconds(), &sent));
         return sent;
@@ -174,6 +188,18 @@ public:
                                                       timeout.nanoseconds()));
     }
 
+    // The same for a braced list, which needs no allocation.
+    void send_with_fds(Bytes message, std::initializer_list<int> fds, Timeout timeout = forever) {
+        send_with_fds_tagged(0, message, fds, timeout);
+    }
+
+    void send_with_fds_tagged(std::uint8_t tag, Bytes message, std::initializer_list<int> fds,
+                              Timeout timeout = forever) {
+        detail::check(nw_sender_send_with_fds_timeout(get(), message.data(), message.size(),
+                                                      fds.begin(), fds.size(), tag,
+                                                      timeout.nanoseconds()));
+    }
+
     // Waits until the receiver has taken every message.
     void drain(Timeout timeout = forever) {
         detail::check(nw_sender_drain(get(), timeout.nanoseconds()));
@@ -194,15 +220,37 @@ public:
 // The receiving end of a channel. After a sender's last message it throws PeerLost if that died or
 // aborted, and Closed when no sender is left.
 class Receiver
-    : public detail::Handle<nw_receiver, nw_receiver_close>,
+    : public detail::FailingHandle<nw_receiver, nw_receiver_close,
+                                   detail::AbortOnFailure<nw_receiver_abort>>,
       public detail::Source<Receiver, Message, nw_receiver_recv, nw_receiver_descriptor> {
 public:
-    using Handle::Handle;
+    using FailingHandle::FailingHandle;
 
     // Becomes the owner of a name, which any number of senders may open.
     explicit Receiver(const std::string& address) {
         detail::check(nw_receiver_open(detail::c_str(address), slot()));
     }
+
+    // Like recv, but copies the message to the start of `buffer`, and gives its length in bytes. It
+    // may overwrite the rest of `buffer` too, even if it fails. A message that does not fit is
+    // NW_TOO_LARGE, and stays for the next receive. A job from file:// is done at the next receive,
+    // wait or close, but stays if an exception destroys the receiver first.
+    std::size_t recv_into(Buffer buffer, Timeout timeout = forever) {
+        return detail::result<std::size_t>(nw_receiver_recv_into, get(), buffer.data(),
+                                           buffer.size(), timeout.nanoseconds());
+    }
+
+    // Empty if no message comes in time.
+    [[nodiscard]] std::optional<std::size_t> try_recv_into(Buffer buffer,
+                                                           Timeout timeout = at_once) {
+        std::size_t size = 0;
+        const nw_status status = nw_receiver_recv_into(get(), buffer.data(), buffer.size(),
+                                                       timeout.nanoseconds(), &size);
+        return detail::in_time(status) ? std::optional(size) : std::nullopt;
+    }
+
+    // Leaves as a receiver that failed. A job that the last recv_into copied stays in its queue.
+    void abort() noexcept { nw_receiver_abort(release()); }
 
     // For port 0, it has the real port.
     std::string address() const { return detail::address_or_empty(nw_receiver_address(get())); }
