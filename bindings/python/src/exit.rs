@@ -32,7 +32,11 @@ pub trait OpenEnd: Send + Sync {
     /// Closes or aborts an end that has been stopped, and reports what that loses.
     fn finish(&self);
 
-    /// Makes this end abort if it was last used by `thread`, and no other goes on to use it.
+    /// Settles the jobs that `recv_into` has copied, by the outcome of the program.
+    fn settle_copied(&self, outcome: Outcome);
+
+    /// Makes this end abort if it was last used by `thread`, and no other goes on to use it. A job
+    /// that `thread` has copied from it stays in its queue.
     fn fail_with(&self, thread: u64);
 
     /// Whether this end takes messages from its own process.
@@ -108,6 +112,7 @@ fn finish(status: c_int) -> c_int {
     jobs.into_iter().for_each(|settle| settle(job_outcome));
 
     let mut ends = open_ends();
+    ends.iter().for_each(|end| end.settle_copied(job_outcome));
     ends.iter().for_each(|end| end.stop(outcome));
     // Receivers whose senders are in this process go first. Otherwise those senders would wait in
     // vain for them to make room.

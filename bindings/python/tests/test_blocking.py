@@ -16,6 +16,8 @@ BLOCKED = {
     **{f"recv {s}": f"tx, end = nearwire.channel('{s}'); call = end.recv" for s in SCHEMES},
     **{f"send {s}": f"end, rx = nearwire.channel('{s}')" + FILL for s in SCHEMES},
     "named": "end = nearwire.Receiver(f'unix://{names}/a'); call = end.recv",
+    "recv_into": "tx, end = nearwire.channel('shm?wait=spin'); buffer = bytearray(1 << 20)\n"
+    "tx.send(buffer); end.recv_into(buffer); call = lambda: end.recv_into(buffer)",
     "batch": "end, rx = nearwire.channel('unix')\n"
     "call = lambda: end.send_batch([bytes(1000)] * 10_000)",
     "stream": "tx, rx = nearwire.channel(); end = nearwire.io.Reader(rx); call = end.read",

@@ -15,7 +15,7 @@ from typing import (
     type_check_only,
 )
 
-from _typeshed import FileDescriptorLike, ReadableBuffer, StrOrBytesPath
+from _typeshed import FileDescriptorLike, ReadableBuffer, StrOrBytesPath, WriteableBuffer
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 __all__ = [
@@ -70,6 +70,7 @@ _T = TypeVar("_T")
 _Descriptors: TypeAlias = Sequence[FileDescriptorLike]
 # NumPy's stubs call an array a buffer only from Python 3.12 on.
 _Buffer: TypeAlias = ReadableBuffer | NDArray[Any]
+_Writable: TypeAlias = WriteableBuffer | NDArray[Any]
 _Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 @type_check_only
@@ -231,6 +232,9 @@ class Publisher(_Sink):
 class Receiver(_Messages):
     @property
     def senders(self) -> int: ...
+    def recv_into(self, buffer: _Writable, timeout: float | None = None) -> int: ...
+    def _try_recv_into(self, buffer: _Writable, task: int) -> int | None: ...
+    def _release_task(self, task: int, has_failed: bool) -> None: ...
     def into_token(self) -> Token[Receiver]: ...
 
 @final

@@ -208,6 +208,26 @@ def is_from_signal_handler(error: BaseException) -> bool:
     return _signals.has_handler_among(_frames_of(error))
 
 
+def is_in_signal_handler() -> bool:
+    """Whether the caller is a signal handler, or was called by one."""
+    return _signals.has_handler_among(stack(sys._getframe().f_back))
+
+
+class _JobLength(int):
+    """What `recv_into` gives for a job. Its `watch` notices if an exception frees it."""
+
+    watch: object
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+def job_length(size: int, watch: object) -> int:
+    length = _JobLength(size)
+    length.watch = watch
+    return length
+
+
 def _settle(items: Iterable[_Item], has_failed: bool) -> None:
     for item in items:
         if isinstance(item, Message):

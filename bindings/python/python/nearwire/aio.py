@@ -15,9 +15,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _native
@@ -29,7 +31,7 @@ from ._native import Loan, Message, Request
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-    from ._native import _Buffer, _Descriptors, _Shape
+    from ._native import _Buffer, _Descriptors, _Shape, _Writable
 
 __all__ = [
     "Client",
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 _E = TypeVar("_E", bound="_native._End")
 _In = TypeVar("_In", bound=_native.Sender | _native.Publisher)
 _Out = TypeVar("_Out", bound=_native.Receiver | _native.Subscriber)
@@ -68,16 +71,19 @@ class _Source(_End[_E], Generic[_E, _T]):
     def _try_take(self) -> _T | None:
         raise NotImplementedError
 
-    async def _receive(self, timeout: float | None) -> _T:
+    def _receive(self, timeout: float | None) -> Awaitable[_T]:
+        return self._receive_with(self._try_take, timeout)
+
+    async def _receive_with(self, attempt: Callable[[], _R | None], timeout: float | None) -> _R:
         return await self._run(
-            timeout, self._take, lambda: timeout is not None or expects_timeout()
+            timeout, self._take, attempt, lambda: timeout is not None or expects_timeout()
         )
 
-    async def _take(self, can_time_out: Callable[[], bool]) -> _T:
+    async def _take(self, attempt: Callable[[], _R | None], can_time_out: Callable[[], bool]) -> _R:
         end: Any = await self._ready()
         checks = None
         # Nothing is awaited between a take and the return, so a cancellation loses nothing.
-        while (taken := self._try_take()) is None:
+        while (taken := attempt()) is None:
             self._calls = 0
             if _native._has_unsettled() and end._source:
                 checks = checks or IdleChecks(end._source, can_time_out())
@@ -95,7 +101,7 @@ class _Source(_End[_E], Generic[_E, _T]):
     async def __anext__(self) -> _T:
         try:
             # A loop that asks for the next item has finished with its last, even if this times out.
-            return await self._take(lambda: False)
+            return await self._take(self._try_take, lambda: False)
         except Closed:
             raise StopAsyncIteration from None
 
@@ -146,6 +152,48 @@ class Receiver(_Messages[_native.Receiver]):
     """An async `nearwire.Receiver`. `async for` ends at a clean close."""
 
     _kind = _native.Receiver
+
+    def __init__(self, end: str | _native.Receiver) -> None:
+        super().__init__(end)
+        # The tasks that have called `recv_into` on a file queue. Each may be working on a job.
+        self._copiers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+
+    async def recv_into(self, buffer: _Writable, timeout: float | None = None) -> int:
+        """Copies the next message to the start of `buffer`, and gives its length in bytes.
+
+        A job from file:// is done at this task's next receive, or when it closes the receiver.
+        """
+        # The view keeps the buffer from being resized between attempts.
+        with memoryview(buffer) as view:  # type: ignore[arg-type]
+            return await self._receive_with(lambda: self._try_take_into(view), timeout)
+
+    def _try_take_into(self, view: memoryview) -> int | None:
+        self._release_job()
+        task = asyncio.current_task()
+        if self.end._source and task is not None and task not in self._copiers:
+            self._copiers.add(task)
+            task.add_done_callback(functools.partial(_end_copier, weakref.ref(self.end)))
+        return self.end._try_recv_into(view, 0 if task is None else id(task))
+
+    def _try_take(self) -> Message | None:
+        self._release_job()
+        return self.end.try_recv()
+
+    def _end_waits(self) -> None:
+        self._release_job()
+        super()._end_waits()
+
+    def _release_job(self) -> None:
+        """Notes that the running task has finished with the job that it copied, if any."""
+        if self._copiers and _is_in_task():
+            self.end._release_task(id(asyncio.current_task()), has_failed=False)
+
+
+def _end_copier(receiver: weakref.ref[_native.Receiver], task: asyncio.Task[Any]) -> None:
+    if (end := receiver()) is not None:
+        # Calling `exception()` would keep asyncio from reporting one that nobody else retrieves.
+        has_failed = task.cancelled() or _native._is_failure(task._exception)
+        end._release_task(id(task), has_failed)
 
 
 class Subscriber(_Messages[_native.Subscriber]):

@@ -71,7 +71,9 @@ macro_rules! end_class {
             /// Closes this end, and raises if that loses a message. A call that is blocked in it
             /// raises `Closed`.
             fn close(&self, py: Python<'_>) -> PyResult<()> {
-                self.0.close(py, $crate::handle::shared::Ending::of($crate::outcome::Outcome::Done))
+                let settled = self.0.copied.close(py);
+                let ending = $crate::handle::shared::Ending::of($crate::outcome::Outcome::Done);
+                self.0.close(py, ending).and(settled)
             }
 
             /// Moves the end to a new object for `nearwire.aio`, and leaves this one closed.
@@ -94,6 +96,7 @@ macro_rules! end_class {
                     true => $crate::jobs::unsettled::leave_block(self.0.number, error),
                     false => Ok(()),
                 };
+                let settled = settled.and(self.0.copied.leave_block(error));
                 self.0.close_block(error).and(settled)
             }
 

@@ -9,9 +9,9 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use super::receiving::{Receiver, Server};
+use super::settling;
 use crate::interpreter::frames::{self, Instruction};
 use crate::interpreter::{modules, native_stack, threads};
-use crate::jobs::unsettled;
 use crate::messages::message::Message;
 use crate::outcome::{Outcome, while_dropping};
 use crate::{error, exit};
@@ -61,7 +61,7 @@ impl Server {
 /// caller, because the iterator sees for itself how each iteration ends.
 fn next_job(py: Python<'_>, rx: &Receiver) -> PyResult<Option<Message>> {
     exit::prepare_for_jobs(py)?;
-    match unsettled::take(py, &rx.0, None) {
+    match settling::take(py, &rx.0, None) {
         Err(error) if error::is_closed(py, &error) => Ok(None),
         taken => Ok(Some(Message::taken(taken?, &rx.0))),
     }

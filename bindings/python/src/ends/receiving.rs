@@ -1,10 +1,13 @@
 //! The ends that receive: `Receiver`, `Subscriber` and `Server`.
 
+use std::time::Duration;
+
 use nearwire::embed::Source;
 use nearwire::{Address, Scheme};
 use pyo3::prelude::*;
 
 use super::class::end_class;
+use super::settling;
 use crate::handle::end::End;
 use crate::handle::local_peer::{LocalPeer, Side};
 use crate::handle::shared::Handle;
@@ -22,7 +25,7 @@ pub fn take_slowly<E: End + Source>(
     timeout: Option<f64>,
 ) -> PyResult<E::Item> {
     match handle.needs_settling {
-        true => unsettled::take(py, handle, seconds(timeout)?),
+        true => settling::take(py, handle, seconds(timeout)?),
         false => handle.wait_or_undo(py, seconds(timeout)?, E::take, E::put_back),
     }
 }
@@ -31,7 +34,20 @@ pub fn try_take<E: End + Source>(py: Python<'_>, handle: &Handle<E>) -> PyResult
     if let Some(taken) = handle.try_with_gil(E::take_ready).flatten() {
         return Ok(Some(taken));
     }
-    let taken = handle.attempt(py, AT_ONCE, E::take, E::put_back);
+    try_take_with(py, handle, E::take, E::put_back)
+}
+
+/// The part of a receive that does not wait but releases the GIL. `undo` puts back what `take` gave.
+pub fn try_take_with<E: End, T: Send>(
+    py: Python<'_>,
+    handle: &Handle<E>,
+    take: impl FnOnce(&mut E, Option<Duration>) -> nearwire::Result<T> + Send,
+    undo: impl FnOnce(&mut E, nearwire::Result<T>) + Send,
+) -> PyResult<Option<T>> {
+    if handle.needs_settling {
+        handle.copied.finish(py);
+    }
+    let taken = handle.attempt(py, AT_ONCE, take, undo);
     if handle.needs_settling && !matches!(taken, Ok(Some(_))) && unsettled::_has_unsettled() {
         // The caller's loop is back at its receive, so the work on its last job has ended well.
         caught_loops::next_iteration(py)?;

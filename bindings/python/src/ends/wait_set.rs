@@ -51,6 +51,10 @@ impl<'a> Source<'a> {
             ($($end:ident),*) => {$(
                 if let Ok(end) = object.cast_exact::<$end>() {
                     let handle = &*end.get().0;
+                    if handle.needs_settling {
+                        // A caller that is back at its wait has finished with what it copied.
+                        handle.copied.finish(object.py());
+                    }
                     return Ok(Self {
                         member: Member::End(handle),
                         settled_as: handle.needs_settling.then_some(handle.number),

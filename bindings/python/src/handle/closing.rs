@@ -28,6 +28,7 @@ impl<E: End> Handle<E> {
     /// called twice, the first `ending` counts.
     pub fn close(&self, py: Python<'_>, ending: Ending) -> PyResult<()> {
         self.ending.get_or_init(|| ending);
+        self.copied.keep_all();
         if self.is_reentered() {
             self.is_closed_by_handler.store(true, Relaxed);
             return Ok(());
@@ -61,7 +62,9 @@ impl<E: End> Handle<E> {
             self.ending.set(Ending::of(Outcome::Done)).map_err(|_| Failure::Closed)?;
             slot.take().ok_or(Failure::Closed)
         });
-        taken.map_err(|failure| self.raise(py, failure))
+        let end = taken.map_err(|failure| self.raise(py, failure))?;
+        self.settle_copied(Outcome::Done);
+        Ok(end)
     }
 }
 
@@ -82,7 +85,13 @@ impl<E: End> OpenEnd for Handle<E> {
         }
     }
 
+    fn settle_copied(&self, outcome: Outcome) {
+        // The worst that a failure can cause is a job that comes again.
+        let _ = self.copied.settle(outcome);
+    }
+
     fn fail_with(&self, thread: u64) {
+        self.copied.fail_thread(thread);
         let _ = self.last_user.compare_exchange(thread, FAILED_THREAD, Relaxed, Relaxed);
     }
 
@@ -129,6 +138,7 @@ impl<E: End> Drop for OwnedHandle<E> {
     fn drop(&mut self) {
         // If the interpreter has gone, the end stays in the exit's list, and is closed from there.
         Python::try_attach(|py| {
+            self.copied.drop_receiver(py);
             let Some(outcome) = self.outcome_of_drop(py) else {
                 return exit::defer_end(self.0.clone());
             };

@@ -16,6 +16,7 @@ use super::end::End;
 use super::local_peer::LocalPeer;
 use super::timeout::{AT_ONCE, Deadline};
 use crate::interpreter::threads;
+use crate::jobs::copied::CopiedJobs;
 use crate::outcome::Outcome;
 use crate::signals::Signals;
 use crate::{error, exit};
@@ -73,6 +74,8 @@ pub struct Handle<E: End> {
     /// Tells this end from the process's others. It is never 0.
     pub number: u64,
     pub needs_settling: bool,
+    /// Empty except in a receiver of a file queue.
+    pub copied: CopiedJobs,
     pub local_peer: LocalPeer,
     pub address: Address,
 }
@@ -92,6 +95,7 @@ impl<E: End> Handle<E> {
             process: std::process::id(),
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             needs_settling: end.needs_settling(),
+            copied: CopiedJobs::default(),
             local_peer,
             address: end.address().clone(),
             end: Mutex::new(Some(end)),
@@ -243,7 +247,7 @@ impl<E: End> Handle<E> {
     }
 
     /// Runs signal handlers while this thread holds the lock. True if one has raised.
-    fn run_handlers(&self, signals: &mut Signals) -> bool {
+    pub fn run_handlers(&self, signals: &mut Signals) -> bool {
         self.is_in_handler.store(threads::is_main(), Relaxed);
         let has_raised = signals.run_handlers();
         self.is_in_handler.store(false, Relaxed);

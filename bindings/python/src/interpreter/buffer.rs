@@ -18,6 +18,29 @@ pub const MAX_COPY_WITH_GIL: usize = 64 << 10;
 /// A buffer from `PyObject_GetBuffer`, which is released on drop.
 struct Borrowed<'a>(&'a mut ffi::Py_buffer);
 
+impl<'a> Borrowed<'a> {
+    /// Borrows the buffer of `object`, which until the drop can be neither resized nor freed.
+    #[inline]
+    fn new(object: &Bound<'_, PyAny>, view: &'a mut MaybeUninit<ffi::Py_buffer>) -> PyResult<Self> {
+        threads::allow_exit();
+        // SAFETY: the call fills `view` unless it fails, and `view` cannot move while it is lent.
+        unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0
+            {
+                return Err(PyErr::fetch(object.py()));
+            }
+            Ok(Self(view.assume_init_mut()))
+        }
+    }
+
+    fn holds_objects(&self) -> bool {
+        // SAFETY: a buffer's format is null or a string, which lives as long as it does.
+        let format =
+            NonNull::new(self.0.format).map(|text| unsafe { CStr::from_ptr(text.as_ptr()) });
+        format.is_some_and(holds_objects)
+    }
+}
+
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
         // SAFETY: the buffer has not been released yet, and the thread is still attached.
@@ -46,18 +69,9 @@ fn with_buffer<T>(
     object: &Bound<'_, PyAny>,
     read: impl FnOnce(&[u8]) -> PyResult<T>,
 ) -> PyResult<T> {
-    threads::allow_exit();
-    let mut view = MaybeUninit::<ffi::Py_buffer>::uninit();
-    // SAFETY: the call fills `view` unless it fails, and `view` does not move afterwards.
-    let view = unsafe {
-        if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0 {
-            return Err(PyErr::fetch(object.py()));
-        }
-        Borrowed(view.assume_init_mut())
-    };
-    // SAFETY: a buffer's format is null or a string, which lives as long as it does.
-    let format = NonNull::new(view.0.format).map(|text| unsafe { CStr::from_ptr(text.as_ptr()) });
-    if format.is_some_and(holds_objects) {
+    let mut view = MaybeUninit::uninit();
+    let view = Borrowed::new(object, &mut view)?;
+    if view.holds_objects() {
         return Err(PyTypeError::new_err("a buffer of Python objects cannot be sent"));
     }
     let (len, order) = (view.0.len as usize, b'C' as _);
@@ -80,6 +94,32 @@ fn with_buffer<T>(
         copy.set_len(len);
     }
     read(&copy)
+}
+
+/// Calls `fill` with the bytes of a writable buffer that is contiguous in C order.
+pub fn with_writable<T>(
+    object: &Bound<'_, PyAny>,
+    fill: impl FnOnce(&mut [u8]) -> PyResult<T>,
+) -> PyResult<T> {
+    let mut view = MaybeUninit::uninit();
+    let view = Borrowed::new(object, &mut view)?;
+    let refuse = |cause: &'static str| Err(PyTypeError::new_err(cause));
+    if view.0.readonly != 0 {
+        return refuse("cannot receive into a read-only buffer; pass one such as a bytearray");
+    }
+    if view.holds_objects() {
+        return refuse("cannot receive into a buffer of Python objects");
+    }
+    if view.0.len == 0 {
+        return fill(&mut []);
+    }
+    // SAFETY: the buffer is held.
+    if unsafe { ffi::PyBuffer_IsContiguous(view.0, b'C' as _) } == 0 {
+        return refuse("cannot receive into a buffer that is not contiguous in C order");
+    }
+    // SAFETY: the buffer is held, so its `len` writable bytes stay. As for a socket, it is the
+    // caller's part not to use them meanwhile.
+    fill(unsafe { std::slice::from_raw_parts_mut(view.0.buf.cast(), view.0.len as usize) })
 }
 
 /// Whether a buffer's `struct` format has the code `O`, for a pointer to a Python object.

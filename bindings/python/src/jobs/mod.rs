@@ -5,5 +5,6 @@
 //! that cannot be known, the job is *in doubt* and stays in its queue.
 
 pub mod caught_loops;
+pub mod copied;
 pub mod rebinding;
 pub mod unsettled;

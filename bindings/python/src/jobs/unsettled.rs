@@ -1,21 +1,17 @@
 //! Settles jobs and requests that the program has finished with, but still has a reference to.
 //!
 //! A loop's variable keeps the last one while the loop waits, and a traceback keeps the one whose
-//! handler raised. `nearwire._settling` finds those; this file decides when it checks.
+//! handler raised. `nearwire._settling` finds those; this file says how often it checks.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use nearwire::embed::Source;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
-use super::{caught_loops, rebinding};
-use crate::handle::end::End;
-use crate::handle::shared::Handle;
-use crate::handle::timeout::Deadline;
+use super::caught_loops;
 use crate::interpreter::{modules, threads};
 use crate::outcome::Outcome;
 
@@ -67,37 +63,6 @@ pub fn _has_unsettled() -> bool {
 pub fn _objects_of<'py>(kind: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let all = kind.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
     Ok(all.iter().filter(|object| object.get_type_ptr() == kind.as_type_ptr()).collect())
-}
-
-/// Takes from an end that gives jobs or requests, and settles earlier ones while it waits.
-pub fn take<E: End + Source>(
-    py: Python<'_>,
-    handle: &Handle<E>,
-    timeout: Option<Duration>,
-) -> PyResult<E::Item> {
-    rebinding::refresh(py)?;
-    if !_has_unsettled() {
-        return handle.wait_or_undo(py, timeout, E::take, E::put_back);
-    }
-    let deadline = Deadline::after(timeout);
-    let mut pause = FIRST_CHECK;
-    while _has_unsettled() {
-        let slice = deadline.left_up_to(pause);
-        let waited = handle.attempt(py, Some(slice), E::take, E::put_back);
-        if let Ok(Some(taken)) = waited {
-            return Ok(taken);
-        }
-        // This also runs after Ctrl-C, which must not fail the job from before this wait.
-        caught_loops::next_iteration(py)?;
-        let arguments = (handle.number, timeout.is_some());
-        modules::settling(py)?.call_method1(pyo3::intern!(py, "settle_idle"), arguments)?;
-        waited?;
-        if deadline.has_passed() {
-            break;
-        }
-        pause = LONGEST_CHECK.min(2 * pause);
-    }
-    handle.wait_or_undo(py, deadline.left(), E::take, E::put_back)
 }
 
 /// Settles what a `with` block on the end `source` was working on when `error` left it.

@@ -27,7 +27,8 @@ pub trait Source: Send + 'static {
     fn take_ready(&mut self) -> Option<Self::Item>;
 
     /// Undoes the last take, for a caller that was interrupted before it could use the result. The
-    /// next take gives that result again, unless it was only a timeout.
+    /// next take gives that result again, unless it was only a timeout. If the take failed and kept
+    /// its item, as for a buffer that is too short, the next take gives that item.
     fn put_back(&mut self, taken: Result<Self::Item>);
 }
 
@@ -57,7 +58,8 @@ macro_rules! source {
             }
 
             fn put_back(&mut self, taken: Result<$item>) {
-                if !taken.as_ref().is_err_and(Error::is_wait) {
+                let has_kept_item = self.$handle.inner.ahead.is_some();
+                if !has_kept_item && !taken.as_ref().is_err_and(Error::is_wait) {
                     self.$handle.inner.put_back(taken);
                 }
             }

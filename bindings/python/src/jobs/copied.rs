@@ -1,0 +1,194 @@
+//! Holds the jobs that `recv_into` has copied, for which the program has no `Message`.
+//!
+//! Such a job belongs to the thread or the task that received it. It is done when that comes back
+//! for the next, or closes the receiver in the normal course of things. The library would finish it
+//! at anybody's receive and at any close, since it sees neither tasks nor exceptions.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use nearwire::ErrorKind;
+use parking_lot::Mutex;
+use pyo3::exceptions::PySystemExit;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::caught_loops::{self, Iteration};
+use crate::error::OrRaise;
+use crate::exit;
+use crate::interpreter::{modules, threads};
+use crate::outcome::{DropReason, Outcome};
+
+/// The task of a job that was received outside `nearwire.aio`, or that its task has let go of.
+pub const NO_TASK: u64 = 0;
+
+thread_local! {
+    /// A weak reference to this shows other threads whether this one has ended.
+    static LIFE: Arc<()> = Arc::new(());
+}
+
+/// A job that stays in its queue if it is dropped.
+struct CopiedJob {
+    job: nearwire::Message,
+    thread: u64,
+    thread_life: Weak<()>,
+    /// The `id` of the asyncio task that is working on it.
+    task: AtomicU64,
+    iteration: Option<Iteration>,
+}
+
+impl CopiedJob {
+    /// Whether a thread other than the calling one, or a task, may still be working on it.
+    fn is_in_other_hands(&self) -> bool {
+        let is_with_thread =
+            self.thread != threads::current() && self.thread_life.strong_count() > 0;
+        is_with_thread || self.task.load(Relaxed) != NO_TASK
+    }
+
+    /// For a receiver that is ending. A job in doubt stays.
+    fn settle(&self, outcome: Outcome) -> nearwire::Result<()> {
+        let is_cut_short = self.iteration.as_ref().is_some_and(Iteration::is_unfinished);
+        if outcome == Outcome::Failed || is_cut_short || self.is_in_other_hands() {
+            return Ok(());
+        }
+        match self.job.ack() {
+            // In a forked child the job is the parent's to settle.
+            Err(error) if error.kind() == ErrorKind::Forked => Ok(()),
+            acked => acked,
+        }
+    }
+}
+
+impl Drop for CopiedJob {
+    fn drop(&mut self) {
+        // This does nothing after an `ack`. If it fails, the job stays all the same.
+        let _ = self.job.nack();
+    }
+}
+
+/// The unsettled jobs that one receiver has copied. The lock is never held across a call into Python
+/// or into a queue. Until the exit it is taken only with the GIL, so a fork cannot leave it held.
+#[derive(Default)]
+pub struct CopiedJobs(Mutex<Vec<Arc<CopiedJob>>>);
+
+impl CopiedJobs {
+    /// Holds a job that has just been copied, and gives the length for `recv_into` to return.
+    pub fn hold<'py>(
+        &self,
+        py: Python<'py>,
+        job: nearwire::Message,
+        task: u64,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let thread_life = LIFE.try_with(Arc::downgrade).unwrap_or_default();
+        let (thread, task) = (threads::current(), task.into());
+        // After an error below the program never gets the job, and dropping this keeps it.
+        let mut copied = CopiedJob { job, thread, thread_life, task, iteration: None };
+        exit::prepare_for_jobs(py)?;
+        copied.iteration = caught_loops::next_iteration(py)?;
+
+        let copied = Arc::new(copied);
+        let arguments = (copied.job.len(), FailureWatch(Arc::downgrade(&copied)));
+        let length = modules::settling(py)?.call_method1(intern!(py, "job_length"), arguments)?;
+        self.0.lock().push(copied);
+        Ok(length)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    fn remove_if(&self, is_removed: impl Fn(&CopiedJob) -> bool) -> Vec<Arc<CopiedJob>> {
+        self.0.lock().extract_if(.., |job| is_removed(job)).collect()
+    }
+
+    /// Finishes the job of a caller that is back at a receive or a wait.
+    pub fn finish(&self, py: Python<'_>) {
+        let finished = self.remove_if(|job| !job.is_in_other_hands());
+        if !finished.is_empty() {
+            // The worst that a failure can cause is a job that comes again.
+            py.detach(|| finished.into_iter().for_each(|copied| drop(copied.job.ack())));
+        }
+    }
+
+    /// Leaves every job in its queue.
+    pub fn keep_all(&self) {
+        drop(self.remove_if(|_| true));
+    }
+
+    /// Leaves in its queue the job of a thread that an exception has ended.
+    pub fn fail_thread(&self, thread: u64) {
+        drop(self.remove_if(|job| job.thread == thread));
+    }
+
+    /// Notes that a task has finished with its job, which the next receive or a close then settles.
+    pub fn release_task(&self, task: u64, outcome: Outcome) {
+        if outcome == Outcome::Failed {
+            return drop(self.remove_if(|job| job.task.load(Relaxed) == task));
+        }
+        for job in self.0.lock().iter().filter(|job| job.task.load(Relaxed) == task) {
+            job.task.store(NO_TASK, Relaxed);
+        }
+    }
+
+    /// Settles every job, for a receiver whose user has ended with `outcome`. It uses no Python.
+    pub fn settle(&self, outcome: Outcome) -> nearwire::Result<()> {
+        self.remove_if(|_| true).iter().try_for_each(|job| job.settle(outcome))
+    }
+
+    /// Settles every job at the end of a `with` block. `error` is what leaves it, or `None`.
+    pub fn leave_block(&self, error: &Bound<'_, PyAny>) -> PyResult<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let outcome = Outcome::of_job(error);
+        if outcome == Outcome::Done && error.is_instance_of::<PySystemExit>() {
+            caught_loops::end_iteration_by_exit(error)?;
+        }
+        let (py, jobs) = (error.py(), self.remove_if(|_| true));
+        py.detach(|| jobs.into_iter().try_for_each(|job| job.settle(outcome))).or_raise(py)
+    }
+
+    /// Settles every job before a call of `close`, which may be cleaning up after a failure.
+    pub fn close(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_empty() || threads::is_finalizing() {
+            return Ok(());
+        }
+        if modules::settling(py)?.call_method0("is_in_signal_handler")?.is_truthy()? {
+            return Ok(());
+        }
+        self.leave_block(&py.import("sys")?.call_method0("exception")?)
+    }
+
+    /// Settles every job by why the receiver has lost its last reference.
+    pub fn drop_receiver(&self, py: Python<'_>) {
+        if self.is_empty() {
+            return;
+        }
+        match DropReason::find_for_job(py) {
+            DropReason::Ended(outcome) => drop(self.settle(outcome)),
+            DropReason::Caught => self.keep_all(),
+            DropReason::Exit => {
+                for job in self.remove_if(|_| true) {
+                    exit::defer_job(move |outcome| drop(job.settle(outcome)));
+                }
+            }
+        }
+    }
+}
+
+/// Travels with a job's length, in place of the `Message` that `recv` gives. If an exception leaves
+/// the function that holds the length, that frees this too, and the job stays.
+#[pyclass(frozen, name = "_FailureWatch", module = "nearwire._native")]
+struct FailureWatch(Weak<CopiedJob>);
+
+impl Drop for FailureWatch {
+    fn drop(&mut self) {
+        let Some(copied) = self.0.upgrade() else { return };
+        let reason = Python::try_attach(DropReason::find_for_job);
+        if matches!(reason, Some(DropReason::Caught | DropReason::Ended(Outcome::Failed))) {
+            // A job that cannot be settled stays in its queue all the same.
+            let _ = copied.job.nack();
+        }
+    }
+}
