@@ -99,6 +99,11 @@ impl Address {
         self.with("capacity", bytes)
     }
 
+    /// Sets `reserve`, the bytes that an end on `shm` takes when it opens.
+    pub fn reserve(self, bytes: usize) -> Result<Self> {
+        self.with("reserve", bytes)
+    }
+
     /// Sets `max_message`, in bytes.
     pub fn max_message(self, bytes: usize) -> Result<Self> {
         self.with("max_message", bytes)

@@ -122,11 +122,15 @@ impl Receiver {
         timeout: Option<Duration>,
     ) -> Result<usize> {
         let message = self.take_into(buffer, timeout)?;
-        Ok(self.finish_copied(message))
+        let len = message.len();
+        if message.awaits_ack() {
+            self.decoded_job = Some(message);
+        }
+        Ok(len)
     }
 
-    /// The first half of [`recv_into_within`](Self::recv_into_within), for a binding that may have to
-    /// put the message back. It gives the message that it has copied.
+    /// Like [`recv_into_within`](Self::recv_into_within), but gives the message that it has copied. A
+    /// binding may have to put that back, and has its own rules for jobs.
     #[doc(hidden)]
     #[inline]
     pub fn take_into(&mut self, buffer: &mut [u8], timeout: Option<Duration>) -> Result<Message> {
@@ -141,17 +145,6 @@ impl Receiver {
         let copied = copied.min(to.len());
         to[copied..].copy_from_slice(&message[copied..]);
         Ok(message)
-    }
-
-    /// The second half. It gives the length.
-    #[doc(hidden)]
-    #[inline]
-    pub fn finish_copied(&mut self, message: Message) -> usize {
-        let len = message.len();
-        if message.awaits_ack() {
-            self.decoded_job = Some(message);
-        }
-        len
     }
 
     /// A message from `shm`, if one comes soon, and how much of it is in `buffer` already.

@@ -22,12 +22,13 @@ pub struct Slot {
     pub raw: UnsafeCell<RawSpace>,
 }
 
+pub type Line = [u8; 64];
 pub type RawSpace = MaybeUninit<[u64; 7]>;
 
 /// A message's bytes are in one of the first three fields.
 #[repr(C)]
 pub struct Content {
-    pub line: [u8; 64],
+    pub line: Line,
     pub buffer: Vec<u8>,
     /// Shared memory that is read in place.
     pub held: Option<Held>,

@@ -11,7 +11,7 @@ use std::sync::{Mutex, PoisonError};
 use nearwire_sys::fork::PerProcess;
 
 use super::alloc::{reserve, zeroed};
-use super::slot::{Content, LONGEST_KEPT, Slot, SlotBox};
+use super::slot::{Content, LONGEST_KEPT, Line, Slot, SlotBox};
 use super::{HAS_RESOURCES, Message, OWNS_SLOT};
 use crate::error::Result;
 use crate::memory::copy::PIECE;
@@ -64,7 +64,7 @@ impl Slots {
     }
 
     /// Copies a message of up to 64 KiB.
-    #[inline]
+    #[inline(never)]
     pub fn copy_small(&mut self, tag: u8, bytes: &[u8]) -> Message {
         self.lend(tag.into(), |content| match content.line.get_mut(..bytes.len()) {
             Some(line) => {
@@ -80,15 +80,11 @@ impl Slots {
         })
     }
 
-    /// Loads the next slot, the start of its buffer and the code that copies into the caches.
+    /// Copies a short message and drops it, which loads the next slot and that code into the caches.
     pub fn warm_up(&mut self) {
-        let Some(free_slot) = self.free_slot() else { return };
-        drop(free_slot.fill(0, |content| {
-            let len = content.buffer.len().min(256);
-            content.buffer[..len].copy_from_slice(&std::hint::black_box([0; 256])[..len]);
-            content.line[0] = 0;
-            &content.line
-        }));
+        for len in [size_of::<Line>(), 2 * size_of::<Line>()] {
+            drop(self.copy_small(0, &[0; 2 * size_of::<Line>()][..len]));
+        }
     }
 
     /// Copies a message of any size.

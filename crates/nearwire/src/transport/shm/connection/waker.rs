@@ -38,9 +38,10 @@ impl Waker {
         Self { flag, event: None, packets: 0, schedule: Schedule::default() }
     }
 
-    /// Whether the reader is told when the next message is due.
-    pub fn is_steady(&self) -> bool {
-        self.schedule.is_trusted()
+    /// Whether the reader has often been idle when a message came, so that any delay before a message
+    /// adds to its latency.
+    pub fn is_often_awaited(&self) -> bool {
+        self.packets >= OFFER_AT || self.schedule.is_trusted()
     }
 
     /// Call after publishing up to `position`. False if the reader turns out to have hung up.

@@ -283,9 +283,9 @@ impl FanOut {
         self.cpu_sharing.update(&self.subscriptions);
     }
 
-    /// Whether a subscriber may be spinning for the next message when it comes.
-    pub fn is_steady(&self) -> bool {
-        self.subscriptions.iter().any(|subscription| subscription.waker.is_steady())
+    /// Whether a subscriber will probably be waiting for the next message when it comes.
+    pub fn is_awaited(&self) -> bool {
+        self.subscriptions.iter().any(|subscription| subscription.waker.is_often_awaited())
     }
 
     pub fn free_idle_memory(&mut self, now: Tick) {

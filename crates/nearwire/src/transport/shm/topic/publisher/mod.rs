@@ -12,8 +12,8 @@
 //! ```
 //!
 //! The first send of each timer tick *checks* for new subscribers, which takes system calls. At a
-//! steady rate that can be every send. So a steady publisher pushes the message first and checks
-//! afterwards, and then gives the same message to whoever is new. If that fails, the message stays
+//! low rate that is every send. So a publisher whose subscribers keep waiting for it pushes the message
+//! first and checks afterwards, and then gives the same message to whoever is new. If that fails, the message stays
 //! open, and the next send, flush or close finishes it or gives the error.
 
 mod admission;
@@ -274,7 +274,7 @@ impl ShmPublisher {
         self.fan_out.update_hints();
         self.fan_out.free_idle_memory(now);
         self.checked = now;
-        self.checks_later = self.fan_out.may_leave_open() && self.fan_out.is_steady();
+        self.checks_later = self.fan_out.may_leave_open() && self.fan_out.is_awaited();
         Ok(())
     }
 
