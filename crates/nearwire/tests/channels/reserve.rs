@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nearwire::ErrorKind::*;
 use nearwire::{Client, Message, Publisher, Receiver, Sender, Server, Subscriber, channel};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::allocations::{allocations, page_faults};
 use crate::support::*;
@@ -166,19 +166,27 @@ fn a_subscriber_that_opens_while_the_publisher_is_stopped_gets_its_next_message(
 
 #[test]
 fn an_idle_publisher_serves_any_number_of_newcomers_also_with_retained_messages() {
-    for (options, first) in [("", 3), ("retain=2", 1)] {
-        let name = Name::shm();
-        let mut publisher = Publisher::open(name.with(&format!("reserve=1MiB&{options}"))).unwrap();
-        topics::publish(&mut publisher, 0..3, 1000);
-        // More than can wait between the publisher's two threads.
-        let mut subscribers: Vec<_> = (0..66).map(|_| Subscriber::open(&name).unwrap()).collect();
-        topics::publish(&mut publisher, 3..4, 1000);
-        assert_eq!(publisher.subscribers().unwrap(), 66);
-        let expected: Vec<_> = (first..4).map(|number| (number, 0)).collect();
-        subscribers.iter_mut().for_each(|subscriber| assert_eq!(topics::all(subscriber), expected));
-        subscribers.clear();
-        assert_eq!(publisher.subscribers().unwrap(), 0);
-    }
+    in_own_process(|| {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+        for (options, first) in [("", 3), ("retain=2", 1)] {
+            let name = Name::shm();
+            let mut publisher =
+                Publisher::open(name.with(&format!("reserve=1MiB&{options}"))).unwrap();
+            topics::publish(&mut publisher, 0..3, 1000);
+            // More than can wait between the publisher's two threads.
+            let mut subscribers: Vec<_> =
+                (0..66).map(|_| Subscriber::open(&name).unwrap()).collect();
+            topics::publish(&mut publisher, 3..4, 1000);
+            assert_eq!(publisher.subscribers().unwrap(), 66);
+            let expected: Vec<_> = (first..4).map(|number| (number, 0)).collect();
+            subscribers
+                .iter_mut()
+                .for_each(|subscriber| assert_eq!(topics::all(subscriber), expected));
+            subscribers.clear();
+            assert_eq!(publisher.subscribers().unwrap(), 0);
+        }
+    });
 }
 
 #[test]
@@ -186,8 +194,8 @@ fn a_reserve_that_cannot_be_had_fails_the_open_and_is_refused_elsewhere() {
     in_own_process(|| {
         let name = Name::shm();
         let mut rx = Receiver::open(&name).unwrap();
-        let limit = rustix::process::Rlimit { current: Some(8 << 30), maximum: None };
-        rustix::process::setrlimit(rustix::process::Resource::As, limit).unwrap();
+        let limit = Rlimit { current: Some(8 << 30), ..getrlimit(Resource::As) };
+        setrlimit(Resource::As, limit).unwrap();
         assert_eq!(kind(Sender::open(name.with("reserve=32GiB"))), Exhausted);
         assert!(rx.try_recv().unwrap().is_none(), "no sender has come, so none has closed");
         assert_eq!(kind(Publisher::open(name.with("reserve=32GiB"))), Exhausted);
