@@ -88,7 +88,8 @@ impl Connection for CopiesInto {
     }
 
     fn lead(job: &Job, follower: Command) -> Result<(Self, Child)> {
-        let (channel, child) = Channel::lead(&Job { subject: "shm".into(), ..job.clone() }, follower)?;
+        let (channel, child) =
+            Channel::lead(&Job { subject: "shm".into(), ..job.clone() }, follower)?;
         Ok((Self(channel), child))
     }
 

@@ -28,7 +28,8 @@ fn paced(period: Duration) -> impl Iterator<Item = u64> {
 fn every_kind_of_receiver_gets_all_from_a_steady_sender_and_learns_of_its_death() {
     let sender = program(|argument| {
         let (pattern, address) = argument.split_once(' ').unwrap();
-        let mut send: Box<dyn FnMut(&[u8])> = match pattern {
+        type Send = Box<dyn FnMut(&[u8])>;
+        let mut send: Send = match pattern {
             "topic" => {
                 let mut publisher = Publisher::open(address).unwrap();
                 Box::new(move |message| publisher.send(message).unwrap())

@@ -13,8 +13,8 @@
 //!
 //! The first send of each timer tick *checks* for new subscribers, which takes system calls. At a
 //! low rate that is every send. So a publisher whose subscribers keep waiting for it pushes the message
-//! first and checks afterwards, and then gives the same message to whoever is new. If that fails, the message stays
-//! open, and the next send, flush or close finishes it or gives the error.
+//! first and checks afterwards, and then gives the same message to whoever is new. If that fails, the
+//! message stays open, and the next send, flush or close finishes it or gives the error.
 
 mod admission;
 mod cpu_sharing;
