@@ -224,6 +224,10 @@ impl RingSender {
         fds: &[BorrowedFd<'_>],
         deadline: &mut Deadline,
     ) -> Result<()> {
+        // The queue may be full of messages that were taken long ago, and must not grow for those.
+        if self.queued.entries.len() == self.queued.entries.capacity() {
+            self.writer.refresh()?;
+        }
         let (segment, offset) = (chunk.segment(), chunk.offset());
         self.send_segment(segment, deadline)?;
         let kind = kind::POOLED | self.writer.send_fds(fds, deadline)?;
