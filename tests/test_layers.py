@@ -15,6 +15,7 @@ LIBRARY = ROOT / "crates/nearwire"
 
 # From the top down. A module may import only from later lines.
 LAYERS = [
+    {"typed"},
     {"tokio", "embed"},
     {"channel", "topic", "service"},
     {"end"},

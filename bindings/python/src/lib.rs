@@ -5,12 +5,12 @@
 //! | Module | Holds |
 //! | --- | --- |
 //! | `ends`, `info` | The classes of the ends, streams and wait sets; names, schemes and addresses |
-//! | `messages` | The classes of what the ends carry: messages, requests, loans and batches |
+//! | `messages` | The classes of what the ends carry: messages, requests and loans, and the data in them |
 //! | `jobs` | Decides when a job or a request that the program did not settle is done or failed |
 //! | `handle` | Lets Python threads share one of the library's ends, and closes it |
 //! | `exit`, `outcome` | Find out whether a block, a thread or the program ended well |
 //! | `signals`, `error` | Run signal handlers during a wait; raise the library's errors |
-//! | `interpreter` | CPython's buffers, frames and threads |
+//! | `interpreter` | CPython's buffers, frames and threads, and DLPack |
 
 // The first two fire in PyO3's expansions, when those are inside a macro of this crate. The third
 // does not know that a Python method cannot take `self` by value.
@@ -52,7 +52,9 @@ mod _native {
     #[pymodule_export]
     use crate::jobs::unsettled::{_has_unsettled, _objects_of};
     #[pymodule_export]
-    use crate::messages::{batch::Batch, loan::Loan, message::Message, request::Request};
+    use crate::messages::{
+        batch::Batch, loan::Loan, message::Message, peer::Peer, request::Request, tensor::Tensor,
+    };
     #[pymodule_export]
     use crate::outcome::_is_failure;
 
@@ -69,6 +71,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::exit::install(module.py());
+        nearwire::embed::keep_pool_files();
         crate::interpreter::native_stack::prepare(module.py())
     }
 }

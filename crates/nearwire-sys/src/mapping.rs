@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use nearwire_wire::units::format_size;
 use rustix::io::{Errno, retry_on_intr};
@@ -51,6 +52,35 @@ impl Mapping {
         // SAFETY: the advice changes no byte. Without it, one byte could cost 2 MiB.
         let _ = unsafe { madvise(base, len, Advice::LinuxNoHugepage) };
         Ok(Self { base: base.cast(), len })
+    }
+
+    /// A writable view of `range` of a file, and where the range starts in it. A page becomes this
+    /// process's own copy when it is first written, and until then shows the file.
+    pub fn copy_on_write(
+        file: BorrowedFd<'_>,
+        range: Range<usize>,
+    ) -> Result<(Self, usize), Errno> {
+        let start = range.start % page_size();
+        let (offset, len) = ((range.start - start) as u64, start + range.len());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: with a null hint the kernel picks addresses that nothing else uses.
+        let base = unsafe { mmap(ptr::null_mut(), len, access, flags, file, offset) }?;
+        Ok((Self { base: base.cast(), len }, start))
+    }
+
+    /// Copies each page of a [`copy_on_write`](Self::copy_on_write) mapping, so that it no longer
+    /// changes with its file.
+    pub fn copy_pages(&self) {
+        if self.populate(0..self.len) != Err(Errno::INVAL) {
+            return;
+        }
+        // Before Linux 5.14 it takes a write, which must not undo one by another thread.
+        for offset in (0..self.len).step_by(page_size()) {
+            // SAFETY: the byte is mapped, and keeps its value.
+            let byte = unsafe { AtomicU8::from_ptr(self.at(offset, 1)) };
+            byte.fetch_add(std::hint::black_box(0), Ordering::Relaxed);
+        }
     }
 
     /// Its length in bytes, which is never 0.

@@ -64,6 +64,14 @@ pub fn relative_has_ended(pid: Pid) -> bool {
     getppid() != Some(pid) && !matches!(waitid(WaitId::Pid(pid), ended), Ok(None))
 }
 
+/// The effective user of a process, if `/proc` shows it.
+pub fn user_of(pid: u32) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
+    users.split_whitespace().nth(1)?.parse().ok()
+}
+
 /// The peer's process id, unless it lives in a namespace that this process cannot see into.
 pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
     socket::peer_identity(socket).ok()?.pid

@@ -9,11 +9,12 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Getter, Opcode, ioctl};
+use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{
     AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
-    SocketFlags, SocketType,
+    SocketFlags, SocketType, UCred,
 };
-use rustix::process::Pid;
+use rustix::process::{Pid, getegid, geteuid, getpid};
 
 use crate::error::{Doing, Result, last_errno};
 use crate::fd;
@@ -85,6 +86,34 @@ pub fn send_with_fds(
         return Err(Errno::INVAL);
     }
     rustix::net::sendmsg(socket, parts, &mut control, flags | SendFlags::NOSIGNAL)
+}
+
+/// Like [`send_with_fds`], with this process's identity, which the kernel checks.
+pub fn send_with_identity(
+    socket: impl AsFd,
+    bytes: &[u8],
+    fds: &[BorrowedFd<'_>],
+) -> Result<usize, Errno> {
+    let mut space: Space = [MaybeUninit::uninit(); _];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let own = UCred { pid: getpid(), uid: geteuid(), gid: getegid() };
+    let fits = control.push(SendAncillaryMessage::ScmCredentials(own))
+        && (fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds)));
+    if !fits {
+        return Err(Errno::INVAL);
+    }
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags)
+}
+
+/// Who sent the first waiting packet, if that came from [`send_with_identity`].
+pub fn peek_identity(socket: impl AsFd) -> Option<Identity> {
+    // The kernel shows an identity only while this option is set, which slows every packet.
+    set_socket_passcred(&socket, true).ok()?;
+    let read = receive(&socket, IoSliceMut::new(&mut [0]), RecvFlags::PEEK | RecvFlags::DONTWAIT);
+    let _ = set_socket_passcred(&socket, false);
+    // A packet without an identity shows no process, and the user `nobody`.
+    read.ok()?.sender.filter(|sender| sender.pid.is_some())
 }
 
 /// What one read brought.

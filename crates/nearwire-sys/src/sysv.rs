@@ -33,12 +33,15 @@ pub struct Status {
     pub capacity: usize,
     /// Its permissions.
     pub mode: u32,
+    /// The users that own it and that made it. Each has the owner's permissions.
+    pub owners: [u32; 2],
 }
 
 impl From<&libc::msqid_ds> for Status {
     fn from(found: &libc::msqid_ds) -> Self {
         let mode = found.msg_perm.mode as _;
-        Self { queued: found.msg_qnum as _, capacity: found.msg_qbytes as _, mode }
+        let owners = [found.msg_perm.uid, found.msg_perm.cuid];
+        Self { queued: found.msg_qnum as _, capacity: found.msg_qbytes as _, mode, owners }
     }
 }
 

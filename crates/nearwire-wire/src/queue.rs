@@ -45,8 +45,17 @@ pub const WANTS_ROOM: usize = 768;
 pub const WAS_FULL: usize = 896;
 /// The offset of the sum of head and tail at which the receiver found only failing jobs in the way.
 pub const STALLED: usize = 904;
+/// The offset of the [`schema_key`] of the queue's schema, or 0.
+pub const SCHEMA_KEY: usize = 1024;
+/// The offset of that schema's name, which zeroes fill to 128 bytes.
+pub const SCHEMA: usize = 1032;
 /// The offset of the ring.
 pub const RING: usize = 4096;
+
+/// A number that stands for a schema's name, and is never 0.
+pub fn schema_key(name: &str) -> u64 {
+    (name.len() as u64) << 32 | u64::from(crc32fast::hash(name.as_bytes()))
+}
 
 /// Why a file cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

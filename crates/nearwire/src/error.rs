@@ -177,6 +177,16 @@ impl Error {
         Self::with_detail(ErrorKind::Rejected, Detail { reason: Some(reason), ..Detail::default() })
     }
 
+    pub(crate) fn invalid_data(cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidData, cause)
+    }
+
+    /// `other` is what the error calls the one that has the schema `theirs`.
+    pub(crate) fn other_schema(ours: &str, other: &str, theirs: &str) -> Self {
+        let cause = format!("this end has the schema {ours:?}, and {other} has {theirs:?}");
+        Self::new(ErrorKind::Incompatible, cause).remedy("give both the same ?schema")
+    }
+
     pub(crate) fn invalid_address(cause: impl Into<Cow<'static, str>>) -> Self {
         Self::new(ErrorKind::InvalidAddress, cause)
     }

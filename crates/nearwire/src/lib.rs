@@ -29,7 +29,9 @@
 //! | Calls from many clients, and their replies | [`Server`], [`Client`] |
 //! | The same through a broker, or on NATS | Those, with `tcp://host:port?queue=name` or `nats://host:port/subject` |
 //! | The first of several to be ready | [`WaitSet`], or the `tokio` feature |
-//! | Arrays to and from NumPy | [`array`](mod@array) |
+//! | Arrays to and from NumPy | [`array`](mod@array), or for several with metadata, [`arrays`] |
+//! | Several buffers in one message | [`parts`] |
+//! | Plain structs, read in place | The `zerocopy` feature, and its module `typed` |
 //!
 //! An [`Address`] chooses the [`Scheme`] and carries the options: `shm://jobs?wait=spin`.
 
@@ -49,6 +51,8 @@ mod service;
 pub mod tokio;
 mod topic;
 mod transport;
+#[cfg(feature = "zerocopy")]
+pub mod typed;
 mod wait;
 
 pub use address::Address;
@@ -62,7 +66,8 @@ pub use channel::token::Token;
 pub use channel::unnamed::{channel, parent, spawn};
 pub use error::{Error, ErrorKind, Result};
 pub use message::loan::Loan;
-pub use message::{Message, array};
+pub use message::peer::Peer;
+pub use message::{Message, array, arrays, parts};
 pub use service::client::{Call, Client};
 pub use service::request::Request;
 pub use service::server::Server;

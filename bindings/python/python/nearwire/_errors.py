@@ -16,6 +16,15 @@ class Error(Exception):
             cls.__module__ = "nearwire"
 
 
+class _KeepsMessage(Error):
+    message: "Message | Request | None" = None
+    """What was received, if it could not be read as an array, an object or the like."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A message does not pickle.
+        return type(self), self.args, vars(self) | {"message": None}
+
+
 class InvalidAddress(Error, ValueError):
     """The address has an unknown scheme or option, or a bad name or value."""
 
@@ -32,8 +41,8 @@ class InUse(Error, OSError):
     """The name has a live owner."""
 
 
-class PermissionDenied(Error, PermissionError):
-    """The name belongs to another user, or the credentials were refused."""
+class PermissionDenied(_KeepsMessage, PermissionError):
+    """The name belongs to another user, the credentials were refused, or a sender is not trusted."""
 
 
 class Closed(Error, EOFError):
@@ -77,14 +86,8 @@ class TooLarge(Error, ValueError):
     """The message is over a limit."""
 
 
-class InvalidData(Error, ValueError):
+class InvalidData(_KeepsMessage, ValueError):
     """The message cannot be encoded or decoded as asked."""
-
-    message: "Message | Request | None" = None
-    """What was received in place of an array."""
-
-    def __reduce__(self) -> tuple[type["InvalidData"], tuple[object, ...]]:
-        return type(self), self.args
 
 
 class Forked(Error, RuntimeError):

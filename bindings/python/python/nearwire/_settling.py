@@ -228,6 +228,13 @@ def job_length(size: int, watch: object) -> int:
     return length
 
 
+def watch_frame(frame: FrameType | None, watch: object) -> None:
+    """Makes a frame free `watch` with its variables, for a job whose object cannot hold it."""
+    # This is a frame's only free attribute. A debugger that is using it keeps it.
+    if frame is not None and (frame.f_trace is None or type(frame.f_trace) is type(watch)):
+        frame.f_trace = watch  # type: ignore[assignment]
+
+
 def _settle(items: Iterable[_Item], has_failed: bool) -> None:
     for item in items:
         if isinstance(item, Message):

@@ -19,17 +19,18 @@ import functools
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from . import _native
+from . import _native, _settling
+from ._async_content import _CallsWithContent, _SendsContent
 from ._async_end import _End, _Outgoing, _retry_open
 from ._async_wait import IdleChecks, TracebackSearches, Waiters, expects_timeout
 from ._errors import Closed, Error, Full, PeerLost, TimedOut
 from ._native import Loan, Message, Request
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike, NDArray
+    from numpy.typing import DTypeLike, NDArray
 
     from ._native import _Buffer, _Descriptors, _Shape, _Writable
 
@@ -147,6 +148,22 @@ class _Messages(_Source[_Out, Message]):
 
         return (await self.recv(timeout)).array
 
+    async def recv_object(self, timeout: float | None = None) -> Any:
+        """Receives what was sent with `send_object`, unless its sender is not trusted.
+
+        A job from file:// is done at this task's next receive, or when it closes the receiver.
+        """
+        value, watch = await self._receive_with(
+            lambda: self.end._try_recv_object(self._begin_job()), timeout
+        )
+        if watch is not None:
+            _settling.watch_frame(sys._getframe().f_back, watch)
+        return value
+
+    def _begin_job(self) -> int:
+        """Precedes a receive that gives no `Message`, and gives the `id` of the task that asks."""
+        return 0
+
 
 class Receiver(_Messages[_native.Receiver]):
     """An async `nearwire.Receiver`. `async for` ends at a clean close."""
@@ -155,7 +172,7 @@ class Receiver(_Messages[_native.Receiver]):
 
     def __init__(self, end: str | _native.Receiver) -> None:
         super().__init__(end)
-        # The tasks that have called `recv_into` on a file queue. Each may be working on a job.
+        # The tasks that have taken a job without its `Message`. Each may be working on one.
         self._copiers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
     async def recv_into(self, buffer: _Writable, timeout: float | None = None) -> int:
@@ -165,15 +182,17 @@ class Receiver(_Messages[_native.Receiver]):
         """
         # The view keeps the buffer from being resized between attempts.
         with memoryview(buffer) as view:  # type: ignore[arg-type]
-            return await self._receive_with(lambda: self._try_take_into(view), timeout)
+            return await self._receive_with(
+                lambda: self.end._try_recv_into(view, self._begin_job()), timeout
+            )
 
-    def _try_take_into(self, view: memoryview) -> int | None:
+    def _begin_job(self) -> int:
         self._release_job()
         task = asyncio.current_task()
         if self.end._source and task is not None and task not in self._copiers:
             self._copiers.add(task)
             task.add_done_callback(functools.partial(_end_copier, weakref.ref(self.end)))
-        return self.end._try_recv_into(view, 0 if task is None else id(task))
+        return 0 if task is None else id(task)
 
     def _try_take(self) -> Message | None:
         self._release_job()
@@ -237,7 +256,7 @@ class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
         return self._try_take()
 
 
-class _Sink(_Outgoing[_In]):
+class _Sink(_Outgoing[_In], _SendsContent):
     # Whether a call has told the program that the other side has gone.
     _has_reported_loss = False
 
@@ -296,16 +315,18 @@ class _Sink(_Outgoing[_In]):
         """Sends a loan, and waits for room."""
         await self._send(lambda end: end.send_loan(loan, tag=tag, timeout=0), timeout)
 
-    async def send_array(
-        self, array: ArrayLike, *, tag: int = 0, timeout: float | None = None
+    async def _send_content(
+        self, kind: str, value: Any, meta: Any, tag: int, timeout: float | None
     ) -> None:
-        """Sends a NumPy array with its shape and dtype. It is copied once."""
-        loan: Loan | None = None
+        packed: bytes | Loan | None = None
 
         def attempt(end: _In) -> None:
-            nonlocal loan
-            loan = end._copy_array(array) if loan is None else loan
-            end.send_loan(loan, tag=tag, timeout=0)
+            nonlocal packed
+            packed = end._pack(kind, value, meta) if packed is None else packed
+            if isinstance(packed, Loan):
+                end.send_loan(packed, tag=tag, timeout=0)
+            else:
+                end.send(packed, tag=tag, timeout=0)
 
         await self._send(attempt, timeout)
 
@@ -316,6 +337,10 @@ class _Sink(_Outgoing[_In]):
     def loan_array(self, shape: _Shape, dtype: DTypeLike) -> Loan:
         """Lends an array to fill in place, through `loan.array`."""
         return self.end.loan_array(shape, dtype)
+
+    def loan_arrays(self, shapes: Mapping[str, tuple[_Shape, DTypeLike]], meta: Any = None) -> Loan:
+        """Lends arrays to fill in place, through `loan.arrays`."""
+        return self.end.loan_arrays(shapes, meta)
 
     async def flush(self, timeout: float | None = None) -> None:
         """Finishes a message that was cut short. On nats://, waits until a server has all."""
@@ -461,7 +486,7 @@ class Publisher(_Sink[_native.Publisher]):
         await self._run(timeout, self._retry, lambda end: end.wait_for_subscribers(count, 0))
 
 
-class Client(_Outgoing[_native.Client]):
+class Client(_Outgoing[_native.Client], _CallsWithContent):
     """An async `nearwire.Client`. The calls of any number of tasks run at once."""
 
     _kind = _native.Client
@@ -481,11 +506,10 @@ class Client(_Outgoing[_native.Client]):
         """Like `call`, with a loan."""
         return await self._run(timeout, self._call, lambda end: end.start_loan(loan, 0))
 
-    async def call_array(self, array: ArrayLike, timeout: float | None = None) -> Message:
-        """Like `call`, with a copy of an array."""
-
+    async def _call_with(self, kind: str, value: Any, meta: Any, timeout: float | None) -> Message:
         async def call() -> Message:
-            return await self.call_loan(await self._lend(lambda end: end._copy_array(array)))
+            packed = await self._lend(lambda end: end._pack(kind, value, meta))
+            return await (self.call_loan(packed) if isinstance(packed, Loan) else self.call(packed))
 
         return await self._run(timeout, call)
 
@@ -499,11 +523,20 @@ class Client(_Outgoing[_native.Client]):
         """Lends an array to fill in place, through `loan.array`."""
         return await self._run(timeout, self._lend, lambda end: end.loan_array(shape, dtype))
 
+    async def loan_arrays(
+        self,
+        shapes: Mapping[str, tuple[_Shape, DTypeLike]],
+        meta: Any = None,
+        timeout: float | None = None,
+    ) -> Loan:
+        """Lends arrays to fill in place, through `loan.arrays`."""
+        return await self._run(timeout, self._lend, lambda end: end.loan_arrays(shapes, meta))
+
     def _end_waits(self) -> None:
         self._fail_all(Closed("this end is closed"))
         super()._end_waits()
 
-    async def _lend(self, lend: Callable[[_native.Client], Loan]) -> Loan:
+    async def _lend(self, lend: Callable[[_native.Client], _R]) -> _R:
         # An empty loan succeeds once there is a server, and then `lend` does not block.
         await self._retry(lambda end: end.loan(0, timeout=0))
         return lend(self.end)

@@ -9,8 +9,10 @@ use pyo3::prelude::*;
 use super::alarm::Alarm;
 use super::class::end_class;
 use crate::handle::end::End;
-use crate::handle::timeout::{AT_ONCE, Deadline, seconds};
+use crate::handle::timeout::{AT_ONCE, seconds};
 use crate::interpreter::buffer::with_bytes;
+use crate::messages::array::Description;
+use crate::messages::array_loans;
 use crate::messages::loan::{Loan, send_or_keep};
 use crate::messages::message::Message;
 
@@ -30,7 +32,7 @@ end_class! {
 }
 
 impl Client {
-    fn lend(
+    pub fn lend(
         &self,
         py: Python<'_>,
         size: usize,
@@ -39,7 +41,7 @@ impl Client {
         self.0.wait(py, timeout, |client, left| client.loan_within(size, left))
     }
 
-    fn call_with_loan(
+    pub fn call_with_loan(
         &self,
         py: Python<'_>,
         loan: &Loan,
@@ -65,7 +67,7 @@ fn cancel_started(client: &mut nearwire::Client, started: nearwire::Result<Call>
 impl Client {
     /// Sends any buffer, and waits for the reply. After a timeout the server may still act.
     #[pyo3(signature = (data, timeout=None))]
-    fn call(&self, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Message> {
+    pub fn call(&self, data: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Message> {
         let (py, timeout) = (data.py(), seconds(timeout)?);
         let reply = with_bytes(data, |bytes| {
             self.0.wait(py, timeout, |client, left| client.call_within(bytes, left))
@@ -77,15 +79,6 @@ impl Client {
     #[pyo3(signature = (loan, timeout=None))]
     fn call_loan(&self, py: Python<'_>, loan: &Loan, timeout: Option<f64>) -> PyResult<Message> {
         self.call_with_loan(py, loan, seconds(timeout)?)
-    }
-
-    /// Like `call`, with a copy of an array.
-    #[pyo3(signature = (array, timeout=None))]
-    fn call_array(&self, array: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Message> {
-        let py = array.py();
-        let deadline = Deadline::after(seconds(timeout)?);
-        let loan = Loan::copy_of_array(array, |size| self.lend(py, size, deadline.left()))?;
-        self.call_with_loan(py, &loan, deadline.left())
     }
 
     /// Lends `size` bytes to fill in place. Without a server, it waits for one.
@@ -102,7 +95,21 @@ impl Client {
         dtype: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<Loan> {
-        Loan::of_array(shape, dtype, |size| self.lend(shape.py(), size, seconds(timeout)?))
+        let lend = |size| self.lend(shape.py(), size, seconds(timeout)?);
+        array_loans::lend_one(shape.py(), Description::of(shape, dtype)?, lend)
+    }
+
+    /// Lends arrays to fill in place, through `loan.arrays`. `shapes` has a shape and a dtype for
+    /// each name.
+    #[pyo3(signature = (shapes, meta=None, timeout=None))]
+    fn loan_arrays(
+        &self,
+        shapes: &Bound<'_, PyAny>,
+        meta: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Loan> {
+        let lend = |size| self.lend(shapes.py(), size, seconds(timeout)?);
+        array_loans::lend_described(shapes, meta, lend)
     }
 
     /// Sends a request without waiting for its reply, and gives the number of the call.
@@ -180,10 +187,6 @@ impl Client {
     /// `None`, and again when that may have changed.
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
         self.0.descriptor(py, |client| client.descriptor().map(|fd| fd.as_raw_fd()))
-    }
-
-    fn _copy_array(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> PyResult<Loan> {
-        Loan::copy_of_array(array, |size| self.lend(py, size, None))
     }
 
     /// Sets `alarm` after a call could not start, and says whether there is a server. `waited` is

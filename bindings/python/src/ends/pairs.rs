@@ -103,7 +103,8 @@ pub fn spawn<'py>(
         environment.set_item(name, value)?;
         options.set_item("env", environment)?;
         options.set_item("pass_fds", pass_fds)?;
-        py.import("subprocess")?.call_method("Popen", (args,), Some(&options))
+        let child = py.import("subprocess")?.call_method("Popen", (args,), Some(&options))?;
+        PyResult::Ok((child.getattr("pid")?.extract()?, child))
     });
     let (child, tx, rx) = started.or_raise(py)??;
     let (tx, rx) = wrap((tx, rx), LocalPeer::default());

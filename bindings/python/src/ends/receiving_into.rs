@@ -11,6 +11,7 @@ use super::settling;
 use crate::handle::shared::Handle;
 use crate::handle::timeout::{AT_ONCE, seconds};
 use crate::interpreter::buffer::{MAX_COPY_WITH_GIL, with_writable};
+use crate::interpreter::modules;
 use crate::jobs::copied::NO_TASK;
 use crate::outcome::Outcome;
 use crate::signals::Signals;
@@ -72,12 +73,8 @@ impl Receiver {
         if !message.awaits_ack() {
             return message.len().into_bound_py_any(py);
         }
-        let length = self.0.copied.hold(py, message, task);
-        // Another thread has closed the end meanwhile, and did not see this job.
-        if self.0.is_closed() {
-            self.0.copied.keep_all();
-        }
-        length
+        let arguments = (message.len(), self.0.hold_job(py, message, task)?);
+        modules::settling(py)?.call_method1(pyo3::intern!(py, "job_length"), arguments)
     }
 }
 

@@ -14,11 +14,12 @@ use crate::error;
 use crate::handle::end::End;
 use crate::handle::local_peer::{LocalPeer, Side};
 use crate::handle::shared::{Ending, Handle};
-use crate::handle::timeout::{AT_ONCE, Deadline, seconds};
+use crate::handle::timeout::{AT_ONCE, seconds};
 use crate::interpreter::buffer::{MAX_COPY_WITH_GIL, snapshot, with_bytes};
 use crate::interpreter::{descriptor, threads};
+use crate::messages::array_loans::loan_methods;
 use crate::messages::batch::Batch;
-use crate::messages::loan::{Loan, loan_methods, send_or_keep};
+use crate::messages::loan::{Loan, send_or_keep};
 use crate::outcome::Outcome;
 
 /// A sender or a publisher.
@@ -107,12 +108,17 @@ macro_rules! sink_methods {
         loan_methods!($end);
 
         impl $end {
-            fn lend(&self, py: Python<'_>, size: usize) -> PyResult<nearwire::Loan> {
+            pub fn lend(&self, py: Python<'_>, size: usize) -> PyResult<nearwire::Loan> {
                 self.0.wait(py, None, |end, _| end.loan(size))
             }
 
             #[inline(always)]
-            fn put(&self, data: &Bound<'_, PyAny>, tag: u8, timeout: Option<f64>) -> PyResult<()> {
+            pub fn put(
+                &self,
+                data: &Bound<'_, PyAny>,
+                tag: u8,
+                timeout: Option<f64>,
+            ) -> PyResult<()> {
                 with_bytes(data, |bytes| {
                     let (py, timeout) = (data.py(), seconds(timeout)?);
                     // A short message that fits into shared memory is sent without releasing the GIL.
@@ -132,7 +138,7 @@ macro_rules! sink_methods {
                 })
             }
 
-            fn put_loan(
+            pub fn put_loan(
                 &self,
                 py: Python<'_>,
                 loan: &Loan,
@@ -196,25 +202,6 @@ macro_rules! sink_methods {
                 timeout: Option<f64>,
             ) -> PyResult<()> {
                 self.put_loan(py, loan, tag, seconds(timeout)?)
-            }
-
-            /// Sends a NumPy array with its shape and dtype. It is copied once.
-            #[pyo3(signature = (array, *, tag=0, timeout=None))]
-            fn send_array(
-                &self,
-                py: Python<'_>,
-                array: &Bound<'_, PyAny>,
-                tag: u8,
-                timeout: Option<f64>,
-            ) -> PyResult<()> {
-                let deadline = Deadline::after(seconds(timeout)?);
-                let lend = |size| self.0.wait(py, deadline.left(), |end, _| end.loan(size));
-                let loan = Loan::copy_of_array(array, lend)?;
-                self.put_loan(py, &loan, tag, deadline.left())
-            }
-
-            fn _copy_array(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> PyResult<Loan> {
-                Loan::copy_of_array(array, |size| self.lend(py, size))
             }
 
             /// Finishes a message that a timeout cut short on a byte stream. On nats://, waits

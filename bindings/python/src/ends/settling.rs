@@ -9,8 +9,26 @@ use crate::handle::end::End;
 use crate::handle::shared::Handle;
 use crate::handle::timeout::Deadline;
 use crate::interpreter::modules;
+use crate::jobs::copied::FailureWatch;
 use crate::jobs::unsettled::{_has_unsettled, FIRST_CHECK, LONGEST_CHECK};
 use crate::jobs::{caught_loops, rebinding};
+
+impl<E: End> Handle<E> {
+    /// Holds a job for which the program gets no `Message`, and on which `task` now works.
+    pub fn hold_job(
+        &self,
+        py: Python<'_>,
+        job: nearwire::Message,
+        task: u64,
+    ) -> PyResult<FailureWatch> {
+        let watch = self.copied.hold(py, job, task);
+        // Another thread has closed the end meanwhile, and did not see this job.
+        if self.is_closed() {
+            self.copied.keep_all();
+        }
+        watch
+    }
+}
 
 /// Takes from an end that gives jobs or requests, and settles earlier ones while it waits.
 pub fn take<E: End + Source>(

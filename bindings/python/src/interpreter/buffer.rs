@@ -48,6 +48,98 @@ impl Drop for Borrowed<'_> {
     }
 }
 
+/// Runs `work` on `len` bytes, and releases the GIL if that takes a while.
+#[inline]
+pub fn without_gil_if_long<T: Send>(
+    py: Python<'_>,
+    len: usize,
+    work: impl FnOnce() -> T + Send,
+) -> T {
+    if len <= MAX_COPY_WITH_GIL { work() } else { py.detach(work) }
+}
+
+#[inline]
+pub fn copy_bytes(py: Python<'_>, to: &mut [u8], from: &[u8]) {
+    without_gil_if_long(py, from.len(), || to.copy_from_slice(from));
+}
+
+/// The order in which the items of a buffer with several dimensions are read.
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Order {
+    C = b'C',
+    /// C's or Fortran's, whichever they are stored in.
+    Stored = b'A',
+}
+
+/// A buffer that can be neither resized nor freed until this is dropped, so that the lengths of
+/// several can be added up before they are copied.
+pub enum Pinned<'py> {
+    Bytes(Bound<'py, PyBytes>),
+    /// A `Py_buffer` can point into itself, so it must not move.
+    Other(Python<'py>, Box<ffi::Py_buffer>, Order),
+}
+
+impl<'py> Pinned<'py> {
+    #[inline]
+    pub fn new(object: &Bound<'py, PyAny>, order: Order) -> PyResult<Self> {
+        if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+            return Ok(Self::Bytes(bytes.clone()));
+        }
+        let mut view = Box::new_uninit();
+        let borrowed = Borrowed::new(object, &mut view)?;
+        if borrowed.holds_objects() {
+            return Err(PyTypeError::new_err("a buffer of Python objects cannot be sent"));
+        }
+        std::mem::forget(borrowed);
+        // SAFETY: `Borrowed::new` has filled the view, and releasing it is now up to this value.
+        Ok(Self::Other(object.py(), unsafe { view.assume_init() }, order))
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.as_bytes().len(),
+            Self::Other(_, view, _) => view.len as usize,
+        }
+    }
+
+    /// `to` must have the buffer's length.
+    #[inline]
+    pub fn copy_to(&self, to: &mut [u8]) -> PyResult<()> {
+        assert_eq!(to.len(), self.len());
+        match self {
+            _ if to.is_empty() => {}
+            Self::Bytes(bytes) => copy_bytes(bytes.py(), to, bytes.as_bytes()),
+            // SAFETY: the buffer is held, so its memory stays, and `to` has room for all of it. As
+            // for a socket, it is the caller's part not to write to it meanwhile.
+            Self::Other(py, view, order) => unsafe {
+                let order = *order as u8 as _;
+                if ffi::PyBuffer_IsContiguous(&**view, order) != 0 {
+                    copy_bytes(*py, to, std::slice::from_raw_parts(view.buf.cast(), to.len()));
+                } else if ffi::PyBuffer_ToContiguous(
+                    to.as_mut_ptr().cast(),
+                    &**view,
+                    view.len,
+                    order,
+                ) != 0
+                {
+                    return Err(PyErr::fetch(*py));
+                }
+            },
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Pinned<'_> {
+    fn drop(&mut self) {
+        if let Self::Other(_, view, _) = self {
+            drop(Borrowed(view));
+        }
+    }
+}
+
 /// Calls `read` with the bytes of any buffer, in C order. A strided buffer is copied first.
 ///
 /// Python cannot lock a buffer's contents, so a program that races with its own send can change

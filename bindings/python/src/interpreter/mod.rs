@@ -2,6 +2,7 @@
 
 pub mod buffer;
 pub mod descriptor;
+pub mod dlpack;
 pub mod frames;
 pub mod modules;
 pub mod native_stack;

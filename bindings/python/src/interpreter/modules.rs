@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString};
 
 use super::threads;
 
@@ -20,5 +21,13 @@ module!(arrays);
 module!(control_flow);
 module!(errors);
 module!(frames);
+module!(meta);
 module!(settling);
 module!(signals);
+module!(tables);
+
+/// Whether the program has imported a module.
+pub fn is_imported(name: &Bound<'_, PyString>) -> PyResult<bool> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    MODULES.import(name.py(), "sys", "modules")?.contains(name)
+}

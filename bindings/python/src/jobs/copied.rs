@@ -1,4 +1,4 @@
-//! Holds the jobs that `recv_into` has copied, for which the program has no `Message`.
+//! Holds the jobs that `recv_into` has copied or `recv_object` has unpickled, for which the program has no `Message`.
 //!
 //! Such a job belongs to the thread or the task that received it. It is done when that comes back
 //! for the next, or closes the receiver in the normal course of things. The library would finish it
@@ -11,7 +11,6 @@ use std::sync::{Arc, Weak};
 use nearwire::ErrorKind;
 use parking_lot::Mutex;
 use pyo3::exceptions::PySystemExit;
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::caught_loops::{self, Iteration};
@@ -73,13 +72,13 @@ impl Drop for CopiedJob {
 pub struct CopiedJobs(Mutex<Vec<Arc<CopiedJob>>>);
 
 impl CopiedJobs {
-    /// Holds a job that has just been copied, and gives the length for `recv_into` to return.
-    pub fn hold<'py>(
+    /// Holds a job that has just been copied.
+    pub fn hold(
         &self,
-        py: Python<'py>,
+        py: Python<'_>,
         job: nearwire::Message,
         task: u64,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<FailureWatch> {
         let thread_life = LIFE.try_with(Arc::downgrade).unwrap_or_default();
         let (thread, task) = (threads::current(), task.into());
         // After an error below the program never gets the job, and dropping this keeps it.
@@ -88,10 +87,9 @@ impl CopiedJobs {
         copied.iteration = caught_loops::next_iteration(py)?;
 
         let copied = Arc::new(copied);
-        let arguments = (copied.job.len(), FailureWatch(Arc::downgrade(&copied)));
-        let length = modules::settling(py)?.call_method1(intern!(py, "job_length"), arguments)?;
+        let watch = FailureWatch(Arc::downgrade(&copied));
         self.0.lock().push(copied);
-        Ok(length)
+        Ok(watch)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -177,10 +175,18 @@ impl CopiedJobs {
     }
 }
 
-/// Travels with a job's length, in place of the `Message` that `recv` gives. If an exception leaves
-/// the function that holds the length, that frees this too, and the job stays.
+/// Stands in for the `Message` that `recv` gives: in a job's length, or in the frame that has
+/// received an object. If an exception leaves the function that holds it, that frees it too, and
+/// the job stays.
 #[pyclass(frozen, name = "_FailureWatch", module = "nearwire._native")]
-struct FailureWatch(Weak<CopiedJob>);
+pub struct FailureWatch(Weak<CopiedJob>);
+
+#[pymethods]
+impl FailureWatch {
+    /// In a frame it takes the place of a trace function, which a debugger may call.
+    #[pyo3(signature = (*_event))]
+    fn __call__(&self, _event: &Bound<'_, PyAny>) {}
+}
 
 impl Drop for FailureWatch {
     fn drop(&mut self) {

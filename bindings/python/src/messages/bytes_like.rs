@@ -5,12 +5,6 @@ macro_rules! acts_as_bytes {
     ($class:ident) => {
         #[pymethods]
         impl $class {
-            /// The read-only array that was sent with `send_array` or `loan_array`. It is no copy.
-            #[getter]
-            pub fn array<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-                $crate::messages::array::view(this, &this.get().received)
-            }
-
             /// The number of the end that it came from while it is unsettled, and otherwise 0.
             #[getter]
             fn _unsettled_source(&self) -> u64 {

@@ -2,18 +2,36 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
-use pyo3::{ffi, intern};
+use pyo3::types::{PyDict, PyMemoryView};
 
-use super::array::{OwnedLayout, lend_with_header};
-use crate::interpreter::buffer::{MAX_COPY_WITH_GIL, export, with_bytes};
+use super::array::{self, Description};
+use crate::interpreter::buffer::export;
 use crate::interpreter::{modules, threads};
+
+/// Gets a loan of a given length from an end or a request.
+pub trait Lend: FnOnce(usize) -> PyResult<nearwire::Loan> {}
+impl<F: FnOnce(usize) -> PyResult<nearwire::Loan>> Lend for F {}
+
+/// What a loan was made for.
+pub enum Contents {
+    Bytes,
+    Array(PlacedArray),
+    Named(Vec<(String, PlacedArray)>),
+}
+
+pub struct PlacedArray {
+    pub description: Description,
+    /// Where its items lie in the loan.
+    pub items: Range<usize>,
+}
 
 /// The library's loan, shared by a [`Loan`] and each of its views.
 struct SharedLoan {
@@ -35,7 +53,7 @@ impl SharedLoan {
 /// The owner of each view of a loan. It is an object of its own because NumPy keeps the owner of
 /// a buffer, but releases the buffer at once.
 #[pyclass(frozen, module = "nearwire")]
-struct LoanView(Arc<SharedLoan>);
+pub struct LoanView(Arc<SharedLoan>);
 
 #[pymethods]
 impl LoanView {
@@ -54,8 +72,7 @@ impl LoanView {
 pub struct Loan {
     /// Empty once it is sent. The lock is never held across a call into Python.
     shared: Mutex<Option<Arc<SharedLoan>>>,
-    /// Set if the loan holds an array.
-    layout: Option<OwnedLayout>,
+    pub contents: Contents,
 }
 
 fn already_sent() -> PyErr {
@@ -63,55 +80,32 @@ fn already_sent() -> PyErr {
 }
 
 impl Loan {
-    fn new(loan: nearwire::Loan, layout: Option<OwnedLayout>) -> Self {
-        Self { shared: Mutex::new(Some(SharedLoan::new(loan))), layout }
+    pub fn new(loan: nearwire::Loan, contents: Contents) -> Self {
+        Self { shared: Mutex::new(Some(SharedLoan::new(loan))), contents }
     }
 
     pub fn of_bytes(loan: nearwire::Loan) -> Self {
-        Self::new(loan, None)
+        Self::new(loan, Contents::Bytes)
     }
 
-    /// A loan from `lend` with the header of an array, whose items are yet to be written.
-    pub fn of_array(
-        shape: &Bound<'_, PyAny>,
-        dtype: &Bound<'_, PyAny>,
-        lend: impl FnOnce(usize) -> PyResult<nearwire::Loan>,
-    ) -> PyResult<Self> {
-        let py = shape.py();
-        let description =
-            modules::arrays(py)?.call_method1(intern!(py, "describe"), (shape, dtype))?;
-        let (loan, layout) = lend_with_header(&description, lend)?;
-        Ok(Self::new(loan, Some(layout)))
+    /// Calls `fill` with the items of one of its arrays.
+    pub fn with_items(
+        &self,
+        array: &PlacedArray,
+        fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+    ) -> PyResult<()> {
+        self.with_exclusive(|loan| {
+            fill(&mut loan.as_mut().ok_or_else(already_sent)?[array.items.clone()])
+        })
     }
 
-    /// A loan from `lend` with a copy of `array`.
-    pub fn copy_of_array(
-        array: &Bound<'_, PyAny>,
-        lend: impl FnOnce(usize) -> PyResult<nearwire::Loan>,
-    ) -> PyResult<Self> {
-        let py = array.py();
-        let examined = modules::arrays(py)?.call_method1(intern!(py, "examine"), (array,))?;
-        let (array, is_contiguous, description): (Bound<'_, PyAny>, bool, Bound<'_, PyAny>) =
-            examined.extract()?;
-        let (mut loan, layout) = lend_with_header(&description, lend)?;
-        if !is_contiguous {
-            // NumPy does this copy, as in `loan.array[...] = array`.
-            let loan = Self::new(loan, Some(layout));
-            loan.array(py)?.set_item(py.Ellipsis(), array)?;
-            return Ok(loan);
-        }
-        let items = &mut loan[layout.offset..];
-        with_bytes(&array, |bytes| {
-            if bytes.len() != items.len() {
-                return Err(PyValueError::new_err("the array was resized"));
-            }
-            match bytes.len() {
-                ..=MAX_COPY_WITH_GIL => items.copy_from_slice(bytes),
-                _ => py.detach(|| items.copy_from_slice(bytes)),
-            }
-            Ok(())
-        })?;
-        Ok(Self::new(loan, Some(layout)))
+    /// One of its arrays, for NumPy.
+    pub fn view_of<'py>(
+        &self,
+        py: Python<'py>,
+        array: &PlacedArray,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        array::view(self.view(py)?.as_any(), &array.description.layout(py)?, array.items.start)
     }
 
     /// Calls `call` with the library's loan, unless a view of it is alive. The loan counts as sent
@@ -136,7 +130,7 @@ impl Loan {
         result
     }
 
-    fn view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, LoanView>> {
+    pub fn view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, LoanView>> {
         let shared = self.shared.lock().clone();
         Bound::new(py, LoanView(shared.ok_or_else(already_sent)?))
     }
@@ -152,44 +146,36 @@ pub fn send_or_keep<T>(
     sent
 }
 
-/// Gives a class the methods `loan` and `loan_array`, which call its `lend`.
-macro_rules! loan_methods {
-    ($class:ident) => {
-        #[pymethods]
-        impl $class {
-            /// Lends `size` bytes to fill in place. On shm:// they are the shared memory itself.
-            fn loan(&self, py: Python<'_>, size: usize) -> PyResult<Loan> {
-                self.lend(py, size).map(Loan::of_bytes)
-            }
-
-            /// Lends an array to fill in place, through `loan.array`.
-            fn loan_array(
-                &self,
-                shape: &Bound<'_, PyAny>,
-                dtype: &Bound<'_, PyAny>,
-            ) -> PyResult<Loan> {
-                Loan::of_array(shape, dtype, |size| self.lend(shape.py(), size))
-            }
-        }
-    };
-}
-pub(crate) use loan_methods;
-
 #[pymethods]
 impl Loan {
     /// A new writable array on this memory: the one that `loan_array` was asked for, or else bytes.
     #[getter]
     pub fn array<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let view = self.view(py)?;
-        match &self.layout {
-            Some(layout) => layout.view(&view),
-            None => modules::arrays(py)?.call_method1("view_bytes", (view,)),
+        match &self.contents {
+            Contents::Bytes => modules::arrays(py)?.call_method1("view_bytes", (self.view(py)?,)),
+            Contents::Array(array) => self.view_of(py, array),
+            Contents::Named(_) => {
+                Err(PyValueError::new_err("this loan has named arrays: use .arrays"))
+            }
         }
+    }
+
+    /// New writable arrays on this memory, by name: those that `loan_arrays` was asked for.
+    #[getter]
+    fn arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let Contents::Named(arrays) = &self.contents else {
+            return Err(PyValueError::new_err("only a loan from loan_arrays has named arrays"));
+        };
+        let by_name = PyDict::new(py);
+        for (name, array) in arrays {
+            by_name.set_item(name, self.view_of(py, array)?)?;
+        }
+        Ok(by_name)
     }
 
     /// Shortens the message to `size` bytes, if it is longer.
     fn truncate(&self, size: usize) -> PyResult<()> {
-        if self.layout.is_some() {
+        if !matches!(self.contents, Contents::Bytes) {
             return Err(PyValueError::new_err("an array cannot be shortened"));
         }
         self.with_exclusive(|loan| {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::bytes_like::acts_as_bytes;
+use super::decoding::decodes;
 use crate::error::OrRaise;
 use crate::exit;
 use crate::handle::end::End;
@@ -43,6 +44,10 @@ impl From<nearwire::Message> for Message {
 }
 
 impl Message {
+    fn message(&self) -> &nearwire::Message {
+        &self.received
+    }
+
     #[inline(always)]
     pub fn taken<E: End>(received: nearwire::Message, source: &Handle<E>) -> Self {
         let mut message = Self::from(received);
@@ -120,6 +125,7 @@ fn drop_job(job: nearwire::Message, iteration: Option<&Iteration>) {
 }
 
 acts_as_bytes!(Message);
+decodes!(Message);
 
 #[pymethods]
 impl Message {

@@ -6,8 +6,12 @@ use std::mem::ManuallyDrop;
 use nearwire::embed;
 use pyo3::prelude::*;
 
+use super::array_loans::loan_methods;
 use super::bytes_like::acts_as_bytes;
-use super::loan::{Loan, loan_methods};
+use super::content::Content;
+use super::decoding::decodes;
+use super::loan::Loan;
+use super::parts::Packed;
 use crate::error::OrRaise;
 use crate::handle::shared::Handle;
 use crate::interpreter::buffer::with_bytes;
@@ -40,11 +44,24 @@ impl Drop for Request {
 }
 
 acts_as_bytes!(Request);
+decodes!(Request);
 loan_methods!(Request);
 
 impl Request {
     pub fn taken(received: nearwire::Request, server: &Handle<nearwire::Server>) -> Self {
         Self { received: ManuallyDrop::new(received), unsettled: Unsettled::new(server.number) }
+    }
+
+    fn message(&self) -> &nearwire::Message {
+        self.received.message()
+    }
+
+    fn reply_with(&self, content: Content<'_, '_>) -> PyResult<()> {
+        let py = content.py();
+        match content.pack(|size| self.lend(py, size))? {
+            Packed::Short(bytes) => self.reply(py, &bytes),
+            Packed::Lent(loan) => self.reply_loan(py, &loan),
+        }
     }
 
     fn lend(&self, py: Python<'_>, size: usize) -> PyResult<nearwire::Loan> {
@@ -96,10 +113,34 @@ impl Request {
         })
     }
 
-    /// Answers the call with a copy of an array.
-    fn reply_array(&self, py: Python<'_>, array: &Bound<'_, PyAny>) -> PyResult<()> {
-        let loan = Loan::copy_of_array(array, |size| self.lend(py, size))?;
-        self.reply_loan(py, &loan)
+    /// Answers the call with several buffers.
+    fn reply_parts(&self, parts: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.reply_with(Content::Parts(parts))
+    }
+
+    /// Answers the call with a copy of an array or a tensor.
+    fn reply_array(&self, array: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.reply_with(Content::Array(array))
+    }
+
+    /// Answers the call with arrays by name and their metadata.
+    #[pyo3(signature = (arrays, meta=None))]
+    fn reply_arrays(
+        &self,
+        arrays: &Bound<'_, PyAny>,
+        meta: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        self.reply_with(Content::Arrays(arrays, meta))
+    }
+
+    /// Answers the call with anything that pickles.
+    fn reply_object(&self, value: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.reply_with(Content::Object(value))
+    }
+
+    /// Answers the call with a table.
+    fn reply_table(&self, table: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.reply_with(Content::Table(table))
     }
 
     /// Fails the call with `Rejected` and the first 4 KiB of `reason`.

@@ -84,6 +84,11 @@ impl Address {
         self.options.max_message
     }
 
+    /// The name that `?schema` gives to what the messages hold.
+    pub fn schema(&self) -> Option<&str> {
+        self.option("schema")
+    }
+
     /// Sets `wait`.
     pub fn wait(self, wait: Wait) -> Result<Self> {
         self.with("wait", word_for(wait, &WAITS))
@@ -142,7 +147,8 @@ impl Address {
         self.redacted.to_string()
     }
 
-    /// Whether its topic or service is reached through another program.
+    /// Whether its messages go any other way than straight through shared memory. A topic or a
+    /// service is then reached through another program.
     pub(crate) fn is_remote(&self) -> bool {
         self.scheme() != Scheme::Shm || self.options.is_brokered
     }

@@ -15,7 +15,9 @@ use super::suggest::suggest;
 use crate::error::{Error, Result};
 
 /// The options that every scheme has.
-pub const COMMON_OPTIONS: [&str; 2] = ["wait", "max_message"];
+pub const COMMON_OPTIONS: [&str; 5] = ["wait", "max_message", "schema", "stamp", "trust"];
+/// The longest name of a schema, in bytes.
+pub const LONGEST_SCHEMA: usize = 128;
 
 /// How a blocked call waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,6 +88,9 @@ pub struct Options {
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
     pub reply_timeout: Duration,
+    pub stamp: bool,
+    pub trust: bool,
+    has_schema: bool,
     /// Whether an option was given that only makes sense through a broker.
     pub is_brokered: bool,
     is_max_message_given: bool,
@@ -105,6 +110,10 @@ impl Options {
             };
             let refuse = |why| Error::invalid_address(format!("option {name}: {why}"));
             options.set(name, value).map_err(refuse)?;
+        }
+        if options.framing != Framing::Frames && (options.stamp || options.has_schema) {
+            let error = Error::invalid_address("only frames can carry a ?stamp or a ?schema");
+            return Err(error.remedy("drop ?framing, or that option"));
         }
         Ok(options)
     }
@@ -138,6 +147,9 @@ impl Options {
             chosen_type: None,
             tls: false,
             reply_timeout: Duration::from_secs(30),
+            stamp: false,
+            trust: false,
+            has_schema: false,
             is_brokered: false,
             is_max_message_given: false,
         }
@@ -187,6 +199,15 @@ impl Options {
             "retain" => self.retain = if value == "0" { 0 } else { number(value, DEEPEST)? },
             "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
             "reply_timeout" => self.reply_timeout = parse_duration(value)?,
+            "stamp" => self.stamp = choose(value, &SWITCHES)?,
+            "trust" => self.trust = choose(value, &SWITCHES)?,
+            "schema" => {
+                let is_odd = |c: char| c.is_whitespace() || c.is_control();
+                if value.is_empty() || value.len() > LONGEST_SCHEMA || value.contains(is_odd) {
+                    return Err(format!("a name has 1 to {LONGEST_SCHEMA} bytes, and no spaces"));
+                }
+                self.has_schema = true;
+            }
             "tls" => (self.tls, self.is_brokered) = (choose(value, &SWITCHES)?, true),
             "ca" => (self.tls, self.is_brokered) = (true, true),
             // The transport reads their values with `Address::option`.

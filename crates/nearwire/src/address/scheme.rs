@@ -36,7 +36,7 @@ pub enum Scheme {
 pub struct Capabilities {
     /// How the scheme is written in an address.
     pub name: &'static str,
-    /// The options that its addresses take, besides `wait` and `max_message`.
+    /// The options that its addresses take, besides those that every scheme has.
     pub options: &'static [&'static str],
     /// The longest message in bytes, with the kernel's usual settings.
     /// [`Sender::max_message`](crate::Sender::max_message) gives the real limit.

@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 
 use nearwire_sys::inherit::{self, NotInherited};
+use nearwire_sys::process::user_of;
+use rustix::process::geteuid;
 
 use super::connection::public_ends;
 use super::receiver::Receiver;
@@ -19,7 +21,11 @@ use crate::transport::open;
 pub fn channel(scheme: impl AsRef<str>) -> Result<(Sender, Receiver)> {
     let address = Pattern::Unnamed.parse(scheme.as_ref(), "channel")?;
     let ends = open::channel(&address).map_err(|error| error.at(&address.redacted, "channel"))?;
-    Ok(public_ends(ends, &address))
+    let (sender, mut receiver) = public_ends(ends, &address);
+    if let Some(inspector) = &mut receiver.handle.inner.end.inspector {
+        inspector.made_both_ends = true;
+    }
+    Ok((sender, receiver))
 }
 
 /// Starts a program with a two-way connection to it. There, [`parent`] gives the other ends.
@@ -27,7 +33,8 @@ pub fn spawn(command: Command, scheme: impl AsRef<str>) -> Result<(Child, Sender
     let program = command.get_program().to_owned();
     let started = start(scheme.as_ref(), |address, value, fds| {
         let child = inherit::spawn(command, value, fds).doing(format_args!("start {program:?}"));
-        child.map_err(|error| error.at(&address.redacted, "spawn"))
+        let child = child.map_err(|error| error.at(&address.redacted, "spawn"))?;
+        Ok((child.id(), child))
     });
     started?
 }
@@ -35,11 +42,11 @@ pub fn spawn(command: Command, scheme: impl AsRef<str>) -> Result<(Child, Sender
 /// Like [`spawn`], with a language's own way to start a program.
 ///
 /// `launch` gets the name and the value of a variable for the program's environment, and the
-/// descriptors that it must inherit under their present numbers. The inner error is `launch`'s own,
-/// and the outer one the library's.
+/// descriptors that it must inherit under their present numbers. It gives the process id and the
+/// child. The inner error is `launch`'s own, and the outer one the library's.
 pub fn spawn_with<T, E>(
     scheme: &str,
-    launch: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<T, E>,
+    launch: impl FnOnce(&str, &str, &[OwnedFd]) -> Result<(u32, T), E>,
 ) -> Result<Result<(T, Sender, Receiver), E>> {
     start(scheme, |_, value, fds| launch(inherit::VARIABLE, &value, &fds))
 }
@@ -47,12 +54,12 @@ pub fn spawn_with<T, E>(
 /// `launch` starts the program with what [`inherit::pass_to_child`] gives.
 fn start<T, E>(
     scheme: &str,
-    launch: impl FnOnce(&Address, String, Vec<OwnedFd>) -> Result<T, E>,
+    launch: impl FnOnce(&Address, String, Vec<OwnedFd>) -> Result<(u32, T), E>,
 ) -> Result<Result<(T, Sender, Receiver), E>> {
     let address = Pattern::Unnamed.parse(scheme, "spawn")?;
     let started = || {
         let (ends, fds) = open::to_child(&address)?;
-        let (sender, receiver) = public_ends(ends, &address);
+        let (sender, mut receiver) = public_ends(ends, &address);
         // `launch` consumes the child's descriptors, and copies are needed if it fails.
         let copies: std::io::Result<Vec<_>> = fds.iter().map(OwnedFd::try_clone).collect();
         let copies = match copies.doing("duplicate a descriptor") {
@@ -67,7 +74,13 @@ fn start<T, E>(
         if !matches!(launched, Ok(Ok(_))) {
             close_childs_ends(&address, copies);
         }
-        Ok(launched?.map(|child| (child, sender, receiver)))
+        Ok(launched?.map(|(pid, child)| {
+            if let Some(inspector) = &mut receiver.handle.inner.end.inspector {
+                inspector.made_both_ends = true;
+                inspector.has_foreign_child = user_of(pid) != Some(geteuid().as_raw());
+            }
+            (child, sender, receiver)
+        }))
     };
     started().map_err(|error: Error| error.at(&address.redacted, "spawn"))
 }

@@ -19,7 +19,9 @@ use crate::wait::interrupt;
 
 pub use self::source::Source;
 pub use crate::channel::unnamed::spawn_with;
+pub use crate::memory::private_view::{PrivateView, keep_pool_files};
 pub use crate::message::raw::RawMessage;
+pub use crate::message::stamp::Stamp;
 pub use crate::transport::kernel::access::Access;
 pub use crate::wait::descriptor::Alarm;
 pub use crate::wait::interrupt::{interruptible, without_waiting};

@@ -63,7 +63,7 @@ macro_rules! sending_methods {
             /// Queues the messages from index `sent` on, and counts them in `sent`. So start with 0,
             /// and after a timeout call it again with the same arguments.
             ///
-            /// With a timeout they go one by one, which keeps `sent` exact. Without one this is
+            /// With a timeout or a stamp they go one by one, which keeps `sent` exact. Otherwise this is
             /// [`send_batch`](Self::send_batch), and a failure leaves `sent` as it was.
             pub fn send_batch_within(
                 &mut self,
@@ -76,7 +76,7 @@ macro_rules! sending_methods {
                     self.0.check_batch(messages)?;
                 }
                 let mut unsent = messages.iter().skip(*sent).map(AsRef::as_ref);
-                if timeout.is_none() {
+                if timeout.is_none() && !self.0.stamps_any(unsent.clone()) {
                     self.0.call("send_batch", 0, |transport| transport.send_batch(&mut unsent))?;
                     *sent = messages.len();
                     return Ok(());
@@ -91,7 +91,25 @@ macro_rules! sending_methods {
 
             /// Lends `len` bytes to be filled and passed to [`send_loan`](Self::send_loan). It never waits.
             pub fn loan(&mut self, len: usize) -> Result<Loan> {
-                self.0.call("loan", len, |transport| transport.loan(len))
+                self.0.loan(len)
+            }
+
+            /// Queues one message of several [parts](crate::parts), and waits while there is no room
+            /// for it. On `shm` each byte is copied once, straight into shared memory.
+            pub fn send_parts(&mut self, parts: &[impl AsRef<[u8]>]) -> Result<()> {
+                self.send_parts_within(0, parts, None)
+            }
+
+            /// Like [`send_parts`](Self::send_parts), with a tag and a timeout.
+            pub fn send_parts_within(
+                &mut self,
+                tag: u8,
+                parts: &[impl AsRef<[u8]>],
+                timeout: Option<Duration>,
+            ) -> Result<()> {
+                let mut loan = $crate::message::parts::copy_to_loan(parts, |len| self.loan(len))?;
+                loan.set_tag(tag);
+                self.send_loan_within(&mut loan, timeout)
             }
 
             /// Queues a loan, and waits while there is no room for it. Another end's loan is copied.
@@ -106,13 +124,7 @@ macro_rules! sending_methods {
                 loan: &mut Loan,
                 timeout: Option<Duration>,
             ) -> Result<()> {
-                let deadline = timeout.into();
-                self.0.call("send_loan", loan.len, |transport| {
-                    loan.check_unsent()?;
-                    transport.send_loan(loan, deadline)
-                })?;
-                loan.mark_sent();
-                Ok(())
+                self.0.send_loan(loan, timeout.into())
             }
 
             /// On a byte stream or with `?chunk`, finishes the message that a `try_` or timed send

@@ -2,6 +2,7 @@
 //! when a receiver is `Closed`.
 
 pub mod handle;
+pub mod inspector;
 pub mod methods;
 pub mod receiving;
 pub mod sending;

@@ -7,6 +7,7 @@
 use std::ops::DerefMut;
 
 use super::handle::Handle;
+use super::inspector::Inspector;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
@@ -21,6 +22,7 @@ pub type ReceivingHandle<T> = Handle<Watched<Receiving<T>>>;
 /// A transport's receiving end, and the count of its senders that have gone.
 pub struct Receiving<T> {
     pub transport: T,
+    pub inspector: Option<Inspector>,
     /// What errors call a sender.
     peer: &'static str,
     /// What `?senders` asks for.
@@ -34,7 +36,9 @@ pub struct Receiving<T> {
 impl<T: DerefMut<Target: Incoming>> Receiving<T> {
     pub fn handle(transport: T, peer: &'static str, address: Address) -> ReceivingHandle<T> {
         let expected = address.options.senders;
-        let receiving = Self { transport, peer, expected, departed: 0, has_clean_departure: false };
+        let inspector = Inspector::new(&address);
+        let receiving =
+            Self { transport, inspector, peer, expected, departed: 0, has_clean_departure: false };
         Handle::new(Watched::new(receiving), address)
     }
 
@@ -83,7 +87,13 @@ impl<T: DerefMut<Target: Incoming>> Fetch for Receiving<T> {
         loop {
             // A message is matched here, since each further move of it shows in a stream's rate.
             match self.transport.next(deadline) {
-                Ok(Event::Message(message)) => return Ok(message),
+                Ok(Event::Message(message)) if self.inspector.is_none() => return Ok(message),
+                Ok(Event::Message(mut message)) => {
+                    let inspected =
+                        self.inspector.iter().try_for_each(|by| by.inspect(&mut message));
+                    let remedy = "the message was skipped; give both the same ?schema";
+                    return inspected.map(|()| message).map_err(|error| error.remedy(remedy));
+                }
                 event => drop(self.outcome(event?)?),
             }
         }

@@ -8,6 +8,8 @@ use super::handle::Handle;
 use crate::address::Address;
 use crate::error::{ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::loan::Loan;
+use crate::message::stamp::{self, LONGEST_JOINED, Stamper};
 use crate::transport::Outgoing;
 use crate::wait::deadline::Deadline;
 
@@ -16,6 +18,9 @@ pub struct Sending<T: DerefMut<Target: Outgoing>> {
     pub handle: Handle<T>,
     /// The lower of `?max_message` and the transport's own limit.
     pub limit: Limit,
+    /// A fast path takes only messages that are shorter than this. With a stamper it is 0.
+    direct_below: usize,
+    stamper: Option<Stamper>,
     /// Whether a call has failed because the other side went.
     pub has_reported_loss: bool,
 }
@@ -24,7 +29,14 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
     pub fn new(transport: T, address: Address) -> Self {
         let allowed = Limit::of(&address.options);
         let limit = transport.limit().map_or(allowed, |own| own.and(allowed));
-        Self { handle: Handle::new(transport, address), limit, has_reported_loss: false }
+        let stamper = Stamper::new(&address, limit);
+        Self {
+            handle: Handle::new(transport, address),
+            limit: stamper.as_ref().map_or(limit, Stamper::limit),
+            direct_below: if stamper.is_some() { 0 } else { limit.bytes + 1 },
+            stamper,
+            has_reported_loss: false,
+        }
     }
 
     #[inline(always)]
@@ -41,7 +53,7 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
     /// Whether a fast path may give `len` bytes straight to the transport.
     #[inline(always)]
     pub fn is_direct(&self, len: usize) -> bool {
-        self.handle.is_owned() && len <= self.limit.bytes
+        self.handle.is_owned() && len < self.direct_below
     }
 
     /// Runs the public call `name`, whose longest message has `len` bytes.
@@ -52,9 +64,19 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         len: usize,
         run: impl FnOnce(&mut T) -> Result<R>,
     ) -> Result<R> {
+        self.call_with_stamper(name, len, |transport, _| run(transport))
+    }
+
+    #[inline]
+    fn call_with_stamper<R>(
+        &mut self,
+        name: &'static str,
+        len: usize,
+        run: impl FnOnce(&mut T, Option<&Stamper>) -> Result<R>,
+    ) -> Result<R> {
         let result = self.handle.call(name, |transport| {
             self.limit.check(len)?;
-            run(transport)
+            run(transport, self.stamper.as_ref())
         });
         if let Err(error) = &result {
             self.has_reported_loss |=
@@ -72,7 +94,48 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
         fds: &[BorrowedFd<'_>],
         deadline: Deadline,
     ) -> Result<()> {
-        self.call(name, message.len(), |transport| transport.send(tag, message, fds, deadline))
+        self.call_with_stamper(name, message.len(), |transport, stamper| {
+            match stamper.filter(|stamper| stamper.applies_to(message)) {
+                None => transport.send(tag, message, fds, deadline),
+                Some(stamper) if message.len() <= LONGEST_JOINED || !fds.is_empty() => {
+                    stamper.send(message, |stamped| transport.send(tag, stamped, fds, deadline))
+                }
+                // In a loan, a long message is joined to its stamp with no further copy.
+                Some(stamper) => {
+                    let mut loan =
+                        stamp::lend(Some(stamper), message.len(), |n| transport.loan(n))?;
+                    loan.copy_from_slice(message);
+                    loan.set_tag(tag);
+                    stamper.send_loan(&mut loan, |loan| transport.send_loan(loan, deadline))
+                }
+            }
+        })
+    }
+
+    /// Whether any of the messages gets a stamp, so that the transport cannot take them as they are.
+    pub fn stamps_any<'a>(&self, mut messages: impl Iterator<Item = &'a [u8]>) -> bool {
+        self.stamper.as_ref().is_some_and(|stamper| messages.any(|each| stamper.applies_to(each)))
+    }
+
+    pub fn loan(&mut self, len: usize) -> Result<Loan> {
+        self.call_with_stamper("loan", len, |transport, stamper| {
+            stamp::lend(stamper, len, |len| transport.loan(len))
+        })
+    }
+
+    /// After a failure the loan is unchanged, and after a success it is empty.
+    pub fn send_loan(&mut self, loan: &mut Loan, deadline: Deadline) -> Result<()> {
+        self.call_with_stamper("send_loan", loan.len, |transport, stamper| {
+            loan.check_unsent()?;
+            match stamper.filter(|stamper| stamper.applies_to(loan)) {
+                None => transport.send_loan(loan, deadline),
+                Some(stamper) => {
+                    stamper.send_loan(loan, |loan| transport.send_loan(loan, deadline))
+                }
+            }
+        })?;
+        loan.mark_sent();
+        Ok(())
     }
 
     /// Fails if one of the messages is too long, or holds what the framing forbids.

@@ -76,6 +76,11 @@ impl Held {
     ) -> Self {
         Self { bytes, key, all, lease, origin: Origin::here() }
     }
+
+    /// The sender's held messages, and this one's key in their ranges. `None` in a forked child.
+    pub fn entry(&self) -> Option<(&Arc<HeldMessages>, usize)> {
+        self.origin.is_here().then_some((&self.all, self.key))
+    }
 }
 
 impl Deref for Held {

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use nearwire_sys::mapping::Mapping;
@@ -35,6 +36,8 @@ enum Copy {
 #[derive(Debug)]
 struct Segment {
     mapping: Arc<Mapping>,
+    /// Its file, if that is kept for [private views](super::private_view).
+    file: Option<OwnedFd>,
     /// Whether no further message will be read from it.
     is_retired: bool,
     copy: Copy,
@@ -53,6 +56,8 @@ pub struct HeldRanges {
     segments: Vec<Segment>,
     /// Whether any segment may be retired.
     has_retired: bool,
+    /// The private mappings of held messages.
+    views: Slab<Arc<Mapping>>,
 }
 
 impl HeldRanges {
@@ -70,8 +75,27 @@ impl HeldRanges {
             super::touch::slab(count, Entry { segment: 0, range: 0..0, is_copied: false });
     }
 
-    pub fn add_segment(&mut self, mapping: Arc<Mapping>) {
-        self.segments.push(Segment { mapping, is_retired: false, copy: Copy::None });
+    pub fn add_segment(&mut self, mapping: Arc<Mapping>, file: Option<OwnedFd>) {
+        self.segments.push(Segment { mapping, file, is_retired: false, copy: Copy::None });
+    }
+
+    /// Maps `bytes` of the entry `key` once more, privately. It gives a key for
+    /// [`forget_view`](Self::forget_view), the mapping, and where the bytes start in it.
+    pub fn map_privately(
+        &mut self,
+        key: usize,
+        bytes: &[u8],
+    ) -> Option<(usize, Arc<Mapping>, usize)> {
+        let segment = &self.segments[self.index_of(self.entries.get(key)?.segment)?];
+        let offset = bytes.as_ptr().addr() - segment.mapping.at(0, 0).addr();
+        let range = offset..offset + bytes.len();
+        let (view, start) = Mapping::copy_on_write(segment.file.as_ref()?.as_fd(), range).ok()?;
+        let view = Arc::new(view);
+        Some((self.views.insert(Arc::clone(&view)), view, start))
+    }
+
+    pub fn forget_view(&mut self, key: usize) {
+        self.views.try_remove(key);
     }
 
     /// Unmaps a segment once no message is held in it.
@@ -111,6 +135,7 @@ impl HeldRanges {
         if !self.entries.is_empty() {
             (0..self.segments.len()).for_each(|index| self.copy(index));
         }
+        self.views.iter().for_each(|(_, view)| view.copy_pages());
     }
 
     /// Puts what [`copy_all`](Self::copy_all) made in the place of the segments.
@@ -177,7 +202,9 @@ impl HeldRanges {
     ///
     /// The copy must be up to date, and only the held ranges may be read from the segment.
     unsafe fn adopt(&mut self, index: usize) -> bool {
-        let Segment { mapping, copy, .. } = &mut self.segments[index];
+        let Segment { mapping, file, copy, .. } = &mut self.segments[index];
+        // The file would keep the shared memory alive.
+        *file = None;
         *copy = match std::mem::replace(copy, Copy::None) {
             Copy::Beside(memory) => {
                 // SAFETY: the bytes that are read are the same in both, by the caller's promise.

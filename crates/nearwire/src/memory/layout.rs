@@ -49,7 +49,7 @@
 
 pub use crate::address::options::{CAPACITIES, LARGEST_MESSAGE};
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The bytes of a cache line.
 pub const LINE: usize = 64;
@@ -134,6 +134,12 @@ pub mod kind {
     pub const SKIP: u8 = 5;
     /// Added to `PLAIN` or `POOLED`: the next `FDS` packet on the socket goes with this message.
     pub const WITH_FDS: u8 = 0x80;
+    /// Added to those: the sender has moved to another process, and its `MOVED` packets have been sent.
+    pub const AFTER_MOVE: u8 = 0x40;
+    /// Added to those: the sender has `?stamp`, so the message may end in a stamp.
+    pub const STAMPED: u8 = 0x20;
+    /// All the bits that can be added.
+    pub const FLAGS: u8 = WITH_FDS | AFTER_MOVE | STAMPED;
 }
 
 /// The offsets of what a sender tells of the large message that it is copying into its pool.
@@ -167,6 +173,10 @@ pub mod publisher_info {
     pub const SKIPPED: usize = 792;
     /// When it last sent, to within a timer tick.
     pub const ACTIVE: usize = 800;
+    /// The sequence of the first slot's message. It is written before that slot.
+    pub const FIRST_SEQUENCE: usize = 808;
+    /// 1 if each message ends in a stamp.
+    pub const STAMPS: usize = 816;
 }
 
 /// What a slot of a broadcast ring holds.
@@ -222,7 +232,8 @@ pub mod packet {
     pub const EVENT: u8 = b'E';
     /// Carries the descriptors for the next record that needs some.
     pub const FDS: u8 = b'P';
-    /// This end is now in the process whose pidfd is attached, or with none, on its way there.
+    /// This end is now in the process whose credentials and pidfd are attached, or with neither, on
+    /// its way there.
     pub const MOVED: u8 = b'M';
     /// To a subscriber: the serial of a segment as a big-endian `u32`, and its file.
     pub const ADD_SEGMENT: u8 = b'S';

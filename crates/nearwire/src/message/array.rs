@@ -15,7 +15,7 @@
 //! # Ok::<(), nearwire::Error>(())
 //! ```
 //!
-//! The manual's page on arrays has the bytes of the header.
+//! The manual's page on formats has the bytes of the header.
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -37,21 +37,19 @@ pub struct Layout<'a> {
     shape: Vec<usize>,
 }
 
-fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidData, cause.into())
-}
-
 impl<'a> Layout<'a> {
     /// `dtype` is NumPy's name for items of `item_size` bytes, such as `<f4`, or JSON for records.
     pub fn new(dtype: &'a str, item_size: usize, shape: &[usize]) -> Result<Self> {
         if shape.len() > MOST_DIMENSIONS {
             let count = shape.len();
-            return Err(invalid(format!(
+            return Err(Error::invalid_data(format!(
                 "an array has {count} dimensions, over {MOST_DIMENSIONS}"
             )));
         }
         if dtype.is_empty() || dtype.len() > LONGEST_DTYPE || dtype.contains('\0') {
-            return Err(invalid("an array's dtype must have 1 byte to 1 MiB, and no NUL"));
+            return Err(Error::invalid_data(
+                "an array's dtype must have 1 byte to 1 MiB, and no NUL",
+            ));
         }
         // Zeroes are left out, so that no partial product of an empty array's shape overflows.
         let mut factors = shape.iter().chain([&item_size]).filter(|&&factor| factor > 0);
@@ -66,9 +64,10 @@ impl<'a> Layout<'a> {
     /// Gives the layout of a message, and its items.
     pub fn read(message: &'a [u8]) -> Result<(Self, &'a [u8])> {
         if !message.starts_with(MAGIC) {
-            return Err(invalid("the message is not an array").remedy("send it with send_array"));
+            return Err(Error::invalid_data("the message is not an array")
+                .remedy("send it with send_array"));
         }
-        let damaged = || invalid("the array's header is damaged");
+        let damaged = || Error::invalid_data("the array's header is damaged");
         let number = |at: usize, len: usize| {
             let mut bytes = [0; 8];
             bytes[..len].copy_from_slice(message.get(at..at + len).ok_or_else(damaged)?);
@@ -76,7 +75,7 @@ impl<'a> Layout<'a> {
         };
         let version = number(4, 2)?;
         if version != usize::from(VERSION) {
-            return Err(invalid(format!(
+            return Err(Error::invalid_data(format!(
                 "the array's header has version {version}, not {VERSION}"
             )));
         }
@@ -137,7 +136,9 @@ impl<'a> Layout<'a> {
     fn check_len(&self, len: usize) -> Result<()> {
         match self.message_len() {
             wanted if wanted == len => Ok(()),
-            wanted => Err(invalid(format!("this array takes {wanted} bytes, not {len}"))),
+            wanted => {
+                Err(Error::invalid_data(format!("this array takes {wanted} bytes, not {len}")))
+            }
         }
     }
 }

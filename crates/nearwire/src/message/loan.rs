@@ -3,13 +3,13 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::alloc::zeroed;
+use super::alloc::zeroed_aligned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::pool::Chunk;
 
 /// A message being written in place. It derefs to its bytes.
 ///
-/// On `shm` it is the shared memory itself, aligned to 64 bytes, and starts out holding whatever
+/// It is aligned to 64 bytes. On `shm` it is the shared memory itself, and starts out holding whatever
 /// an earlier message on this channel left there. Dropped instead of sent, it sends nothing. It
 /// may outlive its sender and move to another thread.
 pub struct Loan {
@@ -21,7 +21,8 @@ pub struct Loan {
 
 enum Space {
     Shared(Chunk),
-    Private(Vec<u8>),
+    /// A buffer, and the aligned place in it where the message starts.
+    Private(Vec<u8>, usize),
 }
 
 impl Loan {
@@ -30,13 +31,14 @@ impl Loan {
     }
 
     pub(crate) fn private(len: usize) -> Result<Self> {
-        Ok(Self { space: Space::Private(zeroed(len)?), len, tag: 0, is_sent: false })
+        let (buffer, start) = zeroed_aligned(len)?;
+        Ok(Self { space: Space::Private(buffer, start), len, tag: 0, is_sent: false })
     }
 
     pub(crate) fn chunk(&self) -> Option<&Chunk> {
         match &self.space {
             Space::Shared(chunk) => Some(chunk),
-            Space::Private(_) => None,
+            Space::Private(..) => None,
         }
     }
 
@@ -44,18 +46,37 @@ impl Loan {
     /// memory count the lengths of messages.
     pub(crate) fn take_chunk(&mut self) -> Option<Chunk> {
         let len = std::mem::take(&mut self.len);
-        match std::mem::replace(&mut self.space, Space::Private(Vec::new())) {
+        match std::mem::replace(&mut self.space, Space::Private(Vec::new(), 0)) {
             Space::Shared(mut chunk) => {
                 chunk.shrink(len);
                 Some(chunk)
             }
-            Space::Private(_) => None,
+            Space::Private(..) => None,
         }
+    }
+
+    /// Lengthens the message by `bytes`, if its memory has room for them.
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> bool {
+        let space = match &mut self.space {
+            Space::Shared(chunk) if !chunk.is_here() => return false,
+            Space::Shared(chunk) => chunk.bytes_mut(),
+            Space::Private(buffer, start) => &mut buffer[*start..],
+        };
+        let Some(place) = space[self.len..].get_mut(..bytes.len()) else { return false };
+        place.copy_from_slice(bytes);
+        self.len += bytes.len();
+        true
     }
 
     /// Lets go of the memory, which the receiver may be reading by now.
     pub(crate) fn mark_sent(&mut self) {
-        *self = Self { space: Space::Private(Vec::new()), len: 0, tag: 0, is_sent: true };
+        drop(self.take());
+    }
+
+    /// Moves the loan out, and leaves one that counts as sent.
+    pub(crate) fn take(&mut self) -> Self {
+        let sent = Self { space: Space::Private(Vec::new(), 0), len: 0, tag: 0, is_sent: true };
+        std::mem::replace(self, sent)
     }
 
     /// Refuses a loan that has been sent, which would otherwise go again as an empty message.
@@ -90,7 +111,7 @@ impl Deref for Loan {
     fn deref(&self) -> &[u8] {
         match &self.space {
             Space::Shared(chunk) => &chunk.bytes()[..self.len],
-            Space::Private(bytes) => &bytes[..self.len],
+            Space::Private(buffer, start) => &buffer[*start..][..self.len],
         }
     }
 }
@@ -99,7 +120,7 @@ impl DerefMut for Loan {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.space {
             Space::Shared(chunk) => &mut chunk.bytes_mut()[..self.len],
-            Space::Private(bytes) => &mut bytes[..self.len],
+            Space::Private(buffer, start) => &mut buffer[*start..][..self.len],
         }
     }
 }

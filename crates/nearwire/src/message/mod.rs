@@ -6,22 +6,33 @@
 
 pub mod alloc;
 pub mod array;
+pub mod arrays;
 pub mod limit;
 pub mod loan;
+pub mod parts;
+pub mod peer;
 pub mod raw;
 pub mod receipt;
 mod slot;
 pub mod slots;
+pub mod stamp;
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Release;
 
+use std::time::{Duration, SystemTime};
+
+use self::arrays::Arrays;
+use self::parts::Parts;
+use self::peer::{Peer, Source};
 use self::receipt::Receipt;
-use self::slot::{Slot, SlotBox};
-use crate::error::Result;
+use self::slot::{Content, Slot, SlotBox};
+use self::stamp::Stamp;
+use crate::error::{Error, Result};
+use crate::memory::private_view::PrivateView;
 
 /// A received message. It derefs to its bytes.
 ///
@@ -35,12 +46,15 @@ pub struct Message {
     flags: u64,
 }
 
-/// The slot holds a large buffer, shared memory, descriptors or a receipt, to be dropped with the
-/// message.
+/// The slot holds a large buffer, shared memory, descriptors, a receipt or a subject, to be dropped
+/// with the message.
 const HAS_RESOURCES: u64 = 1 << 8;
 /// The slot is in no pool, so the message must free it.
 const OWNS_SLOT: u64 = 1 << 9;
-const MISSED_SHIFT: u32 = 10;
+/// The slot's `source` and `sequence`, or its `time`, are this message's.
+const HAS_SOURCE: u64 = 1 << 10;
+const HAS_TIME: u64 = 1 << 11;
+const MISSED_SHIFT: u32 = 12;
 
 // SAFETY: a message is the only user of its slot's content, all of which is `Send`.
 unsafe impl Send for Message {}
@@ -67,6 +81,133 @@ impl Message {
         let other_bits = self.flags & ((1 << MISSED_SHIFT) - 1);
         let missed = missed.min(u64::MAX >> MISSED_SHIFT);
         self.flags = other_bits | missed << MISSED_SHIFT;
+    }
+
+    /// The parts that the message was sent in. Any other message gives
+    /// [`InvalidData`](crate::ErrorKind::InvalidData).
+    pub fn parts(&self) -> Result<Parts<'_>> {
+        Parts::read(self)
+    }
+
+    /// The named arrays and the metadata that the message holds. Any other message gives
+    /// [`InvalidData`](crate::ErrorKind::InvalidData).
+    pub fn arrays(&self) -> Result<Arrays<'_>> {
+        Arrays::read(self)
+    }
+
+    /// The end that sent the message. On a scheme without connections it needs `?stamp` there.
+    pub fn sender(&self) -> Option<Peer> {
+        self.source().peer()
+    }
+
+    /// How many messages its [`sender`](Self::sender) had sent before this one.
+    pub fn sequence(&self) -> Option<u64> {
+        self.sender().map(|_| self.content().sequence)
+    }
+
+    /// When it was sent, by the sender's clock, if the sender has `?stamp`.
+    pub fn time(&self) -> Option<SystemTime> {
+        let since_1970 = || Duration::from_nanos(self.content().time);
+        (self.flags & HAS_TIME != 0).then(|| SystemTime::UNIX_EPOCH + since_1970())
+    }
+
+    /// The subject that it was sent to, on `nats`.
+    pub fn subject(&self) -> Option<&str> {
+        self.content().subject.as_deref()
+    }
+
+    /// False if it may have come from the network or from another user, unless the receiver's
+    /// address has `?trust`. Check it before a step that lets the sender run code.
+    pub fn is_trusted(&self) -> bool {
+        self.source().is_trusted
+    }
+
+    fn source(&self) -> Source {
+        if self.flags & HAS_SOURCE != 0 { self.content().source } else { Source::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_source(&mut self, (source, sequence): (Source, u64)) {
+        let content = self.content_ptr();
+        // SAFETY: the content is this message's, and `bytes` does not point into these fields.
+        unsafe { ((*content).source, (*content).sequence) = (source, sequence) };
+        self.flags |= HAS_SOURCE;
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_sequence(&mut self, sequence: u64) {
+        // SAFETY: the content is this message's, and `bytes` does not point into this field.
+        unsafe { (*self.content_ptr()).sequence = sequence };
+    }
+
+    #[inline]
+    pub(crate) fn source_mut(&mut self) -> &mut Source {
+        if self.flags & HAS_SOURCE == 0 {
+            self.set_source(Default::default());
+        }
+        // SAFETY: the content is this message's, and `bytes` does not point into this field.
+        unsafe { &mut (*self.content_ptr()).source }
+    }
+
+    pub(crate) fn set_subject(&mut self, subject: Box<str>) {
+        // SAFETY: the content is this message's, and `bytes` does not point into this field.
+        unsafe { (*self.content_ptr()).subject = Some(subject) };
+        self.flags |= HAS_RESOURCES;
+    }
+
+    /// If the message ends in a stamp, takes that off and notes what it says. It gives the stamp's
+    /// schema, if that has one.
+    #[inline]
+    pub(crate) fn take_stamp(&mut self) -> Option<&[u8]> {
+        // SAFETY: the slot keeps the bytes alive and unchanged, also those that are cut off below.
+        let (payload, stamp) = Stamp::split(unsafe { self.bytes.as_ref() })?;
+        self.bytes = NonNull::from(payload);
+        let source = self.source();
+        if source.id == 0 {
+            self.set_source((Source { id: stamp.sender, ..source }, stamp.sequence));
+        }
+        if stamp.time != 0 {
+            // SAFETY: the content is this message's, and `bytes` does not point into this field.
+            unsafe { (*self.content_ptr()).time = stamp.time };
+            self.flags |= HAS_TIME;
+        }
+        Some(stamp.schema).filter(|schema| !schema.is_empty())
+    }
+
+    /// Whether the bytes lie in their sender's memory, where a write would end this process.
+    #[doc(hidden)]
+    pub fn is_shared(&self) -> bool {
+        self.content().held.is_some()
+    }
+
+    /// A writable view of some of the bytes, which takes no copy if they are many and shared.
+    #[doc(hidden)]
+    pub fn private_view(&self, range: Range<usize>) -> Result<PrivateView> {
+        let bytes =
+            self.get(range).ok_or(Error::invalid_data("the range is outside the message"))?;
+        PrivateView::new(bytes, self.content().held.as_ref())
+    }
+
+    /// If this is a job, moves what finishes it to an empty message, so that the job can end before
+    /// or after these bytes are dropped.
+    #[doc(hidden)]
+    pub fn split_off_job(&mut self) -> Option<Self> {
+        let receipt = self.receipt_mut().take()?;
+        let slot = std::mem::ManuallyDrop::new(SlotBox::new());
+        let mut job = Self { bytes: NonNull::from(&[][..]), slot: slot.0, flags: OWNS_SLOT };
+        job.set_receipt(receipt);
+        Some(job)
+    }
+
+    #[inline(always)]
+    fn content_ptr(&self) -> *mut Content {
+        // SAFETY: a slot is not freed while it is lent.
+        unsafe { self.slot.as_ref() }.content.get()
+    }
+
+    fn content(&self) -> &Content {
+        // SAFETY: the content is this message's, and changes only through `&mut self`.
+        unsafe { &*self.content_ptr() }
     }
 
     /// Says that a job from a `file` queue is done, so that it leaves the queue now and not when the
@@ -98,8 +239,7 @@ impl Message {
         if self.flags & HAS_RESOURCES == 0 {
             return None;
         }
-        // SAFETY: the content is this message's, and changes only through `&mut self`.
-        unsafe { (*self.slot.as_ref().content.get()).receipt.as_ref() }
+        self.content().receipt.as_ref()
     }
 
     /// Takes the descriptors that came with the message. Those left are closed with it.
@@ -131,12 +271,12 @@ impl Message {
 
     fn receipt_mut(&mut self) -> &mut Option<Receipt> {
         // SAFETY: the content is this message's, and `bytes` does not point into this field.
-        unsafe { &mut (*self.slot.as_ref().content.get()).receipt }
+        unsafe { &mut (*self.content_ptr()).receipt }
     }
 
     fn fds(&mut self) -> &mut Vec<OwnedFd> {
         // SAFETY: the content is this message's, and `bytes` does not point into this field.
-        unsafe { &mut (*self.slot.as_ref().content.get()).fds }
+        unsafe { &mut (*self.content_ptr()).fds }
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::peer::Source;
 use super::receipt::Receipt;
 use crate::memory::held::Held;
 
@@ -34,6 +35,12 @@ pub struct Content {
     pub held: Option<Held>,
     pub fds: Vec<OwnedFd>,
     pub receipt: Option<Receipt>,
+    pub subject: Option<Box<str>>,
+    /// These three count only if the message's flags say so. The last two are written for every
+    /// message, and so lie beside `lent`.
+    pub time: u64,
+    pub source: Source,
+    pub sequence: u64,
 }
 
 impl Content {
@@ -42,6 +49,7 @@ impl Content {
     pub fn release(&mut self) {
         self.held = None;
         self.receipt = None;
+        self.subject = None;
         self.fds.clear();
         // A buffer that grows by doubling can be twice as large as the longest message it held.
         if self.buffer.capacity() > 2 * LONGEST_KEPT {
@@ -66,7 +74,17 @@ impl SlotBox {
     }
 
     pub fn with_buffer(buffer: Vec<u8>) -> Self {
-        let content = Content { line: [0; 64], buffer, held: None, fds: Vec::new(), receipt: None };
+        let content = Content {
+            line: [0; 64],
+            buffer,
+            held: None,
+            fds: Vec::new(),
+            receipt: None,
+            subject: None,
+            time: 0,
+            source: Source::default(),
+            sequence: 0,
+        };
         let slot = Slot {
             content: UnsafeCell::new(content),
             lent: AtomicBool::new(false),

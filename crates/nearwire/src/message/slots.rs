@@ -1,4 +1,6 @@
 //! A receiver's pool of slots, in which it makes messages without allocating.
+//!
+//! A message that is copied here is aligned to a cache line, as one in shared memory is.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -10,13 +12,14 @@ use std::sync::{Mutex, PoisonError};
 
 use nearwire_sys::fork::PerProcess;
 
-use super::alloc::{reserve, zeroed};
+use super::alloc::{padding, reserve, zeroed_aligned};
+use super::parts::needs_alignment;
 use super::slot::{Content, LONGEST_KEPT, Line, Slot, SlotBox};
 use super::{HAS_RESOURCES, Message, OWNS_SLOT};
 use crate::error::Result;
 use crate::memory::copy::PIECE;
 use crate::memory::held::Held;
-use crate::memory::layout::{FIRST_LINE, LONGEST_SMALL};
+use crate::memory::layout::{FIRST_LINE, LINE, LONGEST_SMALL};
 use crate::memory::touch;
 
 /// How many messages a program can keep at once before each further one allocates.
@@ -50,7 +53,7 @@ impl Slots {
         if bytes == 0 {
             return Self::default();
         }
-        let slot = || SlotBox::with_buffer(touch::vec(LONGEST_SMALL));
+        let slot = || SlotBox::with_buffer(touch::vec(LONGEST_SMALL + LINE));
         let count = (bytes / LONGEST_SMALL).clamp(2 * TRIES, SLOTS);
         let mut others = touch::vec(count);
         others.resize_with(count - 1, slot);
@@ -72,10 +75,10 @@ impl Slots {
                 line
             }
             None => {
-                content.buffer.clear();
-                content.buffer.reserve(bytes.len());
+                let start = make_room(&mut content.buffer, bytes.len());
+                content.buffer.resize(start, 0);
                 bytes.chunks(PIECE).for_each(|piece| content.buffer.extend_from_slice(piece));
-                &content.buffer
+                &content.buffer[start..]
             }
         })
     }
@@ -93,32 +96,38 @@ impl Slots {
             return Ok(self.copy_small(tag, bytes));
         }
         let mut buffer = Vec::new();
-        reserve(&mut buffer, bytes.len())?;
+        reserve(&mut buffer, bytes.len() + LINE)?;
+        let start = padding(&buffer);
+        buffer.resize(start, 0);
         buffer.extend_from_slice(bytes);
-        Ok(self.adopt(tag, buffer))
+        Ok(self.adopt_from(tag, buffer, start))
     }
 
     /// Makes a message of `len` bytes that `write` fills.
     pub fn write(&mut self, tag: u8, len: usize, write: impl FnOnce(&mut [u8])) -> Result<Message> {
         if len <= LONGEST_KEPT {
             return Ok(self.lend(tag.into(), |content| {
-                content.buffer.resize(len, 0);
-                write(&mut content.buffer);
-                &content.buffer
+                let start = make_room(&mut content.buffer, len);
+                content.buffer.resize(start + len, 0);
+                write(&mut content.buffer[start..]);
+                &content.buffer[start..]
             }));
         }
-        let mut buffer = zeroed(len)?;
-        write(&mut buffer);
-        Ok(self.adopt(tag, buffer))
+        let (mut buffer, start) = zeroed_aligned(len)?;
+        write(&mut buffer[start..]);
+        Ok(self.adopt_from(tag, buffer, start))
     }
 
-    /// Makes a message of `buffer`, without copying it.
+    /// Makes a message of `buffer`. Its bytes are moved only if they are parts, to align those.
     pub fn adopt(&mut self, tag: u8, buffer: Vec<u8>) -> Message {
         self.adopt_from(tag, buffer, 0)
     }
 
     /// Like [`adopt`](Self::adopt), for the bytes from `start` on.
-    pub fn adopt_from(&mut self, tag: u8, buffer: Vec<u8>, start: usize) -> Message {
+    pub fn adopt_from(&mut self, tag: u8, mut buffer: Vec<u8>, mut start: usize) -> Message {
+        if padding(&buffer[start..]) != 0 && needs_alignment(&buffer[start..]) {
+            start = align(&mut buffer, start);
+        }
         self.lend(u64::from(tag) | HAS_RESOURCES, |content| {
             content.buffer = buffer;
             &content.buffer[start..]
@@ -157,6 +166,29 @@ impl Slots {
         self.others.push_back(previous);
         true
     }
+}
+
+/// Makes a slot's buffer large enough for `len` aligned bytes, and gives where those start.
+#[inline(always)]
+fn make_room(buffer: &mut Vec<u8>, len: usize) -> usize {
+    if buffer.capacity() < len + LINE {
+        buffer.clear();
+        buffer.reserve(len + LINE);
+    }
+    padding(buffer)
+}
+
+/// Moves the bytes from `start` on to an aligned place, and gives that. Without memory they stay.
+#[cold]
+fn align(buffer: &mut Vec<u8>, start: usize) -> usize {
+    if reserve(buffer, LINE).is_err() {
+        return start;
+    }
+    let (end, aligned) = (buffer.len(), padding(buffer));
+    buffer.resize(end + LINE, 0);
+    buffer.copy_within(start..end, aligned);
+    buffer.truncate(aligned + end - start);
+    aligned
 }
 
 /// A slot that is not lent.

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::address::options::Options;
+use crate::address::Address;
+use crate::end::inspector::Inspector;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::MOST_CALLS;
 use crate::memory::touch;
 use crate::message::Message;
+use crate::message::limit::Limit;
+use crate::message::stamp::Stamper;
 use crate::transport::calls::{Answers, Calling};
 use crate::transport::open::AnyClient;
 use crate::wait::deadline::Deadline;
@@ -21,6 +24,10 @@ const MOST_ANSWERED_ON_SHM: usize = 65_536;
 /// Numbers the calls, and matches the transport's answers to them.
 pub struct CallTable {
     pub transport: AnyClient,
+    /// The limit on a request.
+    pub limit: Limit,
+    pub stamper: Option<Stamper>,
+    inspector: Option<Inspector>,
     next_call: u64,
     /// The calls that are still wanted and have no answer yet, in ascending order.
     in_flight: VecDeque<u64>,
@@ -32,11 +39,16 @@ pub struct CallTable {
 }
 
 impl CallTable {
-    pub fn new(transport: AnyClient, options: &Options) -> Self {
+    pub fn new(transport: AnyClient, address: &Address) -> Self {
+        let options = &address.options;
+        let stamper = Stamper::new(address, Limit::of(options));
         let reserved = if options.reserve > 0 { MOST_CALLS } else { 1 };
         let is_shm = matches!(transport, AnyClient::Shm(_));
         Self {
             transport,
+            limit: stamper.as_ref().map_or(Limit::of(options), Stamper::limit),
+            stamper,
+            inspector: Inspector::new(address),
             next_call: 0,
             in_flight: touch::vec(reserved).into(),
             answered: BTreeMap::new(),
@@ -57,14 +69,14 @@ impl CallTable {
     #[inline(always)]
     pub fn start(
         &mut self,
-        send: impl FnOnce(&mut AnyClient, u64, &mut Answers) -> Result<()>,
+        send: impl FnOnce(&mut AnyClient, Option<&Stamper>, u64, &mut Answers) -> Result<()>,
     ) -> Result<u64> {
         let open = self.in_flight.len() + self.answered.len();
         if open >= MOST_OPEN || self.answered.len() >= self.most_answered {
             return Err(self.too_many());
         }
         let call = self.next_call;
-        let sent = send(&mut self.transport, call, &mut self.arrived);
+        let sent = send(&mut self.transport, self.stamper.as_ref(), call, &mut self.arrived);
         // The call is opened before the arrivals are stored, since its own answer may be among them.
         if sent.is_ok() {
             self.in_flight.push_back(call);
@@ -84,6 +96,7 @@ impl CallTable {
             };
             // The usual case is the awaited answer alone, which need not go through the map.
             if received.is_ok()
+                && self.inspector.is_none()
                 && self.arrived.len() == 1
                 && let Some((_, answer)) = self.arrived.pop_if(|(answered, _)| *answered == call)
             {
@@ -137,8 +150,13 @@ impl CallTable {
             return;
         }
         let mut arrived = std::mem::take(&mut self.arrived);
-        for (call, answer) in arrived.drain(..) {
+        for (call, mut answer) in arrived.drain(..) {
             if self.remove_in_flight(call) {
+                if let (Some(inspector), Ok(reply)) = (&self.inspector, &mut answer)
+                    && let Err(error) = inspector.inspect(reply)
+                {
+                    answer = Err(error);
+                }
                 self.answered.insert(call, answer);
             }
         }

@@ -9,8 +9,8 @@ use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
 use crate::error::{ErrorKind, Result, unless_timed_out};
 use crate::message::Message;
-use crate::message::limit::Limit;
 use crate::message::loan::Loan;
+use crate::message::{parts, stamp};
 use crate::transport::calls::Calling;
 use crate::transport::open::{self, AnyClient};
 use crate::wait::deadline::Deadline;
@@ -36,7 +36,7 @@ impl Client {
         let address = Pattern::Service.parse(address.as_ref(), "open")?;
         let transport =
             open::client(&address).map_err(|error| error.at(&address.redacted, "open"))?;
-        let calls = CallTable::new(transport, &address.options);
+        let calls = CallTable::new(transport, &address);
         Ok(Self(Handle::new(Watched::new(calls), address)))
     }
 
@@ -65,8 +65,28 @@ impl Client {
     /// Like [`loan`](Self::loan), with a timeout as for [`Sender::send_within`](crate::Sender::send_within).
     pub fn loan_within(&mut self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
         self.with("loan", len, |calls| {
-            calls.drive(|transport, answers| transport.loan(len, &mut timeout.into(), answers))
+            let room = len + calls.stamper.as_ref().map_or(0, stamp::Stamper::overhead);
+            let mut loan = calls
+                .drive(|transport, answers| transport.loan(room, &mut timeout.into(), answers))?;
+            loan.truncate(len);
+            Ok(loan)
         })
+    }
+
+    /// Sends a request of several [parts](crate::parts), and waits for its reply.
+    pub fn call_parts(&mut self, parts: &[impl AsRef<[u8]>]) -> Result<Message> {
+        self.call_parts_within(parts, None)
+    }
+
+    /// Like [`call_parts`](Self::call_parts), with a timeout.
+    pub fn call_parts_within(
+        &mut self,
+        parts: &[impl AsRef<[u8]>],
+        timeout: Option<Duration>,
+    ) -> Result<Message> {
+        let mut deadline = Deadline::from(timeout).started();
+        let mut loan = parts::copy_to_loan(parts, |len| self.loan_within(len, timeout))?;
+        self.call_loan_within(&mut loan, deadline.left())
     }
 
     /// Sends a loan as a request, and waits for its reply.
@@ -217,10 +237,13 @@ impl Client {
         deadline: &mut Deadline,
     ) -> Result<Call> {
         let call = self.with(name, request.len(), |calls| {
-            // The match lets the `shm` send be inlined.
-            calls.start(|transport, call, answers| match transport {
-                AnyClient::Shm(client) => client.send(call, request, deadline, answers),
-                AnyClient::Other(client) => client.send(call, request, deadline, answers),
+            calls.start(|transport, stamper, call, answers| match (transport, stamper) {
+                // This arm lets the `shm` send be inlined.
+                (AnyClient::Shm(client), None) => client.send(call, request, deadline, answers),
+                (client, Some(stamper)) if stamper.applies_to(request) => {
+                    stamper.send(request, |stamped| client.send(call, stamped, deadline, answers))
+                }
+                (client, _) => client.send(call, request, deadline, answers),
             })
         });
         call.map(Call)
@@ -234,8 +257,13 @@ impl Client {
     ) -> Result<Call> {
         let call = self.with("start_loan", loan.len, |calls| {
             loan.check_unsent()?;
-            calls.start(|transport, call, answers| {
-                transport.send_loan(call, loan, &mut deadline, answers)
+            calls.start(|transport, stamper, call, answers| {
+                let mut send =
+                    |loan: &mut _| transport.send_loan(call, loan, &mut deadline, answers);
+                match stamper.filter(|stamper| stamper.applies_to(loan)) {
+                    None => send(loan),
+                    Some(stamper) => stamper.send_loan(loan, send),
+                }
             })
         })?;
         loan.mark_sent();
@@ -250,9 +278,8 @@ impl Client {
         len: usize,
         run: impl FnOnce(&mut CallTable) -> Result<T>,
     ) -> Result<T> {
-        let limit = Limit::of(&self.0.address.options);
         self.0.call(name, |watched| {
-            limit.check(len)?;
+            watched.end.limit.check(len)?;
             // A wait set may have fetched the number of a call that is ready, which `run` may end.
             // Forgetting the number loses nothing, since the answer itself stays in the table.
             watched.ahead = None;

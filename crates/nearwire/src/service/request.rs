@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nearwire_sys::fork::Origin;
@@ -10,6 +11,8 @@ use crate::error::{Error, ErrorKind, Result, check_not_forked};
 use crate::message::Message;
 use crate::message::limit::Limit;
 use crate::message::loan::Loan;
+use crate::message::parts::copy_to_loan;
+use crate::message::stamp::{self, Stamper};
 use crate::transport::calls::{Answer, Responder};
 
 /// The longest reason of an error reply, in bytes.
@@ -28,23 +31,42 @@ pub struct Request {
     origin: Origin,
     /// The server's `?max_message`.
     longest_reply: usize,
+    stamper: Option<Arc<Stamper>>,
 }
 
 impl Request {
     #[inline(always)]
-    pub(super) fn new(message: Message, responder: Responder, longest_reply: usize) -> Self {
+    pub(super) fn new(
+        message: Message,
+        responder: Responder,
+        longest_reply: usize,
+        stamper: Option<Arc<Stamper>>,
+    ) -> Self {
         Self {
             message,
             responder,
             is_answered: false.into(),
             origin: Origin::here(),
             longest_reply,
+            stamper,
         }
+    }
+
+    /// The request as a message, for its [parts](Message::parts), its [sender](Message::sender) and
+    /// the like.
+    #[inline]
+    pub fn message(&self) -> &Message {
+        &self.message
     }
 
     /// Answers the call. If this fails, the call fails too, with the same cause.
     pub fn reply(&self, reply: &[u8]) -> Result<()> {
         self.answer(Answer::Reply(reply), reply.len())
+    }
+
+    /// Answers the call with one message of several [parts](crate::parts).
+    pub fn reply_parts(&self, parts: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.reply_loan(copy_to_loan(parts, |len| self.loan(len))?)
     }
 
     /// Fails the call with [`Rejected`](ErrorKind::Rejected) and the first 4 KiB of `reason`.
@@ -64,7 +86,7 @@ impl Request {
         let lend = || {
             check_not_forked(self.origin)?;
             Limit::from_option(self.longest_reply).check(len)?;
-            self.responder.route.loan(len)
+            stamp::lend(self.stamper.as_deref(), len, |len| self.responder.route.loan(len))
         };
         lend().map_err(|error| error.at(self.responder.route.address(), "loan"))
     }
@@ -81,10 +103,26 @@ impl Request {
     fn answer(&self, answer: Answer<'_>, len: usize) -> Result<()> {
         let sent = self.claim().and_then(|()| {
             let allowed = Limit::from_option(self.longest_reply).check(len);
-            let sent = allowed.and_then(|()| self.responder.send(answer));
+            let sent = allowed.and_then(|()| match &self.stamper {
+                None => self.responder.send(answer),
+                Some(stamper) => self.send_stamped(stamper, answer),
+            });
             sent.inspect_err(|error| self.tell_client(error))
         });
         sent.map_err(|error| error.at(self.responder.route.address(), "reply"))
+    }
+
+    #[inline(never)]
+    fn send_stamped(&self, stamper: &Stamper, answer: Answer<'_>) -> Result<()> {
+        match answer {
+            Answer::Reply(reply) if stamper.applies_to(reply) => {
+                stamper.send(reply, |stamped| self.responder.send(Answer::Reply(stamped)))
+            }
+            Answer::Loan(mut loan) if stamper.applies_to(&loan) => {
+                stamper.send_loan(&mut loan, |loan| self.responder.send(Answer::Loan(loan.take())))
+            }
+            answer => self.responder.send(answer),
+        }
     }
 
     /// Claims the right to answer. Several threads may try, and only the first succeeds.

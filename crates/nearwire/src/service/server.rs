@@ -1,11 +1,16 @@
 //! The serving side of request and reply.
 
+use std::sync::Arc;
+
 use super::request::Request;
 use crate::address::Address;
 use crate::address::pattern::Pattern;
 use crate::end::handle::{Handle, waitable};
+use crate::end::inspector::Inspector;
 use crate::end::methods::receiving_methods;
 use crate::error::Result;
+use crate::message::limit::Limit;
+use crate::message::stamp::Stamper;
 use crate::transport::calls::Serving;
 use crate::transport::open::{self, AnyServer};
 use crate::wait::deadline::Deadline;
@@ -40,6 +45,26 @@ receiving_methods!(Server, 0, Request, "request");
 pub(crate) struct Requests {
     transport: AnyServer,
     longest_reply: usize,
+    stamper: Option<Arc<Stamper>>,
+    inspector: Option<Inspector>,
+}
+
+impl Requests {
+    /// The next request through a broker or NATS whose client has no other schema.
+    #[inline(never)]
+    fn fetch_relayed(&mut self, deadline: &mut Deadline) -> Result<Request> {
+        loop {
+            let (mut message, responder) = self.transport.recv(deadline)?;
+            let inspected = self.inspector.iter().try_for_each(|by| by.inspect(&mut message));
+            let request =
+                Request::new(message, responder, self.longest_reply, self.stamper.clone());
+            if inspected.is_ok() {
+                return Ok(request);
+            }
+            // The stamp of an empty reply has this server's schema, on which the call then fails.
+            let _ = request.reply(&[]);
+        }
+    }
 }
 
 impl Fetch for Requests {
@@ -47,12 +72,12 @@ impl Fetch for Requests {
 
     #[inline(always)]
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Request> {
-        // The match lets the `shm` receive be inlined.
-        let (message, responder) = match &mut self.transport {
-            AnyServer::Shm(server) => server.recv(deadline),
-            AnyServer::Other(server) => server.recv(deadline),
-        }?;
-        Ok(Request::new(message, responder, self.longest_reply))
+        // This lets the `shm` receive be inlined.
+        let AnyServer::Shm(server) = &mut self.transport else {
+            return self.fetch_relayed(deadline);
+        };
+        let (message, responder) = server.recv(deadline)?;
+        Ok(Request::new(message, responder, self.longest_reply, self.stamper.clone()))
     }
 }
 
@@ -76,7 +101,11 @@ impl Server {
         let address = Pattern::Service.parse(address.as_ref(), "open")?;
         let transport =
             open::server(&address).map_err(|error| error.at(&address.redacted, "open"))?;
-        let requests = Requests { transport, longest_reply: address.options.max_message };
+        let limit = Limit::of(&address.options);
+        let stamper = Stamper::new(&address, limit).map(Arc::new);
+        let longest_reply = stamper.as_deref().map_or(limit, Stamper::limit).bytes;
+        let inspector = Inspector::new(&address);
+        let requests = Requests { transport, longest_reply, stamper, inspector };
         Ok(Self(Handle::new(Watched::new(requests), address)))
     }
 
@@ -98,6 +127,7 @@ impl Server {
             closed
         })
     }
+
     #[inline(always)]
     pub(crate) fn receive(&mut self, call: &'static str, deadline: Deadline) -> Result<Request> {
         self.0.take(call, deadline)

@@ -18,6 +18,7 @@ use crate::address::Address;
 use crate::error::{Result, check_not_forked};
 use crate::message::Message;
 use crate::message::loan::Loan;
+use crate::message::parts;
 use crate::service::client::Call;
 use crate::transport::calls::Calling;
 use crate::wait::absence::Absence;
@@ -106,6 +107,14 @@ impl Client {
     /// Like [`crate::Client::call_loan`].
     pub async fn call_loan(&self, mut loan: Loan) -> Result<Message> {
         self.complete(|client| client.start_loan_by(&mut loan, Deadline::Now)).await
+    }
+
+    /// Like [`crate::Client::call_parts`].
+    pub async fn call_parts(&self, parts: &[impl AsRef<[u8]>]) -> Result<Message> {
+        let layout = parts::Layout::new(parts.iter().map(|part| part.as_ref().len()))?;
+        // The copy is made here, where it holds up no other task's call.
+        let loan = self.loan(layout.message_len()).await?;
+        self.call_loan(parts::copy_to_loan(parts, |_| Ok(loan))?).await
     }
 
     /// Drops this clone. The connection closes with the last one.

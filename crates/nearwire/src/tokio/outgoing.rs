@@ -13,6 +13,7 @@ use super::ends::{Publisher, Sender};
 use super::runtime::open;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::loan::Loan;
+use crate::message::parts::copy_to_loan;
 use crate::wait::deadline::Deadline;
 
 impl Sender {
@@ -92,6 +93,12 @@ macro_rules! sends {
             #[doc = concat!("Like [`crate::", stringify!($end), "::send_loan`].")]
             pub async fn send_loan(&mut self, mut loan: Loan) -> Result<()> {
                 self.submit(|end| end.send_loan_within(&mut loan, Some(Duration::ZERO))).await
+            }
+
+            #[doc = concat!("Like [`crate::", stringify!($end), "::send_parts`].")]
+            pub async fn send_parts(&mut self, parts: &[impl AsRef<[u8]>]) -> Result<()> {
+                let loan = copy_to_loan(parts, |len| self.loan(len))?;
+                self.send_loan(loan).await
             }
 
             #[doc = concat!("Like [`crate::", stringify!($end), "::abort`].")]

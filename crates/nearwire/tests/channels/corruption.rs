@@ -83,7 +83,7 @@ fn in_own_directory(program: &Program) {
 #[track_caller]
 fn assert_names_both_versions(error: nearwire::Error) {
     assert_eq!(error.kind(), Incompatible);
-    assert!(error.to_string().contains("layout version 77, and this side version 4"), "{error}");
+    assert!(error.to_string().contains("layout version 77, and this side version 5"), "{error}");
 }
 
 #[test]

@@ -2,11 +2,13 @@
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{Stat, fstat, stat};
 use rustix::io::Errno;
 
 use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::message::peer::Source;
 
 /// The file as it was opened.
 #[derive(Debug)]
@@ -14,9 +16,24 @@ pub struct FileIdentity {
     /// An unnamed queue has none.
     pub path: Option<PathBuf>,
     pub stat: Stat,
+    /// Whether only this user could write to the file, at every check so far.
+    is_private: AtomicBool,
+}
+
+fn is_private(file: &Stat) -> bool {
+    Source::writers_of(file.st_uid, file.st_mode).is_trusted
 }
 
 impl FileIdentity {
+    pub fn new(path: Option<PathBuf>, stat: Stat) -> Self {
+        Self { path, is_private: is_private(&stat).into(), stat }
+    }
+
+    /// Whoever can have sent the jobs in the file.
+    #[inline]
+    pub fn writers(&self) -> Source {
+        Source { is_trusted: self.is_private.load(Relaxed), ..Source::default() }
+    }
     /// Says whether the path still leads to the file, usually with one system call. It fails with
     /// `Corrupt` if the file has become shorter, so that its mapping must not be touched.
     pub fn check(&self, file: &OwnedFd) -> Result<bool> {
@@ -31,7 +48,11 @@ impl FileIdentity {
             }
             None => (fstat(file), true),
         };
-        let len = found.doing("examine the queue")?.st_size;
+        let found = found.doing("examine the queue")?;
+        if (found.st_uid, found.st_mode) != (self.stat.st_uid, self.stat.st_mode) {
+            self.is_private.fetch_and(is_private(&found), Relaxed);
+        }
+        let len = found.st_size;
         if len < self.stat.st_size {
             let how = format!("truncated from {} to {len} bytes", self.stat.st_size);
             return Err(lost(ErrorKind::Corrupt, &how));

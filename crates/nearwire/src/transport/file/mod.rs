@@ -11,6 +11,7 @@ pub mod jobs;
 pub mod locate;
 pub mod moves;
 pub mod reader;
+pub mod schema;
 pub mod store;
 pub mod tracker;
 pub mod wait;
@@ -58,7 +59,9 @@ impl Transport for File {
 fn open(address: &Address) -> Result<Store> {
     let path = locate::path(address)?;
     let file = create::open(&path, &address.options)?;
-    Store::new(file, Some(path), &address.options)
+    let store = Store::new(file, Some(path), &address.options)?;
+    address.schema().map(|ours| schema::set_or_compare(&store, ours)).transpose()?;
+    Ok(store)
 }
 
 /// Refuses a sender that counts on more room than the file has. A receiver needs no room, and must

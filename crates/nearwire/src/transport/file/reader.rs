@@ -225,6 +225,7 @@ fn read_tag(store: &Store, position: u64) -> u8 {
 #[inline]
 fn with_receipt(mut message: Message, tracker: &Arc<JobTracker>, job: &Job) -> Found {
     message.set_receipt(Receipt::new(Arc::<JobTracker>::clone(tracker), job.id, job.deliveries));
+    message.set_source((tracker.store.opened_as.writers(), 0));
     Ok(message)
 }
 

@@ -52,7 +52,7 @@ pub struct Store {
     /// The head and the tail when last seen. They go back only if the file is overwritten.
     last_head: AtomicU64,
     last_tail: AtomicU64,
-    opened_as: FileIdentity,
+    pub opened_as: FileIdentity,
     /// When the file was last checked, and whether its path then led to it.
     checked: AtomicTick,
     has_name: AtomicBool,
@@ -84,7 +84,7 @@ impl Store {
             identity: 0,
             last_head: AtomicU64::new(0),
             last_tail: AtomicU64::new(0),
-            opened_as: FileIdentity { path, stat: found },
+            opened_as: FileIdentity::new(path, found),
             checked: AtomicTick::stale(),
             has_name: AtomicBool::new(true),
             failure: OnceLock::new(),

@@ -31,6 +31,11 @@ impl Access {
         is_guarded.then(|| Self { mode, users, group: getegid().as_raw() })
     }
 
+    /// Whether it admits no other user.
+    pub(crate) fn is_private(&self) -> bool {
+        !self.mode.contains(Mode::WGRP) && self.users == [geteuid().as_raw(); 2]
+    }
+
     pub(crate) fn admits(&self, peer: Identity) -> bool {
         self.is_own(peer) || (self.mode.contains(Mode::WGRP) && peer.group == self.group)
     }

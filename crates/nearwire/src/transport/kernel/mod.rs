@@ -22,3 +22,4 @@ pub mod reserve;
 pub mod schemes;
 pub mod socket;
 pub mod stream;
+pub mod writers;

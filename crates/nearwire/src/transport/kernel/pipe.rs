@@ -54,6 +54,10 @@ impl Pipe {
         Self { fd: fd.into(), blocks: None, kind: Kind::Unnamed, is_marked: false }
     }
 
+    pub fn is_unnamed(&self) -> bool {
+        self.kind == Kind::Unnamed
+    }
+
     pub fn named(fd: OwnedFd) -> Self {
         let has_our_receiver = lease::is_held(&fd, 0).unwrap_or(false);
         let kind = if has_our_receiver { Kind::Named } else { Kind::Foreign };

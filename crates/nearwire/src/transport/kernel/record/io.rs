@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use crate::error::Result;
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::socket::io::Socket;
 
@@ -36,6 +37,9 @@ pub trait RecordIo: Send + Sync + Sized + 'static {
     fn socket(&self) -> Option<&Socket> {
         None
     }
+
+    /// Whoever may write to the object now, unless it is a connection.
+    fn writers(&self) -> Source;
 
     fn send(&mut self, record: Record<'_>, block: bool) -> Result<(), Errno>;
 

@@ -12,12 +12,14 @@ use super::io::{QUEUE_REPLACED, RecordIo};
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::peer::Numbering;
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::reader::Reader;
 use crate::transport::kernel::receiver_gone;
 use crate::transport::kernel::socket::io::Socket;
+use crate::transport::kernel::writers::PrivacyCheck;
 use crate::wait::poller::poll_one;
 use crate::wait::retry::Backoff;
 use crate::wait::wakeup::Wakeup;
@@ -36,6 +38,9 @@ enum Next {
 pub struct RecordReader<Io> {
     io: Io,
     next: Option<Next>,
+    numbering: Numbering,
+    /// For an object that is no connection, to which anybody with the permission can write.
+    privacy: Option<PrivacyCheck>,
     /// With `?chunk`.
     assembler: Option<Assembler>,
     options: Options,
@@ -47,8 +52,17 @@ pub struct RecordReader<Io> {
 impl<Io: RecordIo> RecordReader<Io> {
     pub fn boxed(io: Io, options: &Options) -> Box<dyn Reader> {
         let assembler = options.chunk.then(|| Assembler::new(options.max_message));
-        let options = *options;
-        Box::new(Self { io, next: None, assembler, options, pauses: PAUSES, last: None })
+        let connection = io.socket().filter(|socket| socket.kind.has_connections);
+        Box::new(Self {
+            numbering: Numbering::new(connection.map(Socket::source).unwrap_or_default()),
+            privacy: connection.is_none().then(|| PrivacyCheck::new(io.writers())),
+            io,
+            next: None,
+            assembler,
+            options: *options,
+            pauses: PAUSES,
+            last: None,
+        })
     }
 
     /// Whether only some of a message's chunks have come.
@@ -81,6 +95,7 @@ impl<Io: RecordIo> RecordReader<Io> {
             longest = longest.min(self.options.max_message);
         }
         if len > longest {
+            self.numbering.count();
             return Err(too_large(longest, len as u64));
         }
         let record = &self.io.buffer()[..len];
@@ -89,6 +104,7 @@ impl<Io: RecordIo> RecordReader<Io> {
             Some(Ok(None)) => return Ok(Event::Nothing),
             Some(Ok(Some((tag, bytes)))) => slots.adopt(tag, bytes),
             Some(Err(chunk::Error::TooLarge { announced })) => {
+                self.numbering.count();
                 return Err(too_large(self.options.max_message, announced));
             }
             Some(Err(chunk::Error::Incomplete)) => return Err(Error::cut_short()),
@@ -102,6 +118,10 @@ impl<Io: RecordIo> RecordReader<Io> {
         let header = if self.options.chunk { chunk::HEADER } else { 0 };
         let was_one_record = header + message.len() == len;
         self.last = was_one_record.then_some((tag, len));
+        if let Some(privacy) = &mut self.privacy {
+            self.numbering.source.is_trusted = privacy.is_private(|| self.io.writers());
+        }
+        message.set_source(self.numbering.count());
         if !fds.is_empty() {
             message.set_fds(std::mem::take(fds));
         }

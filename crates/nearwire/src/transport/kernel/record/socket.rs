@@ -12,11 +12,12 @@ use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::access::{Access, MOST_REFUSED};
 use crate::transport::kernel::name::{NAME_CHECK, NameFile};
 use crate::transport::kernel::socket::io::Socket;
-use crate::transport::kernel::socket::kind::SocketKind;
+use crate::transport::kernel::socket::kind::{Protocol, SocketKind};
 
 pub struct RecordSocket {
     // Dropped before the socket, so that no other process finds the file stale and replaces it.
@@ -73,6 +74,23 @@ impl RecordIo for RecordSocket {
 
     fn socket(&self) -> Option<&Socket> {
         Some(&self.socket)
+    }
+
+    fn writers(&self) -> Source {
+        match &self.path {
+            Some(path) => rustix::fs::stat(path)
+                .map(|found| Source::writers_of(found.st_uid, found.st_mode))
+                .unwrap_or_default(),
+            None if self.socket.kind.protocol != Protocol::Unix => Source::default(),
+            // A pair of sockets names the process that made it. An abstract name has `?mode`.
+            None => Source {
+                id: 0,
+                pid: 0,
+                is_trusted: self
+                    .access
+                    .map_or_else(|| self.socket.source().is_trusted, |access| access.is_private()),
+            },
+        }
     }
 
     fn send(&mut self, record: Record<'_>, block: bool) -> Result<(), Errno> {

@@ -16,6 +16,7 @@ use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::name::claim;
@@ -23,6 +24,7 @@ use crate::transport::kernel::receiver_gone;
 use crate::transport::kernel::record::io::{Record, RecordIo};
 use crate::transport::kernel::record::reader::RecordReader;
 use crate::transport::kernel::record::writer::RecordWriter;
+use crate::transport::kernel::writers::writers_of;
 use crate::transport::{Rx, Transport, Tx};
 use crate::wait::write_retry::RECHECK;
 
@@ -175,6 +177,10 @@ impl RecordIo for Queue {
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.fd.as_fd())
+    }
+
+    fn writers(&self) -> Source {
+        writers_of(&self.fd)
     }
 
     fn send(&mut self, Record { tag, parts, .. }: Record<'_>, block: bool) -> Result<(), Errno> {

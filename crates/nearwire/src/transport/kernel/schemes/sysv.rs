@@ -17,6 +17,7 @@ use crate::address::Address;
 use crate::address::options::Options;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::transport::abort_flag::AbortFlag;
 use crate::transport::kernel::fan_in::FanIn;
 use crate::transport::kernel::name::claim;
@@ -203,6 +204,15 @@ impl RecordIo for Queue {
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    fn writers(&self) -> Source {
+        match sysv::status(self.id) {
+            Ok(sysv::Status { owners: [owner, maker], mode, .. }) if owner == maker => {
+                Source::writers_of(owner, mode)
+            }
+            _ => Source::default(),
+        }
     }
 
     fn send(&mut self, Record { tag, parts, .. }: Record<'_>, block: bool) -> Result<(), Errno> {

@@ -15,6 +15,7 @@ use super::kind::{Protocol, SocketKind};
 use super::silence::{Silence, means_silence};
 use crate::address::options::Options;
 use crate::error::{Doing, Result};
+use crate::message::peer::Source;
 
 /// It stays in blocking mode, and each call says whether it may wait. The sender and the receiver
 /// on one side of a two-way connection each have a clone.
@@ -50,6 +51,12 @@ impl Socket {
     pub fn new(fd: OwnedFd, kind: SocketKind, options: &Options) -> Result<Self> {
         (kind.configure)(fd.as_fd(), options).doing("set a socket's options")?;
         Ok(Self { kind, is_two_way: false, fd: Arc::new(fd.into()), state: Arc::default() })
+    }
+
+    /// The peer of a connection, as a sender with a new id.
+    pub fn source(&self) -> Source {
+        let is_local = self.kind.protocol == Protocol::Unix;
+        Source::connected(is_local.then(|| socket::peer_identity(self).ok()).flatten())
     }
 
     pub fn is_tcp(&self) -> bool {

@@ -14,10 +14,12 @@ use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::message::limit::Limit;
+use crate::message::peer::{Numbering, Source, new_id};
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::kernel::reader::Reader;
 use crate::transport::kernel::socket::silence::{SILENCE_CHECK, means_silence, silent_machine};
+use crate::transport::kernel::writers::{PrivacyCheck, writers_of};
 use crate::wait::poller::poll_one;
 use crate::wait::spin::let_stream_writer_get_ahead;
 
@@ -25,6 +27,9 @@ use crate::wait::spin::let_stream_writer_get_ahead;
 pub struct StreamReader {
     pub half: StreamHalf,
     decoder: Decoder,
+    numbering: Numbering,
+    /// For a FIFO, which anybody with the permission can open.
+    privacy: Option<PrivacyCheck>,
     limit: usize,
     has_frames: bool,
     /// The bytes read so far.
@@ -42,8 +47,19 @@ pub struct StreamReader {
 
 impl StreamReader {
     pub fn new(half: StreamHalf, options: &Options) -> Self {
+        let (source, privacy) = match &half {
+            StreamHalf::Socket(socket) => (socket.source(), None),
+            StreamHalf::Pipe(pipe) if pipe.is_unnamed() => {
+                (Source { id: new_id(), ..writers_of(pipe) }, None)
+            }
+            StreamHalf::Pipe(fifo) => {
+                (Source::default(), Some(PrivacyCheck::new(writers_of(fifo))))
+            }
+        };
         Self {
             half,
+            numbering: Numbering::new(source),
+            privacy,
             decoder: Decoder::new(options.framing, options.max_message),
             limit: options.max_message,
             has_frames: options.framing == Framing::Frames,
@@ -86,6 +102,9 @@ impl StreamReader {
             // The marker's byte and descriptor are no part of a message.
             read = Received::bare(read.len - 1);
         }
+        if let Some(privacy) = &mut self.privacy {
+            self.numbering.source.is_trusted = privacy.is_private(|| writers_of(&self.half));
+        }
         self.decoder.filled(read.len);
         self.bytes_read += read.len as u64;
         // No more than two frames of a sender that keeps to the protocol have descriptors waiting.
@@ -106,13 +125,15 @@ impl StreamReader {
             return Err(Error::aborted());
         }
         self.decoder.skip();
+        self.numbering.count();
         Err(error("it was skipped; raise ?max_message here, or check the sender's ?framing"))
     }
 
-    /// Gives the message the descriptors of the frame that was just taken.
+    /// Gives the message its sender, and the descriptors of the frame that was just taken.
     #[inline]
     fn deliver(&mut self, mut message: Message) -> Event {
         self.taken += 1;
+        message.set_source(self.numbering.count());
         let frame_end = self.bytes_read - self.decoder.buffered() as u64;
         let count = self.fds.partition_point(|&(offset, _)| offset <= frame_end);
         if count > 0 {

@@ -10,6 +10,7 @@ use nearwire_wire::nats::{self, ERROR_HEADER, error_headers};
 
 use super::connection::Connection;
 use super::shared::{Handler, MOST_QUEUED_BYTES};
+use super::stamp_header;
 use super::subjects::{self, unique_token};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -57,7 +58,7 @@ impl Handler for ReplyQueue {
                 let has_whole = error_headers(&whole) == message.headers;
                 Reply::Failure(rejection(if has_whole { message.payload } else { line }))
             }
-            None => Reply::Payload(message.payload.into()),
+            None => Reply::Payload(stamp_header::join(&message)),
         };
         self.bytes += REPLY_OVERHEAD + message.payload.len();
         self.replies.push((call, reply));
@@ -117,7 +118,9 @@ impl NatsClient {
     fn publish(&self, call: u64, payload: &[u8], deadline: &mut Deadline) -> Result<u64> {
         let reply = format!("{}.{call}", self.inbox);
         let (subject, reply) = (self.subject.as_bytes(), reply.as_bytes());
-        self.connection.publish(nats::Message { subject, reply, headers: &[], payload }, deadline)
+        let (headers, payload) = stamp_header::split(&[], payload);
+        let message = nats::Message { subject, reply, headers: &headers, payload };
+        self.connection.publish(message, deadline)
     }
 
     /// Takes in what has come by `deadline`, and says whether anything had.

@@ -7,9 +7,11 @@
 //! From the numbers a subscriber counts what it has missed, wherever that was lost. Words that it
 //! does not know are skipped, so that more can be added.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 
 use crate::address::options::{DEEPEST, Options};
+use crate::message::peer::Source;
 
 /// The header's name on a message.
 pub const MESSAGE_HEADER: &str = "Nearwire";
@@ -68,6 +70,12 @@ impl<'a> TopicHeader<'a> {
             }
         }
         Some(Self { publisher, number, tag, policy })
+    }
+
+    /// The message's sender and its sequence.
+    pub fn source(&self) -> (Source, u64) {
+        let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.publisher) | 1;
+        (Source { id, ..Source::default() }, self.number)
     }
 
     /// All of a message's headers, with this one under `name`.

@@ -14,5 +14,6 @@ pub mod publisher;
 pub mod server;
 mod session;
 mod shared;
+mod stamp_header;
 mod subjects;
 pub mod subscriber;

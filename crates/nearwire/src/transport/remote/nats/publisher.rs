@@ -12,6 +12,7 @@ use nearwire_wire::nats;
 use super::connection::{Connection, Ping};
 use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
 use super::shared::{Handler, State};
+use super::stamp_header;
 use super::subjects::{self, CONTROL_PREFIX, unique_token};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -122,9 +123,10 @@ impl Outgoing for NatsPublisher {
             // No message was sent since the last flush, so whatever was lost since was only a survey.
             self.connection.shared.lock().has_lost_unconfirmed = false;
         }
-        let headers = &self.header(tag).encode(MESSAGE_HEADER);
-        let message =
-            nats::Message { subject: self.subject.as_bytes(), reply: &[], headers, payload };
+        let headers = self.header(tag).encode(MESSAGE_HEADER);
+        let (headers, payload) = stamp_header::split(&headers, payload);
+        let subject = self.subject.as_bytes();
+        let message = nats::Message { subject, reply: &[], headers: &headers, payload };
         self.connection.publish(message, &mut deadline)?;
         self.sent += 1;
         self.is_unflushed = true;

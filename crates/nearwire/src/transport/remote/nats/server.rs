@@ -8,7 +8,7 @@ use nearwire_wire::nats::{self, error_headers, is_literal};
 
 use super::connection::Connection;
 use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
-use super::subjects;
+use super::{stamp_header, subjects};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
@@ -23,6 +23,7 @@ use crate::wait::watched::Pollable;
 
 struct Request {
     payload: Vec<u8>,
+    subject: Box<str>,
     /// Empty if the request wants no answer.
     reply_subject: Vec<u8>,
 }
@@ -46,11 +47,12 @@ impl Handler for RequestQueue {
     const LINGERS: bool = true;
 
     fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
-        let nats::Message { payload, reply, .. } = message;
+        let reply = message.reply;
         if self.requests.len() < MOST_QUEUED_MESSAGES && self.bytes < MOST_QUEUED_BYTES {
+            let payload = stamp_header::join(&message);
+            let subject = String::from_utf8_lossy(message.subject).into();
             self.bytes += payload.len();
-            self.requests
-                .push_back(Request { payload: payload.into(), reply_subject: reply.into() });
+            self.requests.push_back(Request { payload, subject, reply_subject: reply.into() });
         } else if !reply.is_empty() {
             let reason = "the server has too many requests waiting";
             let (headers, payload) = (&error_headers(reason), reason.as_bytes());
@@ -87,9 +89,12 @@ impl NatsServer {
             if subject.is_empty() {
                 return Ok(());
             }
-            let headers = &answer.err().map(error_headers).unwrap_or_default();
-            let payload = answer.unwrap_or_else(str::as_bytes);
-            let message = nats::Message { subject: &subject, reply: &[], headers, payload };
+            let (headers, payload) = match answer {
+                Ok(reply) => stamp_header::split(&[], reply),
+                Err(reason) => (error_headers(reason).into(), reason.as_bytes()),
+            };
+            let message =
+                nats::Message { subject: &subject, reply: &[], headers: &headers, payload };
             match connection.publish(message, &mut Deadline::Never) {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
                 _ => Ok(()),
@@ -104,7 +109,11 @@ impl Serving for NatsServer {
             let request = self.connection.wait(deadline, |state| state.handler.pop())?;
             let responder = self.responder(request.reply_subject);
             match Limit::of(&self.connection.shared.address.options).check(request.payload.len()) {
-                Ok(()) => return Ok((self.slots.adopt(0, request.payload), responder)),
+                Ok(()) => {
+                    let mut message = self.slots.adopt(0, request.payload);
+                    message.set_subject(request.subject);
+                    return Ok((message, responder));
+                }
                 Err(error) => responder.send(Answer::Rejected(error.cause()))?,
             }
         }

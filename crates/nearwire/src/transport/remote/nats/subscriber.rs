@@ -7,10 +7,12 @@ use nearwire_wire::nats;
 use super::connection::Connection;
 use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
 use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
+use super::stamp_header;
 use super::subjects::{self, CONTROL_PREFIX, unique_token};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::message::slots::Slots;
 use crate::transport::{Event, Incoming, Subscribing};
 use crate::wait::deadline::Deadline;
@@ -38,7 +40,13 @@ struct Arrival {
 }
 
 enum Content {
-    Message { tag: u8, payload: Vec<u8> },
+    /// `source` is its publisher and its number, if it came from Nearwire.
+    Message {
+        tag: u8,
+        payload: Vec<u8>,
+        subject: Box<str>,
+        source: (Source, u64),
+    },
     Abort,
 }
 
@@ -202,7 +210,10 @@ impl Handler for Backlog {
         }
         let header = message.header(MESSAGE_HEADER).and_then(TopicHeader::parse);
         let tag = header.as_ref().map_or(0, |header| header.tag);
-        let content = Content::Message { tag, payload: message.payload.into() };
+        let source = header.as_ref().map(TopicHeader::source).unwrap_or_default();
+        let subject = String::from_utf8_lossy(message.subject).into();
+        let content =
+            Content::Message { tag, payload: stamp_header::join(&message), subject, source };
         let (arrival, policy) = self.admit(header.as_ref(), content);
         self.queue_for(policy).push(arrival);
     }
@@ -256,7 +267,7 @@ impl NatsSubscriber {
 impl Incoming for NatsSubscriber {
     fn next(&mut self, deadline: &mut Deadline) -> Result<Event> {
         let Arrival { missed, content, .. } = self.next_arrival(deadline)?;
-        let Content::Message { tag, payload } = content else {
+        let Content::Message { tag, payload, subject, source } = content else {
             let remedy = "all that it sent has been received; receive again to wait for others";
             return Err(Error::new(ErrorKind::PeerLost, "a publisher failed").remedy(remedy));
         };
@@ -266,6 +277,8 @@ impl Incoming for NatsSubscriber {
         }
         let mut message = self.slots.adopt(tag, payload);
         message.set_missed(missed);
+        message.set_source(source);
+        message.set_subject(subject);
         Ok(Event::Message(message))
     }
 

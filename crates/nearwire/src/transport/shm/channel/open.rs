@@ -25,12 +25,15 @@ use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, poll_one};
 
 pub fn receiver(address: &Address) -> Result<ShmReceiver> {
-    let claim = Claim::acquire(Name::resolve(address.name())?)?;
-    ShmReceiver::with_listener(Listener::open(claim, false, &address.options)?)
+    ShmReceiver::with_listener(Listener::open(claim(address)?, false, &address.options)?)
 }
 
 pub fn listen(address: &Address) -> Result<Listener> {
-    Listener::open(Claim::acquire(Name::resolve(address.name())?)?, true, &address.options)
+    Listener::open(claim(address)?, true, &address.options)
+}
+
+fn claim(address: &Address) -> Result<Claim> {
+    Claim::acquire(Name::resolve(address.name())?)?.with_schema(address.schema())
 }
 
 pub fn sender(address: &Address) -> Result<RingSender> {

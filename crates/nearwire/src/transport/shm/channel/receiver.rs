@@ -60,6 +60,7 @@ impl ShmReceiver {
             return Ok(ControlFlow::Continue((self.step(key)?, read)));
         };
         let value = read(record.payload());
+        receiver.numbering.count();
         let position = record.take();
         receiver.wake_sender(position);
         self.count_message(0);

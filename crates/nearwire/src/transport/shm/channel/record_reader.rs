@@ -58,8 +58,9 @@ impl RingReader for RecordReader {
         if !header.is_plain(limit) {
             return None;
         }
-        let (message, position) =
+        let (mut message, position) =
             cursor.take_line(|line| free_slot.copy_line(header.tag(), line, header.len()));
+        message.set_source(receiver.numbering.count());
         receiver.wake_sender(position);
         Some(message)
     }
@@ -70,7 +71,7 @@ impl RingReader for RecordReader {
         slots: &mut Slots,
         watcher: Watcher<'_>,
     ) -> Result<Option<Event>> {
-        let RingReceiver { ring, link, pool, .. } = receiver;
+        let RingReceiver { ring, link, pool, numbering, .. } = receiver;
         let Some(record) = ring.peek()? else {
             return Ok(None);
         };
@@ -81,7 +82,11 @@ impl RingReader for RecordReader {
         if has_fds {
             link.control.read_fds(watcher)?;
         }
-        let mut message = match header.kind() & !kind::WITH_FDS {
+        if header.kind() & kind::AFTER_MOVE != 0 {
+            link.control.read_packets(true, watcher)?;
+            numbering.source = link.source(numbering.source.id, options);
+        }
+        let mut message = match header.kind() & !kind::FLAGS {
             kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),
             kind::POOLED => {
                 let location = Location::from_words(&record.words::<5>()?);
@@ -92,21 +97,26 @@ impl RingReader for RecordReader {
                 let file = link.control.read_fds(watcher)?.first();
                 let file = file.ok_or_else(|| Error::corrupt("segment"))?;
                 let mapping = backing::map_segment(file.as_fd(), options)?;
-                link.control.pending_fds = None;
-                pool.set_segment(id, Some(mapping))?;
+                let file = link.control.pending_fds.take().and_then(|fds| fds.into_iter().next());
+                pool.set_segment(id, Some(mapping), file)?;
                 None
             }
             kind::DROP_SEGMENT => {
-                pool.set_segment(segment_id(&record)?, None)?;
+                pool.set_segment(segment_id(&record)?, None, None)?;
                 None
             }
             kind::SKIP => None,
             _ => return Err(Error::corrupt("record header")),
         };
-        if has_fds
-            && let (Some(fds), Some(message)) = (link.control.pending_fds.take(), &mut message)
-        {
-            message.set_fds(fds);
+        let fds = link.control.pending_fds.take_if(|_| has_fds);
+        if let Some(message) = &mut message {
+            message.set_source(numbering.count());
+            if header.kind() & kind::STAMPED != 0 {
+                message.take_stamp();
+            }
+            if let Some(fds) = fds {
+                message.set_fds(fds);
+            }
         }
         let position = record.take();
         receiver.wake_sender(position);
@@ -128,7 +138,8 @@ impl RingReceiver<RecordReader> {
     #[inline(always)]
     pub fn take_plain(&mut self, options: &Options, slots: &mut Slots) -> Option<Message> {
         let record = self.ring.peek_plain(options.max_message)?;
-        let message = slots.copy_small(record.header().tag(), record.payload());
+        let mut message = slots.copy_small(record.header().tag(), record.payload());
+        message.set_source(self.numbering.count());
         let position = record.take();
         self.wake_sender(position);
         Some(message)
@@ -137,7 +148,7 @@ impl RingReceiver<RecordReader> {
     /// Where the next record says that its message was copied to, if that is a large one.
     pub fn next_source(&mut self) -> Option<Source> {
         let record = self.ring.peek().ok()??;
-        let is_pooled = record.header().kind() & !kind::WITH_FDS == kind::POOLED;
+        let is_pooled = record.header().kind() & !kind::FLAGS == kind::POOLED;
         let words = record.words::<5>().ok().filter(|_| is_pooled)?;
         let Location { segment, offset, .. } = Location::from_words(&words);
         Some(Source { number: words[4], segment, offset })

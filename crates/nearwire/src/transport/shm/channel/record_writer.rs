@@ -6,7 +6,7 @@ use std::time::Duration;
 use nearwire_sys::clock::Tick;
 
 use super::receiver_death::ReceiverWatch;
-use crate::address::options::Wait;
+use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{FIRST_LINE, kind, packet};
 use crate::memory::region::{Access, Region, SharedMemory};
@@ -26,6 +26,8 @@ pub struct RecordWriter {
     pub waker: Waker,
     /// The position after the last message. Records about segments may follow it.
     pub last_message: u64,
+    /// The bits that the next message's kind needs, whatever it holds.
+    pub flags: u8,
     pub receiver: ReceiverWatch,
     wait_policy: RoomWaitPolicy,
     recheck: Recheck,
@@ -36,13 +38,16 @@ pub struct RecordWriter {
 }
 
 impl RecordWriter {
-    pub fn new(link: Link, wait: Wait) -> Self {
+    pub fn new(link: Link, options: &Options) -> Self {
+        // A broker must pass a stamp on, and not take it off.
+        let stamps = options.stamp && !options.is_brokered;
         Self {
             ring: Writer::new(link.region.clone()),
             waker: Waker::new(&link),
             last_message: 0,
+            flags: if stamps { kind::STAMPED } else { 0 },
             receiver: ReceiverWatch::new(link),
-            wait_policy: RoomWaitPolicy::new(wait),
+            wait_policy: RoomWaitPolicy::new(options.wait),
             recheck: Recheck::default(),
             wanted: 0,
             is_armed: false,
@@ -73,6 +78,18 @@ impl RecordWriter {
             // The receiver has hung up, and the next check will find out why.
             self.receiver.checked = Tick::STALE;
         }
+    }
+
+    /// Sends a message's descriptors ahead of it, and gives the bits that its kind needs. Its record
+    /// must be the next.
+    pub fn prepare_message(
+        &mut self,
+        fds: &[BorrowedFd<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<u8> {
+        let bits = self.send_fds(fds, deadline)? | self.flags;
+        self.flags &= !kind::AFTER_MOVE;
+        Ok(bits)
     }
 
     /// Sends descriptors ahead of their record, and gives the bit that its kind then needs.

@@ -69,7 +69,7 @@ impl RingSender {
             lent: LentChunks::new(link.region.clone()),
             queued: LargeQueue::new(QUEUED_MESSAGES, QUEUED_BYTES.max(capacity)),
             announced: 0,
-            writer: RecordWriter::new(link, options.wait),
+            writer: RecordWriter::new(link, options),
         };
         if let Some(chunk) = sender.pool.reserved_chunk() {
             sender.reserve(chunk, options);
@@ -145,7 +145,10 @@ impl RingSender {
         self.pool.free_idle_segments(now);
         self.pool.free_idle_pages(now);
         self.report_freed_segments(0);
-        self.writer.receiver.checked = now;
+        // Until the first message after a move, every send must take the slow path, which marks it.
+        if self.writer.flags & kind::AFTER_MOVE == 0 {
+            self.writer.receiver.checked = now;
+        }
         Ok(())
     }
 
@@ -230,7 +233,7 @@ impl RingSender {
         }
         let (segment, offset) = (chunk.segment(), chunk.offset());
         self.send_segment(segment, deadline)?;
-        let kind = kind::POOLED | self.writer.send_fds(fds, deadline)?;
+        let kind = kind::POOLED | self.writer.prepare_message(fds, deadline)?;
         self.lent.make_room(drop).map_err(|error| self.writer.receiver.fail(error))?;
         let lease = self.lent.chunks.insert(chunk);
         let words =
@@ -255,7 +258,7 @@ impl Outgoing for RingSender {
         if payload.len() <= self.longest_in_ring {
             let room = self.writer.ring.room_at(payload.len());
             self.writer.wait_for_room(room, 0, self.last_len(), deadline)?;
-            let kind = kind::PLAIN | self.writer.send_fds(fds, deadline)?;
+            let kind = kind::PLAIN | self.writer.prepare_message(fds, deadline)?;
             assert!(self.writer.push_message(kind, tag, payload), "there is room");
             return Ok(());
         }
@@ -324,6 +327,7 @@ impl Outgoing for RingSender {
 
     fn arrive(&mut self) -> Result<()> {
         self.writer.waker.flag.moved(barrier::enrol());
+        self.writer.flags |= kind::AFTER_MOVE;
         self.lent.chunks.iter_mut().for_each(|(_, chunk)| chunk.moved());
         let receiver = &mut self.writer.receiver;
         receiver.checked = Tick::STALE;

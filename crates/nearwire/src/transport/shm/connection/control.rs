@@ -180,13 +180,23 @@ impl Control {
     pub fn announce_move(&mut self, arrived: bool) -> Result<()> {
         let own = if arrived { Process::own()? } else { Process::Unwatched };
         let sent = retry(&mut Deadline::In(MOVE_WAIT), || {
-            match self.try_send(&[packet::MOVED], pidfd_of(&own).as_slice()) {
+            let pidfd = pidfd_of(&own);
+            match self.send_moved(arrived, pidfd.as_slice()) {
                 Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(Some(())),
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(None),
                 Err(errno) => Err(Error::os("tell the peer of the move", errno)),
             }
         });
         sent?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "too many descriptors are in flight"))
+    }
+
+    fn send_moved(&self, arrived: bool, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+        let bytes = &[packet::MOVED];
+        match arrived.then(|| socket::send_with_identity(&self.socket, bytes, fds)) {
+            // A user that has no number in its namespace cannot name itself, and stays unknown.
+            None | Some(Err(Errno::INVAL | Errno::PERM)) => self.try_send(bytes, fds),
+            Some(sent) => sent.map(drop),
+        }
     }
 
     /// Sleeps until the peer sends a wake-up or goes, until the socket shows `also`, or for
@@ -227,7 +237,7 @@ impl Control {
         &mut self,
         thorough: bool,
         watcher: Watcher<'_>,
-        mut handle_other: impl FnMut(&Packet) -> Result<()>,
+        mut handle_other: impl FnMut(&mut Packet) -> Result<()>,
     ) -> Result<bool> {
         for _ in 0..if thorough { MOST_PACKETS } else { 1 } {
             let Some(mut first) = self.peek()? else {
@@ -245,9 +255,12 @@ impl Control {
                 packet::EVENT => self.watch_event(&first, watcher),
                 packet::FDS if self.pending_fds.is_some() => return Ok(false),
                 packet::FDS => self.pending_fds = Some(first.fds),
-                packet::MOVED => self.peer.moved(first.fds.pop(), watcher)?,
+                packet::MOVED => {
+                    self.peer.moved(first.fds.pop(), watcher)?;
+                    self.peer.identity = socket::peek_identity(&self.socket);
+                }
                 packet::REFUSAL => return Err(first.incompatibility()),
-                _ => handle_other(&first)?,
+                _ => handle_other(&mut first)?,
             }
             self.discard();
         }

@@ -4,28 +4,27 @@ use super::control::Control;
 use super::handshake::send_hello;
 use super::link::Link;
 use crate::address::Address;
-use crate::address::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::layout::region_kind;
 use crate::transport::shm::names::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
+use crate::transport::shm::names::schema;
 use crate::transport::shm::names::statistics::Label;
 use crate::wait::deadline::Deadline;
 use crate::wait::retry::await_peer;
 
 /// Waits for the name to have a live owner, and gives the outgoing link to it.
 pub fn connect(address: &Address, name: &Name, two_way: bool) -> Result<Link> {
-    let options = &address.options;
-    let mut deadline = Deadline::In(options.connect_timeout).started();
+    let mut deadline = Deadline::In(address.options.connect_timeout).started();
     let mut hello_deadline = deadline;
-    let attempt = || try_connect(name, two_way, options, &mut hello_deadline);
+    let attempt = || try_connect(address, name, two_way, &mut hello_deadline);
     await_peer(&mut deadline, attempt)?.ok_or_else(|| not_found(address, name))
 }
 
 /// Like [`connect`], if the name has a live owner now. `deadline` is for sending the hello.
 pub fn try_connect(
+    address: &Address,
     name: &Name,
     two_way: bool,
-    options: &Options,
     deadline: &mut Deadline,
 ) -> Result<Option<Link>> {
     let Dial::Connected(socket) = name.connect()? else { return Ok(None) };
@@ -33,8 +32,12 @@ pub fn try_connect(
     if !control.is_alive()? {
         return Ok(None);
     }
+    // Without a hello, the owner never counts this end as a peer.
+    if let (Some(ours), Some(owner)) = (address.schema(), control.peer.identity) {
+        schema::compare(name, owner.user, "the name's owner", ours)?;
+    }
     let label = |region: &_| Label::of(region_kind::RING, name).write(region);
-    send_hello(&mut control, two_way, options, deadline, label)
+    send_hello(&mut control, two_way, &address.options, deadline, label)
 }
 
 /// The error for a name with no owner. If another pattern uses the name, it says so.

@@ -3,7 +3,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nearwire_sys::process::{Process, peer_pid};
+use nearwire_sys::process::Process;
+use nearwire_sys::socket::{Identity, peer_identity};
 use rustix::process::{Pid, getpid};
 
 use crate::error::Result;
@@ -40,6 +41,8 @@ pub struct PeerProcess {
     process: Process,
     /// The process that made the socket's other end, unless it is this one.
     pub pid: Option<Pid>,
+    /// Who has that end now, as far as the kernel has vouched for it.
+    pub identity: Option<Identity>,
     /// Whether that end has left the process that made it. Only a `MOVED` packet then says where it
     /// is.
     has_moved: bool,
@@ -47,8 +50,9 @@ pub struct PeerProcess {
 
 impl PeerProcess {
     pub fn new(socket: BorrowedFd<'_>) -> Self {
-        let pid = peer_pid(socket).filter(|&pid| pid != getpid());
-        Self { process: Process::Unwatched, pid, has_moved: false }
+        let identity = peer_identity(socket).ok();
+        let pid = identity.and_then(|identity| identity.pid).filter(|&pid| pid != getpid());
+        Self { process: Process::Unwatched, pid, identity, has_moved: false }
     }
 
     /// Starts watching the process that made the other end of `socket`, unless that end has moved.
@@ -64,6 +68,7 @@ impl PeerProcess {
         let process = pidfd.map_or(Process::Unwatched, |pidfd| Process::Watched(pidfd.into()));
         self.replace(process, watcher)?;
         self.has_moved = true;
+        self.identity = None;
         Ok(())
     }
 

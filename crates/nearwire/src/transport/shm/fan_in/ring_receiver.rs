@@ -11,6 +11,7 @@ use crate::memory::layout::{DUE, RECEIVER, SENDER, WATCHES_EVENT};
 use crate::memory::region::{Region, SharedMemory};
 use crate::message::Message;
 use crate::message::limit::Limit;
+use crate::message::peer::{Numbering, new_id};
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::shm::connection::control::Packet;
@@ -33,6 +34,11 @@ pub trait RingReader: Sized {
     const ORDERS_WRITERS: bool = false;
 
     fn new(region: Region, options: &Options) -> Self;
+
+    /// The id of the writer's messages.
+    fn writer_id(&self) -> u64 {
+        new_id()
+    }
 
     fn has_record(&self) -> bool;
 
@@ -59,7 +65,7 @@ pub trait RingReader: Sized {
     fn warm_up(_: &mut RingReceiver<Self>, _: &Options, _: &mut Slots) {}
 
     /// Handles a packet that only this kind of writer sends.
-    fn handle_packet(_: &Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
+    fn handle_packet(_: &mut Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
         Err(Error::corrupt("control packet"))
     }
 
@@ -73,6 +79,7 @@ pub trait RingReader: Sized {
 #[derive(Debug)]
 pub struct RingReceiver<T> {
     pub ring: T,
+    pub numbering: Numbering,
     pub wake_flag: WakeFlag<Region>,
     pub streak: Streak,
     /// Whether there is more to report than records: the sender is gone, or `fault` is set.
@@ -115,8 +122,10 @@ impl<T: RingReader> RingReceiver<T> {
             link.region.touch();
             pool.reserve(options.reserve);
         }
+        let ring = T::new(link.region.clone(), options);
         Self {
-            ring: T::new(link.region.clone(), options),
+            numbering: Numbering::new(link.source(ring.writer_id(), options)),
+            ring,
             wake_flag: link.wake_flag(RECEIVER, SENDER),
             streak: Streak::default(),
             has_event: link.control.peer.died_unwatched(),
@@ -179,7 +188,7 @@ impl<T: RingReader> RingReceiver<T> {
 
     /// Handles one packet, or if `thorough`, enough to know whether the sender has gone.
     pub fn read_packets(&mut self, thorough: bool, options: &Options, watcher: Watcher<'_>) {
-        let handle = |packet: &Packet| T::handle_packet(packet, &mut self.pool, options);
+        let handle = |packet: &mut Packet| T::handle_packet(packet, &mut self.pool, options);
         match self.link.control.read_packets_with(thorough, watcher, handle) {
             // A sender publishes the record of one `FDS` packet before it sends the next.
             Ok(false) if !self.ring.has_record() => {

@@ -19,6 +19,7 @@ use rustix::process::{FlockType, Pid, fcntl_getlk, geteuid, getpid};
 
 use super::directory::in_the_way;
 use super::name::{CHANNEL, LOCK, Name, SERVICE};
+use super::schema;
 use crate::error::{Doing, Error, ErrorKind, Result};
 
 /// The suffix of a socket that is being set up.
@@ -84,6 +85,8 @@ fn is_socket(path: &Path) -> Option<bool> {
 #[derive(Debug)]
 pub struct Claim {
     pub name: Name,
+    /// What the owner shows as its `?schema`.
+    schema: Option<Box<str>>,
     lock: Option<OwnedFd>,
     /// The paths of the lock file and of the socket, so that checking on them allocates nothing.
     lock_path: PathBuf,
@@ -126,14 +129,22 @@ impl Claim {
             owned.push(file_id(held));
             let socket_paths = [name.path(name.socket), name.user_path(name.socket)];
             let (lock, origin) = (Some(lock), Origin::here());
-            return Ok(Self { name, lock, lock_path: path, socket_paths, origin });
+            return Ok(Self { name, schema: None, lock, lock_path: path, socket_paths, origin });
         }
+    }
+
+    /// Shows a schema to the name's peers, or with `None` that there is none.
+    pub fn with_schema(mut self, schema: Option<&str>) -> Result<Self> {
+        self.schema = schema.map(Into::into);
+        schema::show(&self.name, schema).map(|()| self)
     }
 
     /// Listens under the name, in place of whatever a killed owner left. The socket file gets the
     /// time `created`, counted from 1970.
     pub fn listen(&self, created: Duration) -> Result<OwnedFd> {
         let name = &self.name;
+        // Whatever removed an earlier socket may have removed the schema too.
+        schema::show(name, self.schema.as_deref())?;
         // The socket is renamed into place last, so no sender finds it half set up.
         let fresh = if name.is_sticky() { name.user_path(FRESH) } else { name.path(FRESH) };
         let mut path = name.path(name.socket);
@@ -208,7 +219,7 @@ impl Claim {
         if let Some((topic, _)) = name.file.split_once('/') {
             name.directory.create_subdirectory(&name.directory.path.join(topic))?;
         }
-        *self = Self::acquire(name)?;
+        *self = Self::acquire(name)?.with_schema(self.schema.as_deref())?;
         Ok(())
     }
 
@@ -216,6 +227,7 @@ impl Claim {
         let mut owned = owned();
         if self.has_lock_file() {
             self.remove_sockets();
+            let _ = schema::show(&self.name, None);
             let _ = fs::unlink(self.name.path(LOCK));
         }
         let held = self.stat_lock().map(file_id);

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
 
 use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::message::peer::Source;
 
 const REMEDY: &str = "set NEARWIRE_DIR to a directory that you own";
 
@@ -61,6 +62,11 @@ impl Directory {
             let _ = open_directory(&self.path).and_then(|made| self.share(made, self.mode));
         }
         Self::at(self.path.clone(), self.is_chosen)
+    }
+
+    /// Whoever can have left files in it.
+    pub fn writers(&self) -> Source {
+        Source::writers_of(self.owner.as_raw(), self.mode.as_raw_mode())
     }
 
     /// Whether only a file's owner may remove or replace it.

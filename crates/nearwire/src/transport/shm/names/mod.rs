@@ -11,5 +11,6 @@
 pub mod claim;
 pub mod directory;
 pub mod name;
+pub mod schema;
 pub mod socket;
 pub mod statistics;

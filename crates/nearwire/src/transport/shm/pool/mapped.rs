@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::memory::copy::PIECE;
 use crate::memory::held::{Held, HeldMessages, register_for_forks};
 use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
+use crate::memory::private_view::file_to_keep;
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::message::Message;
 use crate::message::slots::Slots;
@@ -73,8 +75,13 @@ impl MappedPool {
         self.registered_in = Some(register_for_forks(&self.held));
     }
 
-    /// Adds a segment, or with `None` removes one.
-    pub fn set_segment(&mut self, id: usize, mapping: Option<Mapping>) -> Result<()> {
+    /// Adds a segment with the `file` that it maps, or with `None` removes one.
+    pub fn set_segment(
+        &mut self,
+        id: usize,
+        mapping: Option<Mapping>,
+        file: Option<OwnedFd>,
+    ) -> Result<()> {
         if mapping.is_some() && self.segments.len() > 2 * SEGMENTS {
             return Err(Error::corrupt("number of segments"));
         }
@@ -89,7 +96,7 @@ impl MappedPool {
             unsafe { ranges.retire(&old) };
         }
         if let Some(mapping) = mapping.map(Arc::new) {
-            ranges.add_segment(Arc::clone(&mapping));
+            ranges.add_segment(Arc::clone(&mapping), file.and_then(file_to_keep));
             self.segments.insert(id, mapping);
         }
         Ok(())

@@ -110,7 +110,8 @@ impl AnswerRing {
             return self.push_pooled(tag, pooled);
         }
         self.require_lines(1)?;
-        assert!(self.sender.writer.push_message(kind::PLAIN, tag, payload), "there is room");
+        let writer = &mut self.sender.writer;
+        assert!(writer.push_message(kind::PLAIN | writer.flags, tag, payload), "there is room");
         Ok(())
     }
 

@@ -34,6 +34,8 @@ struct Connection {
     next: u64,
     /// The calls that it has not answered, in order.
     open: VecDeque<u64>,
+    /// How many replies have come. The ring's own count includes other records.
+    replies: u64,
     /// Names the server in errors.
     server: String,
 }
@@ -93,7 +95,14 @@ impl ShmClient {
         let sender = RingSender::new(outgoing, Pool::open(options)?, options);
         let key = self.fan_in.add(incoming)?;
         let open = touch::vec(if options.reserve > 0 { MOST_CALLS } else { 1 }).into();
-        self.connections.push(Connection { key, first: self.calls, next: 0, open, server });
+        self.connections.push(Connection {
+            key,
+            first: self.calls,
+            next: 0,
+            open,
+            replies: 0,
+            server,
+        });
         self.sender = Some(sender);
         Ok(())
     }
@@ -126,11 +135,12 @@ impl ShmClient {
         }
         self.collect(answers)?;
         self.blocked_on = BlockedOn::Server;
-        let options = self.address.options;
-        let absence = Absence::begin(&options);
+        let absence = Absence::begin(&self.address.options);
         let mut wait = Deadline::In(absence.time_left(deadline)).started();
         let mut hello_wait = wait;
-        match retry(&mut wait, || dial::try_connect(&self.name, true, &options, &mut hello_wait))? {
+        match retry(&mut wait, || {
+            dial::try_connect(&self.address, &self.name, true, &mut hello_wait)
+        })? {
             Some(link) => self.add_connection(link),
             None => absence.fail(*deadline, "server", not_found(&self.address, &self.name)),
         }
@@ -266,7 +276,7 @@ impl Calling for ShmClient {
         answers: &mut Answers,
     ) -> Result<()> {
         self.start(call, deadline, answers, |sender, deadline| {
-            if sender.push_at_once(0, request) {
+            if sender.writer.flags == 0 && sender.push_at_once(0, request) {
                 Ok(())
             } else {
                 sender.send(0, request, &[], deadline)
@@ -298,7 +308,12 @@ impl Calling for ShmClient {
         };
         let limit = self.address.options.max_message;
         let answer = match event {
-            Ok(Event::Message(reply)) if reply.tag() == answer::REPLY && reply.len() <= limit => {
+            Ok(Event::Message(mut reply))
+                if reply.tag() == answer::REPLY && reply.len() <= limit =>
+            {
+                let replies = &mut self.connections[index].replies;
+                reply.set_sequence(*replies);
+                *replies += 1;
                 Ok(reply)
             }
             event => match self.handle_other(index, event, answers)? {

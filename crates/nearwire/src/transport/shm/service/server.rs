@@ -32,6 +32,7 @@ pub struct ShmServer {
 impl ShmServer {
     pub fn open(address: &Address) -> Result<Self> {
         let claim = Claim::acquire(Name::of_service(address.name())?)?;
+        let claim = claim.with_schema(address.schema())?;
         let listener = Listener::open(claim, true, &address.options)?;
         let mut fan_in = ShmReceiver::with_listener(listener)?;
         fan_in.expects_senders = true;

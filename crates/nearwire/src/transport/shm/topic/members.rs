@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::transport::shm::names::claim::{Claim, owner_of};
 use crate::transport::shm::names::directory;
 use crate::transport::shm::names::name::{LOCK, Name, TOPIC};
+use crate::transport::shm::names::schema;
 use crate::wait::deadline::Deadline;
 use crate::wait::retry::retry;
 
@@ -82,7 +83,27 @@ impl Members {
         Ok(Self { directory: topic.path(TOPIC), topic, origin: Origin::here() })
     }
 
-    pub fn join(&self, role: Role) -> Result<Claim> {
+    /// Fails with `Incompatible` if a live participant has another schema. Each shows its own before
+    /// it reads the others', so of two that join at once, at least one fails.
+    pub fn join(&self, role: Role, schema: Option<&str>) -> Result<Claim> {
+        let claim = self.claim(role)?.with_schema(schema)?;
+        let Some(ours) = schema else { return Ok(claim) };
+        for (member, role) in self.members()? {
+            let role = match role {
+                Role::Publisher { .. } => "a publisher",
+                Role::Subscriber(_) => "a subscriber",
+            };
+            // A topic's directory is never sticky, so the member's user does not matter.
+            if let Err(error) = schema::compare(&member, 0, role, ours)
+                && Self::is_live(&member)?
+            {
+                return Err(error);
+            }
+        }
+        Ok(claim)
+    }
+
+    fn claim(&self, role: Role) -> Result<Claim> {
         let mut failure = Error::of(ErrorKind::TimedOut);
         let claim = retry(&mut Deadline::In(JOIN_WAIT), || {
             let name = member(&self.topic, &role.file(nearwire_sys::random()));

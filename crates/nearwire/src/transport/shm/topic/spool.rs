@@ -44,7 +44,7 @@ pub mod kind {
     pub const ABORTED: u8 = 4;
 }
 
-/// What comes before each record's payload: four native words.
+/// What comes before each record's payload: five native words.
 #[derive(Clone, Copy)]
 pub struct Header {
     pub len: u64,
@@ -54,26 +54,40 @@ pub struct Header {
     pub publisher: u64,
     /// How many messages the same publisher had for this log before.
     pub number: u64,
+    /// How many it had published before.
+    pub sequence: u64,
+    pub has_stamp: bool,
     pub kind: u8,
     pub tag: u8,
 }
 
 impl Header {
-    pub const LEN: usize = 32;
+    pub const LEN: usize = 40;
 
-    pub fn encode(&self) -> [[u8; 8]; 4] {
+    pub fn encode(&self) -> [[u8; 8]; 5] {
+        let sequence = self.sequence << 1 | u64::from(self.has_stamp);
         let last = self.number << 16 | u64::from(self.tag) << 8 | u64::from(self.kind);
-        [self.len, self.time, self.publisher, last].map(u64::to_ne_bytes)
+        [self.len, self.time, self.publisher, sequence, last].map(u64::to_ne_bytes)
     }
 
     /// Reads the next header, if its whole record lies in the `left` bytes that remain.
     pub fn read(from: &mut impl std::io::Read, left: u64) -> Option<Self> {
         let room = left.checked_sub(Self::LEN as u64)?;
-        let mut words = [[0; 8]; 4];
+        let mut words = [[0; 8]; 5];
         from.read_exact(words.as_flattened_mut()).ok()?;
-        let [len, time, publisher, last] = words.map(u64::from_ne_bytes);
+        let [len, time, publisher, sequence, last] = words.map(u64::from_ne_bytes);
+        let (sequence, has_stamp) = (sequence >> 1, sequence & 1 == 1);
         let (number, tag, kind) = (last >> 16, (last >> 8) as u8, last as u8);
-        (len <= room).then_some(Self { len, time, publisher, number, kind, tag })
+        (len <= room).then_some(Self {
+            len,
+            time,
+            publisher,
+            number,
+            sequence,
+            has_stamp,
+            kind,
+            tag,
+        })
     }
 }
 

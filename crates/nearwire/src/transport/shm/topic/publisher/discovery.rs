@@ -77,7 +77,7 @@ impl Discovery {
     pub fn join(address: &Address, poller: &Poller) -> Result<Self> {
         let members = Members::of(address.name())?;
         let role = Role::Publisher { admits_on_thread: address.options.reserve > 0 };
-        let listener = NamedSocket::open(members.join(role)?, poller)?;
+        let listener = NamedSocket::open(members.join(role, address.schema())?, poller)?;
         Ok(Self {
             must_scan: true,
             dialled: HashMap::new(),
@@ -253,7 +253,10 @@ impl Discovery {
         };
         // A subscriber that opened after this publisher has seen it, and waits to learn of its end.
         writer.is_known = self.has_scanned;
-        for item in fan_out.history.last(fan_out.history.count_for(policy)) {
+        let retained = fan_out.history.count_for(policy);
+        writer.first_sequence = fan_out.first_sequence(retained);
+        writer.has_stamps = self.options.stamp;
+        for item in fan_out.history.last(retained) {
             fan_out.store.with_bytes(item, |bytes| writer.push(item.tag, bytes));
         }
         fan_out.spooled.insert(file, writer);
@@ -292,6 +295,7 @@ impl Discovery {
             region.store(publisher_info::CONNECTED, now, Relaxed);
             region.store(publisher_info::SKIPPED, skipped, Relaxed);
             region.store(publisher_info::ACTIVE, now, Relaxed);
+            region.store(publisher_info::STAMPS, options.stamp.into(), Relaxed);
         };
         let link = match send_hello(control, false, &options, &mut Deadline::Now, prepare) {
             // This user has too many descriptors in flight.

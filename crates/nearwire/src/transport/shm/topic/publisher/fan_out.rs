@@ -103,13 +103,20 @@ impl FanOut {
             return (0, 0);
         }
         let retained = self.history.count_for(policy);
-        (retained, self.counters.get(MESSAGES).saturating_sub(retained as u64))
+        (retained, self.first_sequence(retained))
+    }
+
+    /// The sequence of a new subscriber's first message, if it gets this many retained ones.
+    pub fn first_sequence(&self, retained: usize) -> u64 {
+        self.counters.get(MESSAGES).saturating_sub(retained as u64)
     }
 
     /// Adds the subscription that was watched last, and sends it the retained messages.
     pub fn add(&mut self, mut subscription: Subscription) {
         let (retained, skipped) = self.retained_for(&subscription.name.file, subscription.policy);
-        subscription.link.region.store(publisher_info::SKIPPED, skipped, Relaxed);
+        let region = &subscription.link.region;
+        region.store(publisher_info::SKIPPED, skipped, Relaxed);
+        region.store(publisher_info::FIRST_SEQUENCE, self.first_sequence(retained), Relaxed);
         for item in self.history.last(retained) {
             subscription.push(item, &mut self.store);
         }

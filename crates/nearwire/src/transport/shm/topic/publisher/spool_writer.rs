@@ -31,6 +31,9 @@ pub struct SpoolWriter {
     next: u64,
     /// How many of the log's messages are this publisher's.
     sent: u64,
+    /// The sequence of the first of those.
+    pub first_sequence: u64,
+    pub has_stamps: bool,
     /// Whether the subscriber may know of this publisher, and so must be told when it leaves.
     pub is_known: bool,
     /// The length that this part may reach.
@@ -60,6 +63,8 @@ impl SpoolWriter {
             len: 0,
             next: part.first,
             sent: 0,
+            first_sequence: 0,
+            has_stamps: false,
             is_known: false,
             _claim: claim,
         };
@@ -146,7 +151,10 @@ impl SpoolWriter {
 
     fn append(&mut self, kind: u8, tag: u8, payload: &[u8]) -> bool {
         let (len, publisher, number) = (payload.len() as u64, self.publisher, self.sent);
-        let header = Header { len, time: monotonic(), publisher, number, kind, tag }.encode();
+        let (time, sequence, has_stamp) =
+            (monotonic(), self.first_sequence + number, self.has_stamps);
+        let header =
+            Header { len, time, publisher, number, sequence, has_stamp, kind, tag }.encode();
         let end = self.len + Header::LEN as u64 + len;
         let Some(file) = self.file.take().filter(|_| end <= self.longest) else {
             return false;

@@ -48,7 +48,8 @@ pub struct Publishers {
 impl Publishers {
     pub fn open(address: &Address) -> Result<Self> {
         let (members, options) = (Members::of(address.name())?, &address.options);
-        let claim = members.join(Role::Subscriber(QueuePolicy::chosen(options)))?;
+        let claim =
+            members.join(Role::Subscriber(QueuePolicy::chosen(options)), address.schema())?;
         let spool = Spool::of(&claim.name);
         spool.create()?;
         let mut fan_in = FanIn::with_listener(Listener::open(claim, false, options)?)?;

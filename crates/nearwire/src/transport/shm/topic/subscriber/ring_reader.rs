@@ -48,6 +48,11 @@ pub struct TopicReader {
     skipped: u64,
     /// Whether they must be counted again before the first slot, as their number can rise until then.
     recounts_skipped: bool,
+    /// The sequence of the first slot's message, which is known once that slot has been published.
+    first_sequence: Option<u64>,
+    has_stamps: bool,
+    /// Whether the hot path may take messages: their sequence is known, and they have no stamps.
+    is_plain: bool,
 }
 
 impl TopicReader {
@@ -90,8 +95,16 @@ impl RingReader for TopicReader {
             opened: word(publisher_info::OPENED),
             skipped: 0,
             recounts_skipped: false,
+            first_sequence: None,
+            has_stamps: word(publisher_info::STAMPS) != 0,
+            is_plain: false,
             slots: Reader::new(region, if policy.blocks() { usize::MAX } else { policy.depth }),
         }
+    }
+
+    /// The same as in a spool, from which a publisher can move to a ring.
+    fn writer_id(&self) -> u64 {
+        self.publisher.max(1)
     }
 
     #[inline(always)]
@@ -127,7 +140,7 @@ impl RingReader for TopicReader {
         let line = to_bytes(receiver.ring.slots.read(header)?);
         let message = free_slot.copy_line(header.tag(), &line, header.len());
         receiver.advance();
-        Some(message)
+        Some(receiver.with_source(message))
     }
 
     fn take(
@@ -153,7 +166,12 @@ impl RingReader for TopicReader {
             reader.after_gap = message;
             return Err(reader.loss.report());
         }
-        let Some(mut message) = message else { return Ok(Some(Event::Nothing)) };
+        let Some(message) = message else { return Ok(Some(Event::Nothing)) };
+        let mut message = receiver.with_source(message);
+        let reader = &mut receiver.ring;
+        if reader.has_stamps {
+            message.take_stamp();
+        }
         if message.len() > options.max_message {
             reader.loss.add_reported(1);
             return Err(Limit::skipped(options, message.len()));
@@ -168,13 +186,16 @@ impl RingReader for TopicReader {
         drop(receiver.copy_small(header, Location::from_words(&words), options, slots));
     }
 
-    fn handle_packet(packet: &Packet, pool: &mut MappedPool, options: &Options) -> Result<()> {
-        let mapping = match (packet.bytes[0], &packet.fds[..]) {
-            (packet::ADD_SEGMENT, [file]) => Some(backing::map_segment(file.as_fd(), options)?),
-            (packet::DROP_SEGMENT, []) => None,
-            _ => return Err(Error::corrupt("control packet")),
-        };
-        pool.set_segment(packet.number() as usize, mapping)
+    fn handle_packet(packet: &mut Packet, pool: &mut MappedPool, options: &Options) -> Result<()> {
+        let id = packet.number() as usize;
+        match (packet.bytes[0], &packet.fds[..]) {
+            (packet::ADD_SEGMENT, [file]) => {
+                let mapping = backing::map_segment(file.as_fd(), options)?;
+                pool.set_segment(id, Some(mapping), packet.fds.pop())
+            }
+            (packet::DROP_SEGMENT, []) => pool.set_segment(id, None, None),
+            _ => Err(Error::corrupt("control packet")),
+        }
     }
 
     /// A topic has no promise that anybody takes a message, so leaving some is no loss.
@@ -215,7 +236,16 @@ impl RingReceiver<TopicReader> {
         let location = Location::from_words(&self.ring.slots.read(header)?);
         let message = self.copy_small(header, location, options, slots)?;
         self.advance();
-        Some(message)
+        Some(self.with_source(message))
+    }
+
+    /// Says who sent the message of the last slot, and which of that publisher's it is.
+    #[inline(always)]
+    fn with_source(&self, mut message: Message) -> Message {
+        let first = self.ring.first_sequence.unwrap_or(0);
+        let sequence = first.wrapping_add(self.ring.slots.position()).wrapping_sub(1);
+        message.set_source((self.numbering.source, sequence));
+        message
     }
 
     #[inline(never)]
@@ -259,13 +289,13 @@ impl RingReceiver<TopicReader> {
         // After a failure the slow path tries the claimed message again, and reports the error.
         self.ring.claimed = message.is_none().then_some((header.tag(), location));
         self.advance();
-        message
+        message.map(|message| self.with_source(message))
     }
 
     /// The next slot's header, unless a gap has to be shown on its message.
     #[inline(always)]
     fn await_header(&mut self, wait_policy: Option<&mut WaitPolicy>) -> Option<SlotHeader> {
-        if self.ring.loss.has_gap() || self.ring.recounts_skipped {
+        if self.ring.loss.has_gap() || !self.ring.is_plain {
             return None;
         }
         let slots = &self.ring.slots;
@@ -298,12 +328,18 @@ impl RingReceiver<TopicReader> {
         if std::mem::take(&mut self.ring.recounts_skipped) {
             self.ring.add_skipped(&self.link.region);
         }
+        if self.ring.first_sequence.is_none() {
+            let first = self.link.region.load(publisher_info::FIRST_SEQUENCE, Relaxed);
+            self.ring.first_sequence = Some(first);
+            self.ring.is_plain = !self.ring.has_stamps;
+        }
         let (kind, tag, location) = (header.kind(), header.tag(), Location::from_words(&words));
         let is_pooled = matches!(kind, slot_kind::SMALL | slot_kind::LARGE);
         if is_pooled && !self.pool.has_segment(location.segment) {
             // The segment was sent before the slot was published. If it is still missing after
             // this, the publisher has freed it, and the message turns out to be lost below.
-            let handle = |packet: &_| TopicReader::handle_packet(packet, &mut self.pool, options);
+            let handle =
+                |packet: &mut _| TopicReader::handle_packet(packet, &mut self.pool, options);
             self.link.control.read_packets_with(true, watcher, handle)?;
         }
         self.ring.expects_large = kind == slot_kind::LARGE;

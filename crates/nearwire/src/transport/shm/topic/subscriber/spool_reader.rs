@@ -12,6 +12,7 @@ use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::message::alloc::zeroed;
 use crate::message::limit::Limit;
+use crate::message::peer::Source;
 use crate::message::slots::Slots;
 use crate::transport::shm::topic::queue_policy::QueuePolicy;
 use crate::transport::shm::topic::spool::{Header, LogId, Part, Spool, kind};
@@ -128,6 +129,7 @@ impl LogPass<'_> {
             (self.cursor.part, self.cursor.offset, self.cursor.next) = (part, 0, part.first);
         }
         let size = file.metadata().doing("examine the spool")?.len();
+        let is_trusted = self.options.trust || spool.subscriber.directory.writers().is_trusted;
         let mut records = BufReader::new(file);
         records.seek(SeekFrom::Start(self.cursor.offset)).doing("read the spool")?;
         while let Some(header) = Header::read(&mut records, size.saturating_sub(self.cursor.offset))
@@ -136,7 +138,13 @@ impl LogPass<'_> {
             let message = if len <= self.options.max_message {
                 let mut payload = zeroed(len)?;
                 records.read_exact(&mut payload).doing("read the spool")?;
-                Ok(self.slots.adopt(header.tag, payload))
+                let mut message = self.slots.adopt(header.tag, payload);
+                let source = Source { id: header.publisher.max(1), pid: 0, is_trusted };
+                message.set_source((source, header.sequence));
+                if header.has_stamp {
+                    message.take_stamp();
+                }
+                Ok(message)
             } else {
                 records.seek_relative(header.len as i64).doing("read the spool")?;
                 Err(Limit::skipped(self.options, len))

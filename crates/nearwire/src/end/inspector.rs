@@ -1,0 +1,58 @@
+//! What a receiving end does to each message that did not come straight through `shm`: it takes the
+//! stamp off, compares the schema, and corrects what the transport cannot know of the sender.
+
+use crate::address::Address;
+use crate::address::scheme::Scheme;
+use crate::error::{Error, Result};
+use crate::message::Message;
+use crate::message::peer::Source;
+use crate::message::stamp;
+
+#[derive(Debug)]
+pub struct Inspector {
+    reads_stamps: bool,
+    schema: Option<Box<str>>,
+    /// Whether the transport's peer is a broker, which only passes messages on.
+    is_relayed: bool,
+    /// Whether this process made both ends. The kernel then names it as the peer, wherever the
+    /// sender has gone since.
+    pub made_both_ends: bool,
+    /// Whether the sender is a child that runs as another user.
+    pub has_foreign_child: bool,
+    /// With `?trust`.
+    trusts_all: bool,
+}
+
+impl Inspector {
+    /// `None` on `shm`, which knows its senders and compares schemas when they connect.
+    pub fn new(address: &Address) -> Option<Self> {
+        address.is_remote().then(|| Self {
+            reads_stamps: stamp::is_in_band(address),
+            schema: address.schema().map(Into::into),
+            is_relayed: address.scheme() == Scheme::Shm,
+            made_both_ends: false,
+            has_foreign_child: false,
+            trusts_all: address.options.trust,
+        })
+    }
+
+    /// Fails with `Incompatible` if the message's sender has another schema.
+    #[inline]
+    pub fn inspect(&self, message: &mut Message) -> Result<()> {
+        let source = message.source_mut();
+        if self.is_relayed {
+            *source = Source::default();
+        }
+        if self.made_both_ends {
+            source.pid = 0;
+        }
+        source.is_trusted = self.trusts_all || (source.is_trusted && !self.has_foreign_child);
+        let theirs = if self.reads_stamps { message.take_stamp() } else { None };
+        match (&self.schema, theirs) {
+            (Some(ours), Some(theirs)) if ours.as_bytes() != theirs => {
+                Err(Error::other_schema(ours, "the peer", &String::from_utf8_lossy(theirs)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
