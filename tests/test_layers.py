@@ -132,7 +132,7 @@ def test_the_librarys_root_holds_only_its_layers():
 def test_no_layer_of_the_library_imports_from_one_above_or_beside_it():
     height = {(layer,): -index for index, line in enumerate(LAYERS) for layer in line}
     # The root names the public ends, and so stands between them and their adapters.
-    height[()] = -0.5
+    height[()] = -1.5
     between = {(user, used) for user, used in imports_of(LIBRARY) if user[:1] != used[:1]}
     assert [(user, used) for user, used in between if height[used[:1]] >= height[user[:1]]] == []
 

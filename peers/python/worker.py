@@ -19,6 +19,8 @@ Job = dict[str, Any]
 
 # The slow consumer's work on each frame, in seconds.
 SLOW = 0.05
+# The seconds between two tables whose receiving is timed.
+TABLE_PERIOD = 0.05
 PR_SET_PDEATHSIG = 1
 
 
@@ -172,13 +174,91 @@ def fan_out(job: Job, seconds: float) -> float:
     return read_number(results)
 
 
+def carry(job: Job, seconds: float) -> float:
+    """A small dict comes back. A large value is acknowledged, with the next already under way."""
+    import data
+
+    work, open_link = job["variant"], data.prepare(job["subject"])
+    echoes = work == "small dict"
+    makers = {"small dict": data.small_dict, "frame dict": data.frame_dict}
+    value = makers[work]() if work in makers else data.table(job["numbers"]["rows"])
+    size = len(value["rgb"] if "send_array" in job["subject"] else value)
+
+    def follow() -> None:
+        send, recv = open_link(False)
+        while echoes:
+            send(recv())
+        while True:
+            send(len(recv()))
+
+    fork(job, follow)
+    pin(job, 0)
+    send, recv = open_link(True)
+    expected, repeats = (value, 100) if echoes else (size, 1)
+    if not echoes:
+        send(value)
+
+    def phase(length: float) -> float:
+        start, count = time.perf_counter(), 0
+        while count == 0 or time.perf_counter() - start < length:
+            for _ in range(repeats):
+                send(value)
+                if recv() != expected:
+                    raise RuntimeError("the wrong answer came back")
+            count += repeats
+        return (time.perf_counter() - start) / count
+
+    return [phase(length) for length in (0, 0, seconds / 4, seconds)][-1]
+
+
+def receive_tables(job: Job, seconds: float) -> float:
+    """The median time from a table that waits in the channel to a `pyarrow.Table`."""
+    import statistics
+
+    import data
+
+    rows, open_link = job["numbers"]["rows"], data.prepare("send_table")
+    table, (results, report), (signals, signal_sent) = data.table(rows), os.pipe(), os.pipe()
+
+    def follow() -> None:
+        send, recv = open_link(False)
+        times = []
+        while read_number(signals):
+            start = time.perf_counter()
+            received = recv().num_rows
+            times.append(time.perf_counter() - start)
+            send(received)
+        write_number(report, statistics.median(times[2:]))
+
+    fork(job, follow)
+    pin(job, 0)
+    send, recv = open_link(True)
+    start, count = time.perf_counter(), 0
+    while count < 7 or time.perf_counter() - start < seconds:
+        due = time.perf_counter() + TABLE_PERIOD
+        send(table)
+        # Tables of any size come at one rate, so that the receiver's caches are equally cold.
+        time.sleep(max(0, due - time.perf_counter()))
+        write_number(signal_sent, True)
+        if recv() != rows:
+            raise RuntimeError("the wrong table arrived")
+        count += 1
+    write_number(signal_sent, False)
+    return read_number(results)
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     seconds = job["duration"]["secs"] + job["duration"]["nanos"] / 1e9
-    if "pairs" in job["numbers"]:
-        each = many_pairs(job, seconds)
-    else:
-        each = (fan_out if job["variant"] == "frames" else exchange)(job, seconds)
+    works = {
+        "frames": fan_out,
+        "small dict": carry,
+        "frame dict": carry,
+        "table": carry,
+        "table's receiver": receive_tables,
+    }
+    work = many_pairs if "pairs" in job["numbers"] else works.get(job["variant"], exchange)
+    each = work(job, seconds)
     print(json.dumps({"Done": {"figures": {"ns": each * 1e9}, "latency": {}}}), flush=True)
     os._exit(0)
 

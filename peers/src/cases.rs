@@ -8,7 +8,7 @@ use nearwire_bench::results::run::{Group, Series};
 use nearwire_bench::results::subject::{BARE_FUTEX, UNTOUCHED, family};
 use nearwire_wire::units::{format_count, format_size};
 
-use self::Goal::{AtMost, Faster, ReceiverUnder};
+use self::Goal::{AtMost, Faster, LaterBy, ReceiverUnder};
 use self::Part::*;
 use crate::subjects::frames::FRAME;
 
@@ -29,6 +29,7 @@ pub enum Part {
     Frames,
     Kernel,
     Python,
+    Data,
     Cpp,
     Costs,
 }
@@ -48,6 +49,8 @@ pub enum Goal {
     Faster(String, f64),
     /// At most this many times the peer's time.
     AtMost(String, f64),
+    /// At most this many microseconds more than the peer's time.
+    LaterBy(String, f64),
     /// The receiver takes less than this share of a CPU.
     ReceiverUnder(f64),
 }
@@ -112,7 +115,7 @@ pub fn all([first, second]: [usize; 2]) -> Vec<Case> {
         let is_on_one = case.part == OneCpu || case.group.job().variant == ONE_CPU;
         case.with(|job| job.cpus = [first, if is_on_one { first } else { second }])
     };
-    let lists = [one_way(), busy(), aeron(), channels(), patterns(), kernel(), languages()];
+    let lists = [one_way(), busy(), aeron(), channels(), patterns(), kernel(), languages(), data()];
     lists.into_iter().flatten().map(pin).collect()
 }
 
@@ -255,5 +258,34 @@ fn languages() -> Vec<Case> {
         python("Python stream, SIZE", STREAM, 64, 100).faster_than("python pyzmq", 2.0),
         frames.faster_than("python pyzmq", 5.0).faster_than("python iceoryx2", 1.0),
         cpp.within("rust", 1.15),
+    ]
+}
+
+/// Objects and tables between two Python processes.
+fn data() -> Vec<Case> {
+    let case = |title, variant: &str, ours: &[&str], peers: &[&str], millis| {
+        let ours = ours.iter().map(|name| format!("python {name}"));
+        let peers = peers.iter().map(|name| format!("python {name}, python {name}?unpinned"));
+        let subjects = ours.chain(peers).collect::<Vec<_>>().join(", ");
+        let case = Case::new(Data, title, PINGPONG, 0, &subjects).lasting(millis);
+        Case { has_long_rounds: millis > 100, ..case.with(|job| job.variant = variant.into()) }
+    };
+    let (ours, title) = (["send_object", "send_array"], "A dict with a 1080p frame");
+    let frame = case(title, "frame dict", &ours, &["Queue", "pyzmq"], 300);
+    let (ours, title) = (["send_object", "pickle and send"], "A small dict, round trip");
+    let mut small = case(title, "small dict", &ours, &["Pipe"], 100);
+    small.goals.push((0, LaterBy("python pickle and send".into(), 2.0)));
+    let table = case("A table of a million rows", "table", &["send_table"], &["Pipe"], 500);
+    let title = "Receiving a million rows against 100,000";
+    let mut receiving = case(title, "table's receiver", &["send_table"; 2], &[], 500);
+    for (series, rows) in receiving.group.series.iter_mut().zip([1_000_000, 100_000]) {
+        series.job.numbers.insert("rows".into(), rows);
+    }
+    let frame = frame.faster_than("python Queue", 15.0).faster_than("python pyzmq", 4.0);
+    vec![
+        frame.within("python send_array", 1.2),
+        small.faster_than("python Pipe", 5.0),
+        table.with_number("rows", 1_000_000).faster_than("python Pipe", 5.0),
+        receiving.within("python send_table", 1.2),
     ]
 }

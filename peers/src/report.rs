@@ -77,6 +77,12 @@ fn verdict(group: &Group, ours: usize, goal: &Goal) -> Option<Vec<String>> {
             let time = stats::spread(ours.ratios(peer, "ns"))?;
             (peer.job.subject.as_str(), format!("time ≤ {times}"), time, time.median <= *times)
         }
+        Goal::LaterBy(peer, micros) => {
+            let peer = fastest(group, peer)?;
+            let (ours, theirs) = (ours.figures("ns"), peer.figures("ns"));
+            let more = stats::spread(ours.iter().zip(theirs).map(|(a, b)| (a - b) / 1000.0))?;
+            (peer.job.subject.as_str(), format!("µs more ≤ {micros}"), more, more.median <= *micros)
+        }
         Goal::ReceiverUnder(share) => {
             let most = share * 100.0;
             let used = stats::spread(ours.figures(RECEIVER_SHARE).iter().map(|it| it * 100.0))?;

@@ -21,7 +21,9 @@ class _SendsContent:
         """Sends several buffers as one message, for `Message.parts`."""
         await self._send_content("parts", parts, None, tag, timeout)
 
-    async def send_array(self, array: _Array, *, tag: int = 0, timeout: float | None = None) -> None:
+    async def send_array(
+        self, array: _Array, *, tag: int = 0, timeout: float | None = None
+    ) -> None:
         """Sends a NumPy array, or any tensor on the CPU, with its shape and type."""
         await self._send_content("array", array, None, tag, timeout)
 
@@ -40,7 +42,9 @@ class _SendsContent:
         """Sends anything that pickles, for `recv_object`."""
         await self._send_content("object", value, None, tag, timeout)
 
-    async def send_table(self, table: _Table, *, tag: int = 0, timeout: float | None = None) -> None:
+    async def send_table(
+        self, table: _Table, *, tag: int = 0, timeout: float | None = None
+    ) -> None:
         """Sends a table from pandas, Polars, pyarrow or the like, for `Message.table`."""
         await self._send_content("table", table, None, tag, timeout)
 

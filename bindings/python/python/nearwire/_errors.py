@@ -42,7 +42,7 @@ class InUse(Error, OSError):
 
 
 class PermissionDenied(_KeepsMessage, PermissionError):
-    """The name belongs to another user, the credentials were refused, or a sender is not trusted."""
+    """The name is another user's, the credentials were refused, or a sender is not trusted."""
 
 
 class Closed(Error, EOFError):

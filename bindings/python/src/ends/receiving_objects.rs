@@ -27,7 +27,11 @@ fn unpickle<'py, E: End>(
         Bound::new(py, Message::from(message)).and_then(|message| Message::object(&message));
     match (object, job) {
         (object, None) => Ok((object?, None)),
-        (Ok(object), Some(job)) => Ok((object, Some(handle.hold_job(py, job, task)?))),
+        (Ok(object), Some(job)) => {
+            let mut watch = handle.hold_job(py, job, task)?;
+            watch.is_in_frame = true;
+            Ok((object, Some(watch)))
+        }
         (Err(error), Some(job)) => {
             // A job that cannot be settled stays in its queue all the same.
             let _ = py.detach(|| job.nack());

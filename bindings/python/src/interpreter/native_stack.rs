@@ -33,6 +33,7 @@ unsafe extern "C" {
 struct Functions {
     free_frame: [usize; 2],
     close_generator: [usize; 2],
+    free_traceback: [usize; 2],
 }
 
 static FUNCTIONS: PyOnceLock<Functions> = PyOnceLock::new();
@@ -47,9 +48,9 @@ pub struct Freeing {
 }
 
 struct Search<'a> {
-    wanted: &'a Functions,
+    /// Is given each function on the stack, and says whether the search is over.
+    is_done: &'a mut dyn FnMut(usize) -> bool,
     frames_left: usize,
-    found: Freeing,
 }
 
 /// Looks up the functions at import, since nothing can be imported while the interpreter exits.
@@ -66,17 +67,43 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
         function("GeneratorType", ffi::Py_tp_dealloc)?,
         function("GeneratorType", ffi::Py_tp_finalize)?,
     ];
-    FUNCTIONS.get_or_init(py, || Functions { free_frame, close_generator });
+    let free_traceback = [
+        function("TracebackType", ffi::Py_tp_dealloc)?,
+        function("TracebackType", ffi::Py_tp_clear)?,
+    ];
+    FUNCTIONS.get_or_init(py, || Functions { free_frame, close_generator, free_traceback });
     Ok(())
 }
 
 /// Searches the C stack above the caller, which is a drop, for what set that drop off.
 pub fn freeing(py: Python<'_>) -> Freeing {
-    let Some(wanted) = FUNCTIONS.get(py) else { return Freeing::default() };
-    let mut search = Search { wanted, frames_left: DEPTH, found: Freeing::default() };
+    let mut found = Freeing::default();
+    let Some(wanted) = FUNCTIONS.get(py) else { return found };
+    search(&mut |function| {
+        found.traceback = wanted.free_frame.contains(&function);
+        found.generator |= wanted.close_generator.contains(&function);
+        found.traceback
+    });
+    found
+}
+
+/// Whether a traceback itself is being freed. That tells why a frame object is, which after a plain
+/// return goes by itself.
+pub fn is_freeing_traceback(py: Python<'_>) -> bool {
+    let mut is_found = false;
+    let Some(wanted) = FUNCTIONS.get(py) else { return false };
+    search(&mut |function| {
+        // Only the garbage collector clears a frame, which then has outlived its call.
+        is_found = wanted.free_traceback.contains(&function) || function == wanted.free_frame[1];
+        is_found
+    });
+    is_found
+}
+
+fn search(is_done: &mut dyn FnMut(usize) -> bool) {
+    let mut search = Search { is_done, frames_left: DEPTH };
     // SAFETY: the argument is a `Search` that nothing else uses during the call.
     unsafe { _Unwind_Backtrace(visit, (&raw mut search).cast()) };
-    search.found
 }
 
 /// # Safety
@@ -87,8 +114,6 @@ unsafe extern "C" fn visit(context: *mut c_void, search: *mut c_void) -> c_int {
     // SAFETY: the caller promises that both pointers are valid, and that `search` is not shared.
     let (function, search) =
         unsafe { (_Unwind_GetRegionStart(context), &mut *search.cast::<Search<'_>>()) };
-    search.found.traceback = search.wanted.free_frame.contains(&function);
-    search.found.generator |= search.wanted.close_generator.contains(&function);
     search.frames_left -= 1;
-    if search.found.traceback || search.frames_left == 0 { STOP } else { CONTINUE }
+    if (search.is_done)(function) || search.frames_left == 0 { STOP } else { CONTINUE }
 }

@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 use super::caught_loops::{self, Iteration};
 use crate::error::OrRaise;
 use crate::exit;
-use crate::interpreter::{modules, threads};
+use crate::interpreter::{modules, native_stack, threads};
 use crate::outcome::{DropReason, Outcome};
 
 /// The task of a job that was received outside `nearwire.aio`, or that its task has let go of.
@@ -87,7 +87,7 @@ impl CopiedJobs {
         copied.iteration = caught_loops::next_iteration(py)?;
 
         let copied = Arc::new(copied);
-        let watch = FailureWatch(Arc::downgrade(&copied));
+        let watch = FailureWatch { job: Arc::downgrade(&copied), is_in_frame: false };
         self.0.lock().push(copied);
         Ok(watch)
     }
@@ -179,7 +179,11 @@ impl CopiedJobs {
 /// received an object. If an exception leaves the function that holds it, that frees it too, and
 /// the job stays.
 #[pyclass(frozen, name = "_FailureWatch", module = "nearwire._native")]
-pub struct FailureWatch(Weak<CopiedJob>);
+pub struct FailureWatch {
+    job: Weak<CopiedJob>,
+    /// Whether the frame object holds it, and not one of the function's variables.
+    pub is_in_frame: bool,
+}
 
 #[pymethods]
 impl FailureWatch {
@@ -190,8 +194,12 @@ impl FailureWatch {
 
 impl Drop for FailureWatch {
     fn drop(&mut self) {
-        let Some(copied) = self.0.upgrade() else { return };
-        let reason = Python::try_attach(DropReason::find_for_job);
+        let Some(copied) = self.job.upgrade() else { return };
+        let may_have_failed =
+            |py: Python<'_>| !self.is_in_frame || native_stack::is_freeing_traceback(py);
+        let reason =
+            Python::try_attach(|py| may_have_failed(py).then(|| DropReason::find_for_job(py)));
+        let reason = reason.flatten();
         if matches!(reason, Some(DropReason::Caught | DropReason::Ended(Outcome::Failed))) {
             // A job that cannot be settled stays in its queue all the same.
             let _ = copied.job.nack();

@@ -4,6 +4,7 @@ mod cluster;
 mod frames;
 mod library;
 mod nats;
+mod origins;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;

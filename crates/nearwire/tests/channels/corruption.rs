@@ -98,7 +98,7 @@ fn another_layout_version_is_named_by_either_side() {
         rustix::io::read(&raw_peer, &mut answer)
             .or_else(|_| rustix::io::read(&raw_peer, &mut answer))
             .unwrap();
-        assert_eq!(&answer, b"V\0\0\0\x04");
+        assert_eq!(&answer, b"V\0\0\0\x05");
         drop(rx);
 
         let (raw_peer, address) = socket_of(directory);
@@ -107,7 +107,7 @@ fn another_layout_version_is_named_by_either_side() {
         tx.send(b"").unwrap();
         let connection = net::accept(&raw_peer).unwrap();
         net::recv(&connection, &mut answer, RecvFlags::empty()).unwrap();
-        assert_eq!(&answer, b"H\0\0\0\x04");
+        assert_eq!(&answer, b"H\0\0\0\x05");
         net::send(&connection, b"V\0\0\0\x4d", SendFlags::empty()).unwrap();
         drop(connection);
         assert_names_both_versions(tx.drain().unwrap_err());
@@ -127,7 +127,7 @@ fn a_caller_that_sends_nonsense_or_nothing_holds_nobody_up() {
         let (pipe, _writer) = std::io::pipe().unwrap();
         let (odd_file, pipe) = (tempfile::tempfile().unwrap(), std::os::fd::AsFd::as_fd(&pipe));
         odd_file.set_len(100_000).unwrap();
-        let hello = b"H\0\0\0\x04";
+        let hello = b"H\0\0\0\x05";
         for (bytes, fds) in [
             (b"GET /", vec![]),
             (hello, vec![]),

@@ -267,7 +267,10 @@ fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
     for scheme in schemes(|can| can.name != "shm") {
         let log = tempfile::NamedTempFile::new().unwrap();
         let strace = ["strace", "-f", "-o", log.path().to_str().unwrap()];
+        let start = std::time::Instant::now();
         Process::start(&mut pair.wrapped(&strace, scheme)).succeeds();
+        // A receiver checks who may write to its object every 50 ms, with up to three calls.
+        let checks = 3 * (start.elapsed().as_millis() as usize / 50);
         let log = std::fs::read_to_string(&log).unwrap();
         let (_, traced) = log.split_once("said: start").unwrap();
         let (traced, _) = traced.split_once("said: end").unwrap();
@@ -276,6 +279,6 @@ fn a_small_message_costs_one_system_call_at_each_end_and_none_in_a_file() {
         let calls =
             traced.lines().filter(|line| !aside.iter().any(|word| line.contains(word))).count();
         let expected = if scheme == "file" { 0 } else { 2000 };
-        assert!((expected..expected + 30).contains(&calls), "{scheme}: {calls} calls");
+        assert!((expected..expected + 30 + checks).contains(&calls), "{scheme}: {calls} calls");
     }
 }

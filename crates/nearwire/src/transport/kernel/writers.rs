@@ -1,10 +1,14 @@
 //! Who can have written to a pipe, a datagram socket or a queue, which do not name their senders.
 
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nearwire_sys::clock::Tick;
 
 use crate::message::peer::Source;
+
+/// The least time between two checks of an object's permissions, each of which is a system call.
+const CHECK_GAP: Duration = Duration::from_millis(50);
 
 /// Whoever may write to `file` now.
 pub fn writers_of(file: impl AsFd) -> Source {
@@ -17,18 +21,23 @@ pub fn writers_of(file: impl AsFd) -> Source {
 #[derive(Debug)]
 pub struct PrivacyCheck {
     is_private: bool,
-    checked: Tick,
+    /// The tick in which the precise clock was last read, and when the last check was.
+    tick: Tick,
+    checked: Option<Instant>,
 }
 
 impl PrivacyCheck {
     pub fn new(writers: Source) -> Self {
-        Self { is_private: writers.is_trusted, checked: Tick::STALE }
+        Self { is_private: writers.is_trusted, tick: Tick::STALE, checked: None }
     }
 
-    /// Whether only this user has ever been seen to have access. It calls `writers` once a tick.
+    /// Whether only this user has ever been seen to have access. It calls `writers` now and then.
     #[inline]
     pub fn is_private(&mut self, writers: impl FnOnce() -> Source) -> bool {
-        if self.is_private && std::mem::replace(&mut self.checked, Tick::now()) != Tick::now() {
+        let now = Tick::now();
+        let is_new_tick = self.is_private && std::mem::replace(&mut self.tick, now) != now;
+        if is_new_tick && self.checked.is_none_or(|at| at.elapsed() >= CHECK_GAP) {
+            self.checked = Some(Instant::now());
             self.is_private = writers().is_trusted;
         }
         self.is_private
