@@ -7,7 +7,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { DESCRIPTOR = 7, ARRAY = 100, LONGEST = 3000000 };
+enum { DESCRIPTOR = 7, ARRAY = 100, PARTS = 101, ARRAYS = 102, LONGEST = 3000000 };
+
+static const char META[] = "{\"frame\":7}";
 
 static uint8_t bytes[LONGEST];
 static nw_sender* tx;
@@ -50,6 +52,91 @@ static const uint16_t* read_array(const nw_message* message, nw_array* layout) {
     return items;
 }
 
+static int is_same(nw_bytes found, const void* data, size_t size) {
+    return found.size == size && memcmp(found.data, data, size) == 0;
+}
+
+static nw_parts* read_parts(const nw_message* message) {
+    nw_parts* parts = NULL;
+    must(nw_parts_read(nw_message_data(message), nw_message_size(message), &parts));
+    expect(nw_parts_count(parts) == 3);
+    return parts;
+}
+
+static nw_arrays* read_arrays(const nw_message* message) {
+    nw_arrays* arrays = NULL;
+    must(nw_arrays_read(nw_message_data(message), nw_message_size(message), &arrays));
+    expect(nw_arrays_count(arrays) == 2 && is_same(nw_arrays_meta(arrays), META, strlen(META)));
+    return arrays;
+}
+
+static void send_two_arrays(const nw_named_array* arrays, const void* const* items) {
+    nw_loan* loan = NULL;
+    void* places[2];
+    size_t size = 0;
+    must(nw_arrays_size(arrays, 2, META, &size));
+    must(nw_sender_loan(tx, size, &loan));
+    must(nw_arrays_write(arrays, 2, META, loan, places));
+    for (size_t index = 0; index < 2; ++index) {
+        const nw_array* array = &arrays[index].array;
+        size = array->item_size;
+        for (size_t axis = 0; axis < array->ndim; ++axis) {
+            size *= array->shape[axis];
+        }
+        memcpy(places[index], items[index], size);
+    }
+    must(nw_sender_send_loan(tx, &loan, ARRAYS, NW_FOREVER));
+}
+
+static void answer_parts(const nw_message* message) {
+    nw_parts* parts = read_parts(message);
+    const nw_bytes back[] = {nw_parts_get(parts, 2), nw_parts_get(parts, 1),
+                             nw_parts_get(parts, 0)};
+    must(nw_sender_send_parts(tx, back, 3, PARTS, NW_FOREVER));
+    nw_parts_free(parts);
+}
+
+static void answer_arrays(const nw_message* message) {
+    nw_arrays* arrays = read_arrays(message);
+    nw_named_array back[2];
+    const void* items[2];
+    must(nw_arrays_get(arrays, 1, &back[0], &items[0]));
+    must(nw_arrays_get(arrays, 0, &back[1], &items[1]));
+    send_two_arrays(back, items);
+    nw_arrays_free(arrays);
+}
+
+static void ask_with_parts(void) {
+    const nw_bytes sent[] = {{"head", 4}, {"", 0}, {memset(bytes, 7, 70000), 70000}};
+    nw_message* reply = NULL;
+    must(nw_sender_send_parts(tx, sent, 3, PARTS, NW_FOREVER));
+    must(nw_receiver_recv(rx, NW_FOREVER, &reply));
+    nw_parts* parts = read_parts(reply);
+    for (size_t index = 0; index < 3; ++index) {
+        expect(is_same(nw_parts_get(parts, 2 - index), sent[index].data, sent[index].size));
+    }
+    nw_parts_free(parts);
+    nw_message_free(reply);
+}
+
+static void ask_with_arrays(void) {
+    const uint8_t rgb[] = {1, 2, 3};
+    const float depth[] = {0.5F, 1.5F};
+    const nw_named_array sent[] = {{"rgb", {"|u1", 1, 2, {1, 3}}}, {"depth", {"<f4", 4, 1, {2}}}};
+    const void* items[] = {rgb, depth};
+    nw_message* reply = NULL;
+    nw_array array;
+    send_two_arrays(sent, items);
+    must(nw_receiver_recv(rx, NW_FOREVER, &reply));
+    nw_arrays* arrays = read_arrays(reply);
+    must(nw_arrays_find(arrays, "rgb", &array, &items[0]));
+    expect(array.ndim == 2 && array.shape[1] == 3 && memcmp(items[0], rgb, sizeof rgb) == 0);
+    must(nw_arrays_find(arrays, "depth", &array, &items[1]));
+    expect(strcmp(array.dtype, "<f4") == 0 && ((const float*)items[1])[1] == 1.5F);
+    nw_arrays_free(arrays);
+    nw_message_free(reply);
+}
+
 static void answer(void) {
     nw_message* message = NULL;
     nw_status status = NW_OK;
@@ -59,6 +146,10 @@ static void answer(void) {
         if (tag == ARRAY) {
             nw_array layout;
             send_array(&layout, read_array(message, &layout), 2);
+        } else if (tag == PARTS) {
+            answer_parts(message);
+        } else if (tag == ARRAYS) {
+            answer_arrays(message);
         } else {
             must(nw_sender_send(tx, reversed(nw_message_data(message), size), size,
                                 (uint8_t)(tag + 1), NW_FOREVER));
@@ -88,6 +179,8 @@ static void ask(void) {
     must(nw_receiver_recv(rx, NW_FOREVER, &reply));
     expect(read_array(reply, &layout)[5] == 2010 && layout.shape[0] == 2 && layout.shape[1] == 3);
     nw_message_free(reply);
+    ask_with_parts();
+    ask_with_arrays();
     puts("ok");
 }
 

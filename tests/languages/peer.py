@@ -9,12 +9,18 @@ import nearwire
 
 DESCRIPTOR = 7
 ARRAY = 100
+PARTS = 101
+ARRAYS = 102
 
 
 def answer(tx, rx):
     for message in rx:
         if message.tag == ARRAY:
             tx.send_array(2 * message.array, tag=ARRAY)
+        elif message.tag == PARTS:
+            tx.send_parts(message.parts[::-1])
+        elif message.tag == ARRAYS:
+            tx.send_arrays(dict(reversed(message.arrays.items())), message.meta)
         else:
             tx.send(message[::-1], tag=message.tag + 1)
 
@@ -29,6 +35,17 @@ def ask(tx, rx):
         array = np.arange(1000, 1006, dtype="<u2").reshape(2, 3)
         tx.send_array(array, tag=ARRAY)
         np.testing.assert_array_equal(rx.recv_array(), 2 * array, strict=True)
+
+        parts = [b"head", b"", b"\7" * 70_000]
+        tx.send_parts(parts, tag=PARTS)
+        assert rx.recv().parts == parts[::-1]
+
+        arrays = {"rgb": np.array([[1, 2, 3]], "u1"), "depth": np.array([0.5, 1.5], "<f4")}
+        tx.send_arrays(arrays, {"frame": 7}, tag=ARRAYS)
+        reply = rx.recv()
+        assert (list(reply.arrays), reply.meta) == (["depth", "rgb"], {"frame": 7})
+        for name, array in arrays.items():
+            np.testing.assert_array_equal(reply.arrays[name], array, strict=True)
     print("ok")
 
 

@@ -5,10 +5,21 @@ use std::io::Write;
 use std::os::fd::AsFd;
 
 use nearwire::array::Layout;
-use nearwire::{Client, ErrorKind, Receiver, Result, Sender, Server};
+use nearwire::{Client, ErrorKind, Message, Receiver, Result, Sender, Server, arrays, typed};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 const DESCRIPTOR: u8 = 7;
 const ARRAY: u8 = 100;
+const PARTS: u8 = 101;
+const ARRAYS: u8 = 102;
+const META: &str = r#"{"frame":7}"#;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Pose {
+    frame: u64,
+    position: [f32; 2],
+}
 
 fn send_array(tx: &mut Sender, shape: &[usize], items: impl Iterator<Item = u16>) -> Result<()> {
     let layout = Layout::new("<u2", 2, shape)?;
@@ -26,6 +37,62 @@ fn read_array(message: &[u8]) -> Result<(Vec<usize>, Vec<u16>)> {
     Ok((layout.shape().into(), items.collect()))
 }
 
+fn send_arrays(
+    tx: &mut Sender,
+    arrays: &[(&str, &Layout<'_>, &[u8])],
+    meta: Option<&str>,
+) -> Result<()> {
+    let layouts = arrays.iter().map(|&(name, layout, _)| (name, layout.clone()));
+    let layout = arrays::Layout::new(layouts, meta)?;
+    let mut loan = tx.loan(layout.message_len())?;
+    for (place, (.., items)) in layout.write(&mut loan)?.into_iter().zip(arrays) {
+        place.copy_from_slice(items);
+    }
+    loan.set_tag(ARRAYS);
+    tx.send_loan(loan)
+}
+
+fn answer_parts(tx: &mut Sender, message: &Message) -> Result<()> {
+    let mut parts: Vec<_> = message.parts()?.iter().collect();
+    parts.reverse();
+    tx.send_parts_within(PARTS, &parts, None)
+}
+
+fn answer_arrays(tx: &mut Sender, message: &Message) -> Result<()> {
+    let read = message.arrays()?;
+    let mut arrays: Vec<_> = read.iter().collect();
+    arrays.reverse();
+    send_arrays(tx, &arrays, read.meta())
+}
+
+fn ask_with_parts_and_arrays(tx: &mut Sender, rx: &mut Receiver) -> Result<()> {
+    let long = vec![7; 70_000];
+    tx.send_parts_within(PARTS, &[&b"head"[..], b"", &long], None)?;
+    assert!(rx.recv()?.parts()?.iter().eq([&long[..], b"", b"head"]));
+
+    let (rgb, depth) = (Layout::new("|u1", 1, &[1, 3])?, Layout::new("<f4", 4, &[2])?);
+    let rgb = ("rgb", &rgb, &[1, 2, 3][..]);
+    let depth = ("depth", &depth, [0.5f32, 1.5].as_bytes());
+    send_arrays(tx, &[rgb, depth], Some(META))?;
+    let reply = rx.recv()?;
+    let arrays = reply.arrays()?;
+    assert!(arrays.iter().eq([depth, rgb]) && arrays.meta() == Some(META));
+    Ok(())
+}
+
+fn step(from: &str, to: &str) -> Result<()> {
+    let mut rx = typed::Receiver::<Pose>::open(from)?;
+    let mut tx = typed::Sender::<Pose>::open(to)?;
+    loop {
+        match rx.recv() {
+            Ok(pose) => tx.send(&Pose { frame: pose.frame + 1, position: pose.position })?,
+            Err(error) if error.kind() == ErrorKind::InvalidData => println!("{error}"),
+            Err(error) if error.kind() == ErrorKind::Closed => return Ok(()),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
 fn reversed(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().rev().copied().collect()
 }
@@ -37,6 +104,8 @@ fn answer((mut tx, mut rx): (Sender, Receiver)) -> Result<()> {
                 let (shape, items) = read_array(&message)?;
                 send_array(&mut tx, &shape, items.into_iter().map(|item| 2 * item))?;
             }
+            Ok(message) if message.tag() == PARTS => answer_parts(&mut tx, &message)?,
+            Ok(message) if message.tag() == ARRAYS => answer_arrays(&mut tx, &message)?,
             Ok(message) => tx.send_tagged(message.tag() + 1, &reversed(&message))?,
             Err(error) if error.kind() == ErrorKind::Closed => return Ok(()),
             Err(error) => return Err(error),
@@ -53,6 +122,7 @@ fn ask((mut tx, mut rx): (Sender, Receiver)) -> Result<()> {
     }
     send_array(&mut tx, &[2, 3], 1000..1006)?;
     assert_eq!(read_array(&rx.recv()?)?, (vec![2, 3], (2000..2012).step_by(2).collect()));
+    ask_with_parts_and_arrays(&mut tx, &mut rx)?;
     println!("ok");
     Ok(())
 }
@@ -86,6 +156,7 @@ fn main() -> Result<()> {
         }
         ("give", address) => give(Sender::open(address)?),
         ("take", address) => take(Receiver::open(address)?),
+        ("step", address) => step(address, &words[3]),
         ("work", address) => {
             let mut server = Server::open(address)?;
             let request = server.recv()?;

@@ -29,6 +29,9 @@
 // container.
 #define NW_UNKNOWN UINT64_MAX
 
+// The most parts in one message.
+#define NW_MAX_PARTS 65536
+
 // No call has this number.
 #define NW_NO_CALL 0
 
@@ -41,7 +44,7 @@ typedef enum {
   NW_INVALID_ADDRESS = 2,
   // The scheme cannot do this.
   NW_UNSUPPORTED = 3,
-  // Nobody opened the name in time.
+  // Nobody opened the name in time, or a message has no array of that name.
   NW_NOT_FOUND = 4,
   // The name has a live owner.
   NW_IN_USE = 5,
@@ -67,7 +70,7 @@ typedef enum {
   NW_FORKED = 15,
   // The peer's control data, or a queue file, makes no sense.
   NW_CORRUPT = 16,
-  // The peer has another layout version, or a queue file another format.
+  // The peer has another ?schema or layout version, or a queue file another format.
   NW_INCOMPATIBLE = 17,
   // Memory or descriptors ran out. Nothing is lost, and the call can be repeated.
   NW_EXHAUSTED = 18,
@@ -88,6 +91,9 @@ typedef enum {
   NW_KIND_SUBSCRIBER = 3,
 } nw_name_kind;
 
+// The named arrays and the metadata of a message. Once that is freed, this can only be freed too.
+typedef struct nw_arrays nw_arrays;
+
 // Calls a server.
 typedef struct nw_client nw_client;
 
@@ -102,6 +108,9 @@ typedef struct nw_message nw_message;
 
 // The names that were live at one moment.
 typedef struct nw_name_list nw_name_list;
+
+// Says where the parts of a message lie. Once that message is freed, it can only be freed too.
+typedef struct nw_parts nw_parts;
 
 // Sends each message to every subscriber of a topic.
 typedef struct nw_publisher nw_publisher;
@@ -151,6 +160,8 @@ typedef struct {
   size_t expected_senders;
   // The longest message that the address allows, in bytes. The kernel may allow less.
   size_t message_limit;
+  // The name that ?schema gives to what the messages hold, or null.
+  const char *schema;
 } nw_address;
 
 // The type and the shape of an array. Its items lie in C order.
@@ -163,6 +174,19 @@ typedef struct {
   size_t ndim;
   size_t shape[NW_MAX_DIMENSIONS];
 } nw_array;
+
+// The name, the type and the shape of one of a message's arrays.
+typedef struct {
+  // UTF-8 of up to 1,024 bytes. No two arrays of a message have the same.
+  const char *name;
+  nw_array array;
+} nw_named_array;
+
+// Some bytes, such as one message of a batch or one part of a message.
+typedef struct {
+  const void *data;
+  size_t size;
+} nw_bytes;
 
 // What a scheme can do with its default options. Later versions may add fields at the end.
 typedef struct {
@@ -204,11 +228,24 @@ typedef struct {
   bool tells_death;
 } nw_capabilities;
 
-// One message of a batch.
+// Where a message or a request came from. What its scheme cannot know is 0 or null.
 typedef struct {
-  const void *data;
-  size_t size;
-} nw_bytes;
+  // Tells the sender from the receiver's others, past and future. On a scheme without
+  // connections it is 0, unless the sender has ?stamp.
+  uint64_t sender;
+  // How many messages the sender had sent before this one. It means nothing if `sender` is 0.
+  uint64_t sequence;
+  // When it was sent, in nanoseconds since 1970 by the sender's clock, if that has ?stamp.
+  uint64_t time_ns;
+  // On nats://, the subject that it was sent to. It has no NUL after it, and lasts as long as
+  // the message.
+  nw_bytes subject;
+  // The process that opened the sender, where the kernel vouches for that.
+  int pid;
+  // False if it may have come from the network or from another user, unless the receiver's
+  // address has ?trust.
+  bool is_trusted;
+} nw_origin;
 
 // One owner of a name, or one participant of a topic. Each count may be NW_UNKNOWN. Later versions
 // may add fields at the end.
@@ -269,6 +306,45 @@ nw_status nw_array_write(const nw_array *array, nw_loan *loan, void **items);
 // Reads the array in the bytes of a message or a request. Its dtype and items point into those.
 nw_status nw_array_read(const void *data, size_t size, nw_array *array, const void **items);
 
+// The size of the loan for `count` named arrays and their metadata. `meta` is JSON of up to 16 MiB,
+// or null for none.
+nw_status nw_arrays_size(const nw_named_array *arrays, size_t count, const char *meta, size_t *out);
+
+// Writes all but the arrays' items to a loan of nw_arrays_size bytes. `items` must have room for
+// `count` pointers, and gets the place of each array's items.
+nw_status nw_arrays_write(const nw_named_array *arrays,
+                          size_t count,
+                          const char *meta,
+                          nw_loan *loan,
+                          void **items);
+
+// Finds the named arrays in the bytes of a message or a request. All that the result gives points
+// into those. Bytes that were not sent as named arrays, or that have a damaged header, are
+// NW_INVALID_DATA. Free the result with nw_arrays_free.
+nw_status nw_arrays_read(const void *data, size_t size, nw_arrays **out);
+
+// Gives the array that has a name, and its items. If none has, that is NW_NOT_FOUND.
+nw_status nw_arrays_find(const nw_arrays *arrays,
+                         const char *name,
+                         nw_array *array,
+                         const void **items);
+
+// How many arrays there are. 0 for a null handle.
+size_t nw_arrays_count(const nw_arrays *arrays);
+
+// Gives an array with its name, and its items. `index` counts from 0, in the sender's order.
+nw_status nw_arrays_get(const nw_arrays *arrays,
+                        size_t index,
+                        nw_named_array *array,
+                        const void **items);
+
+// The metadata as the sender's JSON text, with no NUL after it. Its data is null if there is none,
+// and for a null handle.
+nw_bytes nw_arrays_meta(const nw_arrays *arrays);
+
+// Frees what nw_arrays_read gave. The names, the items and the metadata stay with their message.
+void nw_arrays_free(nw_arrays *arrays);
+
 // The name of a scheme that has channels, counting from 0. Null past the last.
 const char *nw_scheme_name(size_t index);
 
@@ -316,6 +392,14 @@ nw_status nw_sender_send_batch(nw_sender *sender,
                                size_t count,
                                int64_t timeout_ns,
                                size_t *sent);
+
+// Queues one message of up to NW_MAX_PARTS parts, for nw_parts_read. On shm:// each byte is copied
+// once, straight into shared memory.
+nw_status nw_sender_send_parts(nw_sender *sender,
+                               const nw_bytes *parts,
+                               size_t count,
+                               uint8_t tag,
+                               int64_t timeout_ns);
 
 // Lends `size` bytes to fill in place. It never waits.
 nw_status nw_sender_loan(nw_sender *sender, size_t size, nw_loan **out);
@@ -438,6 +522,9 @@ uint8_t nw_message_tag(const nw_message *message);
 // How many of the same publisher's messages the subscriber lost just before this one.
 uint64_t nw_message_missed(const nw_message *message);
 
+// Says where a message came from.
+nw_status nw_message_origin(const nw_message *message, nw_origin *out);
+
 // Takes the descriptors that came with a message, for the caller to close. `fds` must have room for
 // NW_MAX_FDS. Descriptors that nobody takes are closed with the message.
 nw_status nw_message_take_fds(nw_message *message, int *fds, size_t *count);
@@ -471,6 +558,20 @@ const nw_name *nw_name_list_get(const nw_name_list *list, size_t index);
 // Frees a list and its names.
 void nw_name_list_free(nw_name_list *list);
 
+// Finds the parts in the bytes of a message or a request, and copies none. Bytes that were not sent
+// as parts, or whose header is damaged, are NW_INVALID_DATA. Free the result with nw_parts_free.
+nw_status nw_parts_read(const void *data, size_t size, nw_parts **out);
+
+// How many parts there are. 0 for a null handle.
+size_t nw_parts_count(const nw_parts *parts);
+
+// A part, which is aligned to 64 bytes and lasts as long as its message. Its data is null past the
+// last part, and for a null handle.
+nw_bytes nw_parts_get(const nw_parts *parts, size_t index);
+
+// Frees what nw_parts_read gave. The parts themselves stay with their message.
+void nw_parts_free(nw_parts *parts);
+
 // Becomes the owner of a name on shm://. With the address of a broker, such as
 // "tcp://host:port?queue=name", or of NATS, it is one worker among any number.
 nw_status nw_server_open(const char *address, nw_server **out);
@@ -498,8 +599,14 @@ const void *nw_request_data(const nw_request *request);
 // How many bytes a request has. 0 for a null handle.
 size_t nw_request_size(const nw_request *request);
 
+// Says where a request came from.
+nw_status nw_request_origin(const nw_request *request, nw_origin *out);
+
 // Answers the call, once. If this fails, the call fails too.
 nw_status nw_request_reply(const nw_request *request, const void *data, size_t size);
+
+// Answers the call with one message of up to NW_MAX_PARTS parts, for nw_parts_read.
+nw_status nw_request_reply_parts(const nw_request *request, const nw_bytes *parts, size_t count);
 
 // Fails the call with NW_REJECTED and the first 4 KiB of `reason`.
 nw_status nw_request_reject(const nw_request *request, const char *reason);
@@ -526,6 +633,13 @@ nw_status nw_client_call(nw_client *client,
                          size_t size,
                          int64_t timeout_ns,
                          nw_message **out);
+
+// Like nw_client_call, with a request of up to NW_MAX_PARTS parts, for nw_parts_read.
+nw_status nw_client_call_parts(nw_client *client,
+                               const nw_bytes *parts,
+                               size_t count,
+                               int64_t timeout_ns,
+                               nw_message **out);
 
 // Lends `size` bytes for a request. Without a server, it waits for one as a call does.
 nw_status nw_client_loan(nw_client *client, size_t size, int64_t timeout_ns, nw_loan **out);
@@ -642,6 +756,13 @@ nw_status nw_publisher_send_batch(nw_publisher *publisher,
                                   size_t count,
                                   int64_t timeout_ns,
                                   size_t *sent);
+
+// Publishes one message of up to NW_MAX_PARTS parts, for nw_parts_read.
+nw_status nw_publisher_send_parts(nw_publisher *publisher,
+                                  const nw_bytes *parts,
+                                  size_t count,
+                                  uint8_t tag,
+                                  int64_t timeout_ns);
 
 // Lends `size` bytes to fill in place. It never waits.
 nw_status nw_publisher_loan(nw_publisher *publisher, size_t size, nw_loan **out);

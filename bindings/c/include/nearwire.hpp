@@ -17,6 +17,7 @@
 #include "nearwire/stream.hpp"
 #include "nearwire/subprocess.hpp"
 #include "nearwire/topic.hpp"
+#include "nearwire/typed.hpp"
 #include "nearwire/wait_set.hpp"
 
 namespace nearwire {

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStringExt;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use nearwire::Address;
 
@@ -26,6 +26,8 @@ pub struct nw_address {
     expected_senders: usize,
     /// The longest message that the address allows, in bytes. The kernel may allow less.
     message_limit: usize,
+    /// The name that ?schema gives to what the messages hold, or null.
+    schema: *const c_char,
 }
 
 /// The struct that C sees, and the strings that it points to. `public` comes first, so a pointer
@@ -34,6 +36,7 @@ pub struct nw_address {
 struct Owned {
     public: nw_address,
     _strings: [CString; 4],
+    _schema: Option<CString>,
 }
 
 impl From<Address> for Owned {
@@ -42,6 +45,7 @@ impl From<Address> for Owned {
         let name = to_c(address.name());
         let path = CString::new(address.path().into_os_string().into_vec()).unwrap_or_default();
         let redacted = to_c(address.redacted());
+        let schema = address.schema().map(to_c);
         let public = nw_address {
             scheme: scheme.as_ptr(),
             name: name.as_ptr(),
@@ -49,8 +53,9 @@ impl From<Address> for Owned {
             redacted: redacted.as_ptr(),
             expected_senders: address.expected_senders().unwrap_or(0),
             message_limit: address.message_limit(),
+            schema: schema.as_ref().map_or(null(), |schema| schema.as_ptr()),
         };
-        Self { public, _strings: [scheme, name, path, redacted] }
+        Self { public, _strings: [scheme, name, path, redacted], _schema: schema }
     }
 }
 

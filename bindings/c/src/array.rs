@@ -27,10 +27,21 @@ pub struct nw_array {
     shape: [usize; NW_MAX_DIMENSIONS],
 }
 
+impl nw_array {
+    /// Describes an array that was read from a message. There a zero byte follows the dtype, so it
+    /// is a C string where it lies.
+    pub fn in_message(layout: &Layout<'_>) -> Self {
+        let ndim = layout.shape().len();
+        let mut shape = [0; NW_MAX_DIMENSIONS];
+        shape[..ndim].copy_from_slice(layout.shape());
+        Self { dtype: layout.dtype().as_ptr().cast(), item_size: layout.item_size(), ndim, shape }
+    }
+}
+
 /// # Safety
 ///
 /// `array` must be null, or point to one that has its first three fields and `ndim` lengths set.
-unsafe fn layout<'a>(array: *const nw_array) -> Outcome<Layout<'a>> {
+pub unsafe fn layout<'a>(array: *const nw_array) -> Outcome<Layout<'a>> {
     if array.is_null() {
         return Err(Failure::Argument("array", "is null"));
     }
@@ -83,13 +94,7 @@ unsafe extern "C" fn nw_array_read(
     return_value(items, || {
         // SAFETY: the caller passes that many bytes.
         let (layout, items) = Layout::read(unsafe { bytes(data, size) }?)?;
-        let ndim = layout.shape().len();
-        let mut shape = [0; NW_MAX_DIMENSIONS];
-        shape[..ndim].copy_from_slice(layout.shape());
-        // In an array's header a zero byte follows the dtype, so it is a C string where it lies.
-        let dtype = layout.dtype().as_ptr().cast();
-        let item_size = layout.item_size();
-        required(array, "array")?.write(nw_array { dtype, item_size, ndim, shape });
+        required(array, "array")?.write(nw_array::in_message(&layout));
         Ok(items.as_ptr().cast())
     })
 }

@@ -8,7 +8,7 @@ use std::ptr::null;
 use nearwire::embed::Source;
 
 use crate::arguments::{bytes, open_fd, required, slice, timeout, writable};
-use crate::batch::{CheckedBytes, nw_bytes, send_batch};
+use crate::batch::{CheckedBytes, checked, nw_bytes, send_batch};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
 use crate::pool;
@@ -161,6 +161,24 @@ unsafe extern "C" fn nw_sender_send_batch(
     };
     // SAFETY: the caller passes that many messages, each with its bytes.
     unsafe { send_batch(messages, count, sent, send) }
+}
+
+/// Queues one message of up to NW_MAX_PARTS parts, for nw_parts_read. On shm:// each byte is copied
+/// once, straight into shared memory.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_sender_send_parts(
+    sender: Option<&mut nw_sender>,
+    parts: *const nw_bytes,
+    count: usize,
+    tag: u8,
+    timeout_ns: i64,
+) -> nw_status {
+    guard(|| {
+        // SAFETY: the caller passes that many parts, each with its bytes.
+        let parts = unsafe { checked(parts, count, "parts") }?;
+        let sender = required(sender, "sender")?;
+        Ok(sender.end.send_parts_within(tag, parts, timeout(timeout_ns))?)
+    })
 }
 
 /// Lends `size` bytes to fill in place. It never waits.

@@ -12,6 +12,7 @@ mod address;
 mod allocation_tests;
 mod arguments;
 mod array;
+mod arrays;
 mod batch;
 mod capabilities;
 mod channel;
@@ -19,6 +20,8 @@ mod connection;
 mod loan;
 mod message;
 mod names;
+mod origin;
+mod parts;
 /// cbindgen:ignore
 mod pool;
 mod results;

@@ -8,6 +8,8 @@ use std::ptr::{NonNull, null, null_mut};
 use nearwire::embed::RawMessage;
 
 use crate::arguments::required;
+use crate::origin::nw_origin;
+use crate::results::return_value;
 use crate::status::{Failure, Outcome, free, guard, nw_status};
 
 /// The most descriptors that go with one message.
@@ -65,6 +67,15 @@ extern "C" fn nw_message_tag(message: Option<&nw_message>) -> u8 {
 #[unsafe(no_mangle)]
 extern "C" fn nw_message_missed(message: Option<&nw_message>) -> u64 {
     message.map_or(0, |message| message.0.get().missed())
+}
+
+/// Says where a message came from.
+#[unsafe(no_mangle)]
+extern "C" fn nw_message_origin(
+    message: Option<&nw_message>,
+    out: Option<&mut MaybeUninit<nw_origin>>,
+) -> nw_status {
+    return_value(out, || Ok(required(message, "message")?.0.get().into()))
 }
 
 /// Takes the descriptors that came with a message, for the caller to close. `fds` must have room for

@@ -9,8 +9,10 @@ use nearwire::Call;
 use nearwire::embed::Source;
 
 use crate::arguments::{bytes, c_string, required, timeout};
+use crate::batch::{checked, nw_bytes};
 use crate::loan::{consume_if_sent, nw_loan};
 use crate::message::{nw_message, return_message};
+use crate::origin::nw_origin;
 use crate::pool::{self, Pool, Pooled};
 use crate::results::{handle_from_end, return_opened, return_pooled, return_value};
 use crate::status::{close, free, guard, nw_status};
@@ -119,6 +121,15 @@ extern "C" fn nw_request_size(request: Option<&nw_request>) -> usize {
     request.map_or(0, |request| request.0.len())
 }
 
+/// Says where a request came from.
+#[unsafe(no_mangle)]
+extern "C" fn nw_request_origin(
+    request: Option<&nw_request>,
+    out: Option<&mut MaybeUninit<nw_origin>>,
+) -> nw_status {
+    return_value(out, || Ok(required(request, "request")?.0.message().into()))
+}
+
 /// Answers the call, once. If this fails, the call fails too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nw_request_reply(
@@ -131,6 +142,20 @@ unsafe extern "C" fn nw_request_reply(
         // SAFETY: the caller passes that many bytes.
         let reply = unsafe { bytes(data, size) }?;
         Ok(request.0.reply(reply)?)
+    })
+}
+
+/// Answers the call with one message of up to NW_MAX_PARTS parts, for nw_parts_read.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_request_reply_parts(
+    request: Option<&nw_request>,
+    parts: *const nw_bytes,
+    count: usize,
+) -> nw_status {
+    guard(|| {
+        // SAFETY: the caller passes that many parts, each with its bytes.
+        let parts = unsafe { checked(parts, count, "parts") }?;
+        Ok(required(request, "request")?.0.reply_parts(parts)?)
     })
 }
 
@@ -211,6 +236,23 @@ unsafe extern "C" fn nw_client_call(
         let request = unsafe { bytes(data, size) }?;
         let client = required(client, "client")?;
         Ok(client.end.call_within(request, timeout(timeout_ns))?)
+    })
+}
+
+/// Like nw_client_call, with a request of up to NW_MAX_PARTS parts, for nw_parts_read.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nw_client_call_parts(
+    client: Option<&mut nw_client>,
+    parts: *const nw_bytes,
+    count: usize,
+    timeout_ns: i64,
+    out: Option<&mut MaybeUninit<*mut nw_message>>,
+) -> nw_status {
+    return_message(out, || {
+        // SAFETY: the caller passes that many parts, each with its bytes.
+        let parts = unsafe { checked(parts, count, "parts") }?;
+        let client = required(client, "client")?;
+        Ok(client.end.call_parts_within(parts, timeout(timeout_ns))?)
     })
 }
 

@@ -17,7 +17,7 @@ pub enum nw_status {
     NW_INVALID_ADDRESS = 2,
     /// The scheme cannot do this.
     NW_UNSUPPORTED = 3,
-    /// Nobody opened the name in time.
+    /// Nobody opened the name in time, or a message has no array of that name.
     NW_NOT_FOUND = 4,
     /// The name has a live owner.
     NW_IN_USE = 5,
@@ -43,7 +43,7 @@ pub enum nw_status {
     NW_FORKED = 15,
     /// The peer's control data, or a queue file, makes no sense.
     NW_CORRUPT = 16,
-    /// The peer has another layout version, or a queue file another format.
+    /// The peer has another ?schema or layout version, or a queue file another format.
     NW_INCOMPATIBLE = 17,
     /// Memory or descriptors ran out. Nothing is lost, and the call can be repeated.
     NW_EXHAUSTED = 18,

@@ -31,7 +31,7 @@ function(add_suite name)
 endfunction()
 
 add_suite(c api.c)
-add_suite(cpp failures.cpp handles.cpp streams.cpp)
+add_suite(cpp data.cpp failures.cpp handles.cpp streams.cpp)
 foreach(kind plain sanitized)
     target_link_libraries(cpp_${kind} GTest::gtest_main Threads::Threads)
 endforeach()

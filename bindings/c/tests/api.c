@@ -367,6 +367,97 @@ static void a_wait_set_refuses_bad_sources_and_costs_no_message(void) {
     OK(nw_receiver_close(rx));
 }
 
+static void bad_parts_send_nothing_and_a_damaged_header_costs_only_its_message(void) {
+    const nw_bytes good[] = {{"head", 4}, {NULL, 0}};
+    const nw_bytes bad[] = {{"head", 4}, {NULL, 1}};
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_message* message = NULL;
+    nw_message* cut = NULL;
+    nw_parts* parts = NULL;
+    nw_origin origin;
+
+    REFUSED(nw_sender_send_parts(NULL, good, 2, 0, 0));
+    REFUSED(nw_publisher_send_parts(NULL, good, 2, 0, 0));
+    REFUSED(nw_client_call_parts(NULL, good, 2, 0, &message));
+    REFUSED(nw_request_reply_parts(NULL, good, 2));
+    REFUSED(nw_parts_read(NULL, 1, &parts));
+    REFUSED(nw_message_origin(NULL, &origin));
+    REFUSED(nw_request_origin(NULL, &origin));
+    CHECK(nw_parts_count(NULL) == 0 && nw_parts_get(NULL, 0).data == NULL);
+    nw_parts_free(NULL);
+
+    OK(nw_channel("shm", &tx, &rx));
+    REFUSED(nw_sender_send_parts(tx, NULL, 1, 0, 0));
+    REFUSED(nw_sender_send_parts(tx, bad, 2, 0, 0));
+    nw_bytes* many = calloc(NW_MAX_PARTS + 1, sizeof *many);
+    const nw_status too_many = nw_sender_send_parts(tx, many, NW_MAX_PARTS + 1, 0, 0);
+    free(many);
+    CHECK(too_many == NW_TOO_LARGE);
+    OK(nw_sender_send_parts(tx, good, 2, 7, NW_FOREVER));
+    OK(nw_receiver_recv(rx, 0, &message));
+    OK(nw_sender_send(tx, nw_message_data(message), 20, 0, NW_FOREVER));
+    OK(nw_receiver_recv(rx, 0, &cut));
+    CHECK(nw_parts_read(nw_message_data(cut), 20, &parts) == NW_INVALID_DATA && parts == NULL);
+    OK(nw_message_origin(cut, &origin));
+    CHECK(origin.sender != 0 && origin.sequence == 1 && origin.is_trusted);
+    CHECK(origin.time_ns == 0 && origin.subject.data == NULL);
+    nw_message_free(cut);
+
+    OK(nw_parts_read(nw_message_data(message), nw_message_size(message), &parts));
+    CHECK(nw_message_tag(message) == 7 && nw_parts_count(parts) == 2);
+    CHECK(nw_parts_get(parts, 0).size == 4 && memcmp(nw_parts_get(parts, 0).data, "head", 4) == 0);
+    CHECK(nw_parts_get(parts, 1).data != NULL && nw_parts_get(parts, 2).data == NULL);
+    nw_message_free(message);
+    nw_parts_free(parts);
+    while (nw_sender_send_parts(tx, good, 2, 0, 0) == NW_OK) {
+    }
+    CHECK(nw_sender_send_parts(tx, good, 2, 0, 1000) == NW_TIMED_OUT);
+    nw_sender_abort(tx);
+    nw_receiver_abort(rx);
+}
+
+static void named_arrays_refuse_bad_arguments_and_damaged_headers(void) {
+    const nw_named_array good = {"depth", {"<f4", 4, 1, {2}}};
+    const nw_named_array nameless = {NULL, {"<f4", 4, 1, {2}}};
+    nw_sender* tx = NULL;
+    nw_receiver* rx = NULL;
+    nw_loan* loan = NULL;
+    nw_arrays* arrays = NULL;
+    nw_named_array found;
+    void* place = NULL;
+    const void* items = NULL;
+    size_t size = 0;
+
+    REFUSED(nw_arrays_size(NULL, 1, NULL, &size));
+    REFUSED(nw_arrays_size(&nameless, 1, NULL, &size));
+    REFUSED(nw_arrays_size(&good, 1, "\xff", &size));
+    REFUSED(nw_arrays_write(&good, 1, NULL, NULL, &place));
+    REFUSED(nw_arrays_find(NULL, "depth", &found.array, &items));
+    REFUSED(nw_arrays_get(NULL, 0, &found, &items));
+    CHECK(nw_arrays_count(NULL) == 0 && nw_arrays_meta(NULL).data == NULL);
+    nw_arrays_free(NULL);
+
+    OK(nw_channel("shm", &tx, &rx));
+    OK(nw_arrays_size(&good, 1, NULL, &size));
+    OK(nw_sender_loan(tx, size, &loan));
+    REFUSED(nw_arrays_write(&good, 1, NULL, loan, NULL));
+    CHECK(nw_arrays_write(&good, 1, "[1]", loan, &place) == NW_INVALID_DATA);
+    OK(nw_arrays_write(&good, 1, NULL, loan, &place));
+    CHECK(nw_arrays_read(nw_loan_data(loan), size - 1, &arrays) == NW_INVALID_DATA && !arrays);
+    OK(nw_arrays_read(nw_loan_data(loan), size, &arrays));
+    CHECK(nw_arrays_count(arrays) == 1 && nw_arrays_meta(arrays).data == NULL);
+    OK(nw_arrays_get(arrays, 0, &found, &items));
+    CHECK(strcmp(found.name, "depth") == 0 && found.array.shape[0] == 2 && items == place);
+    REFUSED(nw_arrays_get(arrays, 1, &found, &items));
+    REFUSED(nw_arrays_find(arrays, NULL, &found.array, &items));
+    CHECK(nw_arrays_find(arrays, "rgb", &found.array, &items) == NW_NOT_FOUND && says("depth"));
+    nw_arrays_free(arrays);
+    nw_loan_free(loan);
+    OK(nw_sender_close(tx));
+    OK(nw_receiver_close(rx));
+}
+
 int main(void) {
     CHECK(!*nw_error_message() && nw_error_errno() == 0 && strchr(nw_version(), '.') != NULL);
     a_null_handle_is_an_error();
@@ -380,5 +471,7 @@ int main(void) {
     a_batch_with_a_bad_message_sends_nothing(0);
     descriptors_that_find_no_room_stay_with_the_caller();
     a_wait_set_refuses_bad_sources_and_costs_no_message();
+    bad_parts_send_nothing_and_a_damaged_header_costs_only_its_message();
+    named_arrays_refuse_bad_arguments_and_damaged_headers();
     return 0;
 }

@@ -14,6 +14,7 @@ struct Address {
     std::string scheme, name, path, redacted;
     std::optional<std::size_t> expected_senders;
     std::size_t message_limit = 0;
+    std::optional<std::string> schema;
 
     // Checks an address, and throws if it is wrong. It opens nothing.
     static Address parse(const std::string& text) {
@@ -29,6 +30,9 @@ struct Address {
             address.expected_senders = raw.expected_senders;
         }
         address.message_limit = raw.message_limit;
+        if (raw.schema != nullptr) {
+            address.schema = raw.schema;
+        }
         return address;
     }
 };

@@ -9,6 +9,7 @@
 #include <iterator>
 #include <optional>
 
+#include "loan.hpp"
 #include "message.hpp"
 #include "timeout.hpp"
 
@@ -21,7 +22,7 @@ struct AbortOnFailure {
     static constexpr auto fail = Abort;
 };
 
-// Lists where the bytes of each message are. The messages must outlive it.
+// Lists where the bytes of each message, or of each part of one, are. They must outlive it.
 class Batch {
 public:
     template <class Messages>
@@ -49,7 +50,8 @@ private:
 };
 
 // The calls that a sender and a publisher share.
-template <class Self, auto Send, auto SendBatch, auto Lend, auto SendLoan, auto Flush>
+template <class Self, auto Send, auto SendBatch, auto SendParts, auto Lend, auto SendLoan,
+          auto Flush>
 class Sink : public Lender<Self> {
 public:
     // Waits for room, and throws TimedOut if none comes in time.
@@ -86,6 +88,18 @@ public:
         return sent;
     }
 
+    // Sends a braced list or a container of parts as one message, for Message::parts.
+    template <class Parts = std::initializer_list<Bytes>>
+    void send_parts(const Parts& parts, Timeout timeout = forever) {
+        send_parts_tagged(0, parts, timeout);
+    }
+
+    template <class Parts = std::initializer_list<Bytes>>
+    void send_parts_tagged(std::uint8_t tag, const Parts& parts, Timeout timeout = forever) {
+        const Batch list(parts);
+        check(SendParts(raw(), list.data(), list.size(), tag, timeout.nanoseconds()));
+    }
+
     // Lends `size` bytes to fill for send_loan. On shm:// they are the shared memory itself. It
     // never waits.
     Loan loan(std::size_t size) { return Loan(result<nw_loan*>(Lend, raw(), size)); }
@@ -105,6 +119,12 @@ public:
         auto loan = this->template loan_array<T>(shape);
         std::copy_n(items, loan.count(), loan.items());
         send_loan(std::move(loan), timeout);
+    }
+
+    // Sends copies of named arrays as one message. `meta` is JSON, or empty for none.
+    void send_arrays(const std::vector<ArrayToCopy>& arrays, const std::string& meta = "",
+                     Timeout timeout = forever) {
+        send_loan(this->copy_arrays(arrays, meta), timeout);
     }
 
     // Finishes a message that a timeout cut short on a byte stream. On nats://, waits until a
@@ -164,10 +184,11 @@ using ReceiverToken =
 
 // The sending end of a channel. Its destructor closes it cleanly, or aborts it if an exception is
 // ending its scope. Either way what it sent still arrives.
-class Sender : public detail::FailingHandle<nw_sender, nw_sender_close,
-                                            detail::AbortOnFailure<nw_sender_abort>>,
-               public detail::Sink<Sender, nw_sender_send, nw_sender_send_batch, nw_sender_loan,
-                                   nw_sender_send_loan, nw_sender_flush> {
+class Sender
+    : public detail::FailingHandle<nw_sender, nw_sender_close,
+                                   detail::AbortOnFailure<nw_sender_abort>>,
+      public detail::Sink<Sender, nw_sender_send, nw_sender_send_batch, nw_sender_send_parts,
+                          nw_sender_loan, nw_sender_send_loan, nw_sender_flush> {
 public:
     using FailingHandle::FailingHandle;
 

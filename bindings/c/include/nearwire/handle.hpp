@@ -2,7 +2,9 @@
 #ifndef NEARWIRE_HANDLE_HPP
 #define NEARWIRE_HANDLE_HPP
 
+#include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -59,6 +61,14 @@ private:
 // Copies an end's address. A closed end has none, which the C API gives as null.
 inline std::string address_or_empty(const char* address) {
     return address != nullptr ? address : "";
+}
+
+// Views text that the C API gives as null where there is none.
+inline std::optional<std::string_view> text_if_any(nw_bytes text) noexcept {
+    if (text.data == nullptr) {
+        return std::nullopt;
+    }
+    return std::string_view(static_cast<const char*>(text.data), text.size);
 }
 
 }  // namespace detail

@@ -9,6 +9,7 @@ namespace nearwire {
 // A call that waits for its answer. Destroyed without one, it fails the call with NW_UNANSWERED.
 class Request : public detail::Handle<nw_request, nw_request_free>,
                 public detail::Readable<Request>,
+                public detail::HasOrigin<Request, nw_request_origin>,
                 public detail::Lender<Request> {
 public:
     using Handle::Handle;
@@ -21,6 +22,13 @@ public:
 
     void reply(Bytes reply) const {
         detail::check(nw_request_reply(get(), reply.data(), reply.size()));
+    }
+
+    // Replies with a braced list or a container of parts, as one message.
+    template <class Parts = std::initializer_list<Bytes>>
+    void reply_parts(const Parts& parts) const {
+        const detail::Batch list(parts);
+        detail::check(nw_request_reply_parts(get(), list.data(), list.size()));
     }
 
     // Fails the call with NW_REJECTED and the first 4 KiB of `reason`, up to any NUL.
@@ -43,6 +51,11 @@ public:
         auto copy = loan_array<T>(shape);
         std::copy_n(items, copy.count(), copy.items());
         reply_loan(std::move(copy));
+    }
+
+    // Replies with copies of named arrays. `meta` is JSON, or empty for none.
+    void reply_arrays(const std::vector<ArrayToCopy>& arrays, const std::string& meta = "") {
+        reply_loan(copy_arrays(arrays, meta));
     }
 };
 
@@ -82,6 +95,14 @@ public:
                                                    request.size(), timeout.nanoseconds()));
     }
 
+    // Calls with a braced list or a container of parts, as one request.
+    template <class Parts = std::initializer_list<Bytes>>
+    Message call_parts(const Parts& parts, Timeout timeout = forever) {
+        const detail::Batch list(parts);
+        return Message(detail::result<nw_message*>(nw_client_call_parts, get(), list.data(),
+                                                   list.size(), timeout.nanoseconds()));
+    }
+
     // Lends `size` bytes for a request. Without a server, it waits for one as a call does.
     Loan loan(std::size_t size, Timeout timeout = forever) {
         return Loan(detail::result<nw_loan*>(nw_client_loan, get(), size, timeout.nanoseconds()));
@@ -101,6 +122,22 @@ public:
         const detail::Deadline deadline(timeout);
         auto copy = loan_array<T>(shape, dtype_of<T>(), timeout);
         std::copy_n(items, copy.count(), copy.items());
+        return call_loan(std::move(copy), deadline.left());
+    }
+
+    // Lends one request for several arrays, each from array_of(). `meta` is JSON, or empty for
+    // none.
+    ArraysLoan loan_arrays(std::vector<ArraySpec> specs, const std::string& meta = "",
+                           Timeout timeout = forever) {
+        return {std::move(specs), meta, [&](std::size_t size) { return loan(size, timeout); }};
+    }
+
+    // Calls with copies of named arrays.
+    Message call_arrays(const std::vector<ArrayToCopy>& arrays, const std::string& meta = "",
+                        Timeout timeout = forever) {
+        const detail::Deadline deadline(timeout);
+        const auto lend = [&](std::size_t size) { return loan(size, timeout); };
+        auto copy = ArraysLoan::copy_of(arrays, meta, lend);
         return call_loan(std::move(copy), deadline.left());
     }
 

@@ -8,11 +8,11 @@ namespace nearwire {
 
 // Sends each message to every subscriber of a topic, on shm:// or nats://. Its destructor closes it
 // cleanly, or aborts it if an exception is ending its scope.
-class Publisher
-    : public detail::FailingHandle<nw_publisher, nw_publisher_close,
-                                   detail::AbortOnFailure<nw_publisher_abort>>,
-      public detail::Sink<Publisher, nw_publisher_send, nw_publisher_send_batch, nw_publisher_loan,
-                          nw_publisher_send_loan, nw_publisher_flush> {
+class Publisher : public detail::FailingHandle<nw_publisher, nw_publisher_close,
+                                               detail::AbortOnFailure<nw_publisher_abort>>,
+                  public detail::Sink<Publisher, nw_publisher_send, nw_publisher_send_batch,
+                                      nw_publisher_send_parts, nw_publisher_loan,
+                                      nw_publisher_send_loan, nw_publisher_flush> {
 public:
     using FailingHandle::FailingHandle;
 
