@@ -12,6 +12,7 @@
 
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #include "service.hpp"
 #include "topic.hpp"
@@ -84,8 +85,7 @@ public:
             refuse();
         }
         if (!detail::is_aligned<T>(value_)) {
-            copy_ = std::make_unique<Copy>();
-            value_ = std::memcpy(copy_->bytes, value_, sizeof(T));
+            value_ = std::memcpy(copy_.emplace_back().bytes, value_, sizeof(T));
         }
     }
 
@@ -114,7 +114,7 @@ private:
 
     Owner message_;
     // Holds the value if the message is not aligned for it, which on shm:// it is up to 64 bytes.
-    std::unique_ptr<Copy> copy_;
+    std::vector<Copy> copy_;
     const void* value_;
 };
 
