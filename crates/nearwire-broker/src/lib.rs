@@ -21,6 +21,7 @@
 mod config;
 mod config_file;
 mod engine;
+mod job;
 mod pool;
 mod reassembly;
 mod router;
@@ -29,6 +30,7 @@ mod simulation;
 mod subjects;
 #[cfg(test)]
 mod tests;
+mod worker;
 
 pub use config::{Config, Credentials, Limits};
 pub use nearwire_net::Stopper;

@@ -7,47 +7,22 @@ use std::time::Instant;
 use nearwire_proactor::Bytes;
 
 use crate::config::Limits;
+use crate::job::{Job, Origin, PeerId};
+use crate::worker::{Load, Worker};
 
-/// About how much memory a request takes beside its payload.
-const OVERHEAD: usize = 160;
 const MAX_QUEUES: usize = 10_000;
 pub const STOPPING: &str = "the broker is stopping";
 
-pub type PeerId = u64;
 /// A queue's name.
 pub type Name = Rc<str>;
 /// A reply, or the text of an error.
 pub type Outcome = Result<Bytes, Bytes>;
-
-/// Who waits for a request's outcome.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Origin {
-    Client { peer: PeerId, number: u64 },
-    Subject(Box<[u8]>),
-}
 
 /// What the engine is to do: send a worker a request, or send an outcome to its origin.
 #[derive(Debug)]
 pub enum Event {
     Assign(PeerId, Bytes),
     Finish(Origin, Outcome),
-}
-
-/// A request that has not ended.
-struct Job {
-    origin: Origin,
-    payload: Bytes,
-    serial: u64,
-    attempts: usize,
-    /// When it began to wait, or was given to its worker.
-    since: Instant,
-}
-
-enum WorkerState {
-    Free,
-    Busy(Job),
-    /// It still works on a request that has ended or gone to another. Its reply will be discarded.
-    Late,
 }
 
 /// Holds back a client whose replies pile up. Its requests are set aside instead of being given to
@@ -62,7 +37,8 @@ pub struct Hold {
 #[derive(Default)]
 struct Held {
     except: Option<u64>,
-    jobs: Vec<Job>,
+    /// By serial number.
+    jobs: BTreeMap<u64, Job>,
     bytes: usize,
 }
 
@@ -72,8 +48,10 @@ pub struct Queue {
     backlog: BTreeMap<u64, Job>,
     /// Requests whose worker died or hung. They go before the backlog.
     retries: VecDeque<Job>,
-    /// The one that has been free longest is first.
+    /// The workers that have no request. The one that has been free longest is first.
     free: VecDeque<PeerId>,
+    /// The workers that have requests and room for more. They take turns, while none is free.
+    partial: VecDeque<PeerId>,
     pub bytes: usize,
     pub workers: usize,
     pub clients: usize,
@@ -87,12 +65,16 @@ pub struct Counts {
     pub retried: u64,
     /// Dropped because their client had gone.
     pub abandoned: u64,
+    pub cancelled: u64,
 }
 
 pub struct Router {
     limits: Limits,
     pub queues: HashMap<Name, Queue>,
-    workers: HashMap<PeerId, (Name, WorkerState)>,
+    workers: HashMap<PeerId, (Name, Worker)>,
+    /// The serial number of each [`Origin::Call`] that has not ended, by its client and number. A
+    /// call that was cancelled while a worker had it is missing here.
+    pub calls: HashMap<(PeerId, u64), u64>,
     held: HashMap<PeerId, Held>,
     events: VecDeque<Event>,
     is_draining: bool,
@@ -101,27 +83,25 @@ pub struct Router {
     pub counts: Counts,
 }
 
-impl Job {
-    fn memory(&self) -> usize {
-        let subject = if let Origin::Subject(subject) = &self.origin { subject.len() } else { 0 };
-        OVERHEAD + subject + self.payload.len()
-    }
-
-    fn number(&self) -> Option<u64> {
-        if let Origin::Client { number, .. } = self.origin { Some(number) } else { None }
-    }
-
-    fn client(&self) -> Option<PeerId> {
-        if let Origin::Client { peer, .. } = self.origin { Some(peer) } else { None }
-    }
-}
-
 impl Held {
     fn remove(&mut self, chosen: impl Fn(&Job) -> bool) -> Vec<Job> {
-        let gone: Vec<_> = self.jobs.extract_if(.., |job| chosen(job)).collect();
+        let gone = remove_from(&mut self.jobs, chosen);
         self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
         gone
     }
+
+    fn remove_one(&mut self, serial: u64) -> Option<Job> {
+        self.jobs.remove(&serial).inspect(|job| self.bytes -= job.memory())
+    }
+
+    fn into_jobs(self) -> Vec<Job> {
+        self.jobs.into_values().collect()
+    }
+}
+
+fn remove_from(jobs: &mut BTreeMap<u64, Job>, chosen: impl Fn(&Job) -> bool) -> Vec<Job> {
+    let serials: Vec<_> = jobs.values().filter(|job| chosen(job)).map(|job| job.serial).collect();
+    serials.iter().filter_map(|serial| jobs.remove(serial)).collect()
 }
 
 impl Queue {
@@ -136,18 +116,45 @@ impl Queue {
     fn remove(&mut self, chosen: impl Fn(&Job) -> bool) -> Vec<Job> {
         let (mut gone, kept): (Vec<_>, Vec<_>) = self.retries.drain(..).partition(&chosen);
         self.retries = kept.into();
-        let serials: Vec<_> =
-            self.backlog.values().filter(|job| chosen(job)).map(|job| job.serial).collect();
-        gone.extend(serials.iter().filter_map(|serial| self.backlog.remove(serial)));
+        gone.extend(remove_from(&mut self.backlog, chosen));
         self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
         gone
+    }
+
+    fn remove_one(&mut self, serial: u64) -> Option<Job> {
+        let job = self.backlog.remove(&serial).or_else(|| {
+            let index = self.retries.iter().position(|job| job.serial == serial)?;
+            self.retries.remove(index)
+        });
+        job.inspect(|job| self.bytes -= job.memory())
+    }
+
+    /// The line in which workers with this load wait for a request.
+    fn line(&mut self, load: Load) -> Option<&mut VecDeque<PeerId>> {
+        match load {
+            Load::Free => Some(&mut self.free),
+            Load::Partial => Some(&mut self.partial),
+            Load::Full => None,
+        }
+    }
+
+    /// Takes a worker out of the line for `from`, and puts it at the end of the line for `to`.
+    fn move_worker(&mut self, peer: PeerId, from: Load, to: Load) {
+        if let Some(line) = self.line(from)
+            && let Some(index) = line.iter().position(|&other| other == peer)
+        {
+            line.remove(index);
+        }
+        if let Some(line) = self.line(to) {
+            line.push_back(peer);
+        }
     }
 }
 
 impl Router {
     pub fn new(limits: Limits) -> Self {
-        let (queues, workers, held, events, counts) = Default::default();
-        Self { limits, queues, workers, held, events, is_draining: false, bytes: 0, counts }
+        let (queues, workers, calls, held, events, counts) = Default::default();
+        Self { limits, queues, workers, calls, held, events, is_draining: false, bytes: 0, counts }
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
@@ -180,23 +187,33 @@ impl Router {
     /// Drops the client's requests that wait. Those that workers have are left to finish. Without
     /// `has_requests`, the search for either is saved.
     pub fn remove_client(&mut self, peer: PeerId, name: &Name, has_requests: bool) {
-        let mut gone = self.held.remove(&peer).unwrap_or_default().jobs;
+        let mut gone = self.held.remove(&peer).unwrap_or_default().into_jobs();
         let queue = self.queue(name);
         queue.clients -= 1;
         if has_requests {
             gone.extend(queue.remove(|job| job.client() == Some(peer)));
             // Use up their attempts, so that they are not tried again if their worker dies.
             let attempts = self.limits.attempts;
-            for (_, state) in self.workers.values_mut() {
-                match state {
-                    WorkerState::Busy(job) if job.client() == Some(peer) => job.attempts = attempts,
-                    _ => {}
-                }
-            }
+            let running = self.workers.values_mut().flat_map(|(_, worker)| worker.jobs());
+            running
+                .filter(|job| job.client() == Some(peer))
+                .for_each(|job| job.attempts = attempts);
         }
-        self.bytes -= gone.iter().map(Job::memory).sum::<usize>();
+        gone.iter().for_each(|job| _ = self.release(job));
         self.counts.abandoned += gone.len() as u64;
         self.remove_if_unused(name);
+    }
+
+    /// Drops a call that waits. One that a worker has is left to finish, but it is not tried again,
+    /// and has no [`Event::Finish`]. False if there is no such call.
+    pub fn cancel(&mut self, peer: PeerId, number: u64, name: &Name) -> bool {
+        let Some(serial) = self.calls.remove(&(peer, number)) else { return false };
+        self.counts.cancelled += 1;
+        let set_aside = self.held.get_mut(&peer).and_then(|held| held.remove_one(serial));
+        if let Some(job) = set_aside.or_else(|| self.queue(name).remove_one(serial)) {
+            self.release(&job);
+        }
+        true
     }
 
     /// The client with the most requests set aside, if such requests are what keeps every queue
@@ -218,7 +235,7 @@ impl Router {
                 held.except = except;
                 held.remove(|job| except.is_some() && job.number() == except)
             }
-            None => self.held.remove(&peer).unwrap_or_default().jobs,
+            None => self.held.remove(&peer).unwrap_or_default().into_jobs(),
         };
         let queue = self.queue(name);
         queue.bytes += jobs.iter().map(Job::memory).sum::<usize>();
@@ -226,22 +243,32 @@ impl Router {
         self.dispatch(name, now);
     }
 
-    pub fn add_worker(&mut self, peer: PeerId, name: &Name, now: Instant) {
-        self.workers.insert(peer, (name.clone(), WorkerState::Free));
+    pub fn add_worker(&mut self, peer: PeerId, name: &Name, prefetch: usize, now: Instant) {
+        // What a worker has not read yet is its backlog, which must not get it cut off.
+        let max_bytes = self.limits.backlog.min(self.limits.total / 4);
+        self.workers.insert(peer, (name.clone(), Worker::new(prefetch, max_bytes)));
         let queue = self.queue(name);
         queue.workers += 1;
         queue.free.push_back(peer);
         self.dispatch(name, now);
     }
 
+    /// Gives a worker no more requests. It may still answer those that it has.
+    pub fn retire_worker(&mut self, peer: PeerId) {
+        if let Some((name, worker)) = self.workers.get_mut(&peer)
+            && let Some(queue) = self.queues.get_mut(name)
+        {
+            queue.move_worker(peer, worker.load(), Load::Full);
+            worker.retire();
+        }
+    }
+
     pub fn remove_worker(&mut self, peer: PeerId, now: Instant) {
-        let Some((name, state)) = self.workers.remove(&peer) else { return };
-        let queue = self.queue(&name);
-        queue.workers -= 1;
-        match state {
-            WorkerState::Free => queue.free.retain(|&free| free != peer),
-            WorkerState::Busy(job) => self.retry(&name, job, "its worker died", now),
-            WorkerState::Late => {}
+        self.retire_worker(peer);
+        let Some((name, mut worker)) = self.workers.remove(&peer) else { return };
+        self.queue(&name).workers -= 1;
+        for job in worker.take_jobs(|_| true) {
+            self.retry(&name, job, "its worker died", now);
         }
         self.dispatch(&name, now);
         self.remove_if_unused(&name);
@@ -251,6 +278,9 @@ impl Router {
         self.counts.accepted += 1;
         let job = Job { origin, payload, serial: self.counts.accepted, attempts: 0, since: now };
         self.bytes += job.memory();
+        if let Origin::Call { peer, number } = job.origin {
+            self.calls.insert((peer, number), job.serial);
+        }
         if self.is_draining {
             self.finish(job, Err(STOPPING.into()));
             return self.remove_if_unused(name);
@@ -261,16 +291,25 @@ impl Router {
         self.dispatch(name, now);
     }
 
-    /// Takes a worker's reply or error. False if it had no request.
-    pub fn answer(&mut self, peer: PeerId, outcome: Outcome, now: Instant) -> bool {
-        let Some((name, state)) = self.workers.get_mut(&peer) else { return false };
-        let name = name.clone();
-        match std::mem::replace(state, WorkerState::Free) {
-            WorkerState::Free => return false,
-            WorkerState::Busy(job) => self.finish(job, outcome),
-            WorkerState::Late => {}
+    /// Says which of its requests a worker's next answer is for.
+    pub fn expect_answer(&mut self, peer: PeerId, id: u64) {
+        if let Some((_, worker)) = self.workers.get_mut(&peer) {
+            worker.answers_next = id;
         }
-        self.queue(&name).free.push_back(peer);
+    }
+
+    /// Takes a worker's reply or error. False if it had no such request.
+    pub fn answer(&mut self, peer: PeerId, outcome: Outcome, now: Instant) -> bool {
+        let Some((name, worker)) = self.workers.get_mut(&peer) else { return false };
+        let before = worker.load();
+        let Some(slot) = worker.answer() else { return false };
+        let (name, after) = (name.clone(), worker.load());
+        if after != before {
+            self.queue(&name).move_worker(peer, before, after);
+        }
+        if let Some(job) = slot.job {
+            self.finish(job, outcome);
+        }
         self.dispatch(&name, now);
         true
     }
@@ -288,12 +327,9 @@ impl Router {
     fn retry_late(&mut self, now: Instant) {
         let deadline = self.limits.deadline;
         let mut late = Vec::new();
-        for (name, state) in self.workers.values_mut() {
-            if matches!(state, WorkerState::Busy(job) if now >= job.since + deadline)
-                && let WorkerState::Busy(job) = std::mem::replace(state, WorkerState::Late)
-            {
-                late.push((name.clone(), job));
-            }
+        for (name, worker) in self.workers.values_mut() {
+            let jobs = worker.take_jobs(|job| now >= job.since + deadline);
+            late.extend(jobs.map(|job| (name.clone(), job)));
         }
         late.sort_by_key(|(_, job)| job.serial);
         for (name, job) in late {
@@ -338,13 +374,7 @@ impl Router {
         let mut jobs: Vec<_> =
             self.queues.values_mut().flat_map(|queue| queue.remove(|_| true)).collect();
         self.held.values_mut().for_each(|held| jobs.extend(held.remove(|_| true)));
-        for (_, state) in
-            self.workers.values_mut().filter(|(_, state)| matches!(state, WorkerState::Busy(_)))
-        {
-            if let WorkerState::Busy(job) = std::mem::replace(state, WorkerState::Late) {
-                jobs.push(job);
-            }
-        }
+        self.workers.values_mut().for_each(|(_, worker)| jobs.extend(worker.take_jobs(|_| true)));
         jobs.into_iter().for_each(|job| self.finish(job, Err(STOPPING.into())));
     }
 
@@ -359,33 +389,55 @@ impl Router {
         self.queues.entry(name.clone()).or_default()
     }
 
-    /// Gives a queue's requests to its free workers.
+    /// Gives a queue's requests to the workers that have room.
     fn dispatch(&mut self, name: &str, now: Instant) {
         let Some(queue) = self.queues.get_mut(name) else { return };
         if self.is_draining && queue.workers == 0 {
             let jobs = queue.remove(|_| true);
             return jobs.into_iter().for_each(|job| self.finish(job, Err(STOPPING.into())));
         }
-        while let Some(&worker) = queue.free.front() {
-            let next = queue.retries.pop_front().or_else(|| Some(queue.backlog.pop_first()?.1));
+        let is_last_attempt =
+            |job: &Job| job.attempts > 0 && job.attempts + 1 >= self.limits.attempts;
+        while let Some(&first) = queue.free.front().or(queue.partial.front()) {
+            // A retry that suits none of these workers waits, and lets the backlog pass.
+            let for_retry = queue.retries.front().and_then(|job| {
+                let is_fit = |peer: &PeerId| {
+                    let suits =
+                        |(_, worker): &(_, Worker)| worker.suits_retry(job, is_last_attempt(job));
+                    self.workers.get(peer).is_some_and(suits)
+                };
+                queue.free.iter().chain(&queue.partial).copied().find(is_fit)
+            });
+            let (peer, next) = match for_retry {
+                Some(peer) => (peer, queue.retries.pop_front()),
+                None => (first, queue.backlog.pop_first().map(|(_, job)| job)),
+            };
             let Some(mut job) = next else { return };
             queue.bytes -= job.memory();
             let first_try = job.client().filter(|_| job.attempts == 0);
             let held = first_try.and_then(|client| self.held.get_mut(&client));
             if let Some(held) = held.filter(|held| held.except != job.number()) {
                 held.bytes += job.memory();
-                held.jobs.push(job);
+                held.jobs.insert(job.serial, job);
                 continue;
             }
-            queue.free.pop_front();
+            let (_, worker) = self.workers.get_mut(&peer).expect("a worker leaves its line first");
+            let (before, is_last) = (worker.load(), is_last_attempt(&job));
             job.attempts += 1;
             job.since = now;
-            self.events.push_back(Event::Assign(worker, job.payload.clone()));
-            self.workers.entry(worker).and_modify(|(_, state)| *state = WorkerState::Busy(job));
+            self.events.push_back(Event::Assign(peer, job.payload.clone()));
+            worker.assign(job, is_last);
+            queue.move_worker(peer, before, worker.load());
         }
     }
 
     fn retry(&mut self, name: &Name, job: Job, why: &str, now: Instant) {
+        if let Origin::Call { peer, number } = job.origin
+            && !self.calls.contains_key(&(peer, number))
+        {
+            self.release(&job);
+            return;
+        }
         if job.attempts >= self.limits.attempts {
             let reason = format!("the request failed on attempt {0} of {0}: {why}", job.attempts);
             return self.finish(job, Err(reason.into()));
@@ -396,8 +448,21 @@ impl Router {
         queue.retries.push_back(Job { since: now, ..job });
     }
 
-    fn finish(&mut self, job: Job, outcome: Outcome) {
+    /// Forgets a request that has ended. False if it had been cancelled.
+    fn release(&mut self, job: &Job) -> bool {
         self.bytes -= job.memory();
+        let Origin::Call { peer, number } = job.origin else { return true };
+        let was_wanted = self.calls.remove(&(peer, number)).is_some();
+        if self.calls.capacity() > 8 * self.calls.len() + 4096 {
+            self.calls.shrink_to(2 * self.calls.len());
+        }
+        was_wanted
+    }
+
+    fn finish(&mut self, job: Job, outcome: Outcome) {
+        if !self.release(&job) {
+            return;
+        }
         match outcome {
             Ok(_) => self.counts.replied += 1,
             Err(_) => self.counts.failed += 1,

@@ -57,6 +57,12 @@ impl Simulation {
         taken
     }
 
+    /// Shuts a peer's sending side down.
+    pub fn shut_down(&mut self, peer: u64) {
+        self.engine.end_input(peer);
+        self.flush();
+    }
+
     /// Removes a peer, as its death does.
     pub fn kill(&mut self, peer: u64) {
         self.engine.remove(peer);

@@ -1,93 +1,77 @@
-//! Clients and workers that speak in frames.
+//! What each frame from a client or a worker means.
 
 use std::collections::VecDeque;
 
 use nearwire_proactor::Bytes;
 use nearwire_wire::frame::Header;
 use nearwire_wire::units::format_count;
-use nearwire_wire::work::{CLIENT, CREDENTIALS, DATA, ERROR, UNAUTHORIZED, WORKER};
+use nearwire_wire::work::{
+    self, CANCEL, CLIENT, CLIENT_WITH_IDS, CREDENTIALS, DATA, ERROR, ID, UNAUTHORIZED, WORKER,
+    WORKER_WITH_PREFETCH,
+};
 
-use super::peer::{Client, Session, Transport, key};
+use super::peer::{Client, Order, Session, Transport, key};
 use super::state::Engine;
 use crate::config::Credentials;
+use crate::job::PeerId;
 use crate::reassembly::{Source, Step};
-use crate::router::{Hold, Origin, Outcome, PeerId};
 
 /// The limit on a message from a peer that has not been admitted.
 const MAX_HANDSHAKE: u64 = 4096;
-/// About how much memory a reply that waits its turn takes beside its bytes.
-const OVERHEAD: usize = 64;
 const EXPECTED: &str =
-    "the first message must have tag 2 for a client or 4 for a worker, and name a queue";
-
-fn reply_size(outcome: &Outcome) -> usize {
-    let (Ok(bytes) | Err(bytes)) = outcome;
-    OVERHEAD + bytes.len()
-}
+    "the first message must have tag 2 or 3 for a client, or 4 or 5 for a worker, and name a queue";
 
 impl<T: Transport> Engine<T> {
     pub(super) fn take_frame(&mut self, id: PeerId, source: Source<'_>) -> Step {
-        if source.is_fresh && !self.may_send(id) {
+        let header = Header::parse(source.bytes);
+        // Only a message's start can be deferred, so one whose tag has not come counts as a request.
+        if source.is_fresh && !self.may_send(id, header.map_or(DATA, |(_, tag, _)| tag)) {
             return Step::Defer;
         }
-        let Some((len, tag, start)) = Header::parse(source.bytes) else { return Step::Partial };
-        if len > self.max_message(id) {
+        let Some((len, tag, start)) = header else { return Step::Partial };
+        if len > self.max_message(id, tag) {
             self.handle_frame(id, tag, Err(len));
             return Step::Took(len.saturating_add(start as u64));
         }
         let end = start + len as usize;
         let Some(payload) = source.bytes.get(start..end) else { return Step::Needs(end) };
-        self.handle_frame(id, tag, Ok(source.share(payload, &self.pool)));
+        if !self.take_id(id, tag, payload) {
+            self.handle_frame(id, tag, Ok(source.share(payload, &self.pool)));
+        }
         Step::Took(end as u64)
     }
 
     /// Takes a message from a transport that delivers them whole.
     pub fn receive_frame(&mut self, id: PeerId, tag: u8, payload: &[u8]) {
         let len = payload.len() as u64;
-        let payload =
-            if len > self.max_message(id) { Err(len) } else { Ok(self.pool.copy(payload)) };
-        self.handle_frame(id, tag, payload);
+        if len > self.max_message(id, tag) {
+            self.handle_frame(id, tag, Err(len));
+        } else if !self.take_id(id, tag, payload) {
+            self.handle_frame(id, tag, Ok(self.pool.copy(payload)));
+        }
         self.enforce_total();
     }
 
-    /// Whether a peer may begin another message. If not, it is marked dirty as soon as it may.
-    pub fn may_send(&mut self, id: PeerId) -> bool {
-        let Session::Client(client) = &mut self.peers[key(id)].session else { return true };
-        let is_full = self.router.is_full(&client.queue);
-        if is_full && client.hold.is_none() && !std::mem::replace(&mut client.is_waiting, true) {
-            self.waiting.entry(client.queue.clone()).or_default().push_back(id);
-        }
-        !is_full && client.hold.is_none()
-    }
-
-    /// Lets clients go on whose queue has room again, in the order in which they were stopped.
-    pub(super) fn resume_waiting(&mut self) {
-        while let Some(name) = self.waiting.keys().find(|name| !self.router.is_full(name)).cloned()
-        {
-            let line = self.waiting.get_mut(&name);
-            let Some(id) = line.and_then(VecDeque::pop_front) else {
-                self.waiting.remove(&name);
-                continue;
-            };
-            if let Some(Session::Client(client)) = self.peer(id).map(|peer| &mut peer.session) {
-                client.is_waiting = false;
-                self.resume(id);
-            }
-        }
-    }
-
-    fn resume(&mut self, id: PeerId) {
-        match self.peers[key(id)].input.is_deferred() {
-            true => self.receive(id, &[]),
-            false => self.mark_dirty(id),
-        }
-    }
-
-    fn max_message(&self, id: PeerId) -> u64 {
-        match self.peers[key(id)].session {
-            Session::Handshake(_) => MAX_HANDSHAKE,
+    fn max_message(&self, id: PeerId, tag: u8) -> u64 {
+        match (&self.peers[key(id)].session, tag) {
+            (Session::Handshake(_), _) => MAX_HANDSHAKE,
+            (_, ID | CANCEL) => size_of::<u64>() as u64,
             _ => self.limits.max_message as u64,
         }
+    }
+
+    /// Handles a frame that has a request's id, which needs no copy. False for any other frame, and
+    /// for one that this peer may not send.
+    fn take_id(&mut self, id: PeerId, tag: u8, payload: &[u8]) -> bool {
+        let (ID | CANCEL, Some(number)) = (tag, work::parse_id(payload)) else { return false };
+        match (&self.peers[key(id)].session, tag) {
+            (Session::Worker, ID) => self.router.expect_answer(id, number),
+            (Session::Client(Client { order: Order::AsReady, .. }), CANCEL) => {
+                self.cancel_request(id, number)
+            }
+            _ => return false,
+        }
+        true
     }
 
     /// For a frame that is over the limit, `payload` is an error with its length.
@@ -99,10 +83,12 @@ impl<T: Transport> Engine<T> {
         };
         let peer = &mut self.peers[key(id)];
         match (&mut peer.session, tag, payload) {
-            (Session::Handshake(None), CLIENT | WORKER, Ok(name)) if self.credentials.is_none() => {
+            (Session::Handshake(None), CLIENT..=WORKER_WITH_PREFETCH, Ok(name))
+                if self.credentials.is_none() =>
+            {
                 self.admit(id, tag, &name);
             }
-            (Session::Handshake(said @ None), CLIENT | WORKER, Ok(name)) => {
+            (Session::Handshake(said @ None), CLIENT..=WORKER_WITH_PREFETCH, Ok(name)) => {
                 *said = Some((tag, name))
             }
             (Session::Handshake(None), ..) => self.close_with_error(id, EXPECTED),
@@ -122,16 +108,8 @@ impl<T: Transport> Engine<T> {
                     self.close_with_error(id, UNAUTHORIZED);
                 }
             }
-            (Session::Client(client), DATA, payload) => {
-                let number = client.first + client.replies.len() as u64;
-                client.replies.push_back(None);
-                match payload {
-                    Ok(payload) => {
-                        let origin = Origin::Client { peer: id, number };
-                        self.router.submit(&client.queue, origin, payload, self.now);
-                    }
-                    Err(len) => self.complete_request(id, number, Err(too_long("request", len))),
-                }
+            (Session::Client(_), DATA, payload) => {
+                self.take_request(id, payload.map_err(|len| too_long("request", len)));
             }
             (Session::Worker, DATA | ERROR, payload) => {
                 let outcome = payload.map_err(|len| too_long("reply", len));
@@ -150,69 +128,37 @@ impl<T: Transport> Engine<T> {
                 peer.transport.send_frame(CREDENTIALS, Bytes::new());
                 self.mark_dirty(id);
             }
+            (Session::Worker, ID, _)
+            | (Session::Client(Client { order: Order::AsReady, .. }), CANCEL, _) => {
+                self.close_with_error(id, "an id has 8 bytes");
+            }
             _ => self.close_with_error(id, &format!("tag {tag} means nothing here")),
         }
         self.deliver_events();
     }
 
-    fn admit(&mut self, id: PeerId, role: u8, name: &[u8]) {
-        let queue = match self.router.open(name) {
-            Ok(queue) => queue,
+    fn admit(&mut self, id: PeerId, role: u8, greeting: &[u8]) {
+        let parsed = match role {
+            WORKER_WITH_PREFETCH => work::parse_prefetch_greeting(greeting),
+            _ => Ok((1, greeting)),
+        };
+        let opened = parsed.and_then(|(prefetch, name)| Ok((prefetch, self.router.open(name)?)));
+        let (prefetch, queue) = match opened {
+            Ok(opened) => opened,
             Err(reason) => return self.close_with_error(id, reason),
         };
         self.set_timer(id, None);
-        self.peers[key(id)].session = if role == WORKER {
-            self.router.add_worker(id, &queue, self.now);
+        self.peers[key(id)].session = if matches!(role, WORKER | WORKER_WITH_PREFETCH) {
+            self.router.add_worker(id, &queue, prefetch.into(), self.now);
             Session::Worker
         } else {
             self.router.add_client(&queue);
-            Session::Client(Client { queue, ..Client::default() })
+            let order = match role {
+                CLIENT_WITH_IDS => Order::AsReady,
+                _ => Order::OfRequests(VecDeque::new()),
+            };
+            Session::Client(Client { queue, order, ..Client::default() })
         };
         self.mark_dirty(id);
-    }
-
-    /// Records a request's outcome, and sends the client all outcomes that are now next in order.
-    pub(super) fn complete_request(&mut self, id: PeerId, number: u64, outcome: Outcome) {
-        let Some(peer) = self.peer(id) else { return };
-        let Session::Client(client) = &mut peer.session else { return };
-        client.parked += reply_size(&outcome);
-        client.replies[(number - client.first) as usize] = Some(outcome);
-        while let Some(outcome) = client.replies.front_mut().and_then(Option::take) {
-            client.replies.pop_front();
-            client.first += 1;
-            client.parked -= reply_size(&outcome);
-            match outcome {
-                Ok(reply) => peer.transport.send_frame(DATA, reply),
-                Err(reason) => peer.transport.send_frame(ERROR, reason),
-            }
-        }
-        if client.replies.capacity() > 4 * client.replies.len() + 64 {
-            client.replies.shrink_to(2 * client.replies.len());
-        }
-        if client.has_ended && !client.awaits_replies() {
-            return self.close(id);
-        }
-        self.update_hold(id);
-        self.mark_dirty(id);
-    }
-
-    /// Puts a client on hold if its backlog is at the limit, and lifts the hold if not.
-    fn update_hold(&mut self, id: PeerId) {
-        let peer = &mut self.peers[key(id)];
-        let Session::Client(client) = &mut peer.session else { return };
-        let unsent = peer.transport.backlog();
-        // With nothing unsent, reading cannot shrink the backlog. Only the oldest request's reply
-        // can, so that request must still run.
-        let except = (unsent == 0).then_some(client.first);
-        let hold = (unsent + client.parked >= self.limits.backlog).then_some(Hold { except });
-        if std::mem::replace(&mut client.hold, hold) != hold {
-            self.router.hold(id, &client.queue, hold, self.now);
-        }
-    }
-
-    /// Lets a client go on, if it has taken enough of its backlog.
-    pub(super) fn client_has_read(&mut self, id: PeerId) {
-        self.update_hold(id);
-        self.resume(id);
     }
 }

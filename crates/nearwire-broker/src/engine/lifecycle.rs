@@ -5,13 +5,16 @@ use std::time::Duration;
 use nearwire_wire::work;
 
 use super::nats;
-use super::peer::{FIRST_ID, NatsSession, Peer, Protocol, Session, State, Transport, key};
+use super::peer::{FIRST_ID, NatsSession, Order, Peer, Protocol, Session, State, Transport, key};
 use super::state::Engine;
+use crate::job::{Origin, PeerId};
 use crate::reassembly::{Input, Step};
-use crate::router::{Event, Origin, PeerId};
+use crate::router::Event;
 
 /// How long a peer that is being closed has to take its last bytes.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a worker that cannot be written to is still read.
+const LAST_ANSWERS_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl<T: Transport> Engine<T> {
     /// A peer that uses TLS or needs credentials has `handshake_timeout` to be done with those.
@@ -75,13 +78,32 @@ impl<T: Transport> Engine<T> {
         self.enforce_total();
     }
 
-    /// Says that a peer sends no more. A client still gets the replies that it is owed.
+    /// Says that a peer sends no more. A client without ids still gets the replies that it is owed.
+    /// One with ids has gone, since on TCP nothing else tells a close from that.
     pub fn end_input(&mut self, id: PeerId) {
         match self.peer(id).map(|peer| &mut peer.session) {
-            Some(Session::Client(client)) if client.awaits_replies() => client.has_ended = true,
+            Some(Session::Client(client)) if client.has_ended => {}
+            Some(Session::Client(client))
+                if client.open > 0 && matches!(client.order, Order::OfRequests(_)) =>
+            {
+                client.has_ended = true;
+                self.check_departure(id);
+            }
             Some(_) => self.close(id),
             None => {}
         }
+    }
+
+    /// Says that a peer can be sent no more. `None` if it is to be removed. A worker is read to its
+    /// end first: it may have answered several requests before it left, and those must not run again.
+    pub fn end_output(&mut self, id: PeerId) -> Option<()> {
+        let peer = self.peer(id).filter(|peer| matches!(peer.session, Session::Worker))?;
+        peer.transport.discard();
+        if peer.due.is_none() {
+            self.router.retire_worker(id);
+            self.set_timer(id, Some(LAST_ANSWERS_TIMEOUT));
+        }
+        Some(())
     }
 
     /// Says that a peer has taken some of its backlog.
@@ -141,9 +163,10 @@ impl<T: Transport> Engine<T> {
                         self.mark_dirty(id);
                     }
                 }
-                Event::Finish(Origin::Client { peer, number }, outcome) => {
-                    self.complete_request(peer, number, outcome)
-                }
+                Event::Finish(
+                    Origin::Client { peer, number } | Origin::Call { peer, number },
+                    outcome,
+                ) => self.complete_request(peer, number, outcome),
                 Event::Finish(Origin::Subject(subject), outcome) => {
                     self.answer_subject(&subject, outcome)
                 }
@@ -186,7 +209,12 @@ impl<T: Transport> Engine<T> {
         peer.input = Input::default();
         match std::mem::replace(&mut peer.session, Session::Gone) {
             Session::Client(client) => {
-                self.router.remove_client(id, &client.queue, client.awaits_replies())
+                if client.is_waiting
+                    && let Some(line) = self.waiting.get_mut(&client.queue)
+                {
+                    line.retain(|&other| other != id);
+                }
+                self.router.remove_client(id, &client.queue, client.open > 0)
             }
             Session::Worker => self.router.remove_worker(id, self.now),
             Session::Nats(session) => session.sids.values().for_each(|&key| self.unsubscribe(key)),

@@ -4,7 +4,7 @@ use nearwire_wire::units::format_size;
 
 use super::peer::{Protocol, Session, State, Transport, key};
 use super::state::Engine;
-use crate::router::PeerId;
+use crate::job::PeerId;
 
 impl<T: Transport> Engine<T> {
     /// Marks a peer as needing attention, and counts its memory again.

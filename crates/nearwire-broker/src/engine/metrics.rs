@@ -4,8 +4,9 @@ use std::fmt::Write;
 
 use super::peer::{Transport, key};
 use super::state::Engine;
+use crate::job::PeerId;
 use crate::reassembly::Step;
-use crate::router::{PeerId, Queue};
+use crate::router::Queue;
 
 const MAX_REQUEST: usize = 32 << 10;
 
@@ -56,6 +57,7 @@ impl<T: Transport> Engine<T> {
             ("{outcome=\"reply\"}", work.replied),
             ("{outcome=\"error\"}", work.failed),
             ("{outcome=\"abandoned\"}", work.abandoned),
+            ("{outcome=\"cancelled\"}", work.cancelled),
         ];
         put(
             "outcomes_total",

@@ -1,5 +1,6 @@
 //! The broker without I/O. It is given peers, their bytes and the time, and fills their outboxes.
 
+mod client;
 mod frames;
 mod lifecycle;
 mod limits;

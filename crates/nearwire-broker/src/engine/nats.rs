@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::peer::{NatsSession, Protocol, Session, Transport, key};
 use super::state::{Engine, ServerInfo};
+use crate::job::PeerId;
 use crate::reassembly::{Source, Step};
-use crate::router::PeerId;
 
 /// The release of nats-server whose core protocol this matches. Clients choose features by it.
 const VERSION: &str = "2.9.10";

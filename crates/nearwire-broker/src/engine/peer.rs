@@ -6,9 +6,11 @@ use std::time::Instant;
 use nearwire_net::Outbox;
 use nearwire_proactor::Bytes;
 use nearwire_wire::frame::Header;
+use nearwire_wire::work::{ID, encode_id};
 
+use crate::job::PeerId;
 use crate::reassembly::Input;
-use crate::router::{Hold, Name, Outcome, PeerId};
+use crate::router::{Hold, Name, Outcome};
 
 /// A peer's id is `serial * FIRST_ID + key`, so that ids differ when a key is used again. Numbers
 /// below this are never ids.
@@ -26,7 +28,7 @@ pub struct Peer<T> {
     pub(super) id: PeerId,
     pub(super) protocol: Protocol,
     pub(super) session: Session,
-    /// When its timer runs out: for the handshake, the next ping or the close.
+    /// When its timer runs out: for the handshake, the next ping, a check or the close.
     pub(super) due: Option<Instant>,
     /// Its share of the engine's `memory`.
     pub(super) memory: usize,
@@ -51,6 +53,17 @@ pub trait Transport {
         write_frame(self.outbox(), tag, payload);
     }
 
+    /// Queues the frame that says which request the next answer is for.
+    fn send_id(&mut self, id: u64) {
+        write_id(self.outbox(), id);
+    }
+
+    /// Whether the peer is known to receive no more, or with `counts_shutdown`, to send no more. It
+    /// reads nothing, but may take a system call.
+    fn has_gone(&mut self, _counts_shutdown: bool) -> bool {
+        false
+    }
+
     /// Drops the messages of which nothing has been sent.
     fn discard(&mut self) {
         self.outbox().take();
@@ -63,6 +76,14 @@ pub fn write_frame(outbox: &mut Outbox, tag: u8, payload: Bytes) {
     let room = header.as_bytes().len() + payload.len().min(Outbox::SHARED_FROM);
     outbox.reserve(room).extend(header.as_bytes());
     outbox.share(payload);
+}
+
+pub fn write_id(outbox: &mut Outbox, id: u64) {
+    let payload = encode_id(id);
+    // With room for a short answer too, so that the two need one allocation.
+    let end = outbox.reserve(256);
+    end.extend(Header::new(payload.len(), ID).as_bytes());
+    end.extend(payload);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,11 +119,14 @@ pub enum Session {
 #[derive(Default)]
 pub struct Client {
     pub queue: Name,
-    /// A place for each request whose reply has not been sent, in the order of the requests.
-    pub replies: VecDeque<Option<Outcome>>,
-    /// The number of the first of those.
-    pub first: u64,
-    /// The bytes of the replies that wait there.
+    pub order: Order,
+    /// How many requests it has sent, which is the number of its next one.
+    pub requests: u64,
+    /// How many of those it has neither been sent an answer to nor cancelled.
+    pub open: usize,
+    /// One more than the number of the request that it was last sent an answer to.
+    pub answers_next: u64,
+    /// The bytes of the replies that wait their turn.
     pub parked: usize,
     /// Set while its backlog is at the limit.
     pub hold: Option<Hold>,
@@ -112,11 +136,13 @@ pub struct Client {
     pub has_ended: bool,
 }
 
-impl Client {
-    /// Whether it has requests that have not been answered.
-    pub fn awaits_replies(&self) -> bool {
-        !self.replies.is_empty()
-    }
+/// The order in which a client gets its answers.
+#[derive(Default)]
+pub enum Order {
+    #[default]
+    AsReady,
+    /// It has a place for each open request, where the answer waits its turn.
+    OfRequests(VecDeque<Option<Outcome>>),
 }
 
 pub struct NatsSession {

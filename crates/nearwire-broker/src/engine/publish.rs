@@ -10,8 +10,9 @@ use nearwire_wire::units::format_count;
 use super::nats::write_error;
 use super::peer::{self, Route, Session, Transport};
 use super::state::{Engine, Subscription};
+use crate::job::{Origin, PeerId};
 use crate::reassembly::Source;
-use crate::router::{Origin, Outcome, PeerId};
+use crate::router::Outcome;
 
 /// The limit for each connection.
 const MAX_SUBSCRIPTIONS: usize = 1_000_000;

@@ -9,8 +9,9 @@ use slab::Slab;
 
 use super::peer::{Peer, Protocol, Transport, key};
 use crate::config::{Credentials, Limits};
+use crate::job::PeerId;
 use crate::pool::Pool;
-use crate::router::{Name, PeerId, Router};
+use crate::router::{Name, Router};
 use crate::subjects::Subjects;
 
 pub struct Engine<T> {

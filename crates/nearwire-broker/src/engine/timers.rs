@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::peer::{Protocol, Session, State, Transport, key};
 use super::state::{Drain, Engine, Timers};
-use crate::router::PeerId;
+use crate::job::PeerId;
 
 /// How long a publisher is left unread while a subscriber catches up.
 const PUBLISHER_PAUSE: Duration = Duration::from_millis(2);
@@ -31,6 +31,7 @@ impl<T: Transport> Engine<T> {
             self.set_timer(id, None);
             match self.peers[key(id)].session {
                 Session::Nats(_) => self.ping(id),
+                Session::Client(_) => self.check_departure(id),
                 Session::Handshake(Some(_)) => {
                     self.close_with_error(id, nearwire_wire::work::UNAUTHORIZED)
                 }

@@ -13,7 +13,7 @@ use super::socket;
 use super::transport::Connection;
 use crate::engine::peer::{FIRST_ID, Protocol, State};
 use crate::engine::state::Engine;
-use crate::router::PeerId;
+use crate::job::PeerId;
 
 /// A peer's operations are tagged with its id, and a listener's with its index. These lie between.
 const TICK: u64 = FIRST_ID - 1;

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use nearwire::ErrorKind;
 use nearwire_proactor::{Interest, Io, Op};
 
-use super::transport::{Connection, OVERHEAD, Shm};
+use super::transport::{Connection, Shm};
 use crate::engine::peer::State;
 use crate::engine::state::Engine;
-use crate::router::PeerId;
+use crate::job::PeerId;
 
 /// A peer's turn ends after this many messages.
 const BURST: usize = 64;
@@ -36,11 +36,12 @@ pub fn flush(engine: &mut Engine<Connection>, id: PeerId, io: &Io) -> Option<()>
     let is_closing = engine.peer(id)?.state == State::Closing;
     let shm = find(engine, id)?;
     let before = shm.backlog;
-    while let Some((tag, payload)) = shm.unsent.front() {
-        match shm.tx.try_send_tagged(*tag, payload) {
-            Ok(()) => shm.backlog -= OVERHEAD + payload.len(),
+    while let Some(unsent) = shm.unsent.front() {
+        let (tag, payload) = unsent.frame();
+        match shm.tx.try_send_tagged(tag, payload) {
+            Ok(()) => shm.backlog -= unsent.memory(),
             Err(error) if matches!(error.kind(), ErrorKind::Full | ErrorKind::Exhausted) => break,
-            Err(_) => return None,
+            Err(_) => return engine.end_output(id),
         }
         shm.unsent.pop_front();
         shm.pause = Duration::ZERO;
@@ -68,19 +69,25 @@ pub fn check(
 ) -> Option<Check> {
     let (now, mut found) = (engine.now, Check::Nothing);
     for _ in 0..BURST {
-        let is_wanted = engine.peer(id)?.state == State::Open && engine.may_send(id);
+        let is_open = engine.peer(id)?.state == State::Open;
         let shm = find(engine, id)?;
-        if !is_wanted || shm.has_ended {
+        if !is_open || shm.has_ended {
             shm.busy_at = None;
             return Some(Check::Quiet);
         }
         let is_quiet = shm.busy_at.is_none_or(|then| then <= quiet_since);
-        if !is_quiet && !shm.rx.may_be_ready() {
+        if !is_quiet && shm.deferred.is_none() && !shm.rx.may_be_ready() {
             break;
         }
-        match shm.rx.try_recv() {
+        match shm.deferred.take().map_or_else(|| shm.rx.try_recv(), |message| Ok(Some(message))) {
             Ok(Some(message)) => {
                 shm.busy_at = Some(now);
+                if !engine.may_send(id, message.tag()) {
+                    let shm = find(engine, id)?;
+                    shm.deferred = Some(message);
+                    shm.busy_at = None;
+                    return Some(Check::Quiet);
+                }
                 found = Check::Messages;
                 engine.receive_frame(id, message.tag(), &message);
             }
@@ -91,7 +98,7 @@ pub fn check(
                 return Some(Check::Quiet);
             }
             Ok(None) => break,
-            // A client that has only closed its sender still gets its replies.
+            // A client that has only closed its sender may still get its replies.
             Err(error) if error.kind() == ErrorKind::Closed => {
                 shm.has_ended = true;
                 engine.end_input(id);

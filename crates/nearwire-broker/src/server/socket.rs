@@ -7,7 +7,7 @@ use nearwire_proactor::{Done, Io, Op};
 use super::transport::{Connection, Socket};
 use crate::engine::peer::State;
 use crate::engine::state::Engine;
-use crate::router::PeerId;
+use crate::job::PeerId;
 
 /// How long a peer that has been sent everything has to close its own side.
 const LINGER: Duration = Duration::from_millis(500);
@@ -32,7 +32,9 @@ pub fn complete(
     let socket = find(engine, id)?;
     let is_end = match done {
         Done::Written(count, rest) => {
-            socket.stream.written(count, rest).ok()?;
+            if socket.stream.written(count, rest).is_err() {
+                return engine.end_output(id);
+            }
             engine.progress(id);
             return Some(());
         }

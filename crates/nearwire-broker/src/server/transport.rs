@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use nearwire::{Receiver, Sender};
+use nearwire::{ErrorKind, Message, Receiver, Sender};
 use nearwire_net::{Outbox, Stream, peer_address};
 use nearwire_proactor::{Bytes, Fd, Io, OpId};
+use nearwire_wire::work::{ID, encode_id};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::engine::peer::{Transport, write_frame};
+use crate::engine::peer::{Transport, write_frame, write_id};
 
 /// About how much memory an unsent message on shared memory takes beside its bytes.
-pub const OVERHEAD: usize = 48;
+const OVERHEAD: usize = 48;
 
 pub enum Connection {
     Socket(Socket),
@@ -32,8 +34,10 @@ pub struct Shm {
     pub rx: Receiver,
     /// Readable when `rx` has something.
     pub ready: Fd,
-    /// Tags and payloads that wait for room in the ring.
-    pub unsent: VecDeque<(u8, Bytes)>,
+    /// A request that was taken from `rx`, and waits for room in its queue.
+    pub deferred: Option<Message>,
+    /// The messages that wait for room in the ring.
+    pub unsent: VecDeque<Unsent>,
     /// The memory that those take.
     pub backlog: usize,
     /// Always empty, since only NATS and HTTP write raw bytes.
@@ -50,6 +54,33 @@ pub struct Shm {
     pub has_ended: bool,
 }
 
+pub enum Unsent {
+    Frame(u8, Bytes),
+    /// It is kept in place, to save an allocation.
+    Id([u8; 8]),
+}
+
+impl Unsent {
+    /// Its tag and its payload.
+    pub fn frame(&self) -> (u8, &[u8]) {
+        match self {
+            Self::Frame(tag, payload) => (*tag, payload),
+            Self::Id(id) => (ID, id),
+        }
+    }
+
+    pub fn memory(&self) -> usize {
+        OVERHEAD + self.frame().1.len()
+    }
+}
+
+impl Shm {
+    fn queue(&mut self, message: Unsent) {
+        self.backlog += message.memory();
+        self.unsent.push_back(message);
+    }
+}
+
 impl Connection {
     pub fn socket(socket: Fd) -> Self {
         let stream = Stream::new(socket);
@@ -62,6 +93,7 @@ impl Connection {
             tx,
             rx,
             ready,
+            deferred: None,
             unsent: VecDeque::new(),
             backlog: 0,
             outbox: Outbox::default(),
@@ -110,10 +142,29 @@ impl Transport for Connection {
     fn send_frame(&mut self, tag: u8, payload: Bytes) {
         match self {
             Self::Socket(socket) => write_frame(&mut socket.stream.outbox, tag, payload),
-            Self::Shm(shm) => {
-                shm.backlog += OVERHEAD + payload.len();
-                shm.unsent.push_back((tag, payload));
+            Self::Shm(shm) => shm.queue(Unsent::Frame(tag, payload)),
+        }
+    }
+
+    fn send_id(&mut self, id: u64) {
+        match self {
+            Self::Socket(socket) => write_id(&mut socket.stream.outbox, id),
+            Self::Shm(shm) => shm.queue(Unsent::Id(encode_id(id))),
+        }
+    }
+
+    fn has_gone(&mut self, counts_shutdown: bool) -> bool {
+        match self {
+            // A hang-up is always reported. On TCP there is one only after bytes have been refused.
+            Self::Socket(socket) => {
+                let events = if counts_shutdown { PollFlags::RDHUP } else { PollFlags::empty() };
+                let mut fds = [PollFd::new(&socket.stream.socket, events)];
+                poll(&mut fds, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
             }
+            // A loan checks the receiver, and sends nothing.
+            Self::Shm(shm) => shm.tx.loan(0).is_err_and(|error| {
+                matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost)
+            }),
         }
     }
 

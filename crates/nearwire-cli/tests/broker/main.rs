@@ -1,5 +1,6 @@
 //! `nearwire broker`, and the library's ends for it and for NATS.
 
+mod calls;
 mod cluster;
 mod frames;
 mod library;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use nearwire_wire::frame::Framing;
 use nearwire_wire::units::{format_size, parse_duration, parse_size};
+use nearwire_wire::work::MAX_PREFETCH;
 use rustix::fs::Mode;
 
 use super::scheme::Scheme;
@@ -88,6 +89,8 @@ pub struct Options {
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
     pub reply_timeout: Duration,
+    /// How many requests a broker's worker takes at once. `None` unless it was given.
+    pub prefetch: Option<u16>,
     pub stamp: bool,
     pub trust: bool,
     has_schema: bool,
@@ -114,6 +117,10 @@ impl Options {
         if options.framing != Framing::Frames && (options.stamp || options.has_schema) {
             let error = Error::invalid_address("only frames can carry a ?stamp or a ?schema");
             return Err(error.remedy("drop ?framing, or that option"));
+        }
+        if scheme == Scheme::Shm && options.prefetch.is_some() && !options.is_brokered {
+            let error = Error::invalid_address("the option prefetch is only for a broker's queue");
+            return Err(error.remedy("drop it, or name the queue with ?queue=NAME"));
         }
         Ok(options)
     }
@@ -147,6 +154,7 @@ impl Options {
             chosen_type: None,
             tls: false,
             reply_timeout: Duration::from_secs(30),
+            prefetch: None,
             stamp: false,
             trust: false,
             has_schema: false,
@@ -199,6 +207,7 @@ impl Options {
             "retain" => self.retain = if value == "0" { 0 } else { number(value, DEEPEST)? },
             "type" => self.chosen_type = Some(number(value, libc::c_long::MAX as usize)? as _),
             "reply_timeout" => self.reply_timeout = parse_duration(value)?,
+            "prefetch" => self.prefetch = Some(number(value, MAX_PREFETCH.into())? as u16),
             "stamp" => self.stamp = choose(value, &SWITCHES)?,
             "trust" => self.trust = choose(value, &SWITCHES)?,
             "schema" => {

@@ -101,7 +101,7 @@ impl Pattern {
             "senders" => self == Channel,
             "depth" if scheme == Scheme::Mq => true,
             "depth" | "overflow" | "retain" => self == Topic,
-            "queue" | "auth" | "reply_timeout" => self == Service,
+            "queue" | "auth" | "prefetch" | "reply_timeout" => self == Service,
             "tls" | "ca" => self == Service || scheme == Scheme::Nats,
             "capacity" => self != Topic,
             "connect_timeout" if self == Topic => scheme == Scheme::Nats,

@@ -96,7 +96,15 @@ impl Scheme {
     pub const fn capabilities(self) -> Capabilities {
         const UNIX: Capabilities = Capabilities {
             name: "unix",
-            options: &["connect_timeout", "mode", "framing", "senders", "queue", "auth"],
+            options: &[
+                "connect_timeout",
+                "mode",
+                "framing",
+                "senders",
+                "queue",
+                "auth",
+                "prefetch",
+            ],
             max_message: 64 << 20,
             named: true,
             duplex: true,
@@ -161,6 +169,7 @@ impl Scheme {
                     "retain",
                     "queue",
                     "auth",
+                    "prefetch",
                 ],
                 max_message: 1 << 30,
                 tells_death: true,
@@ -184,7 +193,15 @@ impl Scheme {
             Self::Unix => UNIX,
             Self::Tcp => Capabilities {
                 name: "tcp",
-                options: &["connect_timeout", "framing", "senders", "queue", "tls", "ca"],
+                options: &[
+                    "connect_timeout",
+                    "framing",
+                    "senders",
+                    "queue",
+                    "prefetch",
+                    "tls",
+                    "ca",
+                ],
                 descriptors: false,
                 permissions: false,
                 network: true,

@@ -94,7 +94,7 @@ impl Client {
         &self.0.address
     }
 
-    /// Like [`crate::Client::call`].
+    /// Like [`crate::Client::call`]. Dropping the future [cancels](crate::Client::cancel) the call.
     pub async fn call(&self, request: &[u8]) -> Result<Message> {
         self.complete(|client| client.start_by("call", request, &mut Deadline::Now)).await
     }
@@ -131,11 +131,13 @@ impl Client {
             let call = start(client)?;
             let (tx, rx) = oneshot::channel();
             waiting.insert(call, tx);
-            Ok(rx)
+            Ok((call, rx))
         });
-        // If this future is dropped, the call stays open until it is answered, as it does at the server.
-        let answer = started.await?;
-        answer.await.unwrap_or_else(|_| Err(shutting_down()))
+        let (call, answer) = started.await?;
+        let mut open = OpenCall { handle: &self.0, call: Some(call) };
+        let answer = answer.await;
+        open.call = None;
+        answer.unwrap_or_else(|_| Err(shutting_down()))
     }
 
     /// Repeats `attempt`, which must not wait, until there is a server and room.
@@ -174,6 +176,25 @@ impl Client {
             started
         };
         poll_fn(start).await
+    }
+}
+
+/// Cancels a call whose future is dropped before it has its answer.
+struct OpenCall<'a> {
+    handle: &'a Handle,
+    call: Option<Call>,
+}
+
+impl Drop for OpenCall<'_> {
+    fn drop(&mut self) {
+        // In a forked child the call is the parent's, and the lock may be held for ever.
+        let Some(call) = self.call.filter(|_| self.handle.origin.is_here()) else { return };
+        let state = &mut *lock(&self.handle.state);
+        if let (Some(_), Some(client)) = (state.waiting.remove(&call), &mut state.client) {
+            client.cancel(call);
+            // If there was no room to tell a broker, the dispatcher does that when there is.
+            wake(&mut state.dispatcher);
+        }
     }
 }
 

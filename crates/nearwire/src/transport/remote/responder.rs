@@ -17,6 +17,16 @@ pub fn rejection(reason: &[u8]) -> Error {
     }
 }
 
+/// An answer as it travels: a reply, or a reason.
+pub fn reply_or_reason<'a>(answer: &'a Answer<'_>) -> Result<&'a [u8], &'a str> {
+    match answer {
+        Answer::Reply(reply) => Ok(reply),
+        Answer::Loan(loan) => Ok(loan),
+        Answer::Rejected(reason) => Err(reason),
+        Answer::Dropped => Err(UNANSWERED),
+    }
+}
+
 /// Answers one request with `send`, which takes a reply or a reason. `send` must not fail for a lost
 /// connection, since the client finds that out for itself.
 pub fn responder(
@@ -38,12 +48,7 @@ impl<F: Fn(Result<&[u8], &str>) -> Result<()> + Send + Sync> ReplyRoute for Rout
     }
 
     fn send(&self, _: u64, answer: Answer<'_>) -> Result<()> {
-        match answer {
-            Answer::Reply(reply) => (self.send)(Ok(reply)),
-            Answer::Loan(loan) => (self.send)(Ok(&loan)),
-            Answer::Rejected(reason) => (self.send)(Err(reason)),
-            Answer::Dropped => (self.send)(Err(UNANSWERED)),
-        }
+        (self.send)(reply_or_reason(&answer))
     }
 
     fn may_wait(&self) -> bool {

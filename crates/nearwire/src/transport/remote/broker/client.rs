@@ -1,8 +1,8 @@
-//! A client of a work queue. The broker answers each connection's requests in order.
+//! A client of a work queue. The broker sends each answer as it is ready.
 
 use std::collections::VecDeque;
 
-use nearwire_wire::work::{CLIENT, DATA, ERROR};
+use nearwire_wire::work::{CANCEL, CLIENT_WITH_IDS, DATA, ERROR, ID, encode_id, parse_id};
 
 use super::connection::{Connection, is_transient};
 use super::dial::LocalDial;
@@ -16,14 +16,35 @@ use crate::wait::watched::Pollable;
 
 pub struct BrokerClient {
     connection: Connection,
-    /// The calls that went on this connection and have no answer yet, in order.
+    /// The calls that went on this connection, are still wanted and have no answer yet, in order.
     unanswered: VecDeque<u64>,
+    ids: Ids,
+}
+
+/// Where a connection is in its count of requests and answers.
+#[derive(Default)]
+struct Ids {
+    /// The call whose request has the id 0.
+    first_call: Option<u64>,
+    /// The id of the request that the next answer is for.
+    answers_next: u64,
+    /// Whether the last frame gave that id.
+    is_given: bool,
 }
 
 impl BrokerClient {
     pub fn open(address: &Address, local: LocalDial) -> Result<Self> {
-        let connection = Connection::open(address, CLIENT, local)?;
-        Ok(Self { connection, unanswered: VecDeque::new() })
+        let connection = Connection::open(address, CLIENT_WITH_IDS, local)?;
+        Ok(Self { connection, unanswered: VecDeque::new(), ids: Ids::default() })
+    }
+
+    /// Says whether the call was unanswered.
+    fn remove(&mut self, call: u64) -> bool {
+        let index = match self.unanswered.front() {
+            Some(&first) if first == call => Some(0),
+            _ => self.unanswered.binary_search(&call).ok(),
+        };
+        index.and_then(|index| self.unanswered.remove(index)).is_some()
     }
 
     /// Takes in every answer that has arrived.
@@ -40,24 +61,40 @@ impl BrokerClient {
     fn receive_one(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
         let answer = match self.connection.recv(deadline) {
             Ok(reply) if reply.tag() == DATA => Ok(reply),
-            Ok(reason) if reason.tag() == ERROR => Err(rejection(&reason)),
+            Ok(reason) if reason.tag() == ERROR && self.ids.is_given => Err(rejection(&reason)),
+            // An error without an id is the broker's reason for closing.
+            Ok(reason) if reason.tag() == ERROR => {
+                return Err(self.fail_all(rejection(&reason), answers));
+            }
+            Ok(id) if id.tag() == ID => {
+                let id =
+                    parse_id(&id).ok_or_else(|| self.fail_all(Error::corrupt("id"), answers))?;
+                self.ids.answers_next = id;
+                self.ids.is_given = true;
+                return Ok(());
+            }
             Ok(_) => return Ok(()),
             Err(error) if error.kind() == ErrorKind::TooLarge => Err(error),
             Err(error) if is_transient(&error) => return Err(error),
             Err(error) => return Err(self.fail_all(error, answers)),
         };
-        let Some(call) = self.unanswered.pop_front() else {
-            // An error that answers no call is the broker's reason for closing.
-            let cause = answer.err().unwrap_or(Error::corrupt("answer"));
-            return Err(self.fail_all(cause, answers));
+        let id = self.ids.answers_next;
+        self.ids.answers_next = id.wrapping_add(1);
+        self.ids.is_given = false;
+        let Some(call) = self.ids.first_call.and_then(|first| first.checked_add(id)) else {
+            return Err(self.fail_all(Error::corrupt("answer"), answers));
         };
-        answers.push((call, answer));
+        // The answer to a call that was cancelled may have been on its way.
+        if self.remove(call) {
+            answers.push((call, answer));
+        }
         Ok(())
     }
 
     /// Ends the connection, and answers its calls with the error that this gives.
     fn fail_all(&mut self, cause: Error, answers: &mut Answers) -> Error {
         self.connection.hang_up();
+        self.ids = Ids::default();
         let error = match cause.kind() {
             ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::Io => {
                 Error::new(ErrorKind::PeerLost, "the broker went before it replied")
@@ -83,11 +120,12 @@ impl Calling for BrokerClient {
             let _ = self.collect(answers);
         }
         let writer = self.connection.reach(deadline)?;
+        self.ids.first_call.get_or_insert(call);
         self.unanswered.push_back(call);
-        let sent = writer.send(DATA, request, deadline, Some(&mut || self.collect(answers)));
+        let sent = writer.send(DATA, request, deadline, &mut || self.collect(answers));
         let Err(error) = sent else { return Ok(()) };
         if error.is_wait() || error.kind() == ErrorKind::TooLarge {
-            self.unanswered.retain(|&other| other != call);
+            self.remove(call);
             return Err(error);
         }
         // Replies may have come before the connection ended. So may the broker's reason for ending
@@ -109,6 +147,14 @@ impl Calling for BrokerClient {
             Err(error) if is_transient(&error) => Err(error),
             // Any other error is among the answers.
             _ => Ok(()),
+        }
+    }
+
+    fn forget(&mut self, call: u64) {
+        if let Some(first) = self.ids.first_call
+            && self.remove(call)
+        {
+            self.connection.post(CANCEL, &encode_id(call - first));
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use nearwire_wire::work::{CREDENTIALS, ERROR, NEEDS_TLS, UNAUTHORIZED};
+use nearwire_wire::work::{CREDENTIALS, ERROR, NEEDS_TLS, NO_IDS, UNAUTHORIZED};
 use rustix::event::PollFlags;
 
 use super::dial::{Dialer, LocalDial};
@@ -74,6 +74,14 @@ impl Connection {
     pub fn not_reached(&self) -> Error {
         not_reached("broker", self.address(), self.last_failure.as_ref())
             .remedy("start nearwire broker, or wait longer with ?connect_timeout=30s")
+    }
+
+    /// Sends a short frame without waiting. If there is no room, it goes during later calls. If the
+    /// connection is lost, the next receive says so.
+    pub fn post(&self, tag: u8, payload: &[u8]) {
+        if let State::Open(link) = &self.state {
+            let _ = link.writer.queue(tag, payload).and_then(|()| link.writer.flush());
+        }
     }
 
     /// Like [`connect`](Self::connect), but it gives up after `?connect_timeout`.
@@ -179,6 +187,10 @@ impl Connection {
         }
         let (cause, remedy) = match str::from_utf8(&frame) {
             _ if !is_first => return Ok(frame),
+            Ok(NO_IDS) => {
+                let cause = "the broker is of an older version, without ids for calls or ?prefetch";
+                return Err(Error::new(ErrorKind::Incompatible, cause).remedy("upgrade the broker"));
+            }
             Ok(UNAUTHORIZED) if self.address().scheme() == Scheme::Tcp => {
                 (UNAUTHORIZED, "write tcp://TOKEN@host:port or tcp://USER:PASSWORD@host:port")
             }
@@ -192,8 +204,10 @@ impl Connection {
     /// Waits until the broker's machine has all that was sent. A connection that is lost is no
     /// error, since the broker then gives the job to another worker.
     pub fn linger(&self) -> Result<()> {
-        let State::Open(Link { writer: Writer::Socket(socket), .. }) = &self.state else {
-            return Ok(());
+        let socket = match &self.state {
+            State::Open(Link { writer: Writer::Socket(socket), .. }) => socket,
+            State::Open(Link { writer: Writer::Ring(ring), .. }) => return ring.linger(),
+            _ => return Ok(()),
         };
         // What a Unix socket has taken is with the peer already. But if a request is left unread, the
         // close of a TCP socket is a reset, which discards the bytes that are still on their way.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use nearwire_wire::work::{self, CREDENTIALS};
+use nearwire_wire::work::{self, CREDENTIALS, WORKER, WORKER_WITH_PREFETCH};
 
 use super::link::{LONGEST_REASON, Link};
 use crate::address::Address;
@@ -46,7 +46,12 @@ impl Dialer {
         let queue = address.option("queue").map(decode).unwrap_or_default();
         work::queue_name(queue.as_bytes())
             .map_err(|why| Error::new(ErrorKind::InvalidAddress, why))?;
-        let mut greeting = vec![(role, queue.into())];
+        let mut greeting = vec![match (role, address.options.prefetch) {
+            (WORKER, Some(prefetch @ 2..)) => {
+                (WORKER_WITH_PREFETCH, work::prefetch_greeting(prefetch, queue.as_bytes()))
+            }
+            _ => (role, queue.into()),
+        }];
         greeting.extend(servers.credentials.clone().map(|credentials| match credentials {
             Credentials::Token(token) => (CREDENTIALS, token.into()),
             Credentials::Password(user, password) => {

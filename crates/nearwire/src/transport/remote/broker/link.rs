@@ -5,14 +5,16 @@
 
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_sys::fork::Origin;
 use nearwire_sys::page;
 use nearwire_wire::frame::{self, Decoder, Framing, Header};
+use nearwire_wire::work::{ID, encode_id};
 use rustix::event::PollFlags;
 
+use super::ring_writer::RingWriter;
 use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result, unless_timed_out};
 use crate::message::Message;
@@ -53,15 +55,18 @@ impl Link {
     }
 
     pub fn on_rings((sender, receiver): (Tx, Rx), options: Options) -> Self {
-        let origin = Origin::here();
-        let writer = RingWriter { sender: Mutex::new(sender), origin };
-        let reader =
-            RingReader { receiver, wait_policy: YieldingWaitPolicy::new(options.wait), origin };
-        Self { writer: Writer::Ring(writer.into()), reader: Reader::Ring(reader) }
+        let writer = Arc::new(RingWriter::new(sender));
+        let reader = RingReader {
+            receiver,
+            writer: Arc::clone(&writer),
+            wait_policy: YieldingWaitPolicy::new(options.wait),
+            origin: Origin::here(),
+        };
+        Self { writer: Writer::Ring(writer), reader: Reader::Ring(reader) }
     }
 }
 
-/// Each request that a worker has taken holds a clone, to send its answer from any thread.
+/// Any thread may use a clone, but only one at a time, or the pieces of their frames would mix.
 #[derive(Clone)]
 pub enum Writer {
     Socket(Arc<Socket>),
@@ -69,31 +74,80 @@ pub enum Writer {
 }
 
 impl Writer {
-    /// Takes one of a connection's first frames, which a socket sends once it is connected.
+    /// Takes a frame without waiting. It goes at the latest during the next calls that find room.
     pub fn queue(&self, tag: u8, payload: &[u8]) -> Result<()> {
         match self {
             Self::Socket(socket) => {
                 socket.queue([Header::new(payload.len(), tag).as_bytes(), payload], 0)
             }
-            Self::Ring(ring) => ring.send(tag, payload, Deadline::Never)?,
+            Self::Ring(ring) => ring.queue(tag, payload)?,
         }
         Ok(())
     }
 
+    /// Sends what fits of the frames that were queued.
+    pub fn flush(&self) -> Result<()> {
+        match self {
+            Self::Socket(socket) => socket.flush().map(drop),
+            Self::Ring(ring) => ring.flush().map(drop),
+        }
+    }
+
+    /// Sends a worker's answer, after the `id` of its request if that is given. What an interrupted
+    /// call leaves goes during later calls. If it fails and the connection goes on, the id was sent.
+    pub fn send_answer(&self, id: Option<u64>, tag: u8, payload: &[u8]) -> Result<()> {
+        let mut id_frame = [0; 10];
+        let prefix = match (id.map(encode_id), self) {
+            (None, _) => &[][..],
+            // On a socket, the two frames go in one system call.
+            (Some(id), Self::Socket(_)) => {
+                let (header, rest) = id_frame.split_at_mut(2);
+                header.copy_from_slice(Header::new(id.len(), ID).as_bytes());
+                rest.copy_from_slice(&id);
+                &id_frame[..]
+            }
+            (Some(id), Self::Ring(ring)) => {
+                ring.queue(ID, &id)?;
+                &[][..]
+            }
+        };
+        match self.send_after(prefix, tag, payload, &mut Deadline::Never, None) {
+            Err(error) if error.is_wait() => {
+                if let Self::Socket(socket) = self {
+                    socket.queue([prefix], 0);
+                }
+                self.queue(tag, payload)
+            }
+            sent => sent,
+        }
+    }
+
     /// Sends a frame. If time runs out after a part has gone, the rest goes during later calls.
     ///
-    /// While there is no room it calls `receive`, if there is one. The broker may be waiting for this
-    /// end to take its answers before it takes more requests.
+    /// While there is no room it calls `receive`. The broker may be waiting for this end to
+    /// take its answers before it takes more requests.
     pub fn send(
         &self,
+        tag: u8,
+        payload: &[u8],
+        deadline: &mut Deadline,
+        receive: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.send_after(&[], tag, payload, deadline, Some(receive))
+    }
+
+    /// On a socket, the bytes of `prefix` go before the frame.
+    fn send_after(
+        &self,
+        prefix: &[u8],
         tag: u8,
         payload: &[u8],
         deadline: &mut Deadline,
         mut receive: Option<&mut dyn FnMut() -> Result<()>>,
     ) -> Result<()> {
         let header = Header::new(payload.len(), tag);
-        let parts = [header.as_bytes(), payload];
-        let len = header.as_bytes().len() + payload.len();
+        let parts = [prefix, header.as_bytes(), payload];
+        let len = parts.iter().map(|part| part.len()).sum();
         let mut written = 0;
         loop {
             match self {
@@ -151,7 +205,10 @@ impl Reader {
                 let flush_in = (reader.socket.unsent() > 0).then_some(WRITE_RETRY);
                 Some(Wakeup::on([Socket::as_fd(&reader.socket)]).within(flush_in))
             }
-            Self::Ring(reader) => reader.receiver.arm(),
+            Self::Ring(reader) => {
+                let flush_in = reader.writer.has_unsent().then_some(WRITE_RETRY);
+                reader.receiver.arm().map(|wakeup| wakeup.within(flush_in))
+            }
         }
     }
 }
@@ -255,41 +312,25 @@ impl SocketReader {
     }
 }
 
-/// The ring to a broker. In the process that made it, a drop closes it, and during a panic aborts.
-pub struct RingWriter {
-    sender: Mutex<Tx>,
-    origin: Origin,
-}
-
-impl RingWriter {
-    fn send(&self, tag: u8, payload: &[u8], deadline: Deadline) -> Result<()> {
-        self.sender.lock().unwrap_or_else(PoisonError::into_inner).send(tag, payload, &[], deadline)
-    }
-}
-
-impl Drop for RingWriter {
-    fn drop(&mut self) {
-        if !self.origin.is_here() {
-            return;
-        }
-        let sender = self.sender.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if std::thread::panicking() {
-            sender.abort();
-        } else {
-            let _ = sender.close();
-        }
-    }
-}
-
 /// The ring from a broker. Dropping it closes it, in the process that made it.
 pub struct RingReader {
     receiver: Rx,
+    /// A receive sends what this has left.
+    writer: Arc<RingWriter>,
     wait_policy: YieldingWaitPolicy,
     origin: Origin,
 }
 
 impl RingReader {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<Message> {
+        // A failed write is no error here, since the receive says more of why the broker has gone.
+        while self.writer.flush().is_ok_and(|is_flushed| !is_flushed) {
+            let mut step = Deadline::In(deadline.within(WRITE_RETRY));
+            match next_message(&mut self.receiver, &mut step) {
+                Err(error) if error.is_wait() && !deadline.passed() => {}
+                received => return received,
+            }
+        }
         let poll = |receiver: &mut Rx| {
             if !receiver.may_be_ready() {
                 return None;

@@ -1,58 +1,65 @@
 //! A worker on a work queue. It connects again whenever its broker is lost.
 
+use std::sync::Arc;
+
 use nearwire_wire::work::{DATA, ERROR, WORKER};
 
+use super::answer_sender::AnswerSender;
 use super::connection::{Connection, is_transient};
 use super::dial::LocalDial;
 use super::link::Writer;
 use crate::address::Address;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
-use crate::transport::calls::{Responder, Serving};
-use crate::transport::remote::responder::responder;
+use crate::transport::calls::{Answer, Responder, Serving};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
-pub struct Worker(Connection);
+pub struct Worker {
+    connection: Connection,
+    /// The way back on this connection, once a request has come on it, and how many have.
+    route: Option<(Arc<AnswerSender>, u64)>,
+}
 
 impl Worker {
     pub fn open(address: &Address, local: LocalDial) -> Result<Self> {
-        Connection::open(address, WORKER, local).map(Self)
+        Ok(Self { connection: Connection::open(address, WORKER, local)?, route: None })
+    }
+
+    /// Counts a request that came on the connection of `writer`, and gives the way to answer it.
+    fn responder(&mut self, writer: Writer) -> Responder {
+        let (route, count) = self.route.get_or_insert_with(|| {
+            (Arc::new(AnswerSender::new(writer, self.connection.address())), 0)
+        });
+        let request = std::mem::replace(count, *count + 1);
+        Responder { route: route.clone(), request }
     }
 }
 
-/// Sends a reply or a reason. A lost connection is no error, since the broker then gives the request
-/// to another worker.
-fn send_answer(writer: &Writer, answer: Result<&[u8], &str>) -> Result<()> {
-    let (tag, payload) = match answer {
-        Ok(reply) => (DATA, reply),
-        Err(reason) => (ERROR, reason.as_bytes()),
-    };
-    match writer.send(tag, payload, &mut Deadline::Never, None) {
-        Err(error) if matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::TooLarge) => {
-            Err(error)
-        }
-        _ => Ok(()),
-    }
+/// Whether the broker would refuse a new connection for the same reason.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::Incompatible)
 }
 
 impl Serving for Worker {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<(Message, Responder)> {
         loop {
-            let writer = self.0.connect(deadline)?;
-            match self.0.recv(deadline) {
+            if !self.connection.is_open() {
+                // Ids count from 0 on each connection.
+                self.route = None;
+            }
+            let writer = self.connection.connect(deadline)?;
+            match self.connection.recv(deadline) {
                 Ok(request) if request.tag() == DATA => {
-                    let send = move |answer: Result<&[u8], &str>| send_answer(&writer, answer);
-                    return Ok((request, responder(self.0.address(), send)));
+                    return Ok((request, self.responder(writer)));
                 }
-                Ok(other) if other.tag() == ERROR => self.0.hang_up(),
+                Ok(other) if other.tag() == ERROR => self.connection.hang_up(),
                 Ok(_) => {}
                 Err(error) if error.kind() == ErrorKind::TooLarge => {
-                    send_answer(&writer, Err(error.cause()))?;
+                    self.responder(writer).send(Answer::Rejected(error.cause()))?;
                 }
-                Err(error) if is_transient(&error) => return Err(error),
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+                Err(error) if is_transient(&error) || is_refusal(&error) => return Err(error),
                 // The connection has ended, and the next turn makes a new one.
                 Err(_) => {}
             }
@@ -60,12 +67,12 @@ impl Serving for Worker {
     }
 
     fn close(&mut self) -> Result<()> {
-        self.0.linger()
+        self.connection.linger()
     }
 }
 
 impl Pollable for Worker {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        self.0.arm()
+        self.connection.arm()
     }
 }
