@@ -51,6 +51,7 @@ pub fn _parse_address<'py>(py: Python<'py>, text: &str) -> PyResult<Bound<'py, P
     parts.set_item("path", address.path().as_os_str())?;
     parts.set_item("expected_senders", address.expected_senders())?;
     parts.set_item("message_limit", address.message_limit())?;
+    parts.set_item("schema", address.schema())?;
     parts.set_item("redacted", address.redacted())?;
     Ok(parts)
 }

@@ -50,6 +50,8 @@ mod _native {
     #[pymodule_export]
     use crate::info::{_capabilities, _names, _parse_address, _schemes, _with_option};
     #[pymodule_export]
+    use crate::jobs::copied::FailureWatch;
+    #[pymodule_export]
     use crate::jobs::unsettled::{_has_unsettled, _objects_of};
     #[pymodule_export]
     use crate::messages::{

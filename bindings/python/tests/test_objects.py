@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import sys
 import threading
 import time
 
@@ -54,6 +55,25 @@ def test_more_arrays_than_a_message_has_parts_still_arrive(ends):
     tx, rx = ends
     tx.send_object([pickle.PickleBuffer(b"x") for _ in range(70_000)])
     assert rx.recv_object() == [b"x"] * 70_000
+
+
+def test_plain_values_arrive_with_their_types_and_what_they_share(ends):
+    tx, rx = ends
+    numbers = [0, 255, 256, -1, 2**31, -(2**31) - 1, 2**63, -(2**63), 10**30, 0.5, -0.0, 1e999]
+    texts = ["", "é" * 200, "\ud800", "x" * 9000, b"", b"\0" * 300]
+    nested = [(), (1,), [[]], {1: {(2, None): [True, False]}}, {3}, bytearray(1), np.float64(1)]
+    for value in [*numbers, *texts, *nested, numbers, tuple(texts), [0] * 10_000]:
+        tx.send_object(value)
+        assert repr(rx.recv_object()) == repr(value)
+
+    shared, loop, deep = [1], {}, []
+    loop["self"] = loop
+    for _ in range(100):
+        deep = [deep]
+    for value in [[shared, (shared,)], loop, deep]:
+        tx.send_object(value)
+    (first, (second,)), loop = rx.recv_object(), rx.recv_object()
+    assert first is second and loop["self"] is loop and rx.recv_object() == deep
 
 
 def test_what_does_not_pickle_raises_before_anything_is_sent(ends):
@@ -111,6 +131,58 @@ with open_queue() as rx:
         except KeyError:
             pass
 """,
+    "returned by a function": """
+def take(rx):
+    return rx.recv_object()
+def one(rx):
+    work(take(rx))
+with open_queue() as rx:
+    for _ in range(2):
+        try:
+            one(rx)
+        except KeyError:
+            pass
+""",
+    "beside a second queue": """
+def one(rx):
+    job = rx.recv_object()
+    tx.send_object(0)
+    other.recv_object()
+    work(job)
+tx, other = nearwire.channel("file")
+with open_queue() as rx:
+    for _ in range(2):
+        try:
+            one(rx)
+        except KeyError:
+            pass
+""",
+    "wait_for": """
+import asyncio
+async def one(rx):
+    work(await asyncio.wait_for(rx.recv_object(), 60))
+async def main():
+    async with nearwire.aio.Receiver(sys.argv[1]) as rx:
+        for _ in range(2):
+            try:
+                await one(rx)
+            except KeyError:
+                pass
+asyncio.run(main())
+""",
+    "wait_for beside another task": """
+import asyncio, contextlib
+async def idle(rx):
+    with contextlib.suppress(TimeoutError):
+        await rx.recv_object(timeout=0.05)
+async def main():
+    rx = await nearwire.aio.Receiver(sys.argv[1])
+    for _ in range(2):
+        await asyncio.wait_for(rx.recv_object(), 60)
+    await asyncio.create_task(idle(rx))
+    os.kill(os.getpid(), 9)
+asyncio.run(main())
+""",
     "asyncio": """
 import asyncio
 async def one(rx):
@@ -162,3 +234,23 @@ def test_ends_with_different_schemas_are_incompatible():
         pytest.raises(nearwire.Incompatible, match=r'"Pose1".*"Pose2"'),
     ):
         nearwire.Sender("shm://poses?schema=Pose1")
+
+
+def test_a_child_that_drops_its_privileges_is_no_longer_trusted():
+    if os.geteuid() != 0:
+        assert "CI" not in os.environ, "this test needs root"
+        pytest.skip("only root can become another user")
+    code = """
+import nearwire, os
+tx, rx = nearwire.parent()
+rx.recv()
+os.setuid(12345)
+tx.send_object("as another user")
+rx.recv()
+"""
+    child, tx, rx = nearwire.spawn([sys.executable, "-c", code], "pipe")
+    with child, rx, tx:
+        tx.send(b"start")
+        with pytest.raises(nearwire.PermissionDenied):
+            rx.recv_object(timeout=60)
+        tx.send(b"end")

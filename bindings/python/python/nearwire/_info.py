@@ -20,6 +20,8 @@ class Address(str):
     """How many senders a receiver waits for before it is `Closed`, if `?senders` says so."""
     message_limit: int
     """The longest message that this address allows, in bytes. The kernel may allow less."""
+    schema: str | None
+    """The name that `?schema` gives to what the messages hold."""
     redacted: str
     """The address without its credentials, for a log."""
 

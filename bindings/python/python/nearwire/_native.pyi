@@ -47,6 +47,7 @@ __all__ = [
     "_count_error",
     "_end_thread",
     "_finish_and_exit",
+    "_FailureWatch",
     "_has_unsettled",
     "_is_failure",
     "_keep_jobs_at_exit",
@@ -217,6 +218,12 @@ class _Alarm:
     def fileno(self) -> int: ...
 
 @final
+class _FailureWatch:
+    @property
+    def has_job(self) -> bool: ...
+    def enter_frame(self) -> None: ...
+
+@final
 class _Batch:
     def __new__(cls, messages: Sequence[_Buffer]) -> Self: ...
     @property
@@ -284,7 +291,7 @@ class _Messages(_Source[Message]):
     def try_recv(self) -> Message | None: ...
     def recv_array(self, timeout: float | None = None) -> NDArray[Any]: ...
     def recv_object(self, timeout: float | None = None) -> Any: ...
-    def _try_recv_object(self, task: int) -> tuple[Any, object] | None: ...
+    def _try_recv_object(self, task: int) -> tuple[Any, _FailureWatch | None] | None: ...
 
 @final
 class Sender(_Sink):

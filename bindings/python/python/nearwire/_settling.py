@@ -228,11 +228,19 @@ def job_length(size: int, watch: object) -> int:
     return length
 
 
-def watch_frame(frame: FrameType | None, watch: object) -> None:
+class _Watches(list["_native._FailureWatch"]):
+    """In a frame it takes the place of a trace function, which a debugger may call."""
+
+    def __call__(self, *event: object) -> None:
+        pass
+
+
+def watch_frame(frame: FrameType | None, watch: "_native._FailureWatch") -> None:
     """Makes a frame free `watch` with its variables, for a job whose object cannot hold it."""
     # This is a frame's only free attribute. A debugger that is using it keeps it.
-    if frame is not None and (frame.f_trace is None or type(frame.f_trace) is type(watch)):
-        frame.f_trace = watch  # type: ignore[assignment]
+    if frame is not None and isinstance(earlier := frame.f_trace or _Watches(), _Watches):
+        frame.f_trace = _Watches([*(each for each in earlier if each.has_job), watch])
+        watch.enter_frame()
 
 
 def _settle(items: Iterable[_Item], has_failed: bool) -> None:

@@ -22,7 +22,10 @@ def prepare(frame: Any) -> tuple[pa.Table, int]:
     if not hasattr(frame, "__arrow_c_stream__"):
         kind = type(frame).__name__
         raise TypeError(f"a {kind} is no table: it has no __arrow_c_stream__; try pyarrow.table()")
-    _check_column_names(frame)
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(frame, pandas.DataFrame):
+        _check_column_names(frame)
+        _check_objects(frame)
     try:
         is_table = isinstance(frame, pa.Table)
         table = frame if is_table else pa.RecordBatchReader.from_stream(frame).read_all()
@@ -35,12 +38,34 @@ def prepare(frame: Any) -> tuple[pa.Table, int]:
 
 def _check_column_names(frame: Any) -> None:
     """Arrow restores pandas' column names only if they have one type, and otherwise just warns."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(frame, pandas.DataFrame):
-        return
     levels = getattr(frame.columns, "levels", [frame.columns])
     if any(level.inferred_type.startswith("mixed") for level in levels):
         raise TypeError("column names of several types would all arrive as text: make them so")
+
+
+def _check_objects(frame: Any) -> None:
+    """Arrow gives a column one type, and converts values to it in silence: 1 to 1.0, for one."""
+    levels = getattr(frame.index, "levels", [frame.index])
+    for column in [*(column for _, column in frame.items()), *levels]:
+        if column.dtype == object and not _are_alike(column.dropna().tolist()):
+            raise TypeError(
+                f"the values of {column.name!r} differ in type or in their keys, and would arrive "
+                "changed: make them alike, or use send_object"
+            )
+
+
+def _are_alike(values: list[Any]) -> bool:
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) > 1:
+        # NumPy's own floats and strings are subclasses, and hold the same values.
+        return any(all(issubclass(kind, base) for kind in kinds) for base in (float, str))
+    if kinds and kinds <= {list, tuple}:
+        return _are_alike([item for value in values for item in value or ()])
+    if kinds == {dict}:
+        rows = [value for value in values if value is not None]
+        has_same_keys = all(row.keys() == rows[0].keys() for row in rows)
+        return has_same_keys and all(_are_alike([row[key] for row in rows]) for key in rows[0])
+    return True
 
 
 def _write_to(sink: pa.NativeFile, table: pa.Table) -> None:

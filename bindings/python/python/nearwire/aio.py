@@ -19,7 +19,8 @@ import functools
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from . import _native, _settling
@@ -51,17 +52,18 @@ _R = TypeVar("_R")
 _E = TypeVar("_E", bound="_native._End")
 _In = TypeVar("_In", bound=_native.Sender | _native.Publisher)
 _Out = TypeVar("_Out", bound=_native.Receiver | _native.Subscriber)
+_Task = asyncio.Task[Any] | None
 
 # How long a close may wait for the peer, in seconds.
 _LINGER = 5.0
 
 
-def _is_in_task() -> bool:
-    """False for a coroutine that the garbage collector closes, which can await nothing."""
+def _running_task() -> _Task:
+    """`None` in a coroutine that the garbage collector closes, which can await nothing."""
     try:
-        return asyncio.current_task() is not None
+        return asyncio.current_task()
     except RuntimeError:
-        return False
+        return None
 
 
 class _Source(_End[_E], Generic[_E, _T]):
@@ -148,19 +150,23 @@ class _Messages(_Source[_Out, Message]):
 
         return (await self.recv(timeout)).array
 
-    async def recv_object(self, timeout: float | None = None) -> Any:
+    def recv_object(self, timeout: float | None = None) -> Coroutine[Any, Any, Any]:
         """Receives what was sent with `send_object`, unless its sender is not trusted.
 
         A job from file:// is done at this task's next receive, or when it closes the receiver.
         """
+        # The caller works on the job, also if `wait_for` runs the receive in a task of its own.
+        return self._recv_object(sys._getframe(1), _running_task(), timeout)
+
+    async def _recv_object(self, frame: FrameType, caller: _Task, timeout: float | None) -> Any:
         value, watch = await self._receive_with(
-            lambda: self.end._try_recv_object(self._begin_job()), timeout
+            lambda: self.end._try_recv_object(self._begin_job(caller)), timeout
         )
         if watch is not None:
-            _settling.watch_frame(sys._getframe().f_back, watch)
+            _settling.watch_frame(frame, watch)
         return value
 
-    def _begin_job(self) -> int:
+    def _begin_job(self, caller: _Task) -> int:
         """Precedes a receive that gives no `Message`, and gives the `id` of the task that asks."""
         return 0
 
@@ -175,37 +181,42 @@ class Receiver(_Messages[_native.Receiver]):
         # The tasks that have taken a job without its `Message`. Each may be working on one.
         self._copiers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
-    async def recv_into(self, buffer: _Writable, timeout: float | None = None) -> int:
+    def recv_into(
+        self, buffer: _Writable, timeout: float | None = None
+    ) -> Coroutine[Any, Any, int]:
         """Copies the next message to the start of `buffer`, and gives its length in bytes.
 
         A job from file:// is done at this task's next receive, or when it closes the receiver.
         """
+        return self._recv_into(buffer, _running_task(), timeout)
+
+    async def _recv_into(self, buffer: _Writable, caller: _Task, timeout: float | None) -> int:
         # The view keeps the buffer from being resized between attempts.
         with memoryview(buffer) as view:  # type: ignore[arg-type]
             return await self._receive_with(
-                lambda: self.end._try_recv_into(view, self._begin_job()), timeout
+                lambda: self.end._try_recv_into(view, self._begin_job(caller)), timeout
             )
 
-    def _begin_job(self) -> int:
-        self._release_job()
-        task = asyncio.current_task()
+    def _begin_job(self, caller: _Task) -> int:
+        task = asyncio.current_task() if caller is None or caller.done() else caller
+        self._release_job(task)
         if self.end._source and task is not None and task not in self._copiers:
             self._copiers.add(task)
             task.add_done_callback(functools.partial(_end_copier, weakref.ref(self.end)))
         return 0 if task is None else id(task)
 
     def _try_take(self) -> Message | None:
-        self._release_job()
+        self._release_job(_running_task())
         return self.end.try_recv()
 
     def _end_waits(self) -> None:
-        self._release_job()
+        self._release_job(_running_task())
         super()._end_waits()
 
-    def _release_job(self) -> None:
-        """Notes that the running task has finished with the job that it copied, if any."""
-        if self._copiers and _is_in_task():
-            self.end._release_task(id(asyncio.current_task()), has_failed=False)
+    def _release_job(self, task: _Task) -> None:
+        """Notes that a task has finished with the job that it copied, if any."""
+        if self._copiers and task is not None:
+            self.end._release_task(id(task), has_failed=False)
 
 
 def _end_copier(receiver: weakref.ref[_native.Receiver], task: asyncio.Task[Any]) -> None:
@@ -365,7 +376,7 @@ class _Sink(_Outgoing[_In], _SendsContent):
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
             await self._close_within(_native._INTERRUPTED_LINGER, has_failed=True)
-        elif isinstance(error, GeneratorExit) and not _is_in_task():
+        elif isinstance(error, GeneratorExit) and _running_task() is None:
             await super().__aexit__(kind, error, traceback)
         else:
             await self._close_within(_LINGER, _native._is_failure(error))

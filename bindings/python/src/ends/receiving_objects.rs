@@ -6,7 +6,6 @@ use pyo3::prelude::*;
 use super::receiving::{Receiver, Subscriber, take_slowly, try_take};
 use crate::handle::end::End;
 use crate::handle::shared::Handle;
-use crate::interpreter::{frames, modules};
 use crate::jobs::copied::{FailureWatch, NO_TASK};
 use crate::messages::message::Message;
 
@@ -27,11 +26,7 @@ fn unpickle<'py, E: End>(
         Bound::new(py, Message::from(message)).and_then(|message| Message::object(&message));
     match (object, job) {
         (object, None) => Ok((object?, None)),
-        (Ok(object), Some(job)) => {
-            let mut watch = handle.hold_job(py, job, task)?;
-            watch.is_in_frame = true;
-            Ok((object, Some(watch)))
-        }
+        (Ok(object), Some(job)) => Ok((object, Some(handle.hold_job(py, job, task)?))),
         (Err(error), Some(job)) => {
             // A job that cannot be settled stays in its queue all the same.
             let _ = py.detach(|| job.nack());
@@ -63,8 +58,7 @@ macro_rules! receives_objects {
                 };
                 let (object, watch) = unpickle(py, &self.0, message, NO_TASK)?;
                 if let Some(watch) = watch {
-                    modules::settling(py)?
-                        .call_method1("watch_frame", (frames::current(py), watch))?;
+                    watch.put_in_frame(py)?;
                 }
                 Ok(object)
             }

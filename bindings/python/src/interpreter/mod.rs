@@ -6,4 +6,5 @@ pub mod dlpack;
 pub mod frames;
 pub mod modules;
 pub mod native_stack;
+pub mod plain_pickle;
 pub mod threads;

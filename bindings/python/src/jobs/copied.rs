@@ -4,8 +4,8 @@
 //! for the next, or closes the receiver in the normal course of things. The library would finish it
 //! at anybody's receive and at any close, since it sees neither tasks nor exceptions.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use nearwire::ErrorKind;
@@ -16,8 +16,8 @@ use pyo3::prelude::*;
 use super::caught_loops::{self, Iteration};
 use crate::error::OrRaise;
 use crate::exit;
-use crate::interpreter::{modules, native_stack, threads};
-use crate::outcome::{DropReason, Outcome};
+use crate::interpreter::{frames, modules, native_stack, threads};
+use crate::outcome::{DropReason, Outcome, while_dropping};
 
 /// The task of a job that was received outside `nearwire.aio`, or that its task has let go of.
 pub const NO_TASK: u64 = 0;
@@ -87,7 +87,7 @@ impl CopiedJobs {
         copied.iteration = caught_loops::next_iteration(py)?;
 
         let copied = Arc::new(copied);
-        let watch = FailureWatch { job: Arc::downgrade(&copied), is_in_frame: false };
+        let watch = FailureWatch::on(&copied);
         self.0.lock().push(copied);
         Ok(watch)
     }
@@ -182,27 +182,50 @@ impl CopiedJobs {
 pub struct FailureWatch {
     job: Weak<CopiedJob>,
     /// Whether the frame object holds it, and not one of the function's variables.
-    pub is_in_frame: bool,
+    is_in_frame: AtomicBool,
+}
+
+impl FailureWatch {
+    fn on(job: &Arc<CopiedJob>) -> Self {
+        Self { job: Arc::downgrade(job), is_in_frame: false.into() }
+    }
+
+    /// Gives the watch to the frame of the Python code that is running.
+    pub fn put_in_frame(self, py: Python<'_>) -> PyResult<()> {
+        modules::settling(py)?.call_method1("watch_frame", (frames::current(py), self)).map(drop)
+    }
 }
 
 #[pymethods]
 impl FailureWatch {
-    /// In a frame it takes the place of a trace function, which a debugger may call.
-    #[pyo3(signature = (*_event))]
-    fn __call__(&self, _event: &Bound<'_, PyAny>) {}
+    /// Whether its job is still held.
+    #[getter]
+    fn has_job(&self) -> bool {
+        self.job.strong_count() > 0
+    }
+
+    /// Notes that a frame holds it.
+    fn enter_frame(&self) {
+        self.is_in_frame.store(true, Relaxed);
+    }
 }
 
 impl Drop for FailureWatch {
     fn drop(&mut self) {
         let Some(copied) = self.job.upgrade() else { return };
-        let may_have_failed =
-            |py: Python<'_>| !self.is_in_frame || native_stack::is_freeing_traceback(py);
-        let reason =
-            Python::try_attach(|py| may_have_failed(py).then(|| DropReason::find_for_job(py)));
-        let reason = reason.flatten();
-        if matches!(reason, Some(DropReason::Caught | DropReason::Ended(Outcome::Failed))) {
-            // A job that cannot be settled stays in its queue all the same.
-            let _ = copied.job.nack();
-        }
+        Python::try_attach(|py| {
+            if self.is_in_frame.load(Relaxed) && !native_stack::is_freeing_traceback(py) {
+                if copied.thread == threads::current() && !threads::is_finalizing() {
+                    // The function may have returned the object, for its caller to work on.
+                    while_dropping(py, |_| drop(Self::on(&copied).put_in_frame(py)));
+                }
+                return;
+            }
+            let reason = DropReason::find_for_job(py);
+            if matches!(reason, DropReason::Caught | DropReason::Ended(Outcome::Failed)) {
+                // A job that cannot be settled stays in its queue all the same.
+                let _ = copied.job.nack();
+            }
+        });
     }
 }

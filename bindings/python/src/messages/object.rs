@@ -13,10 +13,9 @@ use super::parts::{Packed, join, views};
 use super::private_bytes::Received;
 use crate::error::{self, OrRaise};
 use crate::interpreter::buffer::{Order, Pinned, to_bytes};
+use crate::interpreter::plain_pickle::{PROTOCOL, PlainPickler};
 use crate::interpreter::threads;
 
-/// The first protocol with out-of-band buffers.
-const PROTOCOL: u8 = 5;
 /// A pickle up to this long is quicker to copy than to view.
 const LONGEST_COPIED: usize = 4 << 10;
 
@@ -26,6 +25,9 @@ static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 pub fn pack<'py>(object: &Bound<'py, PyAny>, lend: impl Lend) -> PyResult<Packed<'py>> {
     let py = object.py();
     threads::allow_exit();
+    if let Some(pickle) = PlainPickler::default().dumps(object) {
+        return join(py, Kind::Object, &[Pinned::Bytes(to_bytes(py, pickle)?)], lend);
+    }
     let dumps = DUMPS.import(py, "pickle", "dumps")?;
     let (buffers, options) = (PyList::empty(py), PyDict::new(py));
     options.set_item(intern!(py, "buffer_callback"), buffers.getattr(intern!(py, "append"))?)?;

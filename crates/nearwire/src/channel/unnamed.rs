@@ -4,8 +4,6 @@ use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 
 use nearwire_sys::inherit::{self, NotInherited};
-use nearwire_sys::process::user_of;
-use rustix::process::geteuid;
 
 use super::connection::public_ends;
 use super::receiver::Receiver;
@@ -77,7 +75,7 @@ fn start<T, E>(
         Ok(launched?.map(|(pid, child)| {
             if let Some(inspector) = &mut receiver.handle.inner.end.inspector {
                 inspector.made_both_ends = true;
-                inspector.has_foreign_child = user_of(pid) != Some(geteuid().as_raw());
+                inspector.watch_child(pid);
             }
             (child, sender, receiver)
         }))

@@ -90,7 +90,7 @@ impl<T: DerefMut<Target: Incoming>> Fetch for Receiving<T> {
                 Ok(Event::Message(message)) if self.inspector.is_none() => return Ok(message),
                 Ok(Event::Message(mut message)) => {
                     let inspected =
-                        self.inspector.iter().try_for_each(|by| by.inspect(&mut message));
+                        self.inspector.iter_mut().try_for_each(|by| by.inspect(&mut message));
                     let remedy = "the message was skipped; give both the same ?schema";
                     return inspected.map(|()| message).map_err(|error| error.remedy(remedy));
                 }

@@ -233,7 +233,7 @@ pub mod packet {
     /// Carries the descriptors for the next record that needs some.
     pub const FDS: u8 = b'P';
     /// This end is now in the process whose credentials and pidfd are attached, or with neither, on
-    /// its way there.
+    /// its way there. A sender adds the number of its ring's next line, as a big-endian `u32`.
     pub const MOVED: u8 = b'M';
     /// To a subscriber: the serial of a segment as a big-endian `u32`, and its file.
     pub const ADD_SEGMENT: u8 = b'S';

@@ -56,7 +56,7 @@ const KINDS: [Kind; 3] = [Kind::Bytes, Kind::Arrays, Kind::Object];
 
 /// Whether a message starts like one that has parts. A stamp may still hide its end.
 #[inline]
-pub(super) fn needs_alignment(message: &[u8]) -> bool {
+pub(crate) fn may_have_parts(message: &[u8]) -> bool {
     message.starts_with(MAGIC) || message.starts_with(ARROW_START)
 }
 

@@ -5,6 +5,8 @@ use std::hash::{Hash, Hasher};
 use nearwire_sys::socket::Identity;
 use rustix::process::geteuid;
 
+use crate::address::options::Options;
+
 /// The sender of a message. Two are equal if they are the same sending end.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
@@ -62,6 +64,12 @@ impl Source {
             pid: pid.map_or(0, |pid| pid.as_raw_pid() as u32),
             is_trusted: identity.is_some_and(|identity| identity.user == geteuid().as_raw()),
         }
+    }
+
+    /// Like [`identified`](Self::identified), on a transport that applies `?trust` itself.
+    pub fn on_shm(id: u64, identity: Option<Identity>, options: &Options) -> Self {
+        let source = Self::identified(id, identity);
+        Self { is_trusted: source.is_trusted || options.trust, ..source }
     }
 
     /// Whoever may write to a file or a queue with this owner and mode.

@@ -13,7 +13,7 @@ use std::sync::{Mutex, PoisonError};
 use nearwire_sys::fork::PerProcess;
 
 use super::alloc::{padding, reserve, zeroed_aligned};
-use super::parts::needs_alignment;
+use super::parts::may_have_parts;
 use super::slot::{Content, LONGEST_KEPT, Line, Slot, SlotBox};
 use super::{HAS_RESOURCES, Message, OWNS_SLOT};
 use crate::error::Result;
@@ -125,7 +125,7 @@ impl Slots {
 
     /// Like [`adopt`](Self::adopt), for the bytes from `start` on.
     pub fn adopt_from(&mut self, tag: u8, mut buffer: Vec<u8>, mut start: usize) -> Message {
-        if padding(&buffer[start..]) != 0 && needs_alignment(&buffer[start..]) {
+        if padding(&buffer[start..]) != 0 && may_have_parts(&buffer[start..]) {
             start = align(&mut buffer, start);
         }
         self.lend(u64::from(tag) | HAS_RESOURCES, |content| {

@@ -152,7 +152,7 @@ impl CallTable {
         let mut arrived = std::mem::take(&mut self.arrived);
         for (call, mut answer) in arrived.drain(..) {
             if self.remove_in_flight(call) {
-                if let (Some(inspector), Ok(reply)) = (&self.inspector, &mut answer)
+                if let (Some(inspector), Ok(reply)) = (&mut self.inspector, &mut answer)
                     && let Err(error) = inspector.inspect(reply)
                 {
                     answer = Err(error);

@@ -55,7 +55,7 @@ impl Requests {
     fn fetch_relayed(&mut self, deadline: &mut Deadline) -> Result<Request> {
         loop {
             let (mut message, responder) = self.transport.recv(deadline)?;
-            let inspected = self.inspector.iter().try_for_each(|by| by.inspect(&mut message));
+            let inspected = self.inspector.iter_mut().try_for_each(|by| by.inspect(&mut message));
             let request =
                 Request::new(message, responder, self.longest_reply, self.stamper.clone());
             if inspected.is_ok() {

@@ -216,11 +216,17 @@ fn a_sender_that_crosses_a_fork_is_named_by_its_new_process() {
         let (mut tx, mut rx) = nearwire::channel("shm").unwrap();
         tx.send(b"parent").unwrap();
         let token = tx.into_token().unwrap();
-        let child = fork(|| token.open().unwrap().send_batch(&[b"child"; 2]).unwrap());
+        let child = fork(|| {
+            let mut tx = token.open().unwrap();
+            tx.send_batch(&[b"child"; 2]).unwrap();
+            let token = tx.into_token().unwrap();
+            join(fork(|| token.open().unwrap().send(&std::process::id().to_ne_bytes()).unwrap()));
+        });
         join(child);
-        let messages = [(); 3].map(|()| rx.recv().unwrap());
+        let messages = [(); 4].map(|()| rx.recv().unwrap());
+        let grandchild = messages[3][..].try_into().map(u32::from_ne_bytes).ok();
         let (parent, child) = (Some(std::process::id()), Some(child.as_raw_pid() as u32));
-        assert_eq!(messages.each_ref().map(pid_of), [parent, child, child]);
+        assert_eq!(messages.each_ref().map(pid_of), [parent, child, child, grandchild]);
         assert!(
             messages.iter().all(|each| each.is_trusted() && each.sender() == messages[0].sender())
         );

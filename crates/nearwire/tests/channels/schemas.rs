@@ -34,6 +34,16 @@ fn a_queue_keeps_its_schema_with_no_end_open() {
 }
 
 #[test]
+fn an_end_that_fails_to_open_gives_its_queue_no_schema() {
+    let name = Name::new("file");
+    let _rx = Receiver::open(&name).unwrap();
+    assert!(Receiver::open(name.with("schema=Second")).is_err());
+    assert!(Sender::open(name.with("schema=Large&capacity=1GiB")).is_err());
+    Sender::open(name.with("schema=Pose/1")).unwrap();
+    assert_names_both(Sender::open(name.with("schema=Pose/2")));
+}
+
+#[test]
 fn on_a_kernel_scheme_each_message_with_another_schema_is_refused() {
     for scheme in schemes(|can| can.named && !["shm", "file"].contains(&can.name)) {
         let name = Name::new(scheme);

@@ -48,11 +48,15 @@ impl Transport for File {
     fn open_sender(&self, address: &Address) -> Result<Tx> {
         let store = open(address)?;
         check_capacity(&store, address)?;
-        Ok(Box::new(Writer::new(store, &address.options)?))
+        let writer = Writer::new(store, &address.options)?;
+        schema::set_or_compare(&writer.store, address.schema())?;
+        Ok(Box::new(writer))
     }
 
     fn open_receiver(&self, address: &mut Address) -> Result<Rx> {
-        Ok(Box::new(Reader::new(open(address)?, &address.options)?))
+        let reader = Reader::new(open(address)?, &address.options)?;
+        schema::set_or_compare(&reader.tracker.store, address.schema())?;
+        Ok(Box::new(reader))
     }
 }
 
@@ -60,7 +64,7 @@ fn open(address: &Address) -> Result<Store> {
     let path = locate::path(address)?;
     let file = create::open(&path, &address.options)?;
     let store = Store::new(file, Some(path), &address.options)?;
-    address.schema().map(|ours| schema::set_or_compare(&store, ours)).transpose()?;
+    schema::compare(&store, address.schema())?;
     Ok(store)
 }
 

@@ -24,7 +24,7 @@ use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
 pub struct Reader {
-    tracker: Arc<JobTracker>,
+    pub tracker: Arc<JobTracker>,
     cursor: Cursor,
     wait_policy: WaitPolicy,
     /// Whether `Corrupt` has been reported for the file as a whole.

@@ -30,7 +30,7 @@ const SPINS: u32 = 200;
 const LEAST_LOCK_WAIT: Duration = Duration::from_millis(50);
 
 pub struct Writer {
-    store: Store,
+    pub store: Store,
     id: SenderId,
     /// The head when last seen. If the queue holds jobs sent with `?sync`, the disk has it too.
     head: u64,

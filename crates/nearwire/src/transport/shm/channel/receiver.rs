@@ -143,7 +143,7 @@ impl Incoming for ShmReceiver {
             return Err(Error::new(ErrorKind::InUse, cause).remedy("drop them first"));
         }
         let mut rings = self.rings.iter_mut();
-        rings.try_for_each(|(_, receiver)| receiver.link.control.announce_move(false))
+        rings.try_for_each(|(_, receiver)| receiver.link.control.announce_move(false, 0))
     }
 
     fn arrive(&mut self) -> Result<()> {

@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::memory::backing;
 use crate::memory::layout::{FIRST_LINE, SEGMENTS, kind};
 use crate::memory::region::Region;
-use crate::message::Message;
 use crate::message::slots::Slots;
+use crate::message::{Message, peer};
 use crate::transport::Event;
 use crate::transport::shm::connection::peer_process::Watcher;
 use crate::transport::shm::fan_in::ring_receiver::{RingReader, RingReceiver, poll_briefly};
@@ -72,6 +72,7 @@ impl RingReader for RecordReader {
         watcher: Watcher<'_>,
     ) -> Result<Option<Event>> {
         let RingReceiver { ring, link, pool, numbering, .. } = receiver;
+        let start = ring.position();
         let Some(record) = ring.peek()? else {
             return Ok(None);
         };
@@ -84,7 +85,8 @@ impl RingReader for RecordReader {
         }
         if header.kind() & kind::AFTER_MOVE != 0 {
             link.control.read_packets(true, watcher)?;
-            numbering.source = link.source(numbering.source.id, options);
+            let identity = link.control.identity_at(start);
+            numbering.source = peer::Source::on_shm(numbering.source.id, identity, options);
         }
         let mut message = match header.kind() & !kind::FLAGS {
             kind::PLAIN => Some(slots.copy(header.tag(), record.payload())?),

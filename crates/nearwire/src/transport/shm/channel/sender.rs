@@ -322,7 +322,7 @@ impl Outgoing for RingSender {
             let error = Error::new(ErrorKind::InUse, "this end has loans");
             return Err(error.remedy("send or drop them first"));
         }
-        self.writer.receiver.link.control.announce_move(false)
+        self.writer.receiver.link.control.announce_move(false, self.writer.ring.position())
     }
 
     fn arrive(&mut self) -> Result<()> {
@@ -332,6 +332,6 @@ impl Outgoing for RingSender {
         let receiver = &mut self.writer.receiver;
         receiver.checked = Tick::STALE;
         receiver.link.control.watch_process(None)?;
-        receiver.link.control.announce_move(true)
+        receiver.link.control.announce_move(true, self.writer.ring.position())
     }
 }

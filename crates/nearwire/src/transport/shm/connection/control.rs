@@ -1,11 +1,13 @@
 //! The socket beside a ring. It carries wake-ups and descriptors, and tells when the peer is gone.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nearwire_sys::process::Process;
+use nearwire_sys::socket::Identity;
 use nearwire_sys::{edge_event, socket};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -13,7 +15,7 @@ use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
 use super::peer_process::{PeerProcess, Signal, Watcher, pidfd_of};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::layout::{VERSION, packet};
+use crate::memory::layout::{LINE, VERSION, packet};
 use crate::wait::deadline::Deadline;
 use crate::wait::poller::{Poller, is_readable, poll, poll_one};
 use crate::wait::retry::{Backoff, retry};
@@ -23,6 +25,8 @@ const MOVE_WAIT: Duration = Duration::from_secs(5);
 /// The most packets that one call reads, so that a peer that floods the socket cannot keep the
 /// caller there. A real queue is far shorter.
 const MOST_PACKETS: usize = 4096;
+/// The most moves of a sender that are remembered. Messages from before those have no known sender.
+const MOST_ARRIVALS: usize = 64;
 
 /// A copy of the first packet in the socket's queue: a kind, for some kinds a number, and
 /// descriptors.
@@ -56,6 +60,11 @@ impl Packet {
     }
 }
 
+/// The low bits of the number of the ring's line at `position`.
+fn line_of(position: u64) -> u32 {
+    (position / LINE as u64) as u32
+}
+
 #[derive(Debug)]
 pub struct Control {
     pub socket: Arc<OwnedFd>,
@@ -67,6 +76,9 @@ pub struct Control {
     pub is_gone: bool,
     /// Whether the owner's poller watches the descriptor of the peer's `EVENT` packet.
     pub watches_event: bool,
+    /// The peer's moves that the reader of its ring has yet to reach: the line of the ring at which
+    /// each took place, and who had the end from there on.
+    arrivals: VecDeque<(u32, Option<Identity>)>,
 }
 
 impl Control {
@@ -78,6 +90,7 @@ impl Control {
             pending_fds: None,
             is_gone: false,
             watches_event: false,
+            arrivals: VecDeque::new(),
         }
     }
 
@@ -89,6 +102,7 @@ impl Control {
             pending_fds: None,
             is_gone: false,
             watches_event: false,
+            arrivals: VecDeque::new(),
         }
     }
 
@@ -176,12 +190,14 @@ impl Control {
             .map(drop)
     }
 
-    /// Tells the peer that this end is leaving its process, or has `arrived` in this one.
-    pub fn announce_move(&mut self, arrived: bool) -> Result<()> {
+    /// Tells the peer that this end is leaving its process, or has `arrived` in this one. A sender
+    /// gives its `position` in the ring.
+    pub fn announce_move(&mut self, arrived: bool, position: u64) -> Result<()> {
+        let bytes = Packet::numbered(packet::MOVED, line_of(position));
         let own = if arrived { Process::own()? } else { Process::Unwatched };
         let sent = retry(&mut Deadline::In(MOVE_WAIT), || {
             let pidfd = pidfd_of(&own);
-            match self.send_moved(arrived, pidfd.as_slice()) {
+            match self.send_moved(&bytes, arrived, pidfd.as_slice()) {
                 Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(Some(())),
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(None),
                 Err(errno) => Err(Error::os("tell the peer of the move", errno)),
@@ -190,8 +206,15 @@ impl Control {
         sent?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "too many descriptors are in flight"))
     }
 
-    fn send_moved(&self, arrived: bool, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {
-        let bytes = &[packet::MOVED];
+    /// Who sent the record at `position`, which is the first since the sender has moved. The sender may
+    /// have moved on since.
+    pub fn identity_at(&mut self, position: u64) -> Option<Identity> {
+        let is_reached = |(line, _): &&(u32, _)| line_of(position).wrapping_sub(*line) as i32 >= 0;
+        let reached = self.arrivals.iter().take_while(is_reached).count();
+        self.arrivals.drain(..reached).next_back()?.1
+    }
+
+    fn send_moved(&self, bytes: &[u8], arrived: bool, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         match arrived.then(|| socket::send_with_identity(&self.socket, bytes, fds)) {
             // A user that has no number in its namespace cannot name itself, and stays unknown.
             None | Some(Err(Errno::INVAL | Errno::PERM)) => self.try_send(bytes, fds),
@@ -258,6 +281,7 @@ impl Control {
                 packet::MOVED => {
                     self.peer.moved(first.fds.pop(), watcher)?;
                     self.peer.identity = socket::peek_identity(&self.socket);
+                    self.note_arrival(first.number());
                 }
                 packet::REFUSAL => return Err(first.incompatibility()),
                 _ => handle_other(&mut first)?,
@@ -265,6 +289,13 @@ impl Control {
             self.discard();
         }
         Ok(true)
+    }
+
+    fn note_arrival(&mut self, line: u32) {
+        if self.arrivals.len() == MOST_ARRIVALS {
+            self.arrivals.pop_front();
+        }
+        self.arrivals.push_back((line, self.peer.identity));
     }
 
     /// Takes up the peer's offer of an event, once. If that fails, the peer goes on sending packets.

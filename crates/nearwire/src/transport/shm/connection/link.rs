@@ -6,11 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use nearwire_sys::barrier;
 
 use super::control::Control;
-use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::layout::{CLOSED, RECEIVER, SENDER, Side};
 use crate::memory::region::{Region, SharedMemory};
-use crate::message::peer::Source;
 use crate::transport::shm::names::statistics::InspectableFile;
 use crate::transport::shm::ring::buffer::Reader;
 use crate::transport::shm::ring::wake_flag::WakeFlag;
@@ -34,12 +32,6 @@ impl Link {
     pub fn split(mut self) -> Result<(Self, Self)> {
         let reverse = self.reverse.take().ok_or(Error::of(ErrorKind::Unsupported))?;
         Ok((self, *reverse))
-    }
-
-    /// What is known of the peer, as a sender with this id.
-    pub fn source(&self, id: u64, options: &Options) -> Source {
-        let source = Source::identified(id, self.control.peer.identity);
-        Source { is_trusted: source.is_trusted || options.trust, ..source }
     }
 
     pub fn wake_flag(&self, own: Side, peer: Side) -> WakeFlag<Region> {

@@ -11,7 +11,7 @@ use crate::memory::layout::{DUE, RECEIVER, SENDER, WATCHES_EVENT};
 use crate::memory::region::{Region, SharedMemory};
 use crate::message::Message;
 use crate::message::limit::Limit;
-use crate::message::peer::{Numbering, new_id};
+use crate::message::peer::{Numbering, Source, new_id};
 use crate::message::slots::Slots;
 use crate::transport::Event;
 use crate::transport::shm::connection::control::Packet;
@@ -124,7 +124,7 @@ impl<T: RingReader> RingReceiver<T> {
         }
         let ring = T::new(link.region.clone(), options);
         Self {
-            numbering: Numbering::new(link.source(ring.writer_id(), options)),
+            numbering: Numbering::new(Source::on_shm(ring.writer_id(), link.control.peer.identity, options)),
             ring,
             wake_flag: link.wake_flag(RECEIVER, SENDER),
             streak: Streak::default(),
@@ -172,7 +172,7 @@ impl<T: RingReader> RingReceiver<T> {
         self.wake_flag.moved(barrier::enrol());
         self.link.control.watch_process(watcher)?;
         self.has_event |= self.link.control.peer.died_unwatched();
-        self.link.control.announce_move(true)
+        self.link.control.announce_move(true, 0)
     }
 
     /// Checks for damage that would make the ring look empty for ever.

@@ -112,7 +112,7 @@ fn count_queued(file: &File, capacity: u64, span: Range<u64>) -> u64 {
         if !header.is_for(position) {
             break;
         }
-        count += u64::from(matches!(header.kind() & !kind::WITH_FDS, kind::PLAIN | kind::POOLED));
+        count += u64::from(matches!(header.kind() & !kind::FLAGS, kind::PLAIN | kind::POOLED));
         let is_skip = header.kind() == kind::SKIP;
         let size = if is_skip { left_in_lap } else { footprint(header.len()) as u64 };
         position = position.saturating_add(size);
