@@ -247,6 +247,14 @@ def receive_tables(job: Job, seconds: float) -> float:
     return read_number(results)
 
 
+def run_pool(job: Job, seconds: float) -> float:
+    """The program and its workers are free to move between the two CPUs."""
+    import pools
+
+    os.sched_setaffinity(0, job["cpus"])
+    return pools.measure(job["subject"], job["variant"], seconds)
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     seconds = job["duration"]["secs"] + job["duration"]["nanos"] / 1e9
@@ -256,6 +264,7 @@ def main() -> None:
         "frame dict": carry,
         "table": carry,
         "table's receiver": receive_tables,
+        **dict.fromkeys(["pool call", "pool map", "pool frame", "pool compute"], run_pool),
     }
     work = many_pairs if "pairs" in job["numbers"] else works.get(job["variant"], exchange)
     each = work(job, seconds)

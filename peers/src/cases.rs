@@ -30,6 +30,8 @@ pub enum Part {
     Kernel,
     Python,
     Data,
+    Shared,
+    Pools,
     Cpp,
     Costs,
 }
@@ -116,7 +118,7 @@ pub fn all([first, second]: [usize; 2]) -> Vec<Case> {
         case.with(|job| job.cpus = [first, if is_on_one { first } else { second }])
     };
     let lists = [one_way(), busy(), aeron(), channels(), patterns(), kernel(), languages(), data()];
-    lists.into_iter().flatten().map(pin).collect()
+    lists.into_iter().chain([shared(), pools()]).flatten().map(pin).collect()
 }
 
 /// A channel and a topic, from a sender that sleeps between messages.
@@ -287,5 +289,34 @@ fn data() -> Vec<Case> {
         small.faster_than("python Pipe", 5.0),
         table.with_number("rows", 1_000_000).faster_than("python Pipe", 5.0),
         receiving.within("python send_table", 1.2),
+    ]
+}
+
+/// One busy client, and servers that share a name.
+fn shared() -> Vec<Case> {
+    let case = |size| {
+        let subjects = "servers?shared=1, servers?shared=2, servers?shared=8, sole server";
+        let mut case = Case::new(Shared, "Call, SIZE", PINGPONG, size, subjects);
+        case.goals.extend((0..3).map(|ours| (ours, AtMost("sole server".into(), 2.0))));
+        case
+    };
+    [64, 1032, 1 << 20].map(case).into()
+}
+
+/// Python's process pools, with two workers.
+fn pools() -> Vec<Case> {
+    const STANDARD: &str = "python ProcessPoolExecutor";
+    let case = |title, work: &str, others: &str, millis| {
+        let subjects = format!("python Executor, {STANDARD}{others}");
+        let case = Case::new(Pools, title, PINGPONG, 0, &subjects).lasting(millis);
+        Case { has_long_rounds: millis > 200, ..case.with(|job| job.variant = work.into()) }
+    };
+    let map = case("map of 100,000 tiny tasks", "pool map", ", python Pool", 300);
+    let frame = case("A 1080p frame in and out", "pool frame", ", python Ray", 500);
+    vec![
+        case("submit(f).result()", "pool call", "", 200).faster_than(STANDARD, 5.0),
+        map.faster_than(STANDARD, 10.0).faster_than("python Pool", 1.0),
+        frame.faster_than(STANDARD, 10.0).faster_than("python Ray", 4.0),
+        case("Tasks that compute for 10 ms", "pool compute", "", 200).within(STANDARD, 1.0),
     ]
 }

@@ -6,6 +6,8 @@ mod costs;
 mod report;
 mod subjects;
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use clap::Parser;
 use nearwire_bench::machine::{cpus, facts};
@@ -55,7 +57,9 @@ fn measure(args: &Args) -> Result<()> {
     ensure!(!cases.is_empty() || is_wanted(Part::Costs), "these parts have no such size or rate");
     for case in &mut cases {
         let count = usize::from(args.rounds).div_ceil(if case.has_long_rounds { 3 } else { 1 });
-        let rounds = Rounds { count: Some(count), ..Rounds::default() };
+        // Python's own pool takes tens of seconds for one long `map`.
+        let timeout = (case.part == Part::Pools).then_some(Duration::from_secs(300));
+        let rounds = Rounds { count: Some(count), timeout, ..Rounds::default() };
         ensure!(command::alternate(std::slice::from_mut(&mut case.group), &rounds)?, "interrupted");
         println!("{} (rounds: {count})\n{}", case.group.title, report::figures(&case.group)?);
     }

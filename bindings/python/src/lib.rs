@@ -5,6 +5,7 @@
 //! | Module | Holds |
 //! | --- | --- |
 //! | `ends`, `info` | The classes of the ends, streams and wait sets; names, schemes and addresses |
+//! | `executor` | The native parts of the process pool |
 //! | `messages` | The classes of what the ends carry: messages, requests and loans, and the data in them |
 //! | `jobs` | Decides when a job or a request that the program did not settle is done or failed |
 //! | `handle` | Lets Python threads share one of the library's ends, and closes it |
@@ -18,6 +19,7 @@
 
 mod ends;
 mod error;
+mod executor;
 mod exit;
 mod handle;
 mod info;
@@ -36,7 +38,10 @@ mod _native {
         alarm::Alarm,
         client::Client,
         iterator::Loop,
-        pairs::{_try_connect, Listener, channel, connect, listen, parent, spawn},
+        pairs::{
+            _child_connection, _parent_connection, _try_connect, Listener, channel, connect,
+            listen, parent, spawn,
+        },
         receiving::{Receiver, Server, Subscriber},
         sending::{Publisher, Sender},
         stream::{Reader, Writer},
@@ -45,6 +50,12 @@ mod _native {
     };
     #[pymodule_export]
     use crate::error::_count_error;
+    #[pymodule_export]
+    use crate::executor::{
+        board::Board,
+        values::{_count_immutable, _pickle_plain, _writable_parts},
+        wakeup::Wakeup,
+    };
     #[pymodule_export]
     use crate::exit::{_end_thread, _finish_and_exit, _keep_jobs_at_exit, _set_interrupted};
     #[pymodule_export]

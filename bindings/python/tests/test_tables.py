@@ -83,7 +83,13 @@ def test_a_table_is_a_bare_stream_that_is_read_in_place(ends):
 def test_what_is_no_table_or_would_change_is_refused(ends):
     tx, _ = ends
     mixed = [pd.DataFrame({"mixed": [1, "one"]}), pd.DataFrame({1: [1], "one": [1]})]
-    for values in [[1, 2.5], ["a", b"b"], [[1], [2.5]], [{"a": 1}, {"b": 1}], [{"a": 1}, {"a": 0.5}]]:
+    for values in [
+        [1, 2.5],
+        ["a", b"b"],
+        [[1], [2.5]],
+        [{"a": 1}, {"b": 1}],
+        [{"a": 1}, {"a": 0.5}],
+    ]:
         mixed.append(pd.DataFrame({"converted": pd.Series(values, dtype=object)}))
     mixed.append(pd.DataFrame({"a": [1, 2]}, index=pd.Index([1, 2.5], dtype=object)))
     for value in [{"a": [1]}, np.zeros((2, 2)), pa.chunked_array([[1]]), *mixed]:

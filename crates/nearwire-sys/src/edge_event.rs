@@ -33,6 +33,21 @@ impl EdgeEvent {
         if works { Ok(event) } else { Err(Errno::NOSYS) }
     }
 
+    /// Takes a peer's event, in order to both sleep on it and wake others. `None` if `fd` is a file, a
+    /// pipe or the like, on which a write could block.
+    pub fn received(fd: OwnedFd) -> Option<Self> {
+        const ANON_INODE_FS_MAGIC: rustix::fs::FsWord = 0x0904_1934;
+        let found = rustix::fs::fstatfs(&fd).ok()?;
+        (found.f_type == ANON_INODE_FS_MAGIC).then_some(Self(fd))
+    }
+
+    /// Like [`watch`], for an event that several epoll sets watch. A wake-up then goes from set to set
+    /// only until it has reached one in which a thread sleeps.
+    pub fn watch_in_turn(&self, epoll: impl AsFd, key: usize) -> Result<(), Errno> {
+        let flags = EventFlags::IN | EventFlags::ET | EventFlags::EXCLUSIVE;
+        rustix::event::epoll::add(epoll, self, EventData::new_u64(key as u64), flags)
+    }
+
     /// Makes each epoll set that watches it report it once. False if the write failed.
     #[inline]
     pub fn wake(&self) -> bool {

@@ -9,6 +9,7 @@ mod kernel;
 mod patterns;
 mod rabbitmq;
 mod round_trips;
+mod servers;
 mod zeromq;
 
 use anyhow::Result;
@@ -47,6 +48,7 @@ pub fn work(job: &Job) -> Result<()> {
         "aeron" => worker::run(job, aeron::measure),
         "c++" => bindings::run_cpp(job),
         name if name.starts_with("python ") => bindings::run_python(job),
+        "servers" | "sole server" => servers::work(job),
         "rust" => round_trips::work(job),
         BARE_MEMORY | BARE_FUTEX => nearwire_bench::work(job),
         name if name.starts_with("bare ") => work_over::<kernel::Bare>(job),

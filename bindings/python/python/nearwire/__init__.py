@@ -10,7 +10,7 @@ and `nearwire.io` makes them into binary files.
 
 from typing import TYPE_CHECKING
 
-from . import _exit_hooks
+from . import _exit_hooks, _reopening
 from ._errors import (
     Closed,
     Corrupt,
@@ -58,16 +58,21 @@ from ._native import (
 )
 
 _exit_hooks.install()
+_reopening.install()
 
 if TYPE_CHECKING:
     from . import aio as aio
     from . import io as io
+    from ._executor.errors import WorkerLost
+    from ._executor.executor import Executor
 else:
 
     def __getattr__(name: str) -> object:
         # These are imported on first use. Importing asyncio takes far longer than this package.
         if name in ("aio", "io"):
             return __import__(f"nearwire.{name}", fromlist=[name])
+        if module := {"Executor": "executor", "WorkerLost": "errors"}.get(name):
+            return getattr(__import__(f"nearwire._executor.{module}", fromlist=[name]), name)
         raise AttributeError(f"module 'nearwire' has no attribute {name!r}")
 
 
@@ -79,6 +84,7 @@ __all__ = [
     "Closed",
     "Corrupt",
     "Error",
+    "Executor",
     "Exhausted",
     "Forked",
     "Full",
@@ -110,6 +116,7 @@ __all__ = [
     "Unanswered",
     "Unsupported",
     "WaitSet",
+    "WorkerLost",
     "__version__",
     "capabilities",
     "channel",

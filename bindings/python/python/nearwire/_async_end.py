@@ -117,6 +117,11 @@ class _Outgoing(_End[_E]):
         self._turn = asyncio.Lock()
         self._alarm: _native._Alarm | None = None
 
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        if self._closed or (self._end is not None and not self._end._can_reopen):
+            raise TypeError("only an open end that was made from an address can be pickled")
+        return type(self), (self.address,)
+
     def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
         raise NotImplementedError
 

@@ -35,7 +35,16 @@ macro_rules! end_class {
 
             fn named(end: nearwire::$end) -> Self {
                 let peer = $crate::handle::end::End::local_peer(&end);
-                Self::new(end, peer)
+                Self::new(end, peer).with_name(true)
+            }
+
+            fn with_name(self, is_named: bool) -> Self {
+                self.0.is_named.store(is_named, std::sync::atomic::Ordering::Relaxed);
+                self
+            }
+
+            fn is_named(&self) -> bool {
+                self.0.is_named.load(std::sync::atomic::Ordering::Relaxed)
             }
         }
 
@@ -78,7 +87,7 @@ macro_rules! end_class {
 
             /// Moves the end to a new object for `nearwire.aio`, and leaves this one closed.
             fn _take_over(&self, py: Python<'_>) -> PyResult<Self> {
-                Ok(Self::new(self.0.take_end(py)?, self.0.local_peer.clone()))
+                Ok(Self::new(self.0.take_end(py)?, self.0.local_peer.clone()).with_name(self.is_named()))
             }
 
             fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -100,8 +109,28 @@ macro_rules! end_class {
                 self.0.close_block(error).and(settled)
             }
 
-            fn __reduce__(&self) -> PyResult<()> {
-                let cause = "an end cannot be pickled; open its address in the other process";
+            /// Whether another process can open an end that stands for this one.
+            #[getter]
+            fn _can_reopen(&self) -> bool {
+                let is_right_kind = <nearwire::$end as $crate::handle::end::End>::CAN_REOPEN;
+                is_right_kind && self.is_named() && !self.0.is_closed()
+            }
+
+            #[getter]
+            fn _is_inherited(&self) -> bool {
+                self.0.is_inherited()
+            }
+
+            /// A named `Sender`, `Publisher` or `Client` is pickled as its address, and opens again.
+            fn __reduce__<'py>(
+                &self,
+                py: Python<'py>,
+            ) -> PyResult<(Bound<'py, pyo3::types::PyType>, (&str,))> {
+                if self._can_reopen() {
+                    return Ok((py.get_type::<Self>(), (self.address(),)));
+                }
+                let cause = "only an open Sender, Publisher or Client that was made from an address \
+                             can be pickled; for any other end, open its address in the other process";
                 Err(pyo3::exceptions::PyTypeError::new_err(cause))
             }
 

@@ -17,6 +17,8 @@ use crate::messages::loan::{Loan, send_or_keep};
 use crate::messages::message::Message;
 
 impl End for nearwire::Client {
+    const CAN_REOPEN: bool = true;
+
     fn address(&self) -> &Address {
         self.address()
     }

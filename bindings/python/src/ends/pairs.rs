@@ -1,6 +1,6 @@
 //! The calls that give a sender and a receiver together.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 
 use nearwire::{Address, embed};
 use pyo3::prelude::*;
@@ -13,7 +13,7 @@ use crate::error::OrRaise;
 use crate::handle::end::End;
 use crate::handle::local_peer::{LocalPeer, Side};
 use crate::handle::shared::Handle;
-use crate::interpreter::threads;
+use crate::interpreter::{descriptor, threads};
 use crate::signals::blocking;
 
 type Pair = (Sender, Receiver);
@@ -109,6 +109,22 @@ pub fn spawn<'py>(
     let (child, tx, rx) = started.or_raise(py)??;
     let (tx, rx) = wrap((tx, rx), LocalPeer::default());
     Ok((child, tx, rx))
+}
+
+/// The ends to a child of `multiprocessing`, and a descriptor for the caller to pass on and close.
+#[pyfunction]
+pub fn _child_connection(py: Python<'_>, address: &str) -> PyResult<(Sender, Receiver, RawFd)> {
+    let (tx, rx, fd) = blocking(py, || embed::child_connection(address))?;
+    let (tx, rx) = wrap((tx, rx), LocalPeer::default());
+    Ok((tx, rx, fd.into_raw_fd()))
+}
+
+/// That child's ends. The caller keeps the descriptor.
+#[pyfunction]
+pub fn _parent_connection(address: &str, fd: &Bound<'_, PyAny>) -> PyResult<Pair> {
+    let copy = descriptor::borrow(fd)?.try_clone_to_owned()?;
+    let ends = blocking(fd.py(), || embed::parent_connection(address, copy))?;
+    Ok(wrap(ends, LocalPeer::default()))
 }
 
 /// In a program started by `spawn`, gives the connection to its parent. It works once.

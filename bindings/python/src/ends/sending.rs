@@ -39,6 +39,7 @@ impl SendingEnd for nearwire::Sender {
 
 impl End for nearwire::Sender {
     const IS_SINK: bool = true;
+    const CAN_REOPEN: bool = true;
 
     fn address(&self) -> &Address {
         self.address()
@@ -71,6 +72,7 @@ impl SendingEnd for nearwire::Publisher {}
 
 impl End for nearwire::Publisher {
     const IS_SINK: bool = true;
+    const CAN_REOPEN: bool = true;
 
     fn address(&self) -> &Address {
         self.address()

@@ -12,6 +12,9 @@ pub trait End: Sized + Send + 'static {
     /// Whether it aborts if it is dropped or left open, even by a program that ends well.
     const MUST_BE_CLOSED: bool = false;
 
+    /// Whether a second one can open its address and do the same work, so that it can be pickled.
+    const CAN_REOPEN: bool = false;
+
     fn address(&self) -> &Address;
 
     /// For an end that was opened by its address: whether this process also has its peer.

@@ -74,6 +74,8 @@ pub struct Handle<E: End> {
     /// Tells this end from the process's others. It is never 0.
     pub number: u64,
     pub needs_settling: bool,
+    /// Whether it was opened by its address alone, and is no half of a connection.
+    pub is_named: AtomicBool,
     /// Empty except in a receiver of a file queue.
     pub copied: CopiedJobs,
     pub local_peer: LocalPeer,
@@ -95,6 +97,7 @@ impl<E: End> Handle<E> {
             process: std::process::id(),
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             needs_settling: end.needs_settling(),
+            is_named: false.into(),
             copied: CopiedJobs::default(),
             local_peer,
             address: end.address().clone(),
@@ -111,7 +114,7 @@ impl<E: End> Handle<E> {
     }
 
     /// Whether this process is a forked child of the one that opened the end.
-    pub(super) fn is_inherited(&self) -> bool {
+    pub fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
 

@@ -44,7 +44,7 @@ impl From<nearwire::Message> for Message {
 }
 
 impl Message {
-    fn message(&self) -> &nearwire::Message {
+    pub fn message(&self) -> &nearwire::Message {
         &self.received
     }
 

@@ -44,29 +44,51 @@ impl<'py> Received<'_, 'py> {
     }
 }
 
-/// A read-only buffer whose memory can be written all the same, without anybody else seeing that.
+/// What a buffer says about writing to it.
+#[derive(Clone, Copy)]
+pub enum Writes {
+    Refused,
+    /// It passes for read-only, but is writable for whoever asks for that, as NumPy does first. Pickle
+    /// would wrap a writable buffer in a read-only view, if the original was read-only.
+    OnRequest,
+    Offered,
+}
+
+/// A buffer whose memory can be written, whatever it says, without anybody else seeing that.
 #[pyclass(frozen, name = "_PrivateBytes", module = "nearwire._native")]
 pub struct PrivateBytes {
     view: PrivateView,
     /// The message, which must outlive the view. A plain copy needs none.
     _message: Option<Py<PyAny>>,
+    writes: Writes,
 }
 
 impl PrivateBytes {
     pub fn of<'py>(received: Received<'_, 'py>, range: Range<usize>) -> PyResult<Bound<'py, Self>> {
+        Bound::new(received.py(), Self::viewing(received, range)?)
+    }
+
+    pub fn viewing(received: Received<'_, '_>, range: Range<usize>) -> PyResult<Self> {
         let (py, message) = (received.py(), received.message);
         let view = without_gil_if_long(py, range.len(), || message.private_view(range));
         let _message = Some(received.object.clone().unbind());
-        Bound::new(py, Self { view: view.or_raise(py)?, _message })
+        Ok(Self { view: view.or_raise(py)?, _message, writes: Writes::Refused })
+    }
+
+    pub fn copied(py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
+        let view = without_gil_if_long(py, bytes.len(), || PrivateView::copied(bytes));
+        Ok(Self { view: view.or_raise(py)?, _message: None, writes: Writes::Refused })
+    }
+
+    pub fn with(self, writes: Writes) -> Self {
+        Self { writes, ..self }
     }
 
     /// A copy that keeps no message alive.
     pub fn copy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Self>> {
         // SAFETY: the view keeps the bytes. As with any tensor, it is the caller's part not to write
         // to them during the copy.
-        let bytes = unsafe { self.view.bytes().as_ref() };
-        let view = without_gil_if_long(py, bytes.len(), || PrivateView::copied(bytes));
-        Bound::new(py, Self { view: view.or_raise(py)?, _message: None })
+        Bound::new(py, Self::copied(py, unsafe { self.view.bytes().as_ref() })?)
     }
 
     pub fn bytes(&self) -> NonNull<[u8]> {
@@ -81,7 +103,12 @@ impl PrivateBytes {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        // SAFETY: the private view is neither changed nor dropped before the object is.
-        unsafe { export(&this, this.get().bytes(), false, view, flags) }
+        let is_writable = match this.get().writes {
+            Writes::Refused => false,
+            Writes::OnRequest => flags & ffi::PyBUF_WRITABLE != 0,
+            Writes::Offered => true,
+        };
+        // SAFETY: the private view allows writes, and is neither moved nor dropped before the object is.
+        unsafe { export(&this, this.get().bytes(), is_writable, view, flags) }
     }
 }

@@ -122,6 +122,10 @@ impl Options {
             let error = Error::invalid_address("the option prefetch is only for a broker's queue");
             return Err(error.remedy("drop it, or name the queue with ?queue=NAME"));
         }
+        if options.shared && options.is_brokered {
+            let error = Error::invalid_address("a broker's queue is always shared");
+            return Err(error.remedy("drop ?shared"));
+        }
         Ok(options)
     }
 

@@ -105,6 +105,7 @@ impl Pattern {
             "tls" | "ca" => self == Service || scheme == Scheme::Nats,
             "capacity" => self != Topic,
             "connect_timeout" if self == Topic => scheme == Scheme::Nats,
+            "shared" if scheme == Scheme::Shm => self == Service,
             "connect_timeout" | "keep" | "shared" => self != Unnamed,
             "mode" => self != Unnamed && self != Service,
             "framing" => self != Service,

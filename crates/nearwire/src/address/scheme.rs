@@ -167,6 +167,7 @@ impl Scheme {
                     "depth",
                     "overflow",
                     "retain",
+                    "shared",
                     "queue",
                     "auth",
                     "prefetch",

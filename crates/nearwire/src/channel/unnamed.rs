@@ -10,6 +10,7 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use crate::address::Address;
 use crate::address::pattern::Pattern;
+use crate::address::scheme::Scheme;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::transport::open;
 
@@ -96,6 +97,33 @@ pub fn parent() -> Result<(Sender, Receiver)> {
     let ends =
         open::from_parent(&address, fds).map_err(|error| error.at(&address.redacted, "parent"))?;
     Ok(public_ends(ends, &address))
+}
+
+/// Like [`spawn`], for a child that gets a descriptor in some other way, and passes it to
+/// [`parent_connection`]. `address` is `shm`, with any options.
+pub fn child_connection(address: &str) -> Result<(Sender, Receiver, OwnedFd)> {
+    let address = on_shm(address)?;
+    let (ends, mut fds) =
+        open::to_child(&address).map_err(|error| error.at(&address.redacted, "spawn"))?;
+    let (sender, receiver) = public_ends(ends, &address);
+    Ok((sender, receiver, fds.remove(0)))
+}
+
+/// The child's side of what [`child_connection`] made.
+pub fn parent_connection(address: &str, fd: OwnedFd) -> Result<(Sender, Receiver)> {
+    let address = on_shm(address)?;
+    let ends = open::from_parent(&address, vec![fd]);
+    Ok(public_ends(ends.map_err(|error| error.at(&address.redacted, "parent"))?, &address))
+}
+
+/// Other schemes need more than one descriptor.
+fn on_shm(address: &str) -> Result<Address> {
+    let address = Pattern::Unnamed.parse(address, "spawn")?;
+    if address.scheme() == Scheme::Shm {
+        Ok(address)
+    } else {
+        Err(Error::of(ErrorKind::Unsupported))
+    }
 }
 
 fn not_inherited(why: NotInherited) -> Error {

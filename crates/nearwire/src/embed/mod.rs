@@ -18,7 +18,7 @@ use crate::wait::absence::Absence;
 use crate::wait::interrupt;
 
 pub use self::source::Source;
-pub use crate::channel::unnamed::spawn_with;
+pub use crate::channel::unnamed::{child_connection, parent_connection, spawn_with};
 pub use crate::memory::private_view::{PrivateView, keep_pool_files};
 pub use crate::message::raw::RawMessage;
 pub use crate::message::stamp::Stamp;

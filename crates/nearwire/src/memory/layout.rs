@@ -46,6 +46,20 @@
 //!
 //! A client has a two-way connection. Requests are numbered from 0 by their order, and the tag of
 //! each message on the way back is an [`answer`].
+//!
+//! # Shared services
+//!
+//! A client has such a connection to each server, but sends no request on it. Its requests go to one
+//! further region, which all its servers map, and whose ring is a [`queue`] of slots. A request's
+//! number is its position there. A slot is a state word, a [`Header`] and the payload:
+//!
+//! ```text
+//! bits  63..24  23..0
+//!       lap     taker
+//! ```
+//!
+//! Laps count from 1. The client stores the state last, and whoever takes the request replaces the
+//! taker by compare-and-swap. A `POOLED` payload is the segment's serial, offset, length and lease.
 
 pub use crate::address::options::{CAPACITIES, LARGEST_MESSAGE};
 
@@ -217,6 +231,19 @@ pub const MOST_CALLS: usize = 512;
 /// then one `CLOSING`.
 pub const ANSWER_LINES: usize = 3 * MOST_CALLS + 1;
 
+/// A client's queue to servers that share a name.
+pub mod queue {
+    pub const SLOTS: u64 = super::MOST_CALLS as u64;
+    /// The bytes of a slot, and those of them that are for the payload.
+    pub const SLOT: usize = 256;
+    pub const PAYLOAD: usize = SLOT - 16;
+
+    pub const TAKER_BITS: u32 = 24;
+    /// The two takers that are no server: nobody yet, and the client itself.
+    pub const WAITING: u32 = 0;
+    pub const WITHDRAWN: u32 = (1 << TAKER_BITS) - 1;
+}
+
 /// The first byte of each packet on the socket.
 pub mod packet {
     /// From the side that connects: its version as a big-endian `u32`, and the region's file. A
@@ -235,9 +262,12 @@ pub mod packet {
     /// This end is now in the process whose credentials and pidfd are attached, or with neither, on
     /// its way there. A sender adds the number of its ring's next line, as a big-endian `u32`.
     pub const MOVED: u8 = b'M';
-    /// To a subscriber: the serial of a segment as a big-endian `u32`, and its file.
+    /// To a shared server: its number as a taker, as a big-endian `u32`; the queue's file; and if the
+    /// client has one, an eventfd that wakes one of its servers.
+    pub const QUEUE: u8 = b'Q';
+    /// To a subscriber or a shared server: the serial of a segment as a big-endian `u32`, and its file.
     pub const ADD_SEGMENT: u8 = b'S';
-    /// To a subscriber: the serial of a segment that the publisher has freed.
+    /// To those: the serial of a segment that was freed.
     pub const DROP_SEGMENT: u8 = b'U';
 }
 

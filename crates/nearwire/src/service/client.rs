@@ -190,7 +190,8 @@ impl Client {
         unless_timed_out(self.0.take("try_wait_any", Deadline::Now).map(Call))
     }
 
-    /// Ends a call and discards its reply. The server is not told.
+    /// Ends a call and discards its reply. A request that still waits for a shared server or in a
+    /// broker is dropped. Otherwise the server is not told.
     pub fn cancel(&mut self, call: Call) {
         // A wait set may have fetched this call as the next that is ready.
         self.0.inner.ahead = None;

@@ -19,7 +19,8 @@ use crate::wait::watched::{Fetch, Pollable, Watched};
 
 /// The owner of a name that [`Client`](crate::Client)s call. They are served in turn.
 ///
-/// With the address of a broker or of NATS it is one worker among any number, and connects again
+/// With `?shared`, any number of servers have one name, and each request goes to one that is free.
+/// With the address of a broker or of NATS it is also one worker among any number, and connects again
 /// by itself.
 ///
 /// No client can hold a server up or make its calls fail: clients come, go, stop and die unnoticed.
@@ -50,9 +51,9 @@ pub(crate) struct Requests {
 }
 
 impl Requests {
-    /// The next request through a broker or NATS whose client has no other schema.
+    /// The next request on any other transport, from a client that has no other schema.
     #[inline(never)]
-    fn fetch_relayed(&mut self, deadline: &mut Deadline) -> Result<Request> {
+    fn fetch_inspected(&mut self, deadline: &mut Deadline) -> Result<Request> {
         loop {
             let (mut message, responder) = self.transport.recv(deadline)?;
             let inspected = self.inspector.iter_mut().try_for_each(|by| by.inspect(&mut message));
@@ -74,7 +75,7 @@ impl Fetch for Requests {
     fn fetch(&mut self, deadline: &mut Deadline) -> Result<Request> {
         // This lets the `shm` receive be inlined.
         let AnyServer::Shm(server) = &mut self.transport else {
-            return self.fetch_relayed(deadline);
+            return self.fetch_inspected(deadline);
         };
         let (message, responder) = server.recv(deadline)?;
         Ok(Request::new(message, responder, self.longest_reply, self.stamper.clone()))

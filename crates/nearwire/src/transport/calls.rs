@@ -58,7 +58,7 @@ pub trait Calling: Pollable + Send + Sync {
     /// Whether that request is worth trying again because of something that was received since,
     /// which the wake-up from [`arm_send`](Self::arm_send) does not report.
     #[cfg(feature = "tokio")]
-    fn may_send(&self) -> bool {
+    fn may_send(&mut self) -> bool {
         false
     }
 

@@ -183,6 +183,9 @@ pub fn server(address: &Address) -> Result<AnyServer> {
     if address.is_remote() {
         return remote::server(address, TO_LOCAL_BROKER).map(AnyServer::Other);
     }
+    if address.options.shared {
+        return Ok(AnyServer::Other(Box::new(ShmServer::join(address)?)));
+    }
     ShmServer::open(address).map(AnyServer::Shm)
 }
 

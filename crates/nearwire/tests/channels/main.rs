@@ -32,6 +32,7 @@ mod restarts;
 mod schemas;
 mod senders;
 mod services;
+mod shared_services;
 mod signals;
 mod steady;
 mod streams;

@@ -6,7 +6,7 @@ use super::link::Link;
 use crate::address::Address;
 use crate::error::{Error, Result};
 use crate::memory::layout::region_kind;
-use crate::transport::shm::names::name::{CHANNEL, Dial, Name, SERVICE, TOPIC};
+use crate::transport::shm::names::name::{CHANNEL, Dial, Name, SERVERS, SERVICE, TOPIC};
 use crate::transport::shm::names::schema;
 use crate::transport::shm::names::statistics::Label;
 use crate::wait::deadline::Deadline;
@@ -48,10 +48,12 @@ pub fn not_found(address: &Address, name: &Name) -> Error {
             "this name is a channel's; use Sender, connect or nearwire send, or ?queue=NAME if it is a broker's",
         ),
         (SERVICE, "this name is a server's; use Client or nearwire call"),
+        (SERVERS, "this name is a service's; use Client or nearwire call"),
         (TOPIC, "this name is a topic's; use Publisher or nearwire pub"),
     ];
     let error = Error::not_found(address.options.connect_timeout);
-    let is_other_use = |suffix| suffix != name.socket && name.path(suffix).exists();
+    let is_own_use = |suffix| suffix == name.socket || (suffix, name.socket) == (SERVERS, SERVICE);
+    let is_other_use = |suffix| !is_own_use(suffix) && name.path(suffix).exists();
     match uses.into_iter().find(|&(suffix, _)| is_other_use(suffix)) {
         Some((_, remedy)) => error.remedy(remedy),
         None => error,

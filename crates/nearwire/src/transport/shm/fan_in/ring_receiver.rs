@@ -22,9 +22,10 @@ use crate::transport::shm::ring::buffer::{hides_record, written};
 use crate::transport::shm::ring::cpu_hint::reader_shares_cpu;
 use crate::transport::shm::ring::streaming::Streak;
 use crate::transport::shm::ring::wake_flag::WakeFlag;
+use crate::wait::poller::Poller;
 use crate::wait::spin::WaitPolicy;
 
-/// What differs between reading a channel's ring and a topic's.
+/// What differs between reading a channel's ring, a topic's, and the queue of a shared service.
 pub trait RingReader: Sized {
     /// What the writer is called in errors.
     const PEER: &str;
@@ -47,11 +48,13 @@ pub trait RingReader: Sized {
     /// The hot path: takes the next message if it is of the most common kind, and otherwise leaves
     /// it to [`take`](Self::take). With a `wait_policy`, it spins a few microseconds for one.
     fn take_short(
-        receiver: &mut RingReceiver<Self>,
-        options: &Options,
-        slots: &mut Slots,
-        wait_policy: Option<&mut WaitPolicy>,
-    ) -> Option<Message>;
+        _: &mut RingReceiver<Self>,
+        _: &Options,
+        _: &mut Slots,
+        _wait_policy: Option<&mut WaitPolicy>,
+    ) -> Option<Message> {
+        None
+    }
 
     /// Takes a record of any kind, if there is one.
     fn take(
@@ -65,9 +68,18 @@ pub trait RingReader: Sized {
     fn warm_up(_: &mut RingReceiver<Self>, _: &Options, _: &mut Slots) {}
 
     /// Handles a packet that only this kind of writer sends.
-    fn handle_packet(_: &mut Packet, _: &mut MappedPool, _: &Options) -> Result<()> {
+    fn handle_packet(
+        &mut self,
+        _: &mut Packet,
+        _: &mut MappedPool,
+        _: &Options,
+        _: Watcher<'_>,
+    ) -> Result<()> {
         Err(Error::corrupt("control packet"))
     }
+
+    /// Removes what [`handle_packet`](Self::handle_packet) has added to the poller.
+    fn unwatch(&self, _: &Poller) {}
 
     /// Leaves cleanly. It fails if messages are lost whose writer cannot learn of it.
     fn close(receiver: RingReceiver<Self>) -> Result<()>;
@@ -124,7 +136,11 @@ impl<T: RingReader> RingReceiver<T> {
         }
         let ring = T::new(link.region.clone(), options);
         Self {
-            numbering: Numbering::new(Source::on_shm(ring.writer_id(), link.control.peer.identity, options)),
+            numbering: Numbering::new(Source::on_shm(
+                ring.writer_id(),
+                link.control.peer.identity,
+                options,
+            )),
             ring,
             wake_flag: link.wake_flag(RECEIVER, SENDER),
             streak: Streak::default(),
@@ -188,7 +204,8 @@ impl<T: RingReader> RingReceiver<T> {
 
     /// Handles one packet, or if `thorough`, enough to know whether the sender has gone.
     pub fn read_packets(&mut self, thorough: bool, options: &Options, watcher: Watcher<'_>) {
-        let handle = |packet: &mut Packet| T::handle_packet(packet, &mut self.pool, options);
+        let handle =
+            |packet: &mut Packet| self.ring.handle_packet(packet, &mut self.pool, options, watcher);
         match self.link.control.read_packets_with(thorough, watcher, handle) {
             // A sender publishes the record of one `FDS` packet before it sends the next.
             Ok(false) if !self.ring.has_record() => {

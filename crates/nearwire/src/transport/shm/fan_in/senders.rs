@@ -41,6 +41,8 @@ pub struct FanIn<T> {
     pub has_changed: bool,
     /// Whether a sender has gone since `NoSenders` was last given.
     pub has_lost_sender: bool,
+    /// Whether it has slept in its poller since the owner last cleared this.
+    pub has_slept: bool,
     /// When the sockets were last polled.
     pub(super) polled: Tick,
     /// Counts down from [`POLL_EVERY`].
@@ -75,6 +77,7 @@ impl<T: RingReader> FanIn<T> {
             expects_senders: false,
             has_changed: false,
             has_lost_sender: false,
+            has_slept: false,
             polled: Tick::STALE,
             until_poll: POLL_EVERY,
             since_poll: 0,
@@ -210,6 +213,7 @@ impl<T: RingReader> FanIn<T> {
     /// Waits up to `timeout` for the kernel to report wake-ups, hang-ups, deaths and new senders.
     /// It reads one packet from each readable socket, or if `thorough`, all of them.
     pub fn poll(&mut self, timeout: Option<Duration>, thorough: bool) -> Result<()> {
+        self.has_slept |= timeout != Some(Duration::ZERO);
         self.poller.wait(self.rings.cap(timeout))?;
         self.rings.recheck();
         self.polled = Tick::now();
@@ -265,6 +269,7 @@ impl<T: RingReader> FanIn<T> {
     pub fn remove(&mut self, key: usize) {
         let receiver = self.rings.remove(key);
         receiver.link.control.unwatch(&self.poller);
+        receiver.ring.unwatch(&self.poller);
         T::abandon(receiver);
         self.has_changed = true;
         self.counters.set(PEERS, self.rings.len());

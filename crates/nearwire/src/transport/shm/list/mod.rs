@@ -9,7 +9,8 @@ use std::collections::HashMap;
 use self::snapshot::Snapshot;
 use super::names::claim::owner_of;
 use super::names::directory;
-use super::names::name::{Name, SERVICE, TOPIC, kind_of};
+use super::names::group::Group;
+use super::names::name::{Name, SERVERS, SERVICE, TOPIC, kind_of};
 use super::topic::members::{self, Role};
 use crate::error::Result;
 use crate::memory::layout::region_kind;
@@ -46,6 +47,7 @@ pub struct Status {
     /// The messages that it has received or published.
     pub messages: Option<u64>,
     /// The messages that wait for it. For a publisher, those of the subscriber furthest behind.
+    /// `None` for a server with `?shared`.
     pub backlog: Option<u64>,
     /// The messages that it has missed. For a publisher, those of its present subscribers.
     pub drops: Option<u64>,
@@ -55,7 +57,7 @@ pub struct Status {
 /// processes.
 pub fn names() -> Result<Vec<Status>> {
     let root = Name::resolve("")?;
-    let mut all = Vec::new();
+    let (mut all, mut shared) = (Vec::new(), Vec::new());
     for file in directory::list(&root.directory.path)? {
         let Some((stem, suffix)) = file.rsplit_once('.') else { continue };
         let (name, text) = (root.beside(stem.into()), stem.replace(',', "/"));
@@ -63,19 +65,23 @@ pub fn names() -> Result<Vec<Status>> {
             continue;
         }
         if suffix == TOPIC {
-            for (member, role) in members::members(&name).unwrap_or_default() {
+            for (member, role) in members::members(&Group::new(name, TOPIC)).unwrap_or_default() {
                 let kind = match role {
                     Role::Publisher { .. } => Kind::Publisher,
                     Role::Subscriber(_) => Kind::Subscriber,
                 };
                 all.extend(live_status(&text, kind, &member));
             }
+        } else if suffix == SERVERS {
+            let servers = Group::new(Name { socket: SERVICE, ..name }, SERVERS).members();
+            let status = |server| live_status(&text, Kind::Server, &server);
+            shared.extend(servers.unwrap_or_default().into_iter().filter_map(status));
         } else if let Some(socket) = kind_of(suffix) {
             let kind = if socket == SERVICE { Kind::Server } else { Kind::Channel };
             all.extend(live_status(&text, kind, &Name { socket, ..name }));
         }
     }
-    all.sort_by(|a, b| (&a.name, a.kind, a.pid, a.id).cmp(&(&b.name, b.kind, b.pid, b.id)));
+    sort(&mut all);
     // In a sticky directory a name can have several sockets. The owner's is the newest.
     all.dedup_by(|later, earlier| {
         let owns_name = |status: &Status| matches!(status.kind, Kind::Channel | Kind::Server);
@@ -85,10 +91,19 @@ pub fn names() -> Result<Vec<Status>> {
         }
         is_same
     });
+    let first_shared = all.len();
+    all.append(&mut shared);
     if !all.is_empty() {
         fill_in_counts(&mut all);
     }
+    // A request belongs to no shared server until that takes it.
+    all[first_shared..].iter_mut().for_each(|server| server.backlog = None);
+    sort(&mut all);
     Ok(all)
+}
+
+fn sort(all: &mut [Status]) {
+    all.sort_by(|a, b| (&a.name, a.kind, a.pid, a.id).cmp(&(&b.name, b.kind, b.pid, b.id)));
 }
 
 /// The status of the owner of `files` without its counts, if that owner lives.

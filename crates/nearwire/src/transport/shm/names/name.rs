@@ -2,7 +2,8 @@
 //!
 //! A name is two files in a private directory: `NAME.sock`, which senders connect to, and
 //! `NAME.lock`, which its owner has [claimed](super::claim). A server has `NAME.srv` in place of
-//! `NAME.sock`. A topic is the directory `NAME.topic`, in which each participant owns a name.
+//! `NAME.sock`. A topic is the directory `NAME.topic`, in which each participant owns a name, and
+//! the servers that share a name have `NAME.servers` in the same way.
 //!
 //! In a sticky directory, nobody can replace the socket that another user's killed process left.
 //! The new owner's is then `NAME.c-UID` or `NAME.s-UID`, and the newest socket is the one that
@@ -27,6 +28,7 @@ const LONGEST: usize = 80;
 pub const CHANNEL: &str = "sock";
 pub const SERVICE: &str = "srv";
 pub const TOPIC: &str = "topic";
+pub const SERVERS: &str = "servers";
 pub const LOCK: &str = "lock";
 
 #[derive(Clone, Debug)]
@@ -81,7 +83,7 @@ impl Name {
         self.directory.path.join(format!("{}.{suffix}", self.file))
     }
 
-    /// Whether only their maker can replace its files. A topic's directory is never sticky.
+    /// Whether only their maker can replace its files. A group's directory is never sticky.
     pub fn is_sticky(&self) -> bool {
         self.directory.is_sticky() && !self.file.contains('/')
     }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -12,14 +12,15 @@ use nearwire_sys::racy_copy;
 
 use crate::address::options::Options;
 use crate::error::{Error, Result};
+use crate::memory::backing;
 use crate::memory::copy::PIECE;
 use crate::memory::held::{Held, HeldMessages, register_for_forks};
-use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, released_at};
+use crate::memory::layout::{LEASES, RELEASE_COUNT, SEGMENTS, packet, released_at};
 use crate::memory::private_view::file_to_keep;
 use crate::memory::region::{Access, Region, SharedMemory};
 use crate::message::Message;
 use crate::message::slots::Slots;
-use crate::transport::shm::connection::control::Control;
+use crate::transport::shm::connection::control::{Control, Packet};
 
 /// Where a sender says that a message lies in its pool. Nothing here has been checked.
 #[derive(Clone, Copy, Debug)]
@@ -100,6 +101,19 @@ impl MappedPool {
             self.segments.insert(id, mapping);
         }
         Ok(())
+    }
+
+    /// Handles a packet that adds or drops a segment, from a sender that has many receivers.
+    pub fn handle_packet(&mut self, packet: &mut Packet, options: &Options) -> Result<()> {
+        let id = packet.number() as usize;
+        match (packet.bytes[0], &packet.fds[..]) {
+            (packet::ADD_SEGMENT, [file]) => {
+                let mapping = backing::map_segment(file.as_fd(), options)?;
+                self.set_segment(id, Some(mapping), packet.fds.pop())
+            }
+            (packet::DROP_SEGMENT, []) => self.set_segment(id, None, None),
+            _ => Err(Error::corrupt("control packet")),
+        }
     }
 
     /// Prefetches the lines that releasing the next message will write, if all before it were.

@@ -3,61 +3,123 @@
 use std::sync::Arc;
 
 use super::answer_sender::AnswerSender;
+use super::shared::membership::{Membership, check_not_shared};
+use super::shared::queue_reader::{self, QueueReader};
 use crate::address::Address;
 use crate::error::{ErrorKind, Result};
 use crate::message::Message;
 use crate::transport::Event;
 use crate::transport::calls::{Answer, Responder, Serving};
-use crate::transport::shm::channel::receiver::ShmReceiver;
+use crate::transport::shm::channel::record_reader::RecordReader;
 use crate::transport::shm::connection::listener::Listener;
+use crate::transport::shm::fan_in::FanIn;
+use crate::transport::shm::fan_in::ring_receiver::RingReader;
 use crate::transport::shm::names::claim::Claim;
 use crate::transport::shm::names::name::Name;
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
+/// Where a server reads a client's requests: from a ring of its own, or from a queue that it shares.
+pub trait RequestReader: RingReader + Send + Sync {
+    /// The next event of any client, with its key.
+    fn recv_keyed(
+        from: &mut FanIn<Self>,
+        deadline: &mut Deadline,
+    ) -> Result<(usize, Result<Event>)>;
+
+    /// The number of the request just taken from the client `key`, after `taken` others.
+    fn number(from: &FanIn<Self>, key: usize, taken: u64) -> u64;
+}
+
+impl RequestReader for RecordReader {
+    #[inline(always)]
+    fn recv_keyed(
+        from: &mut FanIn<Self>,
+        deadline: &mut Deadline,
+    ) -> Result<(usize, Result<Event>)> {
+        from.recv_keyed(deadline)
+    }
+
+    #[inline(always)]
+    fn number(_: &FanIn<Self>, _: usize, taken: u64) -> u64 {
+        taken
+    }
+}
+
+impl RequestReader for QueueReader {
+    fn recv_keyed(
+        from: &mut FanIn<Self>,
+        deadline: &mut Deadline,
+    ) -> Result<(usize, Result<Event>)> {
+        queue_reader::recv_keyed(from, deadline)
+    }
+
+    fn number(from: &FanIn<Self>, key: usize, _: u64) -> u64 {
+        from.rings[key].ring.last_taken()
+    }
+}
+
 struct Client {
     route: Arc<AnswerSender>,
-    /// How many of its requests were taken, which is the number of the next.
+    /// How many of its requests were taken.
     taken: u64,
 }
 
-pub struct ShmServer {
-    fan_in: ShmReceiver,
+pub struct ShmServer<T = RecordReader> {
+    fan_in: FanIn<T>,
     /// The clients that have sent a request, by their keys in the fan-in.
     clients: Vec<Option<Client>>,
     address: Arc<str>,
+    /// It is dropped after the fan-in, which has the claim.
+    _membership: Option<Membership>,
 }
 
 impl ShmServer {
+    /// Becomes the sole server of a name.
     pub fn open(address: &Address) -> Result<Self> {
         let claim = Claim::acquire(Name::of_service(address.name())?)?;
-        let claim = claim.with_schema(address.schema())?;
-        let listener = Listener::open(claim, true, &address.options)?;
-        let mut fan_in = ShmReceiver::with_listener(listener)?;
+        check_not_shared(&claim.name)?;
+        Self::new(claim.with_schema(address.schema())?, None, address)
+    }
+}
+
+impl ShmServer<QueueReader> {
+    /// Becomes one of the servers that share a name.
+    pub fn join(address: &Address) -> Result<Self> {
+        let membership = Membership::new(&Name::of_service(address.name())?);
+        Self::new(membership.join(address.schema())?, Some(membership), address)
+    }
+}
+
+impl<T: RequestReader> ShmServer<T> {
+    fn new(claim: Claim, _membership: Option<Membership>, address: &Address) -> Result<Self> {
+        let mut fan_in = FanIn::with_listener(Listener::open(claim, true, &address.options)?)?;
         fan_in.expects_senders = true;
-        Ok(Self { fan_in, clients: Vec::new(), address: Arc::clone(&address.redacted) })
+        let address = Arc::clone(&address.redacted);
+        Ok(Self { fan_in, clients: Vec::new(), address, _membership })
     }
 
     /// Counts a request of the client with this key, and says where its answer goes. `None` for a
     /// peer that connected with no way back.
     #[inline(always)]
     fn responder(&mut self, key: usize) -> Option<Responder> {
-        let client = match self.clients.get_mut(key) {
-            Some(Some(client)) => client,
-            _ => self.add_client(key)?,
-        };
-        let request = client.taken;
+        if !matches!(self.clients.get(key), Some(Some(_))) {
+            self.add_client(key)?;
+        }
+        let client = self.clients[key].as_mut()?;
+        let request = T::number(&self.fan_in, key, client.taken);
         client.taken += 1;
         Some(Responder { route: Arc::<AnswerSender>::clone(&client.route), request })
     }
 
     #[cold]
-    fn add_client(&mut self, key: usize) -> Option<&mut Client> {
+    fn add_client(&mut self, key: usize) -> Option<()> {
         let link = self.fan_in.rings[key].link.reverse.take()?;
         let route = AnswerSender::new(*link, &self.fan_in.options, Arc::clone(&self.address));
         self.clients.resize_with(self.clients.len().max(key + 1), || None);
-        Some(self.clients[key].insert(Client { route: Arc::new(route), taken: 0 }))
+        self.clients[key] = Some(Client { route: Arc::new(route), taken: 0 });
+        Some(())
     }
 
     #[cold]
@@ -72,11 +134,11 @@ impl ShmServer {
     }
 }
 
-impl Serving for ShmServer {
+impl<T: RequestReader> Serving for ShmServer<T> {
     #[inline(always)]
     fn recv(&mut self, deadline: &mut Deadline) -> Result<(Message, Responder)> {
         loop {
-            match self.fan_in.recv_keyed(deadline) {
+            match T::recv_keyed(&mut self.fan_in, deadline) {
                 Ok((key, Ok(Event::Message(message)))) => match self.responder(key) {
                     Some(responder) => return Ok((message, responder)),
                     None => self.fan_in.remove(key),
@@ -101,7 +163,8 @@ impl Serving for ShmServer {
     }
 
     fn close(&mut self) -> Result<()> {
-        // Requests that were not taken are no silent loss, since their calls fail.
+        // Requests that were not taken are no silent loss, since their calls fail or go to
+        // another server.
         let _ = self.fan_in.close();
         for Client { route, taken } in self.clients.drain(..).flatten() {
             // A request that is still being worked on keeps the route open. The client's later
@@ -114,7 +177,7 @@ impl Serving for ShmServer {
     }
 }
 
-impl Pollable for ShmServer {
+impl<T: RequestReader> Pollable for ShmServer<T> {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
         self.fan_in.arm()
     }

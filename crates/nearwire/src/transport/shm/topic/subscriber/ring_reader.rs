@@ -1,6 +1,5 @@
 //! Turns the slots of one publisher's broadcast ring into messages and gaps.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::net::Shutdown;
@@ -8,10 +7,8 @@ use rustix::net::Shutdown;
 use super::loss::RingLoss;
 use crate::address::options::Options;
 use crate::error::{Error, Result};
-use crate::memory::backing;
 use crate::memory::layout::{
-    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SlotHeader, packet, publisher_info,
-    slot_kind,
+    CLOSED, DROPS, FIRST_LINE, LONGEST_SMALL, RECEIVER, SlotHeader, publisher_info, slot_kind,
 };
 use crate::memory::region::Region;
 use crate::message::Message;
@@ -186,16 +183,14 @@ impl RingReader for TopicReader {
         drop(receiver.copy_small(header, Location::from_words(&words), options, slots));
     }
 
-    fn handle_packet(packet: &mut Packet, pool: &mut MappedPool, options: &Options) -> Result<()> {
-        let id = packet.number() as usize;
-        match (packet.bytes[0], &packet.fds[..]) {
-            (packet::ADD_SEGMENT, [file]) => {
-                let mapping = backing::map_segment(file.as_fd(), options)?;
-                pool.set_segment(id, Some(mapping), packet.fds.pop())
-            }
-            (packet::DROP_SEGMENT, []) => pool.set_segment(id, None, None),
-            _ => Err(Error::corrupt("control packet")),
-        }
+    fn handle_packet(
+        &mut self,
+        packet: &mut Packet,
+        pool: &mut MappedPool,
+        options: &Options,
+        _: Watcher<'_>,
+    ) -> Result<()> {
+        pool.handle_packet(packet, options)
     }
 
     /// A topic has no promise that anybody takes a message, so leaving some is no loss.
@@ -338,8 +333,7 @@ impl RingReceiver<TopicReader> {
         if is_pooled && !self.pool.has_segment(location.segment) {
             // The segment was sent before the slot was published. If it is still missing after
             // this, the publisher has freed it, and the message turns out to be lost below.
-            let handle =
-                |packet: &mut _| TopicReader::handle_packet(packet, &mut self.pool, options);
+            let handle = |packet: &mut _| self.pool.handle_packet(packet, options);
             self.link.control.read_packets_with(true, watcher, handle)?;
         }
         self.ring.expects_large = kind == slot_kind::LARGE;

@@ -1,0 +1,154 @@
+"""`nearwire.Executor`."""
+
+import concurrent.futures
+import functools
+import itertools
+import multiprocessing
+import os
+import signal
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import BaseContext
+from typing import Any, ParamSpec, TypeVar
+
+from . import shutdown
+from .dispatcher import Dispatcher
+from .work import Call, Map, run_chunk
+from .workers import Workers
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Executor(concurrent.futures.Executor):
+    """A pool of processes, in place of `concurrent.futures.ProcessPoolExecutor`.
+
+    It has the same arguments. Arrays travel through shared memory, `map` batches short tasks by
+    itself, and a worker that dies fails only its own task, with `WorkerLost`.
+    """
+
+    __module__ = "nearwire"
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+    ) -> None:
+        if max_workers is None:
+            max_workers = len(os.sched_getaffinity(0))
+        if max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if mp_context is None:
+            mp_context = multiprocessing.get_context((max_tasks_per_child and "spawn") or None)
+        workers = Workers(max_workers, mp_context, initializer, tuple(initargs))
+        if max_tasks_per_child is not None:
+            _check_count("max_tasks_per_child", max_tasks_per_child)
+            if workers.is_forking:
+                raise ValueError(
+                    "max_tasks_per_child would fork again and again beside threads; "
+                    "pass an mp_context for spawn or forkserver, or none"
+                )
+
+        # Progress bars and schedulers read these attributes of Python's own pool.
+        self._max_workers = max_workers
+        self._mp_context = mp_context
+        self._processes = workers.processes
+        self._dispatcher = Dispatcher(workers, max_tasks_per_child)
+        shutdown.end_at_exit(self._dispatcher)
+        weakref.finalize(self, self._dispatcher.close).atexit = False
+
+    def submit(
+        self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> concurrent.futures.Future[_T]:
+        """Has a worker call `fn(*args, **kwargs)`, and gives the future of its result."""
+        future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+        self._submit(Call(future, fn, args, kwargs), 1)
+        return future
+
+    def _submit(self, work: Call | Map, tasks: int) -> None:
+        if shutdown.is_exiting:
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        self._dispatcher.submit(work, tasks)
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """Like the built-in `map`, with the calls spread over the workers.
+
+        The iterables are read to their end before it returns. With `buffersize`, only that many
+        tasks are ahead of the results that were yielded, so they can be endless. `timeout` counts
+        from this call. Short tasks need no `chunksize`, which makes each chunk one task.
+        """
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1")
+        if buffersize is not None:
+            _check_count("buffersize", buffersize)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        is_starred = len(iterables) != 1 or chunksize > 1
+        items = zip(*iterables, strict=False) if is_starred else iter(iterables[0])
+        if chunksize > 1:
+            work = Map(functools.partial(run_chunk, fn), is_starred=False)
+            items = _chunks(items, chunksize)
+        else:
+            work = Map(fn, is_starred)
+
+        if buffersize is None and all(type(each) in (list, tuple, range) for each in iterables):
+            work.feed_all(list(items), self._submit)
+        else:
+            work.feed(items, buffersize, self._submit)
+
+        def refill(yielded: int) -> None:
+            if buffersize is not None:
+                work.feed(items, buffersize - (work.fed - yielded), self._submit)
+
+        results = work.results(deadline, refill)
+        return results if chunksize == 1 else _flatten(results)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Ends the pool once its tasks are done. `cancel_futures` drops those that still wait."""
+        self._dispatcher.close(cancels=cancel_futures)
+        if wait:
+            shutdown.wait_for(self._dispatcher)
+
+    def terminate_workers(self) -> None:
+        """Cancels the tasks that have not started, and sends SIGTERM to every worker."""
+        self._dispatcher.close(cancels=True, signal_for_all=signal.SIGTERM)
+
+    def kill_workers(self) -> None:
+        """Cancels the tasks that have not started, and sends SIGKILL to every worker."""
+        self._dispatcher.close(cancels=True, signal_for_all=signal.SIGKILL)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self._dispatcher.is_interrupted():
+            self._dispatcher.interrupt()
+        self.shutdown()
+
+
+def _check_count(name: str, count: object) -> None:
+    if not isinstance(count, int):
+        raise TypeError(f"{name} must be an integer or None")
+    if count < 1:
+        raise ValueError(f"{name} must be None or > 0")
+
+
+def _chunks(items: Iterator[_T], size: int) -> Iterator[tuple[_T, ...]]:
+    while chunk := tuple(itertools.islice(items, size)):
+        yield chunk
+
+
+def _flatten(chunks: Iterator[list[_T]]) -> Iterator[_T]:
+    """Unlike `itertools.chain`, it can be closed, which cancels the remaining tasks."""
+    for chunk in chunks:
+        yield from chunk

@@ -1,0 +1,69 @@
+//! Arguments and results on their way between a pool and its workers.
+
+use nearwire::parts::Parts;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+use crate::error::OrRaise;
+use crate::interpreter::buffer::to_bytes;
+use crate::interpreter::plain_pickle::PlainPickler;
+use crate::messages::message::Message;
+use crate::messages::private_bytes::{PrivateBytes, Received, Writes};
+
+/// The pickle of a small value of the built-in types, and `None` for any other.
+#[pyfunction]
+pub fn _pickle_plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    PlainPickler::default().dumps(value).map(|pickle| to_bytes(value.py(), pickle)).transpose()
+}
+
+/// How many items from `start` on are numbers, text, bytes, `None` or tuples of those. It stops at
+/// `most` items, or before they take about `most_bytes`.
+#[pyfunction]
+pub fn _count_immutable(
+    items: &Bound<'_, PyList>,
+    start: usize,
+    most: usize,
+    mut most_bytes: usize,
+) -> usize {
+    let fits = |item: &Bound<'_, PyAny>| take_bytes(item, 4, &mut most_bytes).is_some();
+    items.iter().skip(start).take(most).take_while(fits).count()
+}
+
+/// Subtracts an immutable value's size from `bytes`. `None` if it is no such value, or larger.
+fn take_bytes(value: &Bound<'_, PyAny>, depth: u32, bytes: &mut usize) -> Option<()> {
+    let is_number = value.is_exact_instance_of::<PyInt>()
+        || value.is_exact_instance_of::<PyFloat>()
+        || value.is_exact_instance_of::<PyBool>();
+    let len = if is_number || value.is_none() {
+        0
+    } else if value.is_exact_instance_of::<PyString>() || value.is_exact_instance_of::<PyBytes>() {
+        value.len().ok()?
+    } else {
+        let (tuple, depth) = (value.cast_exact::<PyTuple>().ok()?, depth.checked_sub(1)?);
+        tuple.iter().try_for_each(|item| take_bytes(&item, depth, bytes))?;
+        0
+    };
+    *bytes = bytes.checked_sub(len + 8)?;
+    Some(())
+}
+
+/// A message's last parts, as writable buffers whose writes nobody else sees. `were_read_only` has
+/// a byte for each. Unless it `copies` them, they keep the message.
+#[pyfunction]
+pub fn _writable_parts<'py>(
+    message: &Bound<'py, Message>,
+    were_read_only: &[u8],
+    copies: bool,
+) -> PyResult<Vec<PrivateBytes>> {
+    let received = Received { object: message.as_any(), message: message.get().message() };
+    let parts = Parts::read(received.message).or_raise(message.py())?;
+    let ranges = &parts.ranges()[parts.len().saturating_sub(were_read_only.len())..];
+    let to_buffer = |(range, &was_read_only): (&std::ops::Range<usize>, &u8)| {
+        let bytes = match copies {
+            true => PrivateBytes::copied(message.py(), &received.message[range.clone()]),
+            false => PrivateBytes::viewing(received, range.clone()),
+        };
+        Ok(bytes?.with(if was_read_only == 0 { Writes::Offered } else { Writes::OnRequest }))
+    };
+    ranges.iter().zip(were_read_only).map(to_buffer).collect()
+}
