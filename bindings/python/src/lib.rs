@@ -4,8 +4,8 @@
 //!
 //! | Module | Holds |
 //! | --- | --- |
-//! | `ends`, `info` | The classes of the ends, streams and wait sets; names, schemes and addresses |
 //! | `executor` | The native parts of the process pool |
+//! | `ends`, `info` | The classes of the ends, streams and wait sets; names, schemes and addresses |
 //! | `messages` | The classes of what the ends carry: messages, requests and loans, and the data in them |
 //! | `jobs` | Decides when a job or a request that the program did not settle is done or failed |
 //! | `handle` | Lets Python threads share one of the library's ends, and closes it |
@@ -53,6 +53,7 @@ mod _native {
     #[pymodule_export]
     use crate::executor::{
         board::Board,
+        shortcut::Shortcut,
         values::{_count_immutable, _pickle_plain, _writable_parts},
         wakeup::Wakeup,
     };

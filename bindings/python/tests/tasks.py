@@ -124,8 +124,3 @@ def nest(method):
     left_open = nearwire.Executor(1, context)
     globals()["state"] = left_open, left_open.submit(square, 2)
     return *sums, subprocess.check_output([sys.executable, "-c", "print(285)"])
-
-
-def send_with(end, text):
-    with end:
-        return bytes(end.call(text)) if hasattr(end, "call") else end.send(text)

@@ -40,7 +40,7 @@ def test_it_stands_in_for_pythons_pool(method):
     context = multiprocessing.get_context(method)
     with nearwire.Executor(2, context, tasks.set_state, ["set"]) as pool:
         futures = [pool.submit(pow, 2, exp=number) for number in range(20)]
-        assert type(futures[0]) is concurrent.futures.Future
+        assert isinstance(futures[0], concurrent.futures.Future)
         assert sum(each.result() for each in concurrent.futures.as_completed(futures)) == 2**20 - 1
         assert not concurrent.futures.wait(futures).not_done
         assert list(pool.map(divmod, [7, 9, 11], iter([2, 4]))) == [(3, 1), (2, 1)]
@@ -90,6 +90,21 @@ def test_ten_thousand_results_can_be_kept(pool):
     kept = list(pool.map(functools.partial(np.full, 5000), range(10_000)))
     assert [array[-1] for array in kept] == list(range(10_000))
     assert len(os.listdir("/proc/self/fd")) < fds + 100
+
+
+def test_large_results_stay_as_they_are_through_later_tasks_forks_and_the_pools_end():
+    def is_intact():
+        return all(
+            array[0] == -1 and (array[1:] == index).all() for index, array in enumerate(kept)
+        )
+
+    with nearwire.Executor(1) as pool:
+        kept = list(pool.map(functools.partial(np.full, 1 << 18), range(50)))
+        for array in kept:
+            array[0] = -1
+        pool.submit(tasks.die).exception()
+        assert sum(array[0] for array in pool.map(np.ones, [1 << 18] * 50)) == 50 and is_intact()
+    assert is_intact()
 
 
 def test_a_task_and_its_result_are_not_kept_after_their_use(pool):
@@ -167,25 +182,19 @@ def test_a_map_that_times_out_or_is_left_cancels_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize("uses_map", [True, False])
-def test_a_long_task_holds_no_short_one_before_or_behind_it(pool, tmp_path, uses_map):
-    # One long task waits for the task behind it, and the other for the results before it.
+@pytest.mark.parametrize("behind", [0, 2000])
+def test_a_long_task_holds_no_short_one_before_or_behind_it(pool, tmp_path, uses_map, behind):
     last, seen = str(tmp_path / "last"), str(tmp_path / "seen")
-    steps = [
-        *range(2000),
-        ("await_file", last),
-        ("touch", last),
-        *range(2000),
-        ("await_file", seen),
-    ]
+    steps = [*range(2000), ("await_file", seen), *range(behind), *[("touch", last)][:behind]]
     if uses_map:
         results = pool.map(tasks.act, steps, timeout=60)
     else:
         results = (each.result(60) for each in [pool.submit(tasks.act, step) for step in steps])
     try:
-        assert len(list(itertools.islice(results, len(steps) - 1))) == len(steps) - 1
+        assert list(itertools.islice(results, 2000)) == list(range(2000))
+        until(lambda: not behind or os.path.exists(last))
     finally:
         tasks.touch(seen)
-        tasks.touch(last)
 
 
 def test_a_task_that_was_sent_ahead_of_a_long_one_can_be_cancelled_again(tmp_path):
@@ -255,9 +264,15 @@ def test_an_idle_pool_sleeps_and_frees_the_memory_of_large_messages(pool):
     assert max(now - then for now, then in zip(wakeups(), earlier, strict=True)) < 20
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_named_ends_open_again_in_a_task_or_a_process(method):
-    context = multiprocessing.get_context(method)
+ENDS_AS_ARGUMENTS = """
+import sys, nearwire
+
+def send_with(end, text):
+    with end:
+        return bytes(end.call(text)) if hasattr(end, "call") else end.send(text)
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
     with (
         nearwire.Receiver("shm://channel") as rx,
         nearwire.Subscriber("shm://topic") as subscriber,
@@ -267,17 +282,22 @@ def test_named_ends_open_again_in_a_task_or_a_process(method):
         nearwire.Client("shm://service") as client,
         nearwire.Executor(1, context) as pool,
     ):
-        call = pool.submit(tasks.send_with, client, b"ping")
+        call = pool.submit(send_with, client, b"ping")
         server.recv(timeout=60).reply(b"pong")
-        assert call.result() == b"pong"
-        pool.submit(tasks.send_with, publisher, b"task").result()
-        assert subscriber.recv(timeout=60) == b"task"
-        process = context.Process(target=tasks.send_with, args=(tx, b"process"))
+        pool.submit(send_with, publisher, b"task").result()
+        process = context.Process(target=send_with, args=(tx, b"process"))
         process.start()
         assert rx.recv(timeout=60).sender.pid == process.pid
         process.join()
-        tx.send(b"still open")
-        assert rx.recv(timeout=60) == b"still open"
+        tx.send(b"open")
+        print(call.result(), bytes(subscriber.recv(timeout=60)), bytes(rx.recv(timeout=60)))
+"""
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_named_ends_open_again_in_a_task_or_a_process(script, method):
+    printed = script(ENDS_AS_ARGUMENTS, method).communicate(timeout=100)
+    assert printed == ("b'pong' b'task' b'open'\n", "")
 
 
 def test_other_ends_do_not_pickle():

@@ -107,6 +107,74 @@ def test_inside_a_batch_it_fails_alone_too(step):
             next(results)
 
 
+def wait_for_each(pool):
+    """Makes the pool lend its worker out, so that the next call takes the shortcut."""
+    while not pool._dispatcher.shortcut.channel.is_free:
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_calls_that_are_waited_for_in_turn_fail_like_any_other():
+    failures = [
+        (nearwire.WorkerLost, tasks.die),
+        (KeyError, tasks.fail, KeyError()),
+        (KeyError, tasks.FailsToLoad),
+        (TypeError, tasks.echo, threading.Lock()),
+    ]
+    with nearwire.Executor(1) as pool:
+        for error, *task in failures:
+            wait_for_each(pool)
+            with pytest.raises(error):
+                pool.submit(*task).result(60)
+        for task, expected in [((time.sleep, 0.02), None), ((bytes, 2 << 20), bytes(2 << 20))]:
+            wait_for_each(pool)
+            assert pool.submit(*task).result(60) == expected
+        wait_for_each(pool)
+        assert concurrent.futures.wait([pool.submit(abs, 1)], 60).done
+        wait_for_each(pool)
+        last = pool.submit(abs, -2)
+    assert last.result(0) == 2
+
+
+def test_signal_handlers_that_raise_at_any_moment_lose_no_result(script):
+    program = script("""
+import signal, nearwire
+class Alarm(Exception): pass
+is_armed = False
+def ring(*_):
+    global is_armed
+    if is_armed:
+        is_armed = False
+        raise Alarm
+signal.signal(signal.SIGALRM, ring)
+signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+pool, alarms, number = nearwire.Executor(1), 0, 0
+pool.submit(abs, 0).result()
+while alarms < 1000:
+    future, number = None, number + 1
+    try:
+        is_armed = True
+        future = pool.submit(abs, -number)
+        future.result()
+        is_armed = False
+    except Alarm:
+        alarms += 1
+    if future is not None:
+        # Python's own Condition can stay locked if a handler raises just as it is entered.
+        while future._condition._is_owned():
+            future._condition.release()
+        assert future.result(60) == number
+signal.setitimer(signal.ITIMER_REAL, 0)
+signal.signal(signal.SIGALRM, lambda *_: pool.shutdown())
+signal.setitimer(signal.ITIMER_REAL, 0.05)
+try:
+    while True:
+        assert pool.submit(abs, -1).result(60) == 1
+except RuntimeError as error:
+    print(error)
+""")
+    assert program.communicate(timeout=100) == ("cannot schedule new futures after shutdown\n", "")
+
+
 def test_a_task_whose_cancel_succeeded_never_runs(tmp_path):
     for round in range(200):
         pool = nearwire.Executor(1)
@@ -125,6 +193,7 @@ def test_as_completed_yields_every_future_that_a_shutdown_cancels():
     assert seen == 100 and futures[-1].cancelled()
 
 
+@pytest.mark.slow
 def test_2_5_gib_pass_both_ways():
     sent = np.zeros(5 << 29, np.uint8)
     sent[:: 1 << 20] = np.arange(2560) % 251
@@ -172,6 +241,7 @@ def test_a_task_can_run_pools_and_programs(method):
         assert pool.submit(tasks.nest, method).result(60) == (285, 285, b"285\n")
 
 
+@pytest.mark.slow
 def test_many_tasks_can_be_submitted_before_any_result_is_read():
     block = os.urandom(1 << 20)
     with nearwire.Executor(2) as pool:

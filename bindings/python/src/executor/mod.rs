@@ -1,5 +1,6 @@
-//! The parts of `nearwire.Executor` that need atomics, or that run once for each item of a `map`.
+//! The parts of `nearwire.Executor` that must be atomic, or that run once for each item of a `map`.
 
 pub mod board;
+pub mod shortcut;
 pub mod values;
 pub mod wakeup;

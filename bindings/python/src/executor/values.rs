@@ -1,6 +1,12 @@
 //! Arguments and results on their way between a pool and its workers.
 
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nearwire::embed::PrivateView;
 use nearwire::parts::Parts;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
 
@@ -47,23 +53,56 @@ fn take_bytes(value: &Bound<'_, PyAny>, depth: u32, bytes: &mut usize) -> Option
     Some(())
 }
 
+/// The most bytes of results that stay in their workers' memory. Further ones are copied out, so a
+/// program that keeps its results does not keep that memory from being reused.
+const MOST_VIEWED_RESULTS: usize = 64 << 20;
+
+static VIEWED_RESULTS: AtomicUsize = AtomicUsize::new(0);
+
+/// Keeps a message, and counts it in [`VIEWED_RESULTS`].
+#[pyclass(frozen, name = "_ViewedResult", module = "nearwire._native")]
+struct ViewedResult(Py<Message>);
+
+impl ViewedResult {
+    fn within_limit(message: &Bound<'_, Message>) -> Option<Self> {
+        let len = message.get().message().len();
+        let add = |viewed: usize| Some(viewed + len).filter(|&sum| sum <= MOST_VIEWED_RESULTS);
+        VIEWED_RESULTS.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Self(message.clone().unbind()))
+    }
+}
+
+impl Drop for ViewedResult {
+    fn drop(&mut self) {
+        VIEWED_RESULTS.fetch_sub(self.0.get().message().len(), Relaxed);
+    }
+}
+
 /// A message's last parts, as writable buffers whose writes nobody else sees. `were_read_only` has
-/// a byte for each. Unless it `copies` them, they keep the message.
+/// a byte for each.
 #[pyfunction]
-pub fn _writable_parts<'py>(
-    message: &Bound<'py, Message>,
+pub fn _writable_parts(
+    message: &Bound<'_, Message>,
     were_read_only: &[u8],
-    copies: bool,
+    is_result: bool,
 ) -> PyResult<Vec<PrivateBytes>> {
-    let received = Received { object: message.as_any(), message: message.get().message() };
-    let parts = Parts::read(received.message).or_raise(message.py())?;
+    let (py, bytes) = (message.py(), message.get().message());
+    let keeper = match is_result {
+        true => {
+            ViewedResult::within_limit(message).map(|it| it.into_bound_py_any(py)).transpose()?
+        }
+        false => Some(message.clone().into_any()),
+    };
+    let parts = Parts::read(bytes).or_raise(py)?;
     let ranges = &parts.ranges()[parts.len().saturating_sub(were_read_only.len())..];
-    let to_buffer = |(range, &was_read_only): (&std::ops::Range<usize>, &u8)| {
-        let bytes = match copies {
-            true => PrivateBytes::copied(message.py(), &received.message[range.clone()]),
-            false => PrivateBytes::viewing(received, range.clone()),
+    let to_buffer = |(range, &was_read_only): (&Range<usize>, &u8)| {
+        let buffer = match keeper.as_ref().filter(|_| range.len() >= PrivateView::SHORTEST_MAPPED) {
+            Some(object) => {
+                PrivateBytes::viewing(Received { object, message: bytes }, range.clone())
+            }
+            None => PrivateBytes::copied(py, &bytes[range.clone()]),
         };
-        Ok(bytes?.with(if was_read_only == 0 { Writes::Offered } else { Writes::OnRequest }))
+        Ok(buffer?.with(if was_read_only == 0 { Writes::Offered } else { Writes::OnRequest }))
     };
     ranges.iter().zip(were_read_only).map(to_buffer).collect()
 }

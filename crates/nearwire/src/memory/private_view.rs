@@ -16,9 +16,6 @@ use super::held::{Held, HeldMessages};
 use super::layout::LINE;
 use crate::error::{Error, ErrorKind, Result};
 
-/// Fewer bytes are quicker to copy than to map.
-const SHORTEST_MAPPED: usize = 128 << 10;
-
 static KEEPS_FILES: AtomicBool = AtomicBool::new(false);
 
 /// Makes this process's receivers keep a descriptor for each segment of a sender's pool. Without it,
@@ -62,9 +59,12 @@ unsafe impl Send for PrivateView {}
 unsafe impl Sync for PrivateView {}
 
 impl PrivateView {
+    /// Fewer bytes are quicker to copy than to map.
+    pub const SHORTEST_MAPPED: usize = 128 << 10;
+
     /// A view of `bytes`, which lie in `held` if there is one.
     pub(crate) fn new(bytes: &[u8], held: Option<&Held>) -> Result<Self> {
-        let held = held.filter(|_| bytes.len() >= SHORTEST_MAPPED);
+        let held = held.filter(|_| bytes.len() >= Self::SHORTEST_MAPPED);
         held.and_then(|held| Self::mapped(bytes, held)).map_or_else(|| Self::copied(bytes), Ok)
     }
 

@@ -45,6 +45,7 @@ receiving_methods!(Server, 0, Request, "request");
 /// The requests that come to a server.
 pub(crate) struct Requests {
     transport: AnyServer,
+    is_shared: bool,
     longest_reply: usize,
     stamper: Option<Arc<Stamper>>,
     inspector: Option<Inspector>,
@@ -80,6 +81,11 @@ impl Fetch for Requests {
         let (message, responder) = server.recv(deadline)?;
         Ok(Request::new(message, responder, self.longest_reply, self.stamper.clone()))
     }
+
+    /// Another server could have taken that request.
+    fn may_fetch_unasked(&self) -> bool {
+        !self.is_shared
+    }
 }
 
 impl Pollable for Requests {
@@ -106,7 +112,8 @@ impl Server {
         let stamper = Stamper::new(&address, limit).map(Arc::new);
         let longest_reply = stamper.as_deref().map_or(limit, Stamper::limit).bytes;
         let inspector = Inspector::new(&address);
-        let requests = Requests { transport, longest_reply, stamper, inspector };
+        let is_shared = address.options.shared;
+        let requests = Requests { transport, is_shared, longest_reply, stamper, inspector };
         Ok(Self(Handle::new(Watched::new(requests), address)))
     }
 

@@ -167,6 +167,7 @@ fn a_server_that_closes_leaves_the_rest_to_others_and_can_still_answer() {
     let (mut first, mut second) = (server(&name), server(&name));
     let mut client = Client::open(&name).unwrap();
     let calls = [1, 2].map(|seed| client.start(&pattern(seed, 50_000)).unwrap());
+    second.descriptor().unwrap();
     let kept = next(&mut first);
     first.close().unwrap();
     echo(next(&mut second));

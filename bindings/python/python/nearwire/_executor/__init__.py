@@ -22,6 +22,8 @@ Each module imports only from those below it.
 | `executor` | The public class |
 | `shutdown` | Waits for a pool to end, also at the exit and through Ctrl-C |
 | `dispatcher` | The thread that does all the sending and receiving |
+| `shortcut` | Lends a worker to a program that waits for each result in turn |
+| `backlog` | The work that waits |
 | `scheduling` | Which worker gets the next task, and how many at once |
 | `workers` | Starts workers, reaps them, and decides when the pool is broken |
 | `connection` | The parent's side of one worker: its channel, board and tickets |

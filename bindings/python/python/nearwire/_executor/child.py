@@ -130,7 +130,7 @@ class _Worker:
         self, message: _native.Message, parts: list[memoryview], first: int, tasks: int
     ) -> None:
         try:
-            batch = self._interrupts.run(lambda: protocol.unpack(message, parts, copies=False))
+            batch = self._interrupts.run(lambda: protocol.unpack(message, parts, is_result=False))
         except BaseException as error:
             batch = (_raise, False, [error] * tasks)
         ticket = first
@@ -176,7 +176,7 @@ class _Worker:
 
 
 def _call(message: _native.Message, parts: list[memoryview]) -> Parts:
-    function, args, kwargs = protocol.unpack(message, parts, copies=False)
+    function, args, kwargs = protocol.unpack(message, parts, is_result=False)
     return protocol.pack(function(*args, **kwargs))
 
 

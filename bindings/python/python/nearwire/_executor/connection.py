@@ -118,6 +118,19 @@ class Worker:
         self._next_ticket += packed.tasks
         self.assigned.append(work)
 
+    def lend(self, shortcut: _native._Shortcut) -> None:
+        shortcut.lend(self._tx, self.rx, self._next_ticket)
+
+    def take_back(self, shortcut: _native._Shortcut) -> None:
+        """Catches up with what it has done while it was lent."""
+        call = shortcut.take_back()
+        self.finished += shortcut.ticket - self._next_ticket - bool(call)
+        self._next_ticket = shortcut.ticket
+        if call:
+            call.ticket = self._next_ticket - 1
+            self.assigned.append(call)
+            self.last_active = time.monotonic()
+
     def count_assigned(self) -> int:
         return sum(work.tasks for work in self.assigned)
 
@@ -141,7 +154,7 @@ class Worker:
             if work.ticket < first_unclaimed:
                 self.assigned.append(work.split(first_unclaimed - work.ticket))
                 self.assigned[-1].ticket = work.ticket
-        return revoked[::-1]
+        return revoked
 
     def take_answer(self, message: _native.Message) -> tuple[int, float] | None:
         """Passes on a message's results. It gives their work's kind, and the seconds for each."""
@@ -156,7 +169,7 @@ class Worker:
         elif message.tag == protocol.ERROR:
             self.take_first(1).fail(protocol.unpack_error(message, parts))
         else:
-            self._take_value(lambda: protocol.unpack(message, parts, copies=True))
+            self._take_value(lambda: protocol.unpack(message, parts, is_result=True))
         return kind, seconds / tasks
 
     def take_logged(self) -> None:

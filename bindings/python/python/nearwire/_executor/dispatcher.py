@@ -4,7 +4,6 @@ Other threads only add to its queue and set its flags. So a `KeyboardInterrupt` 
 which can come between any two steps, never leaves a worker's state half changed.
 """
 
-import collections
 import math
 import os
 import select
@@ -15,10 +14,11 @@ from concurrent.futures.process import BrokenProcessPool
 
 from .. import _native
 from .._errors import Closed, Error, Forked, PeerLost, TimedOut
-from . import protocol
+from . import protocol, shortcut
+from .backlog import Backlog
 from .connection import Worker
 from .scheduling import LARGEST_AHEAD, PATIENCE, Scheduler
-from .work import Call, Map, Span, Work
+from .work import Call, Map, Work
 from .workers import Workers
 
 # In seconds: how long a task has after Ctrl-C before its worker is killed, and how long a pool must
@@ -40,13 +40,14 @@ class Dispatcher:
 
         # What other threads ask for. A signal handler may ask while its thread is submitting.
         self._lock = threading.RLock()
-        self._queue: collections.deque[Work | Map] = collections.deque()
+        self._queue = Backlog()
         self._is_closing = False
         self._cancels = False
         self._interrupts = 0
         self._signal_for_all: int | None = None
         self._wakeup = _native._Wakeup()
         self._awaits_work = False
+        self.shortcut = shortcut.Shortcut(self._wakeup)
 
         self._scheduler = Scheduler(workers.most, max_tasks_per_child)
         self._wait_set = _native.WaitSet()
@@ -63,6 +64,9 @@ class Dispatcher:
             raise _copy_of(self.failure)
         if self._is_closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
+
+    def may_take_shortcut(self) -> bool:
+        return self.shortcut.channel.is_free and not (self._is_closing or self._queue)
 
     def submit(self, work: Call | Map, tasks: int) -> None:
         self.check_open()
@@ -167,7 +171,7 @@ class Dispatcher:
             return
         sources[self._wakeup.fd] = None
         try:
-            ready = self._wait_set.wait(sources, _seconds_until(due))  # type: ignore[arg-type]
+            ready = self._wait_set.wait(sources, _seconds_until(due))
         except TimedOut:
             return
         if (sender := sources[ready]) is None:
@@ -183,16 +187,49 @@ class Dispatcher:
         poll = select.poll()
         for fd in (self._wakeup.fd, *sentinels):
             poll.register(fd, select.POLLIN)
-        timeout = _seconds_until(due)
-        for fd, _ in poll.poll(timeout and timeout * 1000):
-            if fd in sentinels:
-                self._lose(sentinels[fd])
-            else:
-                self._wakeup.clear()
+        worker = self._scheduler.worker_to_lend(self.workers.active)
+        if worker is not None and self.shortcut.is_wanted():
+            ended = self._lend_until_needed(worker, poll, due)
+        else:
+            ended = self._poll(poll, due)
+        for fd in ended:
+            self._lose(sentinels[fd])
         if self._has_large_memory and time.monotonic() >= self._last_message + _IDLE_TIME:
             self._has_large_memory = False
             for worker in self.workers.active:
                 worker.free_idle_memory()
+
+    def _poll(self, poll: "select.poll", due: float) -> list[int]:
+        """Waits for a wake-up or until `due`, and gives the sentinels of workers that have ended."""
+        timeout = _seconds_until(due)
+        ready = [fd for fd, _ in poll.poll(timeout and timeout * 1000)]
+        if self._wakeup.fd in ready:
+            self._wakeup.clear()
+            ready.remove(self._wakeup.fd)
+        return ready
+
+    def _lend_until_needed(self, worker: Worker, poll: "select.poll", due: float) -> list[int]:
+        """Like `_poll`, but with the worker lent out for as long as there is nothing else to do."""
+        lent, channel = self.shortcut, self.shortcut.channel
+        lent.lend(worker)
+        seen, ended = channel.ticket, list[int]()
+        while not (ended or self._is_needed(due)):
+            # The flag is cleared before the look, so that a later task wakes this thread.
+            lent.is_watched = False
+            is_used, seen = seen != channel.ticket, channel.ticket
+            if not is_used and not channel.is_free and seen == channel.ticket:
+                lent.take_back(is_unattended=True)
+                break
+            lent.is_watched = is_used
+            ended = self._poll(
+                poll, min(due, time.monotonic() + shortcut.PATIENCE) if is_used else due
+            )
+        lent.take_back()
+        return ended
+
+    def _is_needed(self, due: float) -> bool:
+        has_news = self._queue or self.workers.new or self._is_closing or self.shortcut.is_recalled
+        return bool(has_news) or time.monotonic() >= due
 
     def _receive(self, worker: Worker, *, takes_all: bool = False) -> bool:
         """Handles a worker's messages. False if it has gone."""
@@ -226,7 +263,7 @@ class Dispatcher:
     def _take_back(self, worker: Worker) -> bool:
         """Queues again what a worker has not started, and takes the results that it has so far.
         False if it has gone."""
-        self._queue.extendleft(reversed(worker.revoke()))
+        self._queue.put_back(worker.revoke())
         is_there = self._receive(worker, takes_all=True)
         worker.take_logged()
         return is_there
@@ -267,9 +304,7 @@ class Dispatcher:
         """Sends work to the workers that can take it. True if some has to wait."""
         queue, scheduler, active = self._queue, self._scheduler, self.workers.active
         while queue:
-            work = queue[0]
-            if isinstance(work, Map):
-                work = queue[0] = work.take_span()
+            work = queue.first()
             if self._cancels or self.failure is not None or work.is_cancelled():
                 queue.popleft()
                 self._drop(work)
@@ -287,12 +322,12 @@ class Dispatcher:
         try:
             packed = work.pack(self._scheduler.batch_size(worker, work))
         except BaseException as error:
-            _fail(self._take_queued(1), error)
+            _fail(self._queue.take(1), error)
             return True
         size = sum(map(len, packed.parts))
         if worker.assigned and size > LARGEST_AHEAD:
             return False
-        work = self._take_queued(packed.tasks)
+        work = self._queue.take(packed.tasks)
         if not work.begin():
             return True
         try:
@@ -310,14 +345,6 @@ class Dispatcher:
         worker.last_size = size
         self._has_large_memory |= size >= _LARGE
         return True
-
-    def _take_queued(self, tasks: int) -> Work:
-        work = self._queue[0]
-        assert isinstance(work, Call | Span)
-        first = work.split(tasks)
-        if first is work:
-            self._queue.popleft()
-        return first
 
     def _drop(self, work: Work) -> None:
         if self.failure is None or work.is_cancelled():
@@ -379,6 +406,7 @@ class Dispatcher:
         with self._lock:
             self._break(_broken(f"the pool's thread raised {error!r}", error))
         self.workers.adopt_new()
+        self.shortcut.take_back()
         for worker in self.workers.everyone():
             worker.hang_up()
             worker.signal(signal.SIGKILL)

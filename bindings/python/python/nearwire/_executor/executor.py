@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from . import shutdown
 from .dispatcher import Dispatcher
+from .shortcut import Future
 from .work import Call, Map, run_chunk
 from .workers import Workers
 
@@ -68,8 +69,11 @@ class Executor(concurrent.futures.Executor):
         self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> concurrent.futures.Future[_T]:
         """Has a worker call `fn(*args, **kwargs)`, and gives the future of its result."""
-        future: concurrent.futures.Future[_T] = concurrent.futures.Future()
-        self._submit(Call(future, fn, args, kwargs), 1)
+        future: Future[_T] = Future()
+        future._shortcut = shortcut = self._dispatcher.shortcut
+        call = Call(future, fn, args, kwargs)
+        if not (self._dispatcher.may_take_shortcut() and shortcut.send(call, future)):
+            self._submit(call, 1)
         return future
 
     def _submit(self, work: Call | Map, tasks: int) -> None:

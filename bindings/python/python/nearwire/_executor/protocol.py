@@ -38,6 +38,7 @@ HEADER = struct.Struct("QQd")
 """The first task's ticket, the number of tasks, and in an answer the seconds that they took."""
 
 Parts = list[Any]
+PROTOCOL = 5
 
 # A writable buffer below this size is quicker to copy into the pickle than to send as a part.
 _SHORTEST_PART = 16 << 10
@@ -59,20 +60,17 @@ def pack(value: object) -> Parts:
         return False
 
     file = io.BytesIO()
-    ForkingPickler(file, 5, True, is_in_band).dump(value)
+    ForkingPickler(file, PROTOCOL, True, is_in_band).dump(value)
     if not buffers:
         return [file.getvalue()]
     return [file.getvalue(), bytes(view.readonly for view in buffers), *buffers]
 
 
-def unpack(message: _native.Message, parts: list[memoryview], *, copies: bool) -> Any:
-    """The value in a message. Its arrays are writable, and nobody else sees a write.
-
-    Unless it `copies` them, they keep the message and its sender's memory.
-    """
+def unpack(message: _native.Message, parts: list[memoryview], *, is_result: bool) -> Any:
+    """The value in a message. Its arrays are writable, and nobody else sees a write."""
     if len(parts) == 2:
         return pickle.loads(parts[1])
-    buffers = _native._writable_parts(message, bytes(parts[2]), copies)
+    buffers = _native._writable_parts(message, bytes(parts[2]), is_result)
     return pickle.loads(parts[1], buffers=buffers)
 
 
@@ -93,14 +91,14 @@ def pack_error(error: BaseException) -> tuple[bytes, Parts]:
 def unpack_error(message: _native.Message, parts: list[memoryview]) -> BaseException:
     """The exception in an `ERROR`, or the one that unpickling it has raised."""
     try:
-        error = unpack(message, parts, copies=True)
+        error = unpack(message, parts, is_result=True)
         if not isinstance(error, BaseException):
             raise pickle.UnpicklingError(f"an exception was unpickled as a {type(error).__name__}")
     except BaseException as failure:
         error = failure.with_traceback(None)
     # Unlike an assignment, this also works on an exception that is a frozen dataclass.
     object.__setattr__(error, "__cause__", RemoteTraceback(str(parts[0][HEADER.size :], "utf-8")))
-    return error  # type: ignore[no-any-return]
+    return error
 
 
 def call_pickled(data: bytes) -> object:

@@ -38,6 +38,10 @@ class Scheduler:
     def _time_of(self, work: Work) -> float:
         return self._seconds.get(work.kind, math.inf)
 
+    def worker_to_lend(self, workers: list[Worker]) -> Worker | None:
+        """In an idle pool, the one that would get the next task. Lent tasks are not counted."""
+        return self.idle_worker(workers, 0) if self._most_tasks is None else None
+
     def is_spent(self, worker: Worker) -> bool:
         return worker.finished == self._most_tasks
 
@@ -60,7 +64,8 @@ class Scheduler:
     def busy_worker(self, workers: list[Worker], work: Work, now: float) -> Worker | None:
         """One that should get `work` ahead, so that it need not wait for it later."""
         seconds = self._time_of(work)
-        if seconds >= _SHORT:
+        # Work that was taken back is older than what the workers have, and must not wait for that.
+        if seconds >= _SHORT or work.number is not None:
             return None
         fewest = _MOST_AHEAD if seconds < _TINY and work.tasks == 1 else 2
         chosen = None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import pickle
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _native
-from .protocol import BATCH, CALL, Parts, call_pickled, pack
+from .protocol import BATCH, CALL, PROTOCOL, Parts, call_pickled, pack
 
 # About the most bytes of arguments in a batch.
 _BATCH_BYTES = 256 << 10
@@ -43,7 +44,7 @@ def run_chunk(function: Callable[..., object], chunk: Sequence[tuple[Any, ...]])
 class Call:
     """One task and its future. `Span` has the same methods, and describes them."""
 
-    __slots__ = ("_future", "_packed", "_task", "kind", "ticket")
+    __slots__ = ("_future", "_packed", "_task", "kind", "number", "ticket")
     tasks = 1
 
     def __init__(
@@ -53,6 +54,7 @@ class Call:
         self._task = (function, args, kwargs)
         self._packed: Packed | None = None
         self.kind = _kind_of(function)
+        self.number: int | None = None
         self.ticket = 0
 
     def is_cancelled(self) -> bool:
@@ -60,7 +62,11 @@ class Call:
 
     def pack(self, most: int) -> Packed:
         # Pickling can have effects, such as handing a descriptor over, so it is never repeated.
-        self._packed = self._packed or Packed(CALL, 1, pack(self._task))
+        if self._packed is None:
+            function, args, kwargs = self._task
+            is_simple = not kwargs and _is_pickled_by_name(function) and _is_immutable(args)
+            parts = [pickle.dumps(self._task, PROTOCOL)] if is_simple else pack(self._task)
+            self._packed = Packed(CALL, 1, parts)
         return self._packed
 
     def split(self, tasks: int) -> "Call":
@@ -134,7 +140,7 @@ class Map:
     def take_span(self) -> "Span":
         """Gives the dispatcher the items that were fed since its last call, if any."""
         self._is_queued = False
-        items = self._fresh[:]
+        items = self._fresh.copy()
         del self._fresh[: len(items)]
         self._taken += len(items)
         return Span(self, items, self._taken - len(items), 0, len(items))
@@ -154,19 +160,18 @@ class Map:
                 outcome: Any = early[index]
                 if isinstance(outcome, BaseException):
                     raise outcome
-                start, index, outcome = index, index + len(outcome), None
-                # Nothing here keeps a result once it is yielded, since it may be large.
-                yield from _emptying(early.pop(start))  # type: ignore[arg-type]
+                del early[index]
+                index += len(outcome)
+                if len(outcome) == 1:
+                    # Only a result that came alone can be large, and nothing here must keep it.
+                    yield outcome.pop()
+                else:
+                    yield from outcome
                 refill(index)
         finally:
             self.is_cancelled = True
             outcome = None
             early.clear()
-
-
-def _emptying(values: list[Any]) -> Iterator[Any]:
-    values.reverse()
-    return itertools.starmap(values.pop, itertools.repeat((), len(values)))
 
 
 Submit = Callable[[Map, int], None]
@@ -181,7 +186,7 @@ class _Pickled(NamedTuple):
 class Span:
     """Consecutive tasks of a `Map`: `tasks` of `items` from `start` on."""
 
-    __slots__ = ("_first_index", "_items", "_map", "_start", "kind", "tasks", "ticket")
+    __slots__ = ("_first_index", "_items", "_map", "_start", "kind", "number", "tasks", "ticket")
 
     def __init__(self, of: Map, items: list[Any], first_index: int, start: int, tasks: int) -> None:
         self._map = of
@@ -190,6 +195,8 @@ class Span:
         self._start = start
         self.tasks = tasks
         self.kind = of.kind
+        self.number: int | None = None
+        """Once it has left the backlog, how many tasks had done so before."""
         self.ticket = 0
         """While it is with a worker, that of its first task."""
 
@@ -231,6 +238,8 @@ class Span:
         if tasks == self.tasks:
             return self
         first = Span(self._map, self._items, self._first_index, self._start, tasks)
+        if self.number is not None:
+            first.number, self.number = self.number, self.number + tasks
         self._start += tasks
         self.tasks -= tasks
         return first
@@ -259,6 +268,10 @@ class Span:
         self._items[self._start : self._start + self.tasks] = [None] * self.tasks
         if not self._map.is_cancelled:
             self._map.outcomes.put((self._first_index + self._start, outcome))
+
+
+def _is_immutable(value: object) -> bool:
+    return _native._count_immutable([value], 0, 1, _BATCH_BYTES) == 1
 
 
 def _is_pickled_by_name(function: object) -> bool:

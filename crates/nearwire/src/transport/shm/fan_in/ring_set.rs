@@ -39,6 +39,8 @@ pub struct RingSet<T> {
     steady: Vec<usize>,
     /// Whether `steady` is kept. Only a reader that may wake early has use for it.
     notes_steady: bool,
+    /// The key of the one ring on which the next message is expected, if the owner knows one.
+    pub expected: Option<usize>,
 }
 
 impl<T> Deref for RingSet<T> {
@@ -67,6 +69,7 @@ impl<T: RingReader> RingSet<T> {
             to_recheck: Vec::with_capacity(POLLED),
             steady: Vec::with_capacity(POLLED),
             notes_steady: wait == Wait::Auto,
+            expected: None,
         }
     }
 
@@ -79,6 +82,7 @@ impl<T: RingReader> RingSet<T> {
     pub fn remove(&mut self, key: usize) -> RingReceiver<T> {
         self.active.retain(|&other| other != key);
         self.next = self.next.saturating_sub(1);
+        self.expected.take_if(|&mut expected| expected == key);
         self.all.remove(key)
     }
 
@@ -113,9 +117,11 @@ impl<T: RingReader> RingSet<T> {
         self.active.iter().any(|&key| self.all[key].is_ready())
     }
 
-    /// Whether the sender of an active ring needs the CPU that this thread is on.
+    /// Whether the sender of the expected ring, or else of any active one, needs this thread's CPU.
     pub fn shares_cpu(&self) -> bool {
-        self.active.iter().take(POLLED).any(|&key| reader_shares_cpu(&self.all[key].link.region))
+        let keys = if self.expected.is_some() { self.expected.as_slice() } else { &self.active };
+        let mut rings = keys.iter().take(POLLED).filter_map(|&key| self.all.get(key));
+        rings.any(|receiver| reader_shares_cpu(&receiver.link.region))
     }
 
     pub fn verify_empty(&mut self) {

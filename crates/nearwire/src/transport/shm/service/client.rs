@@ -91,6 +91,8 @@ impl ShmClient {
     /// Connects to the name's sole server or to its shared ones, if it has any now.
     fn try_connect(&mut self, hello_deadline: &mut Deadline) -> Result<Option<()>> {
         if let Some(link) = dial::try_connect(&self.address, &self.name, true, hello_deadline)? {
+            self.shared.take_if(|shared| !shared.is_active());
+            self.fan_in.rings.expected = None;
             return self.add_connection(link).map(Some);
         }
         let shared = match &mut self.shared {
@@ -216,12 +218,13 @@ impl ShmClient {
     #[inline(never)]
     fn receive_shared(&mut self, deadline: &mut Deadline, answers: &mut Answers) -> Result<()> {
         let Some(shared) = &mut self.shared else { return Ok(()) };
-        let answered = answers.len();
+        // Maintenance can find that there is room again, which the caller may be waiting for.
+        let (answered, longest_sleep) = (answers.len(), shared.longest_sleep());
         shared.maintain(&mut self.fan_in, answers)?;
         if answers.len() > answered {
             return Ok(());
         }
-        let received = match shared.longest_sleep().filter(|_| !matches!(deadline, Deadline::Now)) {
+        let received = match longest_sleep.filter(|_| !matches!(deadline, Deadline::Now)) {
             Some(longest) => self.fan_in.recv_keyed(&mut Deadline::In(deadline.within(longest))),
             None => self.fan_in.recv_keyed(deadline),
         };

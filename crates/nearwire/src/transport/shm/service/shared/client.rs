@@ -188,6 +188,9 @@ impl SharedCalls {
                     && let Some(call) = self.requests.answered(position, server.taker)
                 {
                     answers.push((call, answer));
+                    // It is polling now, so it takes the next call too. The others may be asleep, and
+                    // where they last ran says nothing.
+                    fan_in.rings.expected = Some(key);
                     return Ok(());
                 }
                 fan_in.remove(key);
@@ -195,7 +198,8 @@ impl SharedCalls {
             }
         };
         let lost = server.taker;
-        self.requests.fail_taken(|taker| taker == lost, || why.clone(), answers);
+        let has_left = matches!(why.kind(), ErrorKind::Closed | ErrorKind::PeerLost);
+        self.requests.fail_taken(|taker| taker == lost, has_left, || why.clone(), answers);
         self.servers.remove(index, why);
         self.maintained = Tick::STALE;
         Ok(())
@@ -217,7 +221,7 @@ impl SharedCalls {
 
         let is_lost = |taker| self.servers.all.iter().all(|server| server.taker != taker);
         let why = || Error::new(ErrorKind::PeerLost, "a server that was cut off took the request");
-        self.requests.fail_taken(is_lost, why, answers);
+        self.requests.fail_taken(is_lost, false, why, answers);
         if self.has_server() || !self.requests.may_have_waiting() {
             self.absence = None;
         } else if let Some(why) = self.reason_to_give_up(discovered) {

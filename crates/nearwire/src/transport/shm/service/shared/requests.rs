@@ -39,6 +39,8 @@ pub struct Requests {
     open: usize,
     /// For each lease, the position of its request.
     leases: Slab<u64>,
+    /// The memory of requests whose server was cut off, and may still be reading it.
+    abandoned: Vec<Chunk>,
     /// What each request's kind gets added.
     flags: u8,
 }
@@ -48,8 +50,8 @@ impl Requests {
     pub fn new(options: &Options) -> Result<(OwnedFd, Self)> {
         let (file, queue) = Queue::create(options)?;
         let flags = if options.stamp { kind::STAMPED } else { 0 };
-        let (all, leases) = (VecDeque::new(), Slab::new());
-        Ok((file, Self { queue, position: 0, known: 0, all, open: 0, leases, flags }))
+        let (all, leases, abandoned) = (VecDeque::new(), Slab::new(), Vec::new());
+        Ok((file, Self { queue, position: 0, known: 0, all, open: 0, leases, abandoned, flags }))
     }
 
     #[inline]
@@ -165,6 +167,7 @@ impl Requests {
         {
             self.open -= 1;
             request.pooled.iter().for_each(|&(lease, _)| _ = self.leases.remove(lease));
+            self.note_takers();
         }
     }
 
@@ -173,23 +176,27 @@ impl Requests {
         for request in self.all.iter().filter(|request| request.taker == WAITING) {
             self.queue.claim(request.position, WITHDRAWN);
         }
-        self.fail_taken(|taker| taker == WITHDRAWN, || why.clone(), answers);
+        self.fail_taken(|taker| taker == WITHDRAWN, true, || why.clone(), answers);
     }
 
-    /// Fails the calls of the takers that are lost, and frees the memory that those held.
+    /// Fails the calls of the takers that are lost. If those `have_left`, it frees what they held.
     pub fn fail_taken(
         &mut self,
         is_lost: impl Fn(u32) -> bool,
+        have_left: bool,
         why: impl Fn() -> Error,
         answers: &mut Answers,
     ) {
         self.note_takers();
-        self.all.retain(|request| {
+        self.all.retain_mut(|request| {
             let is_kept = request.taker == WAITING || !is_lost(request.taker);
             if !is_kept {
                 self.open -= usize::from(request.call.is_some());
                 answers.extend(request.call.map(|call| (call, Err(why()))));
-                request.pooled.iter().for_each(|&(lease, _)| _ = self.leases.remove(lease));
+                if let Some((lease, chunk)) = request.pooled.take() {
+                    self.leases.remove(lease);
+                    self.abandoned.extend((!have_left).then_some(chunk));
+                }
             }
             is_kept
         });

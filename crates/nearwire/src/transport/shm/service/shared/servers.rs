@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
 
 use nearwire_sys::edge_event::EdgeEvent;
 
@@ -22,6 +23,10 @@ use crate::transport::shm::pool::lent_chunks::Releases;
 use crate::transport::shm::ring::cpu_hint::writer_shares_cpu;
 use crate::transport::shm::service::answer_reader::AnswerReader;
 use crate::wait::deadline::Deadline;
+
+/// A server that has hung up is left alone for this much longer than a request waits for one.
+/// Otherwise one that hangs up on every connection would keep that request waiting for ever.
+const REDIAL_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Server {
     /// What it writes into the requests that it claims.
@@ -70,6 +75,8 @@ pub struct Servers {
     pub group: Group,
     /// The servers that cannot serve this client, by their files, and why not.
     refused: Vec<(String, Error)>,
+    /// Those that have hung up or died, and when.
+    ended: Vec<(String, Instant)>,
     last_taker: u32,
     queue_file: OwnedFd,
     /// Wakes one server. Where the kernel cannot do that, every server is woken through its socket.
@@ -85,6 +92,7 @@ impl Servers {
             all: Vec::new(),
             group: servers_of(name),
             refused: Vec::new(),
+            ended: Vec::new(),
             last_taker: 0,
             queue_file,
             event: EdgeEvent::new().ok(),
@@ -105,9 +113,12 @@ impl Servers {
             files => files?,
         };
         self.refused.retain(|(file, _)| files.contains(file));
+        let pause = address.options.connect_timeout.saturating_add(REDIAL_PAUSE);
+        self.ended.retain(|(file, since)| files.contains(file) && since.elapsed() < pause);
         let mut failure = None;
         for file in files {
-            if self.all.iter().any(|server| server.file == file) {
+            let has_ended = self.ended.iter().any(|(ended, _)| *ended == file);
+            if has_ended || self.all.iter().any(|server| server.file == file) {
                 continue;
             }
             let member = self.group.member(&file);
@@ -116,19 +127,16 @@ impl Servers {
                 Some((_, error)) => error.clone(),
                 None => match self.connect(&member, address, fan_in) {
                     Ok(()) => continue,
-                    Err(error) => self.note_failure(file, error),
+                    Err(error) if error.kind() == ErrorKind::Incompatible => {
+                        self.refused.push((file, error.clone()));
+                        error
+                    }
+                    Err(error) => error,
                 },
             };
             failure = Some(error);
         }
         failure.filter(|_| !self.is_any_serving()).map_or(Ok(()), Err)
-    }
-
-    fn note_failure(&mut self, file: String, error: Error) -> Error {
-        if matches!(error.kind(), ErrorKind::Incompatible | ErrorKind::Corrupt) {
-            self.refused.push((file, error.clone()));
-        }
-        error
     }
 
     fn connect(
@@ -180,7 +188,12 @@ impl Servers {
     pub fn remove(&mut self, index: usize, why: Error) {
         let server = self.all.remove(index);
         server.link.control.hang_up();
-        self.note_failure(server.file, why);
+        match why.kind() {
+            ErrorKind::Incompatible | ErrorKind::Corrupt => self.refused.push((server.file, why)),
+            // A dead server's files go now, unless it is still on its way out.
+            _ if !is_live(&self.group.member(&server.file)).unwrap_or(true) => {}
+            _ => self.ended.push((server.file, Instant::now())),
+        }
     }
 
     /// Tells the servers of the segments that were freed, and of one that a request is about to use.

@@ -1,0 +1,138 @@
+"""Lets a program that waits for each result in turn talk to a worker itself.
+
+Waking the dispatcher, and being woken by it, takes longer than all the rest of a short call. So when
+a pool is idle and its last results were waited for, the dispatcher lends one worker out. `submit`
+then sends to that worker, and `result` receives from it. Whatever else happens, such as a second
+task, an exception or a slow task, makes the dispatcher take the worker back and carry on as usual.
+"""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import _native
+from . import protocol
+from .connection import Worker
+from .work import Call
+
+_T = TypeVar("_T")
+
+PATIENCE = 0.001
+"""How long, in seconds, a task may take before the dispatcher takes over."""
+
+# A worker is lent once this many results have been waited for. If the dispatcher then has to take
+# over because nobody waits, that result is late, so the count falls back by far.
+_WAITS_TO_LEND = 2
+_WAITS_AFTER_MISS = -100
+
+
+class Shortcut:
+    def __init__(self, wakeup: _native._Wakeup) -> None:
+        self.is_watched = False
+        """Whether the dispatcher will look at it within `PATIENCE`, without being woken."""
+        self.is_recalled = False
+        """Whether the program has given up waiting, so that the dispatcher must take over."""
+        self.channel = _native._Shortcut()
+        self.waits = 0
+        self._wakeup = wakeup
+        self._worker: Worker | None = None
+
+    # These methods are for the program's threads.
+
+    def send(self, call: Call, future: "Future[Any]") -> bool:
+        """False if the call must go the usual way."""
+        try:
+            parts = call.pack(1).parts
+        except Exception:
+            if _fails(lambda: call.pack(1)):
+                return False
+            raise
+        if len(parts) > 1:
+            return False
+        ticket = self.channel.ticket
+        future._lent = (ticket, [])
+        call.begin()
+        header = protocol.HEADER.pack(ticket, 1, 0)
+        if not self.channel.send(call, ticket, protocol.CALL, (header, parts[0])):
+            future._lent = None
+            call.undo_begin()
+            return False
+        if not self.is_watched:
+            self._wakeup.set()
+        return True
+
+    def receive(self, future: "Future[Any]", ticket: int, answers: list[_native.Message]) -> None:
+        try:
+            if not answers:
+                self.channel.receive(ticket, protocol.VALUE, PATIENCE, answers)
+            if answers:
+                _finish(future, answers[0])
+        except BaseException:
+            # A signal handler has raised. Nobody else has the answer, so it must not end here.
+            if answers and not future.done():
+                _finish(future, answers[0])
+            raise
+        future._lent = None
+        if not answers:
+            self.is_recalled = True
+            self._wakeup.set()
+
+    # These are for the dispatcher.
+
+    def is_wanted(self) -> bool:
+        return self.waits >= _WAITS_TO_LEND
+
+    def lend(self, worker: Worker) -> None:
+        self._worker, self.is_recalled = worker, False
+        worker.lend(self.channel)
+
+    def take_back(self, *, is_unattended: bool = False) -> None:
+        if self._worker is not None:
+            self._worker.take_back(self.channel)
+            if is_unattended and not self.is_recalled:
+                self.waits = _WAITS_AFTER_MISS
+            self._worker = None
+
+
+def _fails(step: Callable[[], object]) -> bool:
+    """Repeats a step that has raised. If it works now, the exception was a signal handler's."""
+    try:
+        step()
+    except Exception:
+        return True
+    return False
+
+
+def _finish(future: "Future[Any]", answer: _native.Message) -> None:
+    try:
+        value = protocol.unpack(answer, answer.parts, is_result=True)
+    except Exception as error:
+        if not _fails(lambda: protocol.unpack(answer, answer.parts, is_result=True)):
+            raise
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            future.set_exception(error.with_traceback(None))
+        return
+    try:  # noqa: SIM105, since `suppress` takes a twentieth of a whole call
+        future.set_result(value)
+    except concurrent.futures.InvalidStateError:
+        pass
+
+
+class Future(concurrent.futures.Future[_T]):
+    """It differs only in that `result` can fetch the result itself."""
+
+    _shortcut: Shortcut
+    _lent: tuple[int, list[_native.Message]] | None = None
+    """If its task went to the lent worker: the ticket, and the answer once that is received."""
+
+    def result(self, timeout: float | None = None) -> _T:
+        if self._state != "FINISHED":
+            self._shortcut.waits += 1
+            if (lent := self._lent) and (timeout is None or timeout >= PATIENCE):
+                self._shortcut.receive(self, *lent)
+        try:
+            return super().result(timeout)
+        finally:
+            # Otherwise a task's exception would refer to its own future, through this frame.
+            del self
