@@ -171,6 +171,20 @@ def test_map_with_a_buffersize_reads_only_that_far_ahead(pool):
             pool.map(abs, [], buffersize=size)
 
 
+def test_map_goes_through_the_submit_of_a_subclass():
+    class Counting(nearwire.Executor):
+        count = 0
+
+        def submit(self, *args):
+            self.count += 1
+            return super().submit(*args)
+
+    with Counting(1) as pool:
+        assert list(pool.map(pow, range(5), [2] * 5, buffersize=2)) == [0, 1, 4, 9, 16]
+        assert list(pool.map(abs, range(5), chunksize=2)) == list(range(5))
+    assert pool.count == 8
+
+
 def test_a_map_that_times_out_or_is_left_cancels_the_rest(tmp_path):
     release, ran = str(tmp_path / "release"), str(tmp_path / "ran")
     with nearwire.Executor(1) as pool:
@@ -234,8 +248,9 @@ def test_a_pool_that_is_dropped_finishes_its_work_and_leaves_nothing():
     before = resources()
     pool = nearwire.Executor(2)
     results, processes = pool.map(tasks.square, range(100)), [*pool._processes.values()]
+    kept = pool.submit(abs, -1)
     del pool
-    assert sum(results) == 328_350
+    assert sum(results) == 328_350 and kept.result() == 1
     until(lambda: all(process.exitcode == 0 for process in processes))
     processes.clear()
     until(lambda: resources() <= before)

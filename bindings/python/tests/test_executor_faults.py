@@ -254,8 +254,9 @@ def test_many_tasks_can_be_submitted_before_any_result_is_read():
 def test_a_callback_that_ends_the_pools_thread_fails_the_other_tasks(tmp_path):
     with nearwire.Executor(1) as pool:
         first = pool.submit(tasks.await_file, tmp_path / "go")
-        first.add_done_callback(lambda _: tasks.fail(SystemExit()))
         others = [pool.submit(time.sleep, 60) for _ in range(3)]
+        for future in [first, *others]:
+            future.add_done_callback(lambda _: tasks.fail(SystemExit()))
         tasks.touch(tmp_path / "go")
         assert all(type(each.exception(60)) is BrokenProcessPool for each in others)
 
@@ -278,6 +279,10 @@ def stubborn(seconds):
 def holding_the_gil(_):
     work(0.001)
     return 9**9**9**9
+
+def nest(seconds):
+    with nearwire.Executor(2) as inner:
+        inner.submit(work, seconds).result()
 
 def start(task=work, **options):
     pool = nearwire.Executor(2, multiprocessing.get_context(sys.argv[1]), **options)
@@ -310,6 +315,7 @@ ENDINGS = {
     "without a block": "pool, futures = start()\nfutures[-1].result()",
     "at the exit": "pool, futures = start()",
     "in a map": "with nearwire.Executor(2) as p:\n    list(p.map(work, [0] * 99 + [600] * 99))",
+    "nested": "pool, futures = start(nest)\nwith pool:\n    pass",
     "tasks that go on": "pool, futures = start(stubborn)\nwith pool:\n    pass",
 }
 
@@ -374,11 +380,32 @@ time.sleep(600)"""
     assert_gone(workers)
 
 
-def test_the_exit_waits_for_tasks_that_are_left(script):
-    program, workers = started(script, "pool = nearwire.Executor(2)\npool.map(work, [0.3] * 4)")
+@pytest.mark.parametrize("method", METHODS)
+def test_the_exit_waits_for_tasks_that_are_left(script, method):
+    # Unless they are forked, workers go on being started after the script has ended.
+    ending = """context = multiprocessing.get_context(sys.argv[1])
+limit = None if sys.argv[1] == "fork" else 1
+nearwire.Executor(2, context, max_tasks_per_child=limit).map(work, iter([0.3] * 4))"""
+    program, workers = started(script, ending, method)
     further, errors = program.stdout.read(), program.stderr.read()
     assert (len(further.split()), errors, program.wait(60)) == (2, "", 0)
     assert_gone(workers)
+
+
+def test_a_signal_handler_can_shut_a_pool_down_while_a_worker_starts():
+    class SignalsWhenPickled:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return int, ()
+
+    pool = nearwire.Executor(2, multiprocessing.get_context("spawn"), id, [SignalsWhenPickled()])
+    before = signal.signal(signal.SIGUSR1, lambda *_: pool._processes and pool.shutdown())
+    try:
+        futures = [pool.submit(time.sleep, 0.5), pool.submit(abs, 0)]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert [future.result(60) for future in futures] == [None, 0]
+    pool.shutdown()
 
 
 def test_kill_workers_ends_tasks_that_would_never_end(tmp_path):

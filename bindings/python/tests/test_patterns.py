@@ -114,3 +114,34 @@ def test_arrays_go_both_ways_in_a_call(blocked):
     assert reply.result(10).array == 4_999_950_000
     with pytest.raises(TimeoutError):
         client.call(b"nobody answers", timeout=0.01)
+
+
+SHARED_SERVERS = {
+    "blocking": """
+        for request in nearwire.Server("shm://work?shared"):
+            print("busy")
+            request.reply_object(request.object or sys.stdin.read())
+    """,
+    "async": """
+        import asyncio
+        async def serve():
+            async for request in nearwire.aio.Server("shm://work?shared"):
+                print("busy")
+                request.reply_object(request.object or sys.stdin.read())
+        asyncio.run(serve())
+    """,
+}
+
+
+@pytest.mark.parametrize("program", SHARED_SERVERS.values(), ids=SHARED_SERVERS)
+def test_a_shared_server_that_is_slow_and_then_killed_fails_only_its_call(python, blocked, program):
+    address, first = "shm://work?connect_timeout=60s", python(program)
+    with nearwire.Client(address) as one, nearwire.Client(address) as other:
+        slow = blocked(one.call_object, None)
+        assert first.stdout.readline() == "busy\n"
+        waiting = blocked(other.call_object, {"frame": np.ones(1 << 20)})
+        python(program)
+        assert waiting.result(60).object["frame"].sum() == 1 << 20
+        first.kill()
+        assert isinstance(slow.exception(60), nearwire.PeerLost)
+        assert one.call_object("next", timeout=60).object == "next"

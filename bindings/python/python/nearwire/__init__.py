@@ -5,7 +5,7 @@ with nearwire.Receiver("shm://jobs") as rx, nearwire.Sender("shm://jobs") as tx:
     print(bytes(rx.recv(timeout=1.0)))
 
 The address chooses the mechanism and carries the options. `nearwire.aio` has the ends for asyncio,
-and `nearwire.io` makes them into binary files.
+and `nearwire.io` makes them into binary files. `nearwire.Executor` is a process pool.
 """
 
 from typing import TYPE_CHECKING

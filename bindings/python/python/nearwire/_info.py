@@ -99,7 +99,8 @@ class Status(NamedTuple):
     messages: int | None
     """The messages that it has received or published."""
     backlog: int | None
-    """The messages that wait for it. For a publisher, those of the subscriber furthest behind."""
+    """The messages that wait for it. For a publisher, those of the subscriber furthest behind.
+    `None` for a server with `?shared`."""
     drops: int | None
     """The messages that it has missed. For a publisher, those of its present subscribers."""
 

@@ -40,10 +40,10 @@ __all__ = [
     "_Alarm",
     "_Batch",
     "_Board",
-    "_Shortcut",
     "_FailureWatch",
     "_Loop",
     "_Reader",
+    "_Shortcut",
     "_Wakeup",
     "_Writer",
     "__version__",
@@ -427,8 +427,15 @@ class _Shortcut:
     def is_free(self) -> bool: ...
     def lend(self, tx: Sender, rx: Receiver, ticket: int) -> None: ...
     def take_back(self) -> Any: ...
-    def send(self, call: object, ticket: int, tag: int, parts: tuple[bytes, bytes]) -> bool: ...
-    def receive(self, ticket: int, tag: int, seconds: float, answers: list[Message]) -> None: ...
+    def send(
+        self,
+        call: object,
+        answers: list[Message],
+        ticket: int,
+        tag: int,
+        parts: tuple[bytes, bytes],
+    ) -> bool: ...
+    def receive(self, tag: int, seconds: float, answers: list[Message]) -> None: ...
 
 @final
 class _Board:

@@ -510,7 +510,10 @@ class Client(_Outgoing[_native.Client], _CallsWithContent):
         self._last_saw_server = 0.0
 
     async def call(self, data: _Buffer, timeout: float | None = None) -> Message:
-        """Sends any buffer, and waits for the reply. A cancelled call may reach the server."""
+        """Sends any buffer, and waits for the reply.
+
+        A cancelled call may reach the server, unless it waits for a shared one or in a broker.
+        """
         return await self._run(timeout, self._call, lambda end: end.start(data, 0))
 
     async def call_loan(self, loan: Loan, timeout: float | None = None) -> Message:

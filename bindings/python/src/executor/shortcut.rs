@@ -12,6 +12,7 @@ use nearwire::parts::Kind;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::ends::receiving::Receiver;
 use crate::ends::sending::Sender;
@@ -27,8 +28,8 @@ const LONGEST_ANSWER: usize = 1 << 20;
 struct Lent {
     tx: Py<Sender>,
     rx: Py<Receiver>,
-    /// The task that the worker has.
-    call: Option<Py<PyAny>>,
+    /// The task that the worker has, and the list for its answer.
+    call: Option<(Py<PyAny>, Py<PyList>)>,
 }
 
 #[pyclass(frozen, name = "_Shortcut", module = "nearwire._native")]
@@ -76,13 +77,14 @@ impl Shortcut {
             None => py.detach(|| self.lent.lock().take()),
         };
         self.is_free.store(false, SeqCst);
-        lent?.call
+        Some(lent?.call?.0)
     }
 
     /// Sends a short message for `call`, if the worker is free and `ticket` is still the next.
     fn send(
         &self,
         call: Bound<'_, PyAny>,
+        answers: Py<PyList>,
         ticket: u64,
         tag: u8,
         parts: [Bound<'_, PyAny>; 2],
@@ -102,21 +104,15 @@ impl Shortcut {
         if !matches!(lent.tx.get().0.try_with_gil(send), Some(Ok(()))) {
             return false;
         }
-        lent.call = Some(call.unbind());
+        lent.call = Some((call.unbind(), answers));
         self.ticket.store(ticket + 1, SeqCst);
         self.is_free.store(false, SeqCst);
         true
     }
 
-    /// Waits up to `seconds` for the answer to the task with this ticket. If that comes and has this
-    /// tag, it is appended to `answers`, where an exception cannot lose it as it could a return value.
-    fn receive(
-        &self,
-        ticket: u64,
-        tag: u8,
-        seconds: f64,
-        answers: &Bound<'_, pyo3::types::PyList>,
-    ) -> PyResult<()> {
+    /// Waits up to `seconds` for the answer to the task that was sent with this list. If that comes and
+    /// has this tag, it is appended there, where an exception cannot lose it as it could a return value.
+    fn receive(&self, tag: u8, seconds: f64, answers: &Bound<'_, PyList>) -> PyResult<()> {
         threads::allow_exit();
         let timeout = Duration::try_from_secs_f64(seconds).unwrap_or_default();
         let take = |rx: &mut nearwire::Receiver| match rx.take(Some(timeout)) {
@@ -126,10 +122,11 @@ impl Shortcut {
                 None
             }
         };
+        let address = answers.as_ptr().addr();
         let answered = answers.py().detach(|| {
             let mut slot = self.lent.try_lock()?;
-            let lent =
-                slot.as_mut().filter(|lent| lent.call.is_some() && ticket + 1 == self.ticket())?;
+            let lent = slot.as_mut()?;
+            lent.call.as_ref().filter(|(_, answers)| answers.as_ptr().addr() == address)?;
             let message = lent.rx.get().0.try_with_gil(take)??;
             self.is_free.store(true, SeqCst);
             Some((message, lent.call.take()))

@@ -105,6 +105,24 @@ fn reply_runs_its_command_for_each_request_and_reports_its_failures() {
 }
 
 #[test]
+fn two_replies_that_share_a_name_work_at_once() {
+    let (machine, folder) = (Machine::new(), tempfile::tempdir().unwrap());
+    // Each job ends only when the other has begun.
+    let script =
+        r#"read -r own other; touch "$0/$own"; until [ -e "$0/$other" ]; do sleep 0.01; done"#;
+    let reply =
+        ["reply", "shm://demo?shared", "--", "sh", "-c", script, folder.path().to_str().unwrap()];
+    let _servers = [(); 2].map(|()| Daemon(machine.start(&reply)));
+    let call = |words| {
+        machine.start(&["call", "shm://demo?connect_timeout=60s", words, "--timeout", "60s"])
+    };
+    for mut caller in ["one two", "two one"].map(call) {
+        assert!(caller.wait().unwrap().success());
+    }
+    assert_fails(&machine.run(&["reply", DEMO, "--echo"], b""), 1, "add ?shared");
+}
+
+#[test]
 fn ls_shows_live_names_and_their_rates() {
     let machine = Machine::new();
     assert_eq!(printed(machine.run(&["ls", "--json"], b"")), b"[]\n");

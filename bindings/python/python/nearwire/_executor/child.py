@@ -52,7 +52,8 @@ class _Interrupts:
         is_asyncios = (
             getattr(getattr(inherited, "func", None), "__module__", "") == "asyncio.runners"
         )
-        if inherited is signal.default_int_handler or is_asyncios:
+        # Under fork, the worker of a nested pool inherits the handler of the outer one.
+        if inherited is signal.default_int_handler or is_asyncios or type(inherited) is type(self):
             signal.signal(signal.SIGINT, self)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 

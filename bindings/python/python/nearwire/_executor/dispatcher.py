@@ -4,6 +4,7 @@ Other threads only add to its queue and set its flags. So a `KeyboardInterrupt` 
 which can come between any two steps, never leaves a worker's state half changed.
 """
 
+import contextlib
 import math
 import os
 import select
@@ -35,7 +36,8 @@ class Dispatcher:
         self.failure: BrokenProcessPool | None = None
         """Why the pool is broken."""
         self.has_ended = threading.Event()
-        self.thread = threading.Thread(target=self._run, name="nearwire-executor", daemon=False)
+        self.thread: threading.Thread | None = None
+        """From the first task until it has been joined."""
         self.pid = os.getpid()
 
         # What other threads ask for. A signal handler may ask while its thread is submitting.
@@ -78,17 +80,26 @@ class Dispatcher:
                     self._start_workers_for(tasks)
                 self._queue.append(work)
             finally:
-                if self.thread.ident is None and self.workers.new:
-                    self.thread.start()
+                if self.thread is None and self.workers.new:
+                    self._start_thread()
         if self._awaits_work or self.workers.new:
             self._wakeup.set()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="nearwire-executor", daemon=False)
+        try:
+            thread.start()
+        finally:
+            # Ctrl-C can end the wait for a thread that does start.
+            if thread.ident is not None or thread in threading.enumerate():
+                self.thread = thread
 
     def _start_workers_for(self, tasks: int) -> None:
         """Starts them in the caller's thread, which then gets the error if that fails."""
         workers = self.workers
         if workers.is_forking:
             # A fork is safest before there are threads, so all are started at the first task.
-            wanted = workers.most if self.thread.ident is None else 0
+            wanted = workers.most if self.thread is None else 0
         else:
             wanted = (
                 tasks + len(self._queue) + sum(bool(each.assigned) for each in [*workers.active])
@@ -111,9 +122,13 @@ class Dispatcher:
     def is_interrupted(self) -> bool:
         return self._interrupts > 0
 
-    def is_running(self) -> bool:
+    def thread_to_wait_for(self) -> threading.Thread | None:
+        """`None` if there is none, or if that needs the caller to go on: in a future's callback, or
+        in a signal handler that has interrupted `submit`."""
+        if self.pid != os.getpid() or self._lock._is_owned():  # type: ignore[attr-defined]
+            return None
         with self._lock:
-            return self.thread.ident is not None and not self.has_ended.is_set()
+            return None if self.thread is threading.current_thread() else self.thread
 
     # The rest runs in the pool's own thread.
 
@@ -124,6 +139,8 @@ class Dispatcher:
         except BaseException as error:
             self._abandon(error)
         finally:
+            self.shortcut.end()
+            self.workers.end()
             self.has_ended.set()
 
     def _step(self) -> bool:
@@ -200,7 +217,7 @@ class Dispatcher:
                 worker.free_idle_memory()
 
     def _poll(self, poll: "select.poll", due: float) -> list[int]:
-        """Waits for a wake-up or until `due`, and gives the sentinels of workers that have ended."""
+        """Waits for a wake-up or until `due`. It gives the sentinels of workers that have ended."""
         timeout = _seconds_until(due)
         ready = [fd for fd, _ in poll.poll(timeout and timeout * 1000)]
         if self._wakeup.fd in ready:
@@ -209,7 +226,7 @@ class Dispatcher:
         return ready
 
     def _lend_until_needed(self, worker: Worker, poll: "select.poll", due: float) -> list[int]:
-        """Like `_poll`, but with the worker lent out for as long as there is nothing else to do."""
+        """Like `_poll`, with the worker lent out for as long as there is nothing else to do."""
         lent, channel = self.shortcut, self.shortcut.channel
         lent.lend(worker)
         seen, ended = channel.ticket, list[int]()
@@ -414,7 +431,10 @@ class Dispatcher:
             for work in worker.assigned:
                 work.undo_begin()
                 self._queue.append(work)
-        self._dispatch(time.monotonic())
+        while self._queue:
+            # Further callbacks may raise in the same way.
+            with contextlib.suppress(BaseException):
+                self._drop(self._queue.take(self._queue.first().tasks))
 
 
 def _hold(worker: Worker, now: float, *, is_working: bool) -> None:

@@ -15,13 +15,6 @@ class WorkerLost(BrokenProcessPool):
     """Its exit status, or minus the number of the signal that ended it."""
 
 
-class RemoteTraceback(Exception):
-    """The cause of a task's exception, whose text is the traceback in the worker."""
-
-    def __str__(self) -> str:
-        return f'\n"""\n{self.args[0]}"""'
-
-
 def describe_end(exitcode: int | None) -> str:
     if exitcode is None:
         return "died"

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
@@ -65,6 +66,11 @@ class Executor(concurrent.futures.Executor):
         shutdown.end_at_exit(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close).atexit = False
 
+    @property
+    def _broken(self) -> str | bool:
+        """Programs read this of Python's own pool, to learn whether they need a new one."""
+        return self._dispatcher.failure is not None and str(self._dispatcher.failure)
+
     def submit(
         self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> concurrent.futures.Future[_T]:
@@ -102,22 +108,20 @@ class Executor(concurrent.futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         is_starred = len(iterables) != 1 or chunksize > 1
         items = zip(*iterables, strict=False) if is_starred else iter(iterables[0])
+        task: Callable[..., Any] = fn
         if chunksize > 1:
-            work = Map(functools.partial(run_chunk, fn), is_starred=False)
-            items = _chunks(items, chunksize)
+            task = functools.partial(run_chunk, fn)
+            items, is_starred = _chunks(items, chunksize), False
+
+        results: Iterator[Any]
+        if getattr(self.submit, "__func__", None) is not Executor.submit:
+            # A subclass expects to see every task there.
+            calls = (self.submit(task, *(item if is_starred else [item])) for item in items)
+            results = _results_of(deque(itertools.islice(calls, buffersize)), calls, deadline)
+        elif buffersize is None and all(type(each) in (list, tuple, range) for each in iterables):
+            results = Map(task, is_starred).start_all(list(items), deadline, self._submit)
         else:
-            work = Map(fn, is_starred)
-
-        if buffersize is None and all(type(each) in (list, tuple, range) for each in iterables):
-            work.feed_all(list(items), self._submit)
-        else:
-            work.feed(items, buffersize, self._submit)
-
-        def refill(yielded: int) -> None:
-            if buffersize is not None:
-                work.feed(items, buffersize - (work.fed - yielded), self._submit)
-
-        results = work.results(deadline, refill)
+            results = Map(task, is_starred).start(items, buffersize, deadline, self._submit)
         return results if chunksize == 1 else _flatten(results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -145,6 +149,21 @@ def _check_count(name: str, count: object) -> None:
         raise TypeError(f"{name} must be an integer or None")
     if count < 1:
         raise ValueError(f"{name} must be None or > 0")
+
+
+def _results_of(
+    futures: deque[concurrent.futures.Future[_T]],
+    more: Iterator[concurrent.futures.Future[_T]],
+    deadline: float | None,
+) -> Iterator[_T]:
+    try:
+        while futures:
+            futures[0].result(None if deadline is None else deadline - time.monotonic())
+            yield futures.popleft().result()
+            futures.extend(itertools.islice(more, 1))
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def _chunks(items: Iterator[_T], size: int) -> Iterator[tuple[_T, ...]]:

@@ -8,11 +8,11 @@ import io
 import pickle
 import struct
 import traceback
+from concurrent.futures.process import _RemoteTraceback
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .. import _native
-from .errors import RemoteTraceback
 
 ADDRESS = "shm?max_message=64GiB&trust"
 
@@ -96,8 +96,10 @@ def unpack_error(message: _native.Message, parts: list[memoryview]) -> BaseExcep
             raise pickle.UnpicklingError(f"an exception was unpickled as a {type(error).__name__}")
     except BaseException as failure:
         error = failure.with_traceback(None)
+    text = str(parts[0][HEADER.size :], "utf-8")
+    cause = _RemoteTraceback(f'\n"""\n{text}"""')  # type: ignore[arg-type]
     # Unlike an assignment, this also works on an exception that is a frozen dataclass.
-    object.__setattr__(error, "__cause__", RemoteTraceback(str(parts[0][HEADER.size :], "utf-8")))
+    object.__setattr__(error, "__cause__", cause)
     return error
 
 

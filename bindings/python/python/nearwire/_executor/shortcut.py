@@ -1,8 +1,8 @@
 """Lets a program that waits for each result in turn talk to a worker itself.
 
-Waking the dispatcher, and being woken by it, takes longer than all the rest of a short call. So when
-a pool is idle and its last results were waited for, the dispatcher lends one worker out. `submit`
-then sends to that worker, and `result` receives from it. Whatever else happens, such as a second
+Waking the dispatcher, and being woken by it, takes longer than all the rest of a short call. So
+when a pool is idle and its last results were waited for, the dispatcher lends one worker out.
+`submit` then sends to that worker, and `result` receives from it. Anything else, such as a second
 task, an exception or a slow task, makes the dispatcher take the worker back and carry on as usual.
 """
 
@@ -35,7 +35,7 @@ class Shortcut:
         """Whether the program has given up waiting, so that the dispatcher must take over."""
         self.channel = _native._Shortcut()
         self.waits = 0
-        self._wakeup = wakeup
+        self._wake: Callable[[], None] = wakeup.set
         self._worker: Worker | None = None
 
     # These methods are for the program's threads.
@@ -51,21 +51,21 @@ class Shortcut:
         if len(parts) > 1:
             return False
         ticket = self.channel.ticket
-        future._lent = (ticket, [])
+        answers = future._answers = []
         call.begin()
         header = protocol.HEADER.pack(ticket, 1, 0)
-        if not self.channel.send(call, ticket, protocol.CALL, (header, parts[0])):
-            future._lent = None
+        if not self.channel.send(call, answers, ticket, protocol.CALL, (header, parts[0])):
+            future._answers = None
             call.undo_begin()
             return False
         if not self.is_watched:
-            self._wakeup.set()
+            self._wake()
         return True
 
-    def receive(self, future: "Future[Any]", ticket: int, answers: list[_native.Message]) -> None:
+    def receive(self, future: "Future[Any]", answers: list[_native.Message]) -> None:
         try:
             if not answers:
-                self.channel.receive(ticket, protocol.VALUE, PATIENCE, answers)
+                self.channel.receive(protocol.VALUE, PATIENCE, answers)
             if answers:
                 _finish(future, answers[0])
         except BaseException:
@@ -73,15 +73,19 @@ class Shortcut:
             if answers and not future.done():
                 _finish(future, answers[0])
             raise
-        future._lent = None
+        future._answers = None
         if not answers:
             self.is_recalled = True
-            self._wakeup.set()
+            self._wake()
 
     # These are for the dispatcher.
 
     def is_wanted(self) -> bool:
         return self.waits >= _WAITS_TO_LEND
+
+    def end(self) -> None:
+        """Lets go of the pool's descriptor, which futures that are kept would keep open."""
+        self._wake = lambda: None
 
     def lend(self, worker: Worker) -> None:
         self._worker, self.is_recalled = worker, False
@@ -123,14 +127,14 @@ class Future(concurrent.futures.Future[_T]):
     """It differs only in that `result` can fetch the result itself."""
 
     _shortcut: Shortcut
-    _lent: tuple[int, list[_native.Message]] | None = None
-    """If its task went to the lent worker: the ticket, and the answer once that is received."""
+    _answers: list[_native.Message] | None = None
+    """If its task went to the lent worker: a list that gets the answer."""
 
     def result(self, timeout: float | None = None) -> _T:
         if self._state != "FINISHED":
             self._shortcut.waits += 1
-            if (lent := self._lent) and (timeout is None or timeout >= PATIENCE):
-                self._shortcut.receive(self, *lent)
+            if (answers := self._answers) is not None and (timeout is None or timeout >= PATIENCE):
+                self._shortcut.receive(self, answers)
         try:
             return super().result(timeout)
         finally:

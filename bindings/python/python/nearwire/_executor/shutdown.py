@@ -16,13 +16,13 @@ is_exiting = False
 
 def wait_for(dispatcher: Dispatcher) -> None:
     """Waits for a pool that is closing. Ctrl-C interrupts the pool, and is raised afterwards."""
-    if dispatcher.pid != os.getpid() or threading.current_thread() is dispatcher.thread:
+    if (thread := dispatcher.thread_to_wait_for()) is None:
         return
     try:
         # Before Python 3.13, a `join` that is interrupted takes its thread for ended.
-        if dispatcher.is_running():
-            dispatcher.has_ended.wait()
-            dispatcher.thread.join()
+        dispatcher.has_ended.wait()
+        thread.join()
+        dispatcher.thread = None
     except KeyboardInterrupt:
         dispatcher.interrupt()
         try:
@@ -47,7 +47,7 @@ def _end_all() -> None:
     is_exiting = True
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     is_interrupted = isinstance(sys.exception() or uncaught, KeyboardInterrupt)
-    dispatchers = [each for each in _dispatchers if each.pid == os.getpid() and each.is_running()]
+    dispatchers = [each for each in _dispatchers if each.pid == os.getpid()]
     for dispatcher in dispatchers:
         if is_interrupted and not dispatcher.is_interrupted():
             dispatcher.interrupt()

@@ -19,6 +19,10 @@ from .protocol import BATCH, CALL, PROTOCOL, Parts, call_pickled, pack
 _BATCH_BYTES = 256 << 10
 
 
+Submit = Callable[["Map", int], None]
+"""Queues a `Map` that has this many new items."""
+
+
 class Packed(NamedTuple):
     """A message without its header, for the first `tasks` of some work."""
 
@@ -113,29 +117,39 @@ class Map:
         self.outcomes: queue.SimpleQueue[tuple[int, Sequence[Any] | BaseException]]
         self.outcomes = queue.SimpleQueue()
         """In any order: an index, and the results from there on or that task's exception."""
-        self.fed = 0
+        self._fed = 0
         self._fresh: list[Any] = []
         self._is_queued = False
         self._taken = 0
 
-    def feed(self, items: Iterator[Any], most: int | None, submit: "Submit") -> None:
-        """Adds items. Each is within the pool's reach before the next is asked for, which may wait
-        for it."""
-        fresh, count = self._fresh, 0
-        try:
-            for item in itertools.islice(items, most):
-                fresh.append(item)
-                count += 1
-                if not self._is_queued:
-                    self._is_queued = True
-                    submit(self, 1)
-        finally:
-            self.fed += count
-
-    def feed_all(self, items: list[Any], submit: "Submit") -> None:
-        self._fresh, self.fed = items, len(items)
+    def start_all(self, items: list[Any], deadline: float | None, submit: Submit) -> Iterator[Any]:
+        """Starts the tasks, and gives their results."""
+        self._fresh, self._fed = items, len(items)
         if items:
             submit(self, len(items))
+        return self._results(deadline, lambda yielded: None)
+
+    def start(
+        self, items: Iterator[Any], buffersize: int | None, deadline: float | None, submit: Submit
+    ) -> Iterator[Any]:
+        """Like `start_all`, for items that may be slow to come, or endless."""
+
+        def refill(yielded: int) -> None:
+            if buffersize is not None:
+                self._feed(itertools.islice(items, buffersize - (self._fed - yielded)), submit)
+
+        self._feed(itertools.islice(items, buffersize), submit)
+        # Only a map that goes on submitting may keep its executor from being dropped.
+        return self._results(deadline, refill if buffersize else lambda yielded: None)
+
+    def _feed(self, items: Iterator[Any], submit: Submit) -> None:
+        """Each item is within the pool's reach before the next is asked for, which may await it."""
+        for item in items:
+            self._fresh.append(item)
+            self._fed += 1
+            if not self._is_queued:
+                self._is_queued = True
+                submit(self, 1)
 
     def take_span(self) -> "Span":
         """Gives the dispatcher the items that were fed since its last call, if any."""
@@ -145,12 +159,12 @@ class Map:
         self._taken += len(items)
         return Span(self, items, self._taken - len(items), 0, len(items))
 
-    def results(self, deadline: float | None, refill: Callable[[int], None]) -> Iterator[Any]:
+    def _results(self, deadline: float | None, refill: Callable[[int], None]) -> Iterator[Any]:
         """Yields the results in order. `refill` is told how many have been yielded."""
         early: dict[int, Sequence[Any] | BaseException] = {}
         index = 0
         try:
-            while index < self.fed:
+            while index < self._fed:
                 while index not in early:
                     timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
                     try:
@@ -172,9 +186,6 @@ class Map:
             self.is_cancelled = True
             outcome = None
             early.clear()
-
-
-Submit = Callable[[Map, int], None]
 
 
 class _Pickled(NamedTuple):

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
@@ -65,13 +66,22 @@ class Workers:
         self.processes: dict[int, BaseProcess] = {}
         """All of those, by their ids."""
         self._arguments = (context, initializer, initargs)
+        self._main_file = getattr(sys.modules["__main__"], "__file__", None)
         self._failed_starts = 0
         self._has_been_ready = False
 
     def start(self) -> None:
+        # Python deletes this when the main script ends. A worker that is started during the exit
+        # would then not import the script's functions.
+        if self._main_file is not None:
+            vars(sys.modules["__main__"]).setdefault("__file__", self._main_file)
         worker = Worker(*self._arguments)
         self.processes[worker.pid] = worker.process
         self.new.append(worker)
+
+    def end(self) -> None:
+        """Lets go of the initializer's arguments, such as queues and locks."""
+        self._arguments = (None, None, ())
 
     def adopt_new(self) -> None:
         while self.new:
