@@ -14,7 +14,7 @@ import nearwire
 WORKERS = 2
 TINY_TASKS = 100_000
 # The rounds of a loop that takes about 10 ms.
-LOOPS = 300_000
+LOOPS = 200_000
 # `scripts/peers` installs Ray here, since only this part needs it.
 RAY = Path(__file__).parents[2] / "target/ray"
 

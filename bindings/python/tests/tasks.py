@@ -74,9 +74,9 @@ def invert(array):
     return array
 
 
-def slow_echo(array):
-    time.sleep(0.01)
-    return array
+def slow_echo(value, seconds=0.01):
+    time.sleep(seconds)
+    return value
 
 
 def append_one(values, _=None):

@@ -185,12 +185,18 @@ def test_map_goes_through_the_submit_of_a_subclass():
     assert pool.count == 8
 
 
-def test_a_map_that_times_out_or_is_left_cancels_the_rest(tmp_path):
+@pytest.mark.parametrize("ending", ["timeout", "close", "drop"])
+def test_a_map_that_times_out_or_is_left_cancels_the_rest(tmp_path, ending):
     release, ran = str(tmp_path / "release"), str(tmp_path / "ran")
     with nearwire.Executor(1) as pool:
-        results = pool.map(tasks.act, [("await_file", release), ("touch", ran)], timeout=0.05)
-        with pytest.raises(TimeoutError):
-            next(results)
+        steps = [("await_file", release), ("touch", ran)]
+        if ending == "timeout":
+            with pytest.raises(TimeoutError):
+                next(results := pool.map(tasks.act, steps, timeout=0.05))
+        else:
+            # The first task is slow, so that nothing is sent ahead.
+            assert next(results := pool.map(tasks.act, [("slow_echo", 1, 0.05), *steps])) == 1
+            results = results.close() if ending == "close" else None
         tasks.touch(release)
     assert not os.path.exists(ran)
 

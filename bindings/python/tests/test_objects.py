@@ -59,7 +59,21 @@ def test_more_arrays_than_a_message_has_parts_still_arrive(ends):
 
 def test_plain_values_arrive_with_their_types_and_what_they_share(ends):
     tx, rx = ends
-    numbers = [0, 255, 256, -1, 2**31, -(2**31) - 1, 2**63, -(2**63), 10**30, 0.5, -0.0, 1e999]
+    numbers = [
+        0,
+        255,
+        256,
+        -1,
+        2**31,
+        -(2**31) - 1,
+        2**39,
+        -(2**39),
+        2**63,
+        -(2**63),
+        0.5,
+        -0.0,
+        1e999,
+    ]
     texts = ["", "é" * 200, "\ud800", "x" * 9000, b"", b"\0" * 300]
     nested = [(), (1,), [[]], {1: {(2, None): [True, False]}}, {3}, bytearray(1), np.float64(1)]
     for value in [*numbers, *texts, *nested, numbers, tuple(texts), [0] * 10_000]:

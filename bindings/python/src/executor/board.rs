@@ -21,6 +21,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use nearwire_sys::mapping::Mapping;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
@@ -76,6 +77,20 @@ impl Board {
     }
 }
 
+/// Unlike `call1` under the stable ABI, it makes no tuple.
+#[inline]
+fn call_with_one<'py>(
+    function: &Bound<'py, PyAny>,
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let end = std::ptr::null_mut::<ffi::PyObject>();
+    // SAFETY: both objects are alive, the arguments end in null, and the result is new or null.
+    unsafe {
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
+
 #[pymethods]
 impl Board {
     /// Maps a memfd, which it first makes long enough. The caller keeps the descriptor.
@@ -124,7 +139,7 @@ impl Board {
         pack: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyList>>> {
         threads::allow_exit();
-        let (mut log, mut pickler) = (LogState::default(), PlainPickler::default());
+        let (mut log, mut pickler) = (LogState::default(), PlainPickler::new());
         self.word(LOG_STATE).store(log.to_word(), Release);
         self.word(FIRST_LOGGED).store(ticket, Release);
         for item in items.iter().skip(index) {
@@ -134,7 +149,7 @@ impl Board {
             }
             let result = match is_starred {
                 true => function.call1(item.cast::<PyTuple>()?)?,
-                false => function.call1((item,))?,
+                false => call_with_one(function, &item)?,
             };
             if let Some(opcodes) = pickler.encode(&result) {
                 self.append(&mut log, opcodes);

@@ -19,7 +19,7 @@ use crate::messages::private_bytes::{PrivateBytes, Received, Writes};
 /// The pickle of a small value of the built-in types, and `None` for any other.
 #[pyfunction]
 pub fn _pickle_plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyBytes>>> {
-    PlainPickler::default().dumps(value).map(|pickle| to_bytes(value.py(), pickle)).transpose()
+    PlainPickler::new().dumps(value).map(|pickle| to_bytes(value.py(), pickle)).transpose()
 }
 
 /// How many items from `start` on are numbers, text, bytes, `None` or tuples of those. It stops at

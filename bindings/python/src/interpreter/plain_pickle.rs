@@ -3,7 +3,6 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use smallvec::SmallVec;
 
 /// The first protocol with out-of-band buffers.
 pub const PROTOCOL: u8 = 5;
@@ -31,14 +30,17 @@ pub mod opcode {
 
 /// It takes `None`, and exactly `bool`, `int` up to 64 bits, `float`, `str`, `bytes`, `tuple`,
 /// `list` and `dict`. It runs no Python code.
-#[derive(Default)]
 pub struct PlainPickler {
-    opcodes: SmallVec<[u8; 256]>,
+    opcodes: Vec<u8>,
     /// The addresses of the lists and dicts so far. One that comes twice would arrive as two.
-    seen: SmallVec<[usize; 8]>,
+    seen: Vec<usize>,
 }
 
 impl PlainPickler {
+    pub fn new() -> Self {
+        Self { opcodes: Vec::with_capacity(512), seen: Vec::new() }
+    }
+
     /// A whole pickle, if the value is plain.
     pub fn dumps(&mut self, value: &Bound<'_, PyAny>) -> Option<&[u8]> {
         self.restart(&[opcode::PROTO, PROTOCOL]);
@@ -48,12 +50,14 @@ impl PlainPickler {
     }
 
     /// The opcodes that push a value, if it is plain. They can stand inside any pickle.
+    #[inline]
     pub fn encode(&mut self, value: &Bound<'_, PyAny>) -> Option<&[u8]> {
         self.restart(&[]);
         self.value(value, 0)?;
         Some(&self.opcodes)
     }
 
+    #[inline(always)]
     fn restart(&mut self, start: &[u8]) {
         self.seen.clear();
         self.opcodes.clear();
@@ -65,6 +69,10 @@ impl PlainPickler {
             let number = value.extract::<i64>().ok()?;
             match i32::try_from(number) {
                 Ok(short) => self.write(&[opcode::BININT], &short.to_le_bytes()),
+                // Python reads a long number byte by byte, so it pays to leave the top ones out.
+                Err(_) if number << 24 >> 24 == number => {
+                    self.write(&[opcode::LONG1, 5], &number.to_le_bytes()[..5])
+                }
                 Err(_) => self.write(&[opcode::LONG1, 8], &number.to_le_bytes()),
             }
         } else if let Ok(text) = value.cast_exact::<PyString>() {
@@ -108,6 +116,7 @@ impl PlainPickler {
         self.write(&[collect], &[])
     }
 
+    #[inline(always)]
     fn counted(&mut self, opcode: u8, bytes: &[u8]) -> Option<()> {
         let [a, b, c, d] = u32::try_from(bytes.len()).ok()?.to_le_bytes();
         self.write(&[opcode, a, b, c, d], bytes)

@@ -25,7 +25,7 @@ static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 pub fn pack<'py>(object: &Bound<'py, PyAny>, lend: impl Lend) -> PyResult<Packed<'py>> {
     let py = object.py();
     threads::allow_exit();
-    if let Some(pickle) = PlainPickler::default().dumps(object) {
+    if let Some(pickle) = PlainPickler::new().dumps(object) {
         return join(py, Kind::Object, &[Pinned::Bytes(to_bytes(py, pickle)?)], lend);
     }
     let dumps = DUMPS.import(py, "pickle", "dumps")?;

@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 from . import shutdown
 from .dispatcher import Dispatcher
 from .shortcut import Future
-from .work import Call, Map, run_chunk
+from .work import Call, Flattened, Map, run_chunk
 from .workers import Workers
 
 _P = ParamSpec("_P")
@@ -122,7 +122,7 @@ class Executor(concurrent.futures.Executor):
             results = Map(task, is_starred).start_all(list(items), deadline, self._submit)
         else:
             results = Map(task, is_starred).start(items, buffersize, deadline, self._submit)
-        return results if chunksize == 1 else _flatten(results)
+        return results if chunksize == 1 else Flattened.of(results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Ends the pool once its tasks are done. `cancel_futures` drops those that still wait."""
@@ -169,9 +169,3 @@ def _results_of(
 def _chunks(items: Iterator[_T], size: int) -> Iterator[tuple[_T, ...]]:
     while chunk := tuple(itertools.islice(items, size)):
         yield chunk
-
-
-def _flatten(chunks: Iterator[list[_T]]) -> Iterator[_T]:
-    """Unlike `itertools.chain`, it can be closed, which cancels the remaining tasks."""
-    for chunk in chunks:
-        yield from chunk

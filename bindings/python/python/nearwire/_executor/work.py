@@ -1,12 +1,13 @@
 """The work that waits for a worker or is with one: a call, or a span of a `map`'s tasks."""
 
+import collections
 import contextlib
 import functools
 import itertools
 import pickle
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import PENDING
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -105,6 +106,22 @@ class Call:
             self._future.set_running_or_notify_cancel()
 
 
+class Flattened(itertools.chain[Any]):
+    """The items of a generator's iterables. It can be closed like a generator, and is quicker."""
+
+    _source: Any
+
+    @classmethod
+    def of(cls, source: Iterator[Iterable[Any]]) -> Iterator[Any]:
+        flattened: Any = cls.from_iterable(source)
+        flattened._source = source
+        return flattened  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._source.close()
+        collections.deque(self, maxlen=0)
+
+
 class Map:
     """One call of `map`. The program's thread feeds it items, and reads its results."""
 
@@ -120,11 +137,12 @@ class Map:
         self._fed = 0
         self._fresh: list[Any] = []
         self._is_queued = False
+        self._is_complete = False
         self._taken = 0
 
     def start_all(self, items: list[Any], deadline: float | None, submit: Submit) -> Iterator[Any]:
         """Starts the tasks, and gives their results."""
-        self._fresh, self._fed = items, len(items)
+        self._fresh, self._fed, self._is_complete = items, len(items), True
         if items:
             submit(self, len(items))
         return self._results(deadline, lambda yielded: None)
@@ -154,13 +172,19 @@ class Map:
     def take_span(self) -> "Span":
         """Gives the dispatcher the items that were fed since its last call, if any."""
         self._is_queued = False
-        items = self._fresh.copy()
-        del self._fresh[: len(items)]
+        if self._is_complete:
+            items, self._fresh = self._fresh, []
+        else:
+            items = self._fresh.copy()
+            del self._fresh[: len(items)]
         self._taken += len(items)
         return Span(self, items, self._taken - len(items), 0, len(items))
 
     def _results(self, deadline: float | None, refill: Callable[[int], None]) -> Iterator[Any]:
-        """Yields the results in order. `refill` is told how many have been yielded."""
+        return Flattened.of(self._batches(deadline, refill))
+
+    def _batches(self, deadline: float | None, refill: Callable[[int], None]) -> Iterator[Any]:
+        """Yields the results in order, several at a time. `refill` is told how many so far."""
         early: dict[int, Sequence[Any] | BaseException] = {}
         index = 0
         try:
@@ -176,11 +200,8 @@ class Map:
                     raise outcome
                 del early[index]
                 index += len(outcome)
-                if len(outcome) == 1:
-                    # Only a result that came alone can be large, and nothing here must keep it.
-                    yield outcome.pop()
-                else:
-                    yield from outcome
+                # Only a result that came alone can be large, and nothing here must keep it.
+                yield map(list.pop, [outcome]) if len(outcome) == 1 else outcome
                 refill(index)
         finally:
             self.is_cancelled = True
