@@ -195,7 +195,8 @@ def test_a_map_that_times_out_or_is_left_cancels_the_rest(tmp_path, ending):
                 next(results := pool.map(tasks.act, steps, timeout=0.05))
         else:
             # The first task is slow, so that nothing is sent ahead.
-            assert next(results := pool.map(tasks.act, [("slow_echo", 1, 0.05), *steps])) == 1
+            results = pool.map(tasks.act, [("slow_echo", 1, 0.05), *steps])
+            assert next(results) == 1
             results = results.close() if ending == "close" else None
         tasks.touch(release)
     assert not os.path.exists(ran)
@@ -265,7 +266,7 @@ def test_a_pool_that_is_dropped_finishes_its_work_and_leaves_nothing():
 def test_an_idle_pool_sleeps_and_frees_the_memory_of_large_messages(pool):
     def wakeups():
         threads = [f"/proc/{pid}" for pid in pool._processes]
-        threads.append(f"/proc/self/task/{pool._dispatcher.thread.native_id}")
+        threads.append(f"/proc/self/task/{pool._control.thread.native_id}")
         return [status(thread, "voluntary_ctxt_switches") for thread in threads]
 
     def status(path, key):

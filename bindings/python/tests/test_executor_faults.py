@@ -109,7 +109,7 @@ def test_inside_a_batch_it_fails_alone_too(step):
 
 def wait_for_each(pool):
     """Makes the pool lend its worker out, so that the next call takes the shortcut."""
-    while not pool._dispatcher.shortcut.channel.is_free:
+    while not pool._control.shortcut.channel.is_free:
         assert pool.submit(abs, -1).result() == 1
 
 
@@ -158,10 +158,10 @@ while alarms < 1000:
         is_armed = False
     except Alarm:
         alarms += 1
+    except RuntimeError as error:
+        # Python's own Condition.wait does this if a handler raises just as it lets go of its lock.
+        assert isinstance(error.__context__, Alarm), error
     if future is not None:
-        # Python's own Condition can stay locked if a handler raises just as it is entered.
-        while future._condition._is_owned():
-            future._condition.release()
         assert future.result(60) == number
 signal.setitimer(signal.ITIMER_REAL, 0)
 signal.signal(signal.SIGALRM, lambda *_: pool.shutdown())

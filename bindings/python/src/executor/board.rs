@@ -98,7 +98,7 @@ impl Board {
     fn new(fd: RawFd) -> PyResult<Self> {
         // SAFETY: the caller keeps the descriptor open during this call.
         let file = unsafe { BorrowedFd::borrow_raw(fd) };
-        nearwire_sys::file::reserve(&file, SIZE).map_err(std::io::Error::from)?;
+        nearwire_sys::file::reserve(file, SIZE).map_err(std::io::Error::from)?;
         let mapping = Mapping::new(Some(file), SIZE, true).map_err(std::io::Error::from)?;
         Ok(Self { mapping, last_claimed: 0.into() })
     }

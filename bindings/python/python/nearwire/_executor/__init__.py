@@ -3,7 +3,7 @@
 ```text
  the program's threads    the dispatcher's thread           each worker process
 ┌────────────────────┐   ┌───────────────────────┐  tasks  ┌───────────────────┐
-│ submit, map        │──▶│ a queue of work       │────────▶│ claims a ticket,  │
+│ submit, map        │──▶│ the backlog           │────────▶│ claims a ticket,  │
 │                    │   │ each worker's tickets │◀────────│ runs its task     │
 │ futures, iterators │◀──│                       │ results └─────────┬─────────┘
 └────────────────────┘   └───────────┬───────────┘                   │
@@ -22,6 +22,8 @@ Each module imports only from those below it.
 | `executor` | The public class |
 | `shutdown` | Waits for a pool to end, also at the exit and through Ctrl-C |
 | `dispatcher` | The thread that does all the sending and receiving |
+| `idle` | How it waits while there is no task |
+| `control` | What the program's threads share with it |
 | `shortcut` | Lends a worker to a program that waits for each result in turn |
 | `backlog` | The work that waits |
 | `scheduling` | Which worker gets the next task, and how many at once |

@@ -22,3 +22,17 @@ def describe_end(exitcode: int | None) -> str:
         return f"exited with status {exitcode}"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
+
+
+def broken(text: str, cause: BaseException) -> BrokenProcessPool:
+    error = BrokenProcessPool(f"{text}, so the pool cannot be used")
+    error.__cause__ = cause
+    return error
+
+
+def copy_of(failure: BrokenProcessPool) -> BrokenProcessPool:
+    """An exception that is raised many times would collect all their tracebacks."""
+    error = type(failure)(*failure.args)
+    vars(error).update(vars(failure))
+    error.__cause__ = failure.__cause__
+    return error

@@ -14,6 +14,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar
 
 from . import shutdown
+from .control import Control
 from .dispatcher import Dispatcher
 from .shortcut import Future
 from .work import Call, Flattened, Map, run_chunk
@@ -62,30 +63,30 @@ class Executor(concurrent.futures.Executor):
         self._max_workers = max_workers
         self._mp_context = mp_context
         self._processes = workers.processes
-        self._dispatcher = Dispatcher(workers, max_tasks_per_child)
-        shutdown.end_at_exit(self._dispatcher)
-        weakref.finalize(self, self._dispatcher.close).atexit = False
+        self._control = Control(workers, lambda it: Dispatcher(it, max_tasks_per_child).run())
+        shutdown.end_at_exit(self._control)
+        weakref.finalize(self, self._control.close).atexit = False
 
     @property
     def _broken(self) -> str | bool:
         """Programs read this of Python's own pool, to learn whether they need a new one."""
-        return self._dispatcher.failure is not None and str(self._dispatcher.failure)
+        return self._control.failure is not None and str(self._control.failure)
 
     def submit(
         self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> concurrent.futures.Future[_T]:
         """Has a worker call `fn(*args, **kwargs)`, and gives the future of its result."""
-        future: Future[_T] = Future()
-        future._shortcut = shortcut = self._dispatcher.shortcut
+        shortcut = self._control.shortcut
+        future: Future[_T] = Future(shortcut)
         call = Call(future, fn, args, kwargs)
-        if not (self._dispatcher.may_take_shortcut() and shortcut.send(call, future)):
+        if not (self._control.may_take_shortcut() and shortcut.send(call, future)):
             self._submit(call, 1)
         return future
 
     def _submit(self, work: Call | Map, tasks: int) -> None:
         if shutdown.is_exiting:
             raise RuntimeError("cannot schedule new futures after interpreter shutdown")
-        self._dispatcher.submit(work, tasks)
+        self._control.submit(work, tasks)
 
     def map(
         self,
@@ -126,21 +127,21 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Ends the pool once its tasks are done. `cancel_futures` drops those that still wait."""
-        self._dispatcher.close(cancels=cancel_futures)
+        self._control.close(cancels=cancel_futures)
         if wait:
-            shutdown.wait_for(self._dispatcher)
+            shutdown.wait_for(self._control)
 
     def terminate_workers(self) -> None:
         """Cancels the tasks that have not started, and sends SIGTERM to every worker."""
-        self._dispatcher.close(cancels=True, signal_for_all=signal.SIGTERM)
+        self._control.close(cancels=True, signal_for_all=signal.SIGTERM)
 
     def kill_workers(self) -> None:
         """Cancels the tasks that have not started, and sends SIGKILL to every worker."""
-        self._dispatcher.close(cancels=True, signal_for_all=signal.SIGKILL)
+        self._control.close(cancels=True, signal_for_all=signal.SIGKILL)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt) and not self._dispatcher.is_interrupted():
-            self._dispatcher.interrupt()
+        if isinstance(error, KeyboardInterrupt) and not self._control.interrupts:
+            self._control.interrupt()
         self.shutdown()
 
 

@@ -8,6 +8,8 @@ task, an exception or a slow task, makes the dispatcher take the worker back and
 
 import concurrent.futures
 import contextlib
+import operator
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -123,12 +125,24 @@ def _finish(future: "Future[Any]", answer: _native.Message) -> None:
         pass
 
 
-class Future(concurrent.futures.Future[_T]):
-    """It differs only in that `result` can fetch the result itself."""
+class _Condition(threading.Condition):
+    """Its `with` runs no Python code. Ctrl-C could come there with the lock held, on which the
+    dispatcher would then wait for ever."""
 
-    _shortcut: Shortcut
+    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
+    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
+
+
+class Future(concurrent.futures.Future[_T]):
+    """Its `result` can fetch the result itself."""
+
     _answers: list[_native.Message] | None = None
     """If its task went to the lent worker: a list that gets the answer."""
+
+    def __init__(self, shortcut: Shortcut) -> None:
+        super().__init__()
+        self._condition.__class__ = _Condition
+        self._shortcut = shortcut
 
     def result(self, timeout: float | None = None) -> _T:
         if self._state != "FINISHED":

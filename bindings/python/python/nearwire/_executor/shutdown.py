@@ -6,35 +6,35 @@ import sys
 import threading
 import weakref
 
-from .dispatcher import Dispatcher
+from .control import Control
 
 # This process's pools. Each stays for as long as its executor or its thread does.
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_pools: weakref.WeakSet[Control] = weakref.WeakSet()
 _hooked_process = 0
 is_exiting = False
 
 
-def wait_for(dispatcher: Dispatcher) -> None:
+def wait_for(pool: Control) -> None:
     """Waits for a pool that is closing. Ctrl-C interrupts the pool, and is raised afterwards."""
-    if (thread := dispatcher.thread_to_wait_for()) is None:
+    if (thread := pool.thread_to_wait_for()) is None:
         return
     try:
         # Before Python 3.13, a `join` that is interrupted takes its thread for ended.
-        dispatcher.has_ended.wait()
+        pool.has_ended.wait()
         thread.join()
-        dispatcher.thread = None
+        pool.thread = None
     except KeyboardInterrupt:
-        dispatcher.interrupt()
+        pool.interrupt()
         try:
-            dispatcher.has_ended.wait()
+            pool.has_ended.wait()
         except KeyboardInterrupt:
-            dispatcher.interrupt()
+            pool.interrupt()
         raise
 
 
-def end_at_exit(dispatcher: Dispatcher) -> None:
+def end_at_exit(pool: Control) -> None:
     global _hooked_process
-    _dispatchers.add(dispatcher)
+    _pools.add(pool)
     if _hooked_process != os.getpid():
         _hooked_process = os.getpid()
         # A process of `multiprocessing` waits for its children before it runs the hook below.
@@ -47,17 +47,17 @@ def _end_all() -> None:
     is_exiting = True
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     is_interrupted = isinstance(sys.exception() or uncaught, KeyboardInterrupt)
-    dispatchers = [each for each in _dispatchers if each.pid == os.getpid()]
-    for dispatcher in dispatchers:
-        if is_interrupted and not dispatcher.is_interrupted():
-            dispatcher.interrupt()
-        dispatcher.close()
+    pools = [each for each in _pools if each.pid == os.getpid()]
+    for pool in pools:
+        if is_interrupted and not pool.interrupts:
+            pool.interrupt()
+        pool.close()
     try:
-        for dispatcher in dispatchers:
-            wait_for(dispatcher)
+        for pool in pools:
+            wait_for(pool)
     except KeyboardInterrupt:
-        for dispatcher in dispatchers:
-            dispatcher.interrupt()
+        for pool in pools:
+            pool.interrupt()
         raise
 
 
