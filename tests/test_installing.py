@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, examples, run
 
-# Each may build the library from nothing.
+# Each may build the library from nothing. Optimising takes minutes and changes nothing about
+# installing, so it is left out where the installer allows that.
 pytestmark = pytest.mark.timeout(900)
 
 CARGO_HOME = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
@@ -49,7 +50,8 @@ def test_a_wheel_needs_nothing_else():
     assert first_python_program("--no-index", *ROOT.glob("target/wheels/*.whl")) == "hello\n"
 
 
-def test_pip_installs_from_git(repository):
+def test_pip_installs_from_git(repository, monkeypatch):
+    monkeypatch.setenv("MATURIN_PEP517_ARGS", "--profile dev")
     assert first_python_program(f"git+{repository.as_uri()}") == "hello\n"
     [package] = Path("venv").glob("lib/*/site-packages/nearwire")
     assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
@@ -62,7 +64,8 @@ def test_both_pyprojects_describe_one_package():
 
 
 def test_cargo_installs_the_command_from_git(repository, start):
-    run("cargo", "install", "--locked", "--git", repository.as_uri(), "--root", ".", "nearwire-cli")
+    source = ["--locked", "--git", repository.as_uri(), "nearwire-cli"]
+    run("cargo", "install", *source, "--root", ".", "--debug")
     receiver = start("bin/nearwire", "recv", "shm://demo")
     run("bin/nearwire", "send", "shm://demo", "hello")
     assert receiver.communicate()[0] == "hello\n"

@@ -13,8 +13,6 @@ import nearwire
 
 WORKERS = 2
 TINY_TASKS = 100_000
-# The rounds of a loop that takes about 10 ms.
-LOOPS = 200_000
 # `scripts/peers` installs Ray here, since only this part needs it.
 RAY = Path(__file__).parents[2] / "target/ray"
 
@@ -33,11 +31,12 @@ def square(number: int) -> int:
     return number * number
 
 
-def compute(loops: int) -> int:
-    total = 0
-    for number in range(loops):
-        total ^= number
-    return total
+def compute(seconds: float) -> float:
+    """Takes this much CPU time, however fast the machine is at the moment."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
+    return seconds
 
 
 def start(subject: str) -> Pool:
@@ -88,7 +87,8 @@ def prepare(pool: Pool, work: str) -> Callable[[], int]:
         return lambda: _checked(1, pool.call(echo, frame)[-1, -1, -1], frame[-1, -1, -1])
     if work == "pool call":
         return lambda: _checked(20, [pool.call(square, 7) for _ in range(20)][-1], 49)
-    task, items = (square, range(TINY_TASKS)) if work == "pool map" else (compute, [LOOPS] * 40)
+    task: Callable[[Any], Any] = square if work == "pool map" else compute
+    items = range(TINY_TASKS) if work == "pool map" else [0.01] * 40
     last = task(items[-1])
     return lambda: _checked(len(items), pool.map(task, items)[len(items) - 1], last)
 

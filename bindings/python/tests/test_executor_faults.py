@@ -1,6 +1,7 @@
 """`nearwire.Executor` through kills, Ctrl-C, exits, and what does not pickle."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -28,7 +29,8 @@ def test_workers_killed_at_random_fail_only_the_task_in_hand():
             futures = [pool.submit(tasks.slow_echo, array) for _ in range(3)]
             time.sleep(choose.uniform(0, 0.2))
             if pids := [*pool._processes]:
-                os.kill(choose.choice(pids), signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(choose.choice(pids), signal.SIGKILL)
             errors = [error for each in futures if (error := each.exception(60))]
             assert len(errors) <= 1 and all(type(each) is nearwire.WorkerLost for each in errors)
             assert all(
@@ -402,10 +404,10 @@ def test_a_signal_handler_can_shut_a_pool_down_while_a_worker_starts():
     before = signal.signal(signal.SIGUSR1, lambda *_: pool._processes and pool.shutdown())
     try:
         futures = [pool.submit(time.sleep, 0.5), pool.submit(abs, 0)]
+        assert [future.result(60) for future in futures] == [None, 0]
     finally:
+        pool.shutdown()
         signal.signal(signal.SIGUSR1, before)
-    assert [future.result(60) for future in futures] == [None, 0]
-    pool.shutdown()
 
 
 def test_kill_workers_ends_tasks_that_would_never_end(tmp_path):
