@@ -144,7 +144,8 @@ def test_only_open_names_a_transport():
         for user, used in imports_of(LIBRARY)
         if used[:2] in transports and user[:2] != used[:2]
     }
-    # The root makes `names` public, and `embed` lends the broker the rule for who may connect.
+    # The root makes `names` public. `embed` lends the command a queue's status, and the broker the
+    # rule for who may connect.
     assert users == {("transport", "open"), (), ("embed",)}
 
 

@@ -4,7 +4,9 @@
 mod backoff;
 mod commands;
 mod error;
+mod failed_jobs;
 mod input;
+mod job;
 mod output;
 mod receive;
 mod stop;
@@ -18,7 +20,7 @@ use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
 
-use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic};
+use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic, work};
 use crate::error::{Usage, report};
 
 /// Moves messages between Linux processes.
@@ -37,7 +39,9 @@ enum Cli {
     Reply(reply::Args),
     /// Call a server and print its reply
     Call(call::Args),
-    /// Show the live shm:// names and their traffic
+    /// Run a command for each job of a file:// queue, and try those again that fail
+    Work(work::Args),
+    /// Show the live shm:// names and their traffic, or what a file:// queue holds
     Ls(ls::Args),
     /// Spread requests over workers, and serve NATS clients
     Broker(broker::Args),
@@ -84,6 +88,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Pub(args) => topic::publish(&args),
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
+        Cli::Work(args) => work::run(&args),
         Cli::Ls(args) => ls::run(&args),
         Cli::Broker(args) => broker::run(args),
         Cli::Serve(args) => serve::run(args),

@@ -4,18 +4,21 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nearwire::Status;
+use nearwire::embed::{QueueStatus, queue_status};
+use nearwire::{Address, Status};
 use nearwire_bench::table;
 use nearwire_wire::units::format_count;
 use serde_json::json;
 
-use crate::error::OUTPUT;
+use crate::error::{OUTPUT, report};
 use crate::stop;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A queue to look into, such as file:///var/tmp/jobs.queue [default: all shm:// names]
+    queue: Option<String>,
     /// Print a JSON array, on one line
     #[arg(long)]
     json: bool,
@@ -33,18 +36,42 @@ pub fn run(args: &Args) -> Result<()> {
     let (mut before, mut then) = (Vec::new(), Instant::now());
     let redraws = args.watch && !args.json && io::stdout().is_terminal();
     loop {
-        let (all, now) = (nearwire::names()?, Instant::now());
-        let rates = |status: &Status| args.watch.then(|| rates(status, &before, now - then));
-        let rows: Vec<_> = all.iter().map(|status| (status, rates(status))).collect();
-        let text = if args.json { as_json(&rows) } else { as_table(&rows, args.watch) };
+        let text = match &args.queue {
+            Some(queue) => describe_queue(&Address::parse(queue)?, args.json)?,
+            None => {
+                let (all, now) = (nearwire::names()?, Instant::now());
+                let rates =
+                    |status: &Status| args.watch.then(|| rates(status, &before, now - then));
+                let rows: Vec<_> = all.iter().map(|status| (status, rates(status))).collect();
+                let text = if args.json { as_json(&rows) } else { as_table(&rows, args.watch) };
+                (before, then) = (all, now);
+                text
+            }
+        };
         let clear = if redraws { "\x1b[H\x1b[2J" } else { "" };
         write!(io::stdout(), "{clear}{text}").context(OUTPUT)?;
         if !args.watch {
             return Ok(());
         }
-        (before, then) = (all, now);
         std::thread::sleep(INTERVAL);
     }
+}
+
+fn describe_queue(queue: &Address, is_json: bool) -> Result<String> {
+    let QueueStatus { messages, bytes, room, capacity, is_damaged } = queue_status(queue)?;
+    let address = queue.redacted();
+    if is_damaged {
+        report(format_args!("{address}: a record is damaged, and the later ones are not counted"));
+    }
+    if is_json {
+        let object = json!({
+            "address": address, "messages": messages, "bytes": bytes, "room": room, "capacity": capacity,
+        });
+        return Ok(format!("[{object}]\n"));
+    }
+    let titles = ["QUEUE", "MESSAGES", "BYTES", "ROOM", "CAPACITY"].map(String::from);
+    let row = [address].into_iter().chain([messages, bytes, room, capacity].map(format_count));
+    Ok(table::layout(&[titles.into(), row.collect()], 1))
 }
 
 fn rates(status: &Status, before: &[Status], elapsed: Duration) -> Rates {

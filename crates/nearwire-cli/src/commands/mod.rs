@@ -10,3 +10,4 @@ pub mod send;
 pub mod serve;
 mod server_signals;
 pub mod topic;
+pub mod work;

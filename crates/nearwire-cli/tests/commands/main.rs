@@ -8,6 +8,7 @@ mod reports;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;
+mod work;
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};

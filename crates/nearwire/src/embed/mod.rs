@@ -22,6 +22,7 @@ pub use crate::channel::unnamed::{child_connection, parent_connection, spawn_wit
 pub use crate::memory::private_view::{PrivateView, keep_pool_files};
 pub use crate::message::raw::RawMessage;
 pub use crate::message::stamp::Stamp;
+pub use crate::transport::file::status::{QueueStatus, queue_status};
 pub use crate::transport::kernel::access::Access;
 pub use crate::wait::descriptor::Alarm;
 pub use crate::wait::interrupt::{interruptible, without_waiting};

@@ -12,6 +12,7 @@ pub mod locate;
 pub mod moves;
 pub mod reader;
 pub mod schema;
+pub mod status;
 pub mod store;
 pub mod tracker;
 pub mod wait;
