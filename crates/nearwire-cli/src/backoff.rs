@@ -1,5 +1,6 @@
-//! Waiting out a lack of descriptors or memory.
+//! Waiting out a lack of descriptors or memory, or the absence of a peer.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use crate::error::report;
@@ -19,7 +20,7 @@ pub struct Backoff {
 
 impl Backoff {
     /// Reports the error at most once a minute, and sleeps twice as long as the last time.
-    pub fn pause_after(&mut self, error: &nearwire::Error) {
+    pub fn pause_after(&mut self, error: &impl Display) {
         if self.reported.is_none_or(|then| then.elapsed() >= REPORT_EVERY) {
             self.reported = Some(Instant::now());
             report(error);

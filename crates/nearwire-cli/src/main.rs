@@ -2,11 +2,14 @@
 
 // Imports point one way: this file, then `commands`, then the files that those share.
 mod backoff;
+mod bridge;
 mod commands;
 mod error;
 mod failed_jobs;
+mod format;
 mod input;
 mod job;
+mod losses;
 mod output;
 mod receive;
 mod stop;
@@ -21,7 +24,7 @@ use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
 
 use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic, work};
-use crate::error::{Usage, report};
+use crate::error::{Failed, Usage, report};
 
 /// Moves messages between Linux processes.
 #[derive(Parser)]
@@ -41,6 +44,8 @@ enum Cli {
     Call(call::Args),
     /// Run a command for each job of a file:// queue, and try those again that fail
     Work(work::Args),
+    /// Forward messages from one address to another, on any two schemes
+    Bridge(commands::bridge::Args),
     /// Show the live shm:// names and their traffic, or what a file:// queue holds
     Ls(ls::Args),
     /// Spread requests over workers, and serve NATS clients
@@ -69,7 +74,7 @@ fn main() -> ExitCode {
     if !is_quiet && !error.is::<stop::Stopped>() {
         report(format_args!("{error:#}"));
     }
-    if stop::is_requested() {
+    if stop::is_requested() && !error.is::<Failed>() {
         stop::exit_by_signal();
     }
     match error.downcast_ref().map(nearwire::Error::kind) {
@@ -89,6 +94,7 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
         Cli::Work(args) => work::run(&args),
+        Cli::Bridge(args) => commands::bridge::run(&args),
         Cli::Ls(args) => ls::run(&args),
         Cli::Broker(args) => broker::run(args),
         Cli::Serve(args) => serve::run(args),

@@ -240,6 +240,12 @@ impl Message<'_> {
     /// payload and a CRLF must follow.
     #[inline]
     pub fn write_head(&self, sid: Option<&[u8]>, out: &mut Vec<u8>) {
+        self.write_head_for(self.payload.len(), sid, out);
+    }
+
+    /// Like [`write_head`](Self::write_head), for another payload that has `len` bytes.
+    #[inline]
+    pub fn write_head_for(&self, len: usize, sid: Option<&[u8]>, out: &mut Vec<u8>) {
         out.extend((!self.headers.is_empty()).then_some(b'H'));
         out.extend_from_slice(if sid.is_some() { b"MSG " } else { b"PUB " });
         for word in [self.subject, sid.unwrap_or_default(), self.reply] {
@@ -253,7 +259,7 @@ impl Message<'_> {
             out.extend_from_slice(digits.format(self.headers.len()).as_bytes());
             out.push(b' ');
         }
-        out.extend_from_slice(digits.format(self.headers.len() + self.payload.len()).as_bytes());
+        out.extend_from_slice(digits.format(self.headers.len() + len).as_bytes());
         out.extend_from_slice(b"\r\n");
         out.extend_from_slice(self.headers);
     }

@@ -65,6 +65,11 @@ pub fn format_count(count: u64) -> String {
     }
 }
 
+/// A number with its noun, as in "1 message" and "2,000 messages".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", format_count(count), if count == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

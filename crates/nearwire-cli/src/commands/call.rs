@@ -10,6 +10,7 @@ use nearwire::{Address, Client};
 use nearwire_wire::units::parse_duration;
 
 use crate::error::OUTPUT;
+use crate::format::{Formatter, Style};
 use crate::input::{Limit, read_all};
 use crate::stop;
 
@@ -44,10 +45,12 @@ pub fn run(args: &Args) -> Result<()> {
         Some(timeout) => client.call_timeout(&request, timeout.saturating_sub(start.elapsed())),
         None => client.call(&request),
     }?;
+    let mut formatter = Formatter::new(&Style::default());
+    let reply = formatter.format(&reply);
     let raw = args.raw || args.message.is_none() || reply.ends_with(b"\n");
     let end = if raw { "" } else { "\n" };
     let mut out = io::stdout().lock();
-    out.write_all(&reply)
+    out.write_all(reply)
         .and_then(|()| out.write_all(end.as_bytes()))
         .and_then(|()| out.flush())
         .context(OUTPUT)

@@ -1,6 +1,7 @@
 //! The subcommands, each with its arguments.
 
 pub mod bench;
+pub mod bridge;
 pub mod broker;
 pub mod call;
 pub mod ls;

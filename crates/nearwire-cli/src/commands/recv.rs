@@ -8,6 +8,7 @@ use nearwire_wire::units::parse_duration;
 use rustix::io::Errno;
 
 use crate::error::report;
+use crate::format::{Formatter, Style};
 use crate::output::{Output, is_reader_gone};
 use crate::receive::{Event, Receiving};
 use crate::stop;
@@ -22,9 +23,8 @@ pub struct Args {
     /// Fail when no message comes for this long, such as 5s or 250ms
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     timeout: Option<Duration>,
-    /// Print no newline after each message
-    #[arg(long)]
-    raw: bool,
+    #[command(flatten)]
+    style: Style,
     /// Keep waiting for new senders after one closes or dies
     #[arg(long)]
     follow: bool,
@@ -34,7 +34,7 @@ pub fn run(args: &Args) -> Result<()> {
     stop::catch();
     let rx = stop::during(|| Receiver::open(&args.address))?;
     let (address, scheme) = (rx.address().redacted(), rx.address().scheme());
-    let mut out = Output::new(args.raw);
+    let mut out = Output::new(args.style.raw);
     let receiving = Receiving::new(args.timeout);
     let mut session = Session { args, rx, receiving, printed: 0, has_lost: false };
     let printed = session.print_all(&mut out);
@@ -72,14 +72,15 @@ impl Session<'_> {
         if !out.has_reader() {
             return Ok(());
         }
+        let mut formatter = Formatter::new(&self.args.style);
         while self.args.count != Some(self.printed) {
             let taken = self.receiving.take(&mut self.rx, out)?;
             match taken.unwrap_or_else(|| self.receiving.wait(&mut self.rx, out)) {
                 Event::Message(job) if is_queue => {
                     let is_last = self.args.count == Some(self.printed + 1);
-                    print_job(&job, out, is_last)?
+                    print_job(&job, formatter.format(&job), out, is_last)?
                 }
-                Event::Message(message) => out.print_paced(&message)?,
+                Event::Message(message) => out.print_paced(formatter.format(&message))?,
                 Event::Error(error) if error.kind() == ErrorKind::Closed => {
                     if self.continues_after_close(error)? {
                         continue;
@@ -150,9 +151,12 @@ impl Session<'_> {
 /// Prints a job, and acknowledges it once the reader has read it, so that the queue keeps every job
 /// that was not read. The last one counts as read after a time in the pipe, because its reader may
 /// be waiting for this process to end.
-fn print_job(job: &Message, out: &mut Output, is_last: bool) -> Result<()> {
-    let printed =
-        if is_last { out.print(job).and_then(|()| out.finish()) } else { out.print_and_wait(job) };
+fn print_job(job: &Message, text: &[u8], out: &mut Output, is_last: bool) -> Result<()> {
+    let printed = if is_last {
+        out.print(text).and_then(|()| out.finish())
+    } else {
+        out.print_and_wait(text)
+    };
     match printed {
         Ok(()) => Ok(job.ack()?),
         Err(error) => {

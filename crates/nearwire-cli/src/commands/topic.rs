@@ -1,19 +1,18 @@
 //! `nearwire sub` and `nearwire pub`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use nearwire::{Address, ErrorKind, Publisher, Subscriber};
-use nearwire_wire::units::{format_count, parse_duration};
+use nearwire_wire::units::parse_duration;
 
 use crate::error::report;
+use crate::format::{Formatter, Style};
 use crate::input::{Input, Limit, Messages};
+use crate::losses::Losses;
 use crate::output::Output;
 use crate::receive::{Event, Receiving};
 use crate::stop;
-
-/// A subscriber that keeps missing messages says so this often.
-const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Sub {
@@ -25,9 +24,8 @@ pub struct Sub {
     /// Fail when no message comes for this long, such as 5s or 250ms
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     timeout: Option<Duration>,
-    /// Print no newline after each message
-    #[arg(long)]
-    raw: bool,
+    #[command(flatten)]
+    style: Style,
 }
 
 #[derive(clap::Args)]
@@ -44,7 +42,7 @@ pub struct Pub {
 pub fn subscribe(args: &Sub) -> Result<()> {
     stop::catch();
     let mut subscriber = stop::during(|| Subscriber::open(&args.address))?;
-    let (mut out, mut losses) = (Output::new(args.raw), Losses::default());
+    let (mut out, mut losses) = (Output::new(args.style.raw), Losses::default());
     let printed = print_all(args, &mut subscriber, &mut out, &mut losses);
     losses.report(&subscriber);
     drop(subscriber);
@@ -58,6 +56,7 @@ fn print_all(
     losses: &mut Losses,
 ) -> Result<()> {
     let (mut receiving, mut printed) = (Receiving::new(args.timeout), 0);
+    let mut formatter = Formatter::new(&args.style);
     while args.count != Some(printed) {
         let event = match receiving.take(subscriber, out)? {
             Some(event) => event,
@@ -71,7 +70,7 @@ fn print_all(
                 if message.missed() > 0 {
                     losses.report_if_due(subscriber);
                 }
-                out.print(&message)?;
+                out.print(formatter.format(&message))?;
                 printed += 1;
             }
             Event::Error(error) => match error.kind() {
@@ -89,37 +88,6 @@ fn print_all(
         }
     }
     Ok(())
-}
-
-#[derive(Default)]
-struct Losses {
-    reported: u64,
-    last: Option<Instant>,
-}
-
-impl Losses {
-    fn report_if_due(&mut self, subscriber: &Subscriber) {
-        if self.last.is_none_or(|last| last.elapsed() > REPORT_EVERY) {
-            self.report(subscriber);
-        }
-    }
-
-    fn report(&mut self, subscriber: &Subscriber) {
-        let total = subscriber.missed();
-        let missed = total - self.reported;
-        self.reported = total;
-        if missed > 0 {
-            let first = self.last.replace(Instant::now()).is_none();
-            let remedy =
-                if first { "\n  raise ?depth, or miss none with ?overflow=block" } else { "" };
-            let noun = if missed == 1 { "message" } else { "messages" };
-            report(format_args!(
-                "{}: missed {} {noun}{remedy}",
-                subscriber.address().redacted(),
-                format_count(missed)
-            ));
-        }
-    }
 }
 
 pub fn publish(args: &Pub) -> Result<()> {

@@ -1,11 +1,13 @@
 //! `nearwire broker`, and the library's ends for it and for NATS.
 
+mod bridge;
 mod calls;
 mod cluster;
 mod frames;
 mod library;
 mod nats;
 mod origins;
+mod pieces;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;

@@ -84,6 +84,11 @@ impl Address {
         self.options.max_message
     }
 
+    /// Whether `?depth` or `?overflow` says what happens to a subscriber that falls behind.
+    pub fn chooses_overflow(&self) -> bool {
+        self.options.depth.is_some() || self.options.block.is_some()
+    }
+
     /// The name that `?schema` gives to what the messages hold.
     pub fn schema(&self) -> Option<&str> {
         self.option("schema")

@@ -101,6 +101,7 @@ impl Pattern {
             "senders" => self == Channel,
             "depth" if scheme == Scheme::Mq => true,
             "depth" | "overflow" | "retain" => self == Topic,
+            "chunk" if scheme == Scheme::Nats => self == Topic,
             "queue" | "auth" | "prefetch" | "reply_timeout" => self == Service,
             "tls" | "ca" => self == Service || scheme == Scheme::Nats,
             "capacity" => self != Topic,

@@ -235,6 +235,7 @@ impl Scheme {
                     "reply_timeout",
                     "depth",
                     "overflow",
+                    "chunk",
                     "queue",
                     "tls",
                     "ca",

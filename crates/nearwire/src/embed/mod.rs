@@ -1,9 +1,10 @@
-//! What a binding to another language needs beyond the handles' own calls.
+//! What a binding to another language, or the command, needs beyond the handles' own calls.
 //!
 //! Every call has a form that takes its timeout as an argument: `None` waits without a limit, and
 //! zero does not wait. It is [`Source::take`], or a method whose name ends in `_within`. A blocked
 //! call can be [stopped](interruptible), and an event loop can wait for [room to send](Alarm).
 
+pub mod forwarding;
 mod methods;
 mod source;
 
@@ -49,6 +50,11 @@ pub fn try_open<T>(
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.
 pub fn may_wait(request: &Request) -> bool {
     request.responder.route.may_wait()
+}
+
+/// What went wrong, without the address, the call and the way out.
+pub fn cause(error: &Error) -> &str {
+    error.cause()
 }
 
 /// Whether a call only ran out of time, and is worth repeating.

@@ -66,7 +66,8 @@ impl Inspector {
         if self.made_both_ends {
             source.pid = 0;
         }
-        source.is_trusted = self.trusts_all || (source.is_trusted && !self.has_foreign_child);
+        source.is_trusted &= !self.has_foreign_child;
+        source.trusts_all = self.trusts_all;
         let theirs = if self.reads_stamps { message.take_stamp() } else { None };
         match (&self.schema, theirs) {
             (Some(ours), Some(theirs)) if ours.as_bytes() != theirs => {

@@ -9,7 +9,7 @@ use crate::address::Address;
 use crate::error::{ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::message::loan::Loan;
-use crate::message::stamp::{self, LONGEST_JOINED, Stamper};
+use crate::message::stamp::{self, LONGEST_JOINED, Stamp, Stamper};
 use crate::transport::Outgoing;
 use crate::wait::deadline::Deadline;
 
@@ -109,6 +109,25 @@ impl<T: DerefMut<Target: Outgoing>> Sending<T> {
                     stamper.send_loan(&mut loan, |loan| transport.send_loan(loan, deadline))
                 }
             }
+        })
+    }
+
+    /// Sends a message on, with what `past` says of it in its stamp. An end without a stamper
+    /// leaves that out.
+    pub fn forward(&mut self, tag: u8, message: &[u8], past: Stamp<'_>) -> Result<()> {
+        self.call_with_stamper("send", message.len(), |transport, stamper| {
+            let has_past = past != Stamp::default();
+            let Some(stamper) = stamper.filter(|stamper| has_past || stamper.applies_to(message))
+            else {
+                return transport.send(tag, message, &[], Deadline::Never);
+            };
+            stamper.complete(past, message.len(), |stamp| {
+                let mut loan = transport.loan(message.len() + stamp.len())?;
+                loan[..message.len()].copy_from_slice(message);
+                loan[message.len()..].copy_from_slice(stamp);
+                loan.set_tag(tag);
+                transport.send_loan(&mut loan, Deadline::Never)
+            })
         })
     }
 

@@ -30,7 +30,7 @@ use self::parts::Parts;
 use self::peer::{Peer, Source};
 use self::receipt::Receipt;
 use self::slot::{Content, Slot, SlotBox};
-use self::stamp::Stamp;
+use self::stamp::{Stamp, TopicId};
 use crate::error::{Error, Result};
 use crate::memory::private_view::PrivateView;
 
@@ -51,10 +51,11 @@ pub struct Message {
 const HAS_RESOURCES: u64 = 1 << 8;
 /// The slot is in no pool, so the message must free it.
 const OWNS_SLOT: u64 = 1 << 9;
-/// The slot's `source` and `sequence`, or its `time`, are this message's.
+/// The slot's `source` and `sequence`, its `time`, or its `route`, are this message's.
 const HAS_SOURCE: u64 = 1 << 10;
 const HAS_TIME: u64 = 1 << 11;
-const MISSED_SHIFT: u32 = 12;
+const HAS_ROUTE: u64 = 1 << 12;
+const MISSED_SHIFT: u32 = 13;
 
 // SAFETY: a message is the only user of its slot's content, all of which is `Send`.
 unsafe impl Send for Message {}
@@ -119,7 +120,15 @@ impl Message {
     /// False if it may have come from the network or from another user, unless the receiver's
     /// address has `?trust`. Check it before a step that lets the sender run code.
     pub fn is_trusted(&self) -> bool {
-        self.source().is_trusted
+        let source = self.source();
+        source.is_trusted || source.trusts_all
+    }
+
+    /// The topics from which bridges have taken it.
+    #[doc(hidden)]
+    pub fn route(&self) -> &[TopicId] {
+        // SAFETY: the route lies among the bytes that the slot keeps alive and unchanged.
+        if self.flags & HAS_ROUTE != 0 { unsafe { self.content().route.as_ref() } } else { &[] }
     }
 
     fn source(&self) -> Source {
@@ -170,6 +179,14 @@ impl Message {
             // SAFETY: the content is this message's, and `bytes` does not point into this field.
             unsafe { (*self.content_ptr()).time = stamp.time };
             self.flags |= HAS_TIME;
+        }
+        if stamp.is_untrusted {
+            self.source_mut().is_trusted = false;
+        }
+        if !stamp.route.is_empty() {
+            // SAFETY: the content is this message's, and `bytes` does not point into this field.
+            unsafe { (*self.content_ptr()).route = NonNull::from(stamp.route) };
+            self.flags |= HAS_ROUTE;
         }
         Some(stamp.schema).filter(|schema| !schema.is_empty())
     }

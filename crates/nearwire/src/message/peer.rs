@@ -49,6 +49,8 @@ pub struct Source {
     pub pid: u32,
     /// Whether only this process's user can have sent the message.
     pub is_trusted: bool,
+    /// Whether the receiver has `?trust`.
+    pub trusts_all: bool,
 }
 
 impl Source {
@@ -63,13 +65,13 @@ impl Source {
             id,
             pid: pid.map_or(0, |pid| pid.as_raw_pid() as u32),
             is_trusted: identity.is_some_and(|identity| identity.user == geteuid().as_raw()),
+            trusts_all: false,
         }
     }
 
     /// Like [`identified`](Self::identified), on a transport that applies `?trust` itself.
     pub fn on_shm(id: u64, identity: Option<Identity>, options: &Options) -> Self {
-        let source = Self::identified(id, identity);
-        Self { is_trusted: source.is_trusted || options.trust, ..source }
+        Self { trusts_all: options.trust, ..Self::identified(id, identity) }
     }
 
     /// Whoever may write to a file or a queue with this owner and mode.

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::peer::Source;
 use super::receipt::Receipt;
+use super::stamp::TopicId;
 use crate::memory::held::Held;
 
 /// The longest message whose buffer stays in its slot, to be used again.
@@ -36,8 +37,9 @@ pub struct Content {
     pub fds: Vec<OwnedFd>,
     pub receipt: Option<Receipt>,
     pub subject: Option<Box<str>>,
-    /// These three count only if the message's flags say so. The last two are written for every
+    /// These four count only if the message's flags say so. The last two are written for every
     /// message, and so lie beside `lent`.
+    pub route: NonNull<[TopicId]>,
     pub time: u64,
     pub source: Source,
     pub sequence: u64,
@@ -81,6 +83,7 @@ impl SlotBox {
             fds: Vec::new(),
             receipt: None,
             subject: None,
+            route: NonNull::from(&[][..]),
             time: 0,
             source: Source::default(),
             sequence: 0,

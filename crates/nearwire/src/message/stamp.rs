@@ -1,5 +1,6 @@
 //! The stamp that follows a message's bytes, for `?stamp`, and for `?schema` where the ends have no
-//! other way to compare theirs. The manual's page on formats has its bytes.
+//! other way to compare theirs. A bridge adds what it knows of the message's past. The manual's page
+//! on formats has its bytes.
 //!
 //! On `shm` a flag in shared memory says which messages have one. Elsewhere a receiver knows a stamp
 //! by its last bytes. So there, a message that happens to end like one always gets a real one too.
@@ -19,12 +20,19 @@ use crate::address::options::LONGEST_SCHEMA;
 use crate::address::scheme::Scheme;
 use crate::error::Result;
 
-/// A stamp's last bytes, with its version. The first cannot occur in UTF-8 text.
-const MAGIC: &[u8; 7] = b"\xc1NWST\x01\0";
-/// The length of a stamp, less its schema.
+/// What comes before a stamp's last two bytes. The first cannot occur in UTF-8 text.
+const MAGIC: &[u8; 5] = b"\xc1NWST";
+/// In the last byte of version 2. The other bits count the route.
+const UNTRUSTED: u8 = 0x80;
+/// The most ids in a route.
+pub const LONGEST_ROUTE: usize = 0x7f;
+/// The length of a stamp, less its route and its schema.
 const FIXED: usize = 40;
 /// A message up to this long is joined to its stamp without an allocation.
 pub const LONGEST_JOINED: usize = 8 << 10;
+
+/// Stands for a topic in a route.
+pub type TopicId = [u8; 8];
 
 type StampBytes = SmallVec<[u8; FIXED + LONGEST_SCHEMA]>;
 
@@ -39,28 +47,46 @@ pub struct Stamp<'a> {
     pub time: u64,
     /// Empty if the sender has none.
     pub schema: &'a [u8],
+    /// The topics from which bridges have taken the message.
+    pub route: &'a [TopicId],
+    /// Whether a bridge had the message from the network or from another user.
+    pub is_untrusted: bool,
 }
 
 impl<'a> Stamp<'a> {
     /// A message's own bytes and its stamp, if it has one.
     #[inline]
     pub fn split(message: &'a [u8]) -> Option<(&'a [u8], Self)> {
-        let (&schema_len, rest) = message.strip_suffix(MAGIC)?.split_last()?;
+        let (rest, &[version, last]) = message.split_last_chunk()?;
+        let (&schema_len, rest) = rest.strip_suffix(MAGIC)?.split_last()?;
         let (rest, numbers) = rest.split_last_chunk::<32>()?;
         let numbers = numbers.as_chunks().0;
         let [sender, sequence, time, len] = std::array::from_fn(|n| u64::from_le_bytes(numbers[n]));
-        let (payload, schema) = rest.split_at(rest.len().checked_sub(schema_len.into())?);
+        let (rest, schema) = rest.split_at(rest.len().checked_sub(schema_len.into())?);
+        let route_len = usize::from(last & !UNTRUSTED) * size_of::<TopicId>();
+        let (payload, route) = rest.split_at(rest.len().checked_sub(route_len)?);
+        let (route, is_untrusted) = (route.as_chunks().0, last & UNTRUSTED != 0);
+        let stamp = Self { sender, sequence, time, schema, route, is_untrusted };
         let is_whole = len == payload.len() as u64 && schema.len() <= LONGEST_SCHEMA;
-        is_whole.then_some((payload, Self { sender, sequence, time, schema }))
+        (is_whole && version == stamp.version()).then_some((payload, stamp))
     }
 
-    /// The bytes that follow a message of `len` bytes. The schema must be within its limit.
+    /// A stamp has the lowest version that can hold it.
+    fn version(&self) -> u8 {
+        if self.route.is_empty() && !self.is_untrusted { 1 } else { 2 }
+    }
+
+    /// The bytes that follow a message of `len` bytes. The schema and the route must be within their
+    /// limits.
     pub fn encode(&self, len: usize) -> StampBytes {
         let numbers = [self.sender, self.sequence, self.time, len as u64].map(u64::to_le_bytes);
-        let mut bytes = StampBytes::from_slice(self.schema);
+        let mut bytes = StampBytes::from_slice(self.route.as_flattened());
+        bytes.extend_from_slice(self.schema);
         bytes.extend_from_slice(numbers.as_flattened());
         bytes.push(self.schema.len() as u8);
         bytes.extend_from_slice(MAGIC);
+        bytes.push(self.version());
+        bytes.push(self.route.len() as u8 | if self.is_untrusted { UNTRUSTED } else { 0 });
         bytes
     }
 }
@@ -156,21 +182,32 @@ impl Stamper {
 
     /// Calls `send` with the stamp for a message of `len` bytes.
     fn with_stamp<T>(&self, len: usize, send: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-        self.limit.check(len + FIXED + self.schema.len())?;
+        let time = if self.has_time { nanoseconds(SystemTime::now()) } else { 0 };
+        self.complete(Stamp { time, ..Stamp::default() }, len, send)
+    }
+
+    /// Calls `send` with `stamp`, to which it adds what this end says of every message.
+    pub fn complete<T>(
+        &self,
+        stamp: Stamp<'_>,
+        len: usize,
+        send: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
+        self.limit.check(len + FIXED + self.schema.len() + size_of_val(stamp.route))?;
         if !self.stamps_all() {
-            return send(&Stamp::default().encode(len));
+            return send(&stamp.encode(len));
         }
         let sequence = self.next.fetch_add(1, Relaxed);
-        let time = if self.has_time { now() } else { 0 };
-        let stamp = Stamp { sender: self.id, sequence, time, schema: self.schema.as_bytes() };
+        let stamp = Stamp { sender: self.id, sequence, schema: self.schema.as_bytes(), ..stamp };
         // A message that was not sent must leave no gap in the sequence.
         let give_back = || self.next.compare_exchange(sequence + 1, sequence, Relaxed, Relaxed);
         send(&stamp.encode(len)).inspect_err(|_| _ = give_back())
     }
 }
 
-fn now() -> u64 {
-    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+/// A time as a stamp holds it.
+pub fn nanoseconds(time: SystemTime) -> u64 {
+    let since_1970 = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     (since_1970.as_nanos() as u64).max(1)
 }
 
@@ -192,10 +229,14 @@ mod tests {
 
     #[test]
     fn the_stamp_has_the_documented_bytes() {
-        let stamp = Stamp { sender: 1, sequence: 2, time: 3, schema: b"Pose" };
+        let stamp = Stamp { sender: 1, sequence: 2, time: 3, schema: b"Pose", ..Stamp::default() };
         let numbers = [1u64, 2, 3, 5].map(u64::to_le_bytes);
         let expected = [b"Pose", numbers.as_flattened(), b"\x04\xc1NWST\x01\0"].concat();
         assert_eq!(stamp.encode(5)[..], expected);
+
+        let bridged = Stamp { route: &[*b"12345678"], is_untrusted: true, ..stamp };
+        let expected = [b"12345678Pose", numbers.as_flattened(), b"\x04\xc1NWST\x02\x81"].concat();
+        assert_eq!(bridged.encode(5)[..], expected);
     }
 
     #[test]
@@ -205,7 +246,10 @@ mod tests {
             let payload = vec![random.u8(..); random.usize(..50)];
             let schema = &vec![b's'; random.usize(..=LONGEST_SCHEMA)];
             let [sender, sequence, time] = [(); 3].map(|()| random.u64(..));
-            let stamp = Stamp { sender, sequence, time, schema };
+            let hops = if random.bool() { 0 } else { random.usize(..=LONGEST_ROUTE) };
+            let route = &vec![random.u64(..).to_le_bytes(); hops];
+            let stamp =
+                Stamp { sender, sequence, time, schema, route, is_untrusted: random.bool() };
             let mut message = [&payload[..], &stamp.encode(payload.len())].concat();
             assert_eq!(Stamp::split(&message), Some((&payload[..], stamp)));
 

@@ -221,17 +221,37 @@ pub trait Incoming: Pollable + Send + Sync {
     }
 }
 
+/// Where a topic is, in a form that two programs can compare.
+#[derive(Clone, Debug, Default)]
+pub struct Location {
+    /// Ends that have one of these in common, and the same subject, are on the same topic. When in
+    /// doubt they differ: to take two topics for one would lose messages.
+    pub places: Vec<String>,
+    /// Empty on `shm`.
+    pub subject: String,
+}
+
 /// A topic's sending end.
 pub trait Publishing: Outgoing {
     fn subscribers(&mut self) -> Result<usize>;
 
     fn wait_for_subscribers(&mut self, count: usize, deadline: Deadline) -> Result<()>;
+
+    /// What the server that carries the topic calls itself, if there is one.
+    fn server_id(&self) -> Option<String> {
+        None
+    }
 }
 
 /// A topic's receiving end.
 pub trait Subscribing: Incoming {
     /// How many messages were lost, from all publishers together.
     fn missed(&self) -> u64;
+
+    /// As for [`Publishing::server_id`].
+    fn server_id(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The sender of a two-way connection whose peer only sends.

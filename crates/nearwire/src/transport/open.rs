@@ -22,7 +22,7 @@ use super::{
 };
 use crate::address::Address;
 use crate::address::scheme::Scheme;
-use crate::error::Result;
+use crate::error::{Doing, Result};
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 
@@ -170,6 +170,16 @@ pub fn subscriber(address: &Address) -> Result<AnySubscriber> {
         return Ok(AnySubscriber::Other(Box::new(NatsSubscriber::open(address)?)));
     }
     ShmSubscriber::open(address).map(AnySubscriber::Shm)
+}
+
+/// Where the topic of an open end is. `server_id` is what that end gives.
+pub fn locate_topic(address: &Address, server_id: Option<String>) -> Result<super::Location> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let boot = boot.doing("read this machine's boot id")?;
+    if address.is_remote() {
+        return remote::nats::location::locate(address, &boot, server_id);
+    }
+    shm::topic::location::locate(address, &boot)
 }
 
 pub fn client(address: &Address) -> Result<AnyClient> {

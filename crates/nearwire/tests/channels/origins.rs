@@ -125,7 +125,7 @@ fn a_send_that_fails_leaves_no_gap_and_no_stamp_on_its_loan() {
 
 #[test]
 fn a_message_that_ends_like_a_stamp_arrives_whole() {
-    let stamp = Stamp { sender: 1, sequence: 2, time: 3, schema: b"other" };
+    let stamp = Stamp { sender: 1, sequence: 2, time: 3, schema: b"other", ..Stamp::default() };
     let tricky = [&b"text"[..], &stamp.encode(4)].concat();
     for scheme in schemes(|_| true) {
         for options in ["schema=ours", "stamp"] {

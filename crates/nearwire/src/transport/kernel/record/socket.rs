@@ -84,11 +84,10 @@ impl RecordIo for RecordSocket {
             None if self.socket.kind.protocol != Protocol::Unix => Source::default(),
             // A pair of sockets names the process that made it. An abstract name has `?mode`.
             None => Source {
-                id: 0,
-                pid: 0,
                 is_trusted: self
                     .access
                     .map_or_else(|| self.socket.source().is_trusted, |access| access.is_private()),
+                ..Source::default()
             },
         }
     }

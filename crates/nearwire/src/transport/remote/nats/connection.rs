@@ -7,9 +7,9 @@ use std::time::Duration;
 use nearwire_sys::fork::Origin;
 use nearwire_wire::nats::Message;
 
-use super::dial;
 use super::protocol::PING;
 use super::shared::{Handler, Shared, State};
+use super::{dial, pieces};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
@@ -90,16 +90,44 @@ impl<H: Handler> Connection<H> {
     pub fn publish(&self, message: Message<'_>, deadline: &mut Deadline) -> Result<u64> {
         let mut head = Vec::with_capacity(128);
         message.write_head(None, &mut head);
+        let write = |state: &mut State<H>| self.write(state, [&head, message.payload, b"\r\n"]);
+        self.write_when_ready(message.headers.len(), message.payload.len(), deadline, write)
+    }
+
+    /// Like [`publish`](Self::publish), for a payload of any length. It waits only before the first
+    /// piece, so a timeout never leaves a message half sent.
+    pub fn publish_in_pieces(
+        &self,
+        tag: u8,
+        message: Message<'_>,
+        deadline: &mut Deadline,
+    ) -> Result<u64> {
+        let write = |state: &mut State<H>| {
+            pieces::split(tag, message, state.max_payload)
+                .all(|(head, bytes)| self.write(state, [&head, bytes, b"\r\n"]))
+        };
+        self.write_when_ready(message.headers.len(), pieces::SHORTEST, deadline, write)
+    }
+
+    /// Calls `write` once there is a server with room, until that succeeds. The server must allow
+    /// headers and a payload of these lengths.
+    fn write_when_ready(
+        &self,
+        headers_len: usize,
+        payload_len: usize,
+        deadline: &mut Deadline,
+        write: impl Fn(&mut State<H>) -> bool,
+    ) -> Result<u64> {
         let try_write = |state: &mut State<H>| {
-            let bytes = state.max_payload.saturating_sub(message.headers.len());
-            let limit = Limit { bytes, remedy: "split it, or raise the server's max_payload" };
-            if let Err(error) = limit.check(message.payload.len()) {
+            let bytes = state.max_payload.saturating_sub(headers_len);
+            let remedy = "raise the server's max_payload, or on a topic add ?chunk";
+            if let Err(error) = (Limit { bytes, remedy }).check(payload_len) {
                 return Some(Err(error));
             }
             if state.pending_error.is_some() || state.socket.as_ref()?.unsent() >= MOST_UNSENT {
                 return None;
             }
-            self.write(state, [&head, message.payload, b"\r\n"]).then_some(Ok(state.generation))
+            write(state).then_some(Ok(state.generation))
         };
         loop {
             match self.wait(&mut Deadline::In(deadline.within(ABSENCE_CHECK)), try_write) {

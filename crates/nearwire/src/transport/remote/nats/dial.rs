@@ -146,7 +146,7 @@ impl<H: Handler> Dialer<H> {
             let host = self.given.hosts.get(index).unwrap_or(&self.given.hosts[0]);
             session.socket.start_tls(trust, &host.name)?;
         }
-        session.log_in(&connect_line, info.max_payload())?;
+        session.log_in(&connect_line, &info)?;
         Ok(session)
     }
 }

@@ -17,6 +17,8 @@ use crate::message::peer::Source;
 pub const MESSAGE_HEADER: &str = "Nearwire";
 /// Its name on the notice that a publisher has aborted, whose number follows the last message's.
 pub const ABORT_HEADER: &str = "Nearwire-Abort";
+/// Its name on each piece of a long message.
+pub const PIECE_HEADER: &str = "Nearwire-Piece";
 const LONGEST_ID: usize = 32;
 
 /// What an end chose with `?depth` and `?overflow`, for a subscriber that falls behind.

@@ -9,6 +9,8 @@ pub mod client;
 mod connection;
 mod dial;
 mod header;
+pub mod location;
+mod pieces;
 mod protocol;
 pub mod publisher;
 pub mod server;

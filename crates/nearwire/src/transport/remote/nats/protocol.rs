@@ -34,6 +34,10 @@ impl ServerInfo {
         self.0["max_payload"].as_u64().map_or(1 << 20, |most| most as usize)
     }
 
+    pub fn server_id(&self) -> Option<String> {
+        self.0["server_id"].as_str().map(Into::into)
+    }
+
     pub fn requires_tls(&self) -> bool {
         self.0["tls_required"] == true
     }

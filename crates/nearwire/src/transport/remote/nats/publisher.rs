@@ -10,7 +10,7 @@ use std::time::Duration;
 use nearwire_wire::nats;
 
 use super::connection::{Connection, Ping};
-use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
+use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, PIECE_HEADER, TopicHeader};
 use super::shared::{Handler, State};
 use super::stamp_header;
 use super::subjects::{self, CONTROL_PREFIX, unique_token};
@@ -96,6 +96,22 @@ impl NatsPublisher {
         TopicHeader { publisher: &self.id, number: self.sent, tag, policy: self.policy }
     }
 
+    fn publish_whole(&self, tag: u8, payload: &[u8], deadline: &mut Deadline) -> Result<()> {
+        let headers = self.header(tag).encode(MESSAGE_HEADER);
+        let (headers, payload) = stamp_header::split(&headers, payload);
+        let subject = self.subject.as_bytes();
+        let message = nats::Message { subject, reply: &[], headers: &headers, payload };
+        self.connection.publish(message, deadline).map(drop)
+    }
+
+    /// Pieces go to the control subject, so that no other program takes one for a message.
+    fn publish_in_pieces(&self, tag: u8, payload: &[u8], deadline: &mut Deadline) -> Result<()> {
+        let subject = subjects::control(&self.subject);
+        let headers = &self.header(tag).encode(PIECE_HEADER);
+        let message = nats::Message { subject: subject.as_bytes(), reply: &[], headers, payload };
+        self.connection.publish_in_pieces(tag, message, deadline).map(drop)
+    }
+
     /// Sends a survey. Unless it repeats that of an unfinished wait, the count starts afresh.
     fn survey(&mut self, deadline: &mut Deadline) -> Result<()> {
         let mut state = self.connection.shared.lock();
@@ -123,11 +139,13 @@ impl Outgoing for NatsPublisher {
             // No message was sent since the last flush, so whatever was lost since was only a survey.
             self.connection.shared.lock().has_lost_unconfirmed = false;
         }
-        let headers = self.header(tag).encode(MESSAGE_HEADER);
-        let (headers, payload) = stamp_header::split(&headers, payload);
-        let subject = self.subject.as_bytes();
-        let message = nats::Message { subject, reply: &[], headers: &headers, payload };
-        self.connection.publish(message, &mut deadline)?;
+        let may_split = self.connection.shared.address.options.chunk;
+        match self.publish_whole(tag, payload, &mut deadline) {
+            Err(error) if error.kind() == ErrorKind::TooLarge && may_split => {
+                self.publish_in_pieces(tag, payload, &mut deadline)?
+            }
+            published => published?,
+        }
         self.sent += 1;
         self.is_unflushed = true;
         self.ping = None;
@@ -198,5 +216,9 @@ impl Publishing for NatsPublisher {
         }
         self.next_survey = None;
         Ok(())
+    }
+
+    fn server_id(&self) -> Option<String> {
+        self.connection.shared.lock().server_id.clone()
     }
 }

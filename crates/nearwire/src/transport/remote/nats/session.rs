@@ -55,7 +55,7 @@ impl<H: Handler> Session<H> {
     }
 
     /// Finishes the handshake, and gives the end the socket once the server has the subscriptions.
-    pub fn log_in(&mut self, connect_line: &str, max_payload: usize) -> Result<()> {
+    pub fn log_in(&mut self, connect_line: &str, info: &ServerInfo) -> Result<()> {
         let mut state = self.shared.lock();
         state.pongs = 0;
         self.socket.queue([connect_line.as_bytes(), state.subscriptions.as_bytes(), PING], 0);
@@ -64,7 +64,8 @@ impl<H: Handler> Session<H> {
 
         let mut state = self.shared.lock();
         state.pings = state.pongs;
-        state.max_payload = max_payload;
+        state.max_payload = info.max_payload();
+        state.server_id = info.server_id();
         state.absence = None;
         state.socket = Some(Arc::clone(&self.socket));
         self.shared.notify(state);

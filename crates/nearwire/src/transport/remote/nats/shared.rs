@@ -48,6 +48,7 @@ pub struct State<H> {
     /// `None` while no connection has finished its handshake.
     pub socket: Option<Arc<Socket>>,
     pub max_payload: usize,
+    pub server_id: Option<String>,
     /// The number of the present or next connection, which is how many have been lost.
     pub generation: u64,
     /// While the connection is lost: since when, and why the last attempt failed.

@@ -24,10 +24,16 @@ pub fn parse(address: &Address, allows_wildcards: bool) -> Result<ServerList> {
     Err(Error::new(ErrorKind::InvalidAddress, fault))
 }
 
-/// Where a publisher asks who subscribes to `topic`, and says that it aborts. Every Nearwire
-/// subscriber of the topic listens here, and no other program has a reason to.
+/// Where a publisher asks who subscribes to `topic`, says that it aborts, and sends the pieces of a
+/// long message. Every Nearwire subscriber of the topic listens here, and no other program has a
+/// reason to.
 pub fn control(topic: &str) -> String {
     format!("{CONTROL_PREFIX}who.{topic}")
+}
+
+/// The topic whose [`control`] subject this is.
+pub fn topic_of(control_subject: &[u8]) -> &[u8] {
+    control_subject.strip_prefix(control("").as_bytes()).unwrap_or(control_subject)
 }
 
 /// A word for a subject, which no other call gives.

@@ -2,14 +2,16 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use nearwire_wire::nats;
+use nearwire_wire::{chunk, nats};
 
 use super::connection::Connection;
-use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, TopicHeader};
+use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, PIECE_HEADER, TopicHeader};
+use super::pieces::Reassembly;
 use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
 use super::stamp_header;
 use super::subjects::{self, CONTROL_PREFIX, unique_token};
 use crate::address::Address;
+use crate::address::options::Options;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::limit::Limit;
 use crate::message::peer::Source;
@@ -47,7 +49,20 @@ enum Content {
         subject: Box<str>,
         source: (Source, u64),
     },
+    /// A message of this length, whose pieces were not kept.
+    TooLarge(usize),
     Abort,
+}
+
+impl Content {
+    fn message(header: Option<&TopicHeader<'_>>, subject: &[u8], payload: Vec<u8>) -> Self {
+        Self::Message {
+            tag: header.map_or(0, |header| header.tag),
+            payload,
+            subject: String::from_utf8_lossy(subject).into(),
+            source: header.map(TopicHeader::source).unwrap_or_default(),
+        }
+    }
 }
 
 impl Arrival {
@@ -115,12 +130,15 @@ struct Backlog {
     publishers: HashMap<String, u64>,
     /// Whether a connection was lost since the latest arrival.
     has_reconnected: bool,
+    reassembly: Reassembly,
 }
 
 impl Backlog {
-    fn new(policy: OverflowPolicy) -> Self {
+    fn new(options: &Options) -> Self {
+        let policy = OverflowPolicy::of(options);
         let queues = vec![Queue { policy, ..Queue::default() }];
-        Self { id: unique_token(), policy, queues, ..Self::default() }
+        let reassembly = Reassembly::new(options.max_message);
+        Self { id: unique_token(), policy, queues, reassembly, ..Self::default() }
     }
 
     /// The oldest arrival.
@@ -182,8 +200,28 @@ impl Backlog {
         &mut self.queues[index]
     }
 
-    /// Answers a survey, or queues the notice of an abort.
+    fn push(&mut self, header: Option<&TopicHeader<'_>>, content: Content) {
+        let (arrival, policy) = self.admit(header, content);
+        self.queue_for(policy).push(arrival);
+    }
+
+    fn on_piece(&mut self, header: &TopicHeader<'_>, piece: nats::Message<'_>) {
+        let content = match self.reassembly.push(piece.payload) {
+            Ok(Some(whole)) => {
+                Content::message(Some(header), subjects::topic_of(piece.subject), whole)
+            }
+            Err(chunk::Error::TooLarge { announced }) => Content::TooLarge(announced as usize),
+            // A message that never becomes whole is a gap in its publisher's numbers.
+            Ok(None) | Err(_) => return,
+        };
+        self.push(Some(header), content);
+    }
+
+    /// Takes a piece, answers a survey, or queues the notice of an abort.
     fn on_control_message(&mut self, message: nats::Message<'_>, out: &mut Vec<u8>) {
+        if let Some(header) = message.header(PIECE_HEADER).and_then(TopicHeader::parse) {
+            return self.on_piece(&header, message);
+        }
         if !message.reply.is_empty() {
             let (subject, payload) = (message.reply, self.id.as_bytes());
             nats::Message { subject, payload, ..Default::default() }.write(None, out);
@@ -209,13 +247,8 @@ impl Handler for Backlog {
             return;
         }
         let header = message.header(MESSAGE_HEADER).and_then(TopicHeader::parse);
-        let tag = header.as_ref().map_or(0, |header| header.tag);
-        let source = header.as_ref().map(TopicHeader::source).unwrap_or_default();
-        let subject = String::from_utf8_lossy(message.subject).into();
-        let content =
-            Content::Message { tag, payload: stamp_header::join(&message), subject, source };
-        let (arrival, policy) = self.admit(header.as_ref(), content);
-        self.queue_for(policy).push(arrival);
+        let payload = stamp_header::join(&message);
+        self.push(header.as_ref(), Content::message(header.as_ref(), message.subject, payload));
     }
 
     fn is_ready(&self) -> bool {
@@ -228,6 +261,7 @@ impl Handler for Backlog {
 
     fn on_connection_lost(&mut self) {
         self.has_reconnected = true;
+        self.reassembly.clear();
     }
 }
 
@@ -244,7 +278,7 @@ impl NatsSubscriber {
         let servers = subjects::parse(address, true)?;
         let control = subjects::control(&servers.subject);
         let subscriptions = format!("SUB {} 1\r\nSUB {control} {CONTROL_SID}\r\n", servers.subject);
-        let backlog = Backlog::new(OverflowPolicy::of(&address.options));
+        let backlog = Backlog::new(&address.options);
         let connection = Connection::open(address, servers, subscriptions, backlog)?;
         Ok(Self { connection, after_gap: None, slots: Slots::default(), missed: 0 })
     }
@@ -267,11 +301,15 @@ impl NatsSubscriber {
 impl Incoming for NatsSubscriber {
     fn next(&mut self, deadline: &mut Deadline) -> Result<Event> {
         let Arrival { missed, content, .. } = self.next_arrival(deadline)?;
-        let Content::Message { tag, payload, subject, source } = content else {
-            let remedy = "all that it sent has been received; receive again to wait for others";
-            return Err(Error::new(ErrorKind::PeerLost, "a publisher failed").remedy(remedy));
-        };
         let options = &self.connection.shared.address.options;
+        let (tag, payload, subject, source) = match content {
+            Content::Message { tag, payload, subject, source } => (tag, payload, subject, source),
+            Content::TooLarge(len) => return Err(Limit::skipped(options, len)),
+            Content::Abort => {
+                let remedy = "all that it sent has been received; receive again to wait for others";
+                return Err(Error::new(ErrorKind::PeerLost, "a publisher failed").remedy(remedy));
+            }
+        };
         if payload.len() > options.max_message {
             return Err(Limit::skipped(options, payload.len()));
         }
@@ -294,6 +332,10 @@ impl Incoming for NatsSubscriber {
 impl Subscribing for NatsSubscriber {
     fn missed(&self) -> u64 {
         self.missed
+    }
+
+    fn server_id(&self) -> Option<String> {
+        self.connection.shared.lock().server_id.clone()
     }
 }
 

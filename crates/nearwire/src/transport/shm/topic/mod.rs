@@ -13,6 +13,7 @@
 pub mod background;
 pub mod broadcast_ring;
 pub mod late_joiners;
+pub mod location;
 pub mod members;
 #[cfg(test)]
 pub mod model;

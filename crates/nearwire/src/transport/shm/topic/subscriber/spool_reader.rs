@@ -129,7 +129,8 @@ impl LogPass<'_> {
             (self.cursor.part, self.cursor.offset, self.cursor.next) = (part, 0, part.first);
         }
         let size = file.metadata().doing("examine the spool")?.len();
-        let is_trusted = self.options.trust || spool.subscriber.directory.writers().is_trusted;
+        let writers = spool.subscriber.directory.writers();
+        let writers = Source { trusts_all: self.options.trust, ..writers };
         let mut records = BufReader::new(file);
         records.seek(SeekFrom::Start(self.cursor.offset)).doing("read the spool")?;
         while let Some(header) = Header::read(&mut records, size.saturating_sub(self.cursor.offset))
@@ -139,7 +140,7 @@ impl LogPass<'_> {
                 let mut payload = zeroed(len)?;
                 records.read_exact(&mut payload).doing("read the spool")?;
                 let mut message = self.slots.adopt(header.tag, payload);
-                let source = Source { id: header.publisher.max(1), pid: 0, is_trusted };
+                let source = Source { id: header.publisher.max(1), ..writers };
                 message.set_source((source, header.sequence));
                 if header.has_stamp {
                     message.take_stamp();
