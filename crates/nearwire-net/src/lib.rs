@@ -1,5 +1,5 @@
 //! What Nearwire's servers share: listeners that shed load, connections that buffer and encrypt
-//! their output, and settings files whose errors give the line.
+//! their output, settings files whose errors give the line, and what systemd asks of a service.
 //!
 //! ```
 //! let mut outbox = nearwire_net::Outbox::default();
@@ -11,7 +11,9 @@
 mod acceptor;
 mod error;
 mod listen;
+mod notify;
 mod outbox;
+mod passed;
 pub mod settings;
 mod stopper;
 mod stream;
@@ -22,7 +24,9 @@ mod warning;
 pub use acceptor::{Acceptor, raise_descriptor_limit};
 pub use error::context;
 pub use listen::{bind, host_and_port, when_free};
+pub use notify::{State, notify};
 pub use outbox::Outbox;
+pub use passed::{Endpoint, PassedSocket, PassedSockets};
 pub use stopper::Stopper;
 pub use stream::{Stream, peer_address};
 pub use threads::Threads;

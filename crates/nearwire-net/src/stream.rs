@@ -201,7 +201,10 @@ impl Stream {
 
 /// The address of a TCP socket's peer.
 pub fn peer_address(socket: &Fd) -> Option<SocketAddr> {
-    rustix::net::getpeername(socket).ok()??.try_into().ok()
+    let mut address: SocketAddr = rustix::net::getpeername(socket).ok()??.try_into().ok()?;
+    // A listener for both families, which is systemd's default, gives `::ffff:127.0.0.1`.
+    address.set_ip(address.ip().to_canonical());
+    Some(address)
 }
 
 fn encrypt(tls: &mut ServerConnection, plain: &[Bytes], is_last: bool) -> Vec<Bytes> {

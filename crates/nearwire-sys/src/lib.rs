@@ -25,6 +25,7 @@ pub mod file;
 pub mod fork;
 pub mod inherit;
 pub mod lease;
+pub mod listen_fds;
 pub mod mapping;
 pub mod mode;
 pub mod mq;

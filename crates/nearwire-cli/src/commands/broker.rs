@@ -43,7 +43,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     let signals = ServerSignals::catch()?;
     let broker = Broker::start(config)?;
-    signals.forward_to(broker.stopper())?;
+    let reload = || anyhow::bail!("this server reads them only when it starts");
+    signals.forward_to(broker.stopper(), reload, || Ok(()))?;
     report(format_args!("broker on {}", broker.backend()));
     for address in broker.addresses() {
         report(format_args!("listening on {}", address.escape_debug()));

@@ -62,7 +62,8 @@ pub fn run(args: Args) -> Result<()> {
     };
     let signals = ServerSignals::catch()?;
     let server = Server::start(config)?;
-    signals.forward_to(server.stopper())?;
+    let reload = || anyhow::bail!("this server reads them only when it starts");
+    signals.forward_to(server.stopper(), reload, || Ok(()))?;
     let plural = if server.threads() == 1 { "" } else { "s" };
     report(format_args!("{} thread{plural} on {}", server.threads(), server.backend()));
     for (scheme, address) in schemes.iter().zip(server.addresses()) {
