@@ -21,7 +21,7 @@ pub fn bytes(bytes: f64) -> String {
 }
 
 /// A whole number with its noun: `1 slot`, `1,000 slots`.
-pub(crate) fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     let plural = if count == 1 { "" } else { "s" };
     format!("{} {noun}{plural}", nearwire_wire::units::format_count(count))
 }

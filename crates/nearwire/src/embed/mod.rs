@@ -6,6 +6,7 @@
 
 mod methods;
 mod source;
+mod topics;
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use crate::wait::absence::Absence;
 use crate::wait::interrupt;
 
 pub use self::source::Source;
+pub use self::topics::{TopicWatch, topic_address};
 pub use crate::channel::unnamed::{child_connection, parent_connection, spawn_with};
 pub use crate::memory::private_view::{PrivateView, keep_pool_files};
 pub use crate::message::raw::RawMessage;

@@ -3,6 +3,7 @@
 //! The owners are found from the names' files, and their counts from a `snapshot` of each region.
 
 mod snapshot;
+pub mod watch;
 
 use std::collections::HashMap;
 

@@ -53,13 +53,19 @@ impl Name {
         name.len() <= LONGEST && name.chars().all(|c| c.is_alphanumeric() || "._-/:@+".contains(c))
     }
 
-    /// Checks the name, and makes the directory if it is missing.
-    pub fn resolve(name: &str) -> Result<Self> {
+    /// Like [`is_valid`](Self::is_valid), with an error that gives the rule.
+    pub fn check(name: &str) -> Result<()> {
         if !Self::is_valid(name) {
             let cause =
                 format!("a name is up to {LONGEST} bytes of letters, digits and . _ - / : @ +");
             return Err(Error::new(ErrorKind::InvalidAddress, cause));
         }
+        Ok(())
+    }
+
+    /// Checks the name, and makes the directory if it is missing.
+    pub fn resolve(name: &str) -> Result<Self> {
+        Self::check(name)?;
         // No name holds a comma, so two names never share a file.
         Ok(Self { directory: Directory::find()?, file: name.replace('/', ","), socket: CHANNEL })
     }
