@@ -17,6 +17,18 @@ impl Display for Usage {
 
 impl std::error::Error for Usage {}
 
+/// A failure whose exit status is 1 even after a signal, because that is how its command is ended.
+#[derive(Debug)]
+pub struct Failed(pub anyhow::Error);
+
+impl Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Failed {}
+
 /// Prints a line to standard error. Unlike `eprintln!`, it does not panic if that is closed.
 pub fn report(text: impl Display) {
     let _ = writeln!(io::stderr(), "nearwire: {text}");

@@ -8,9 +8,14 @@ mod failed_jobs;
 mod input;
 mod job;
 mod output;
+mod player;
+mod progress;
 mod receive;
+mod recorder;
+mod recording;
 mod stop;
 mod subprocess;
+mod topic_name;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -20,8 +25,10 @@ use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
 
-use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic, work};
-use crate::error::{Usage, report};
+use crate::commands::{
+    bench, broker, call, ls, record, recv, replay, reply, send, serve, topic, work,
+};
+use crate::error::{Failed, Usage, report};
 
 /// Moves messages between Linux processes.
 #[derive(Parser)]
@@ -41,6 +48,10 @@ enum Cli {
     Call(call::Args),
     /// Run a command for each job of a file:// queue, and try those again that fail
     Work(work::Args),
+    /// Save what is published on topics in an MCAP file
+    Record(record::Args),
+    /// Publish the messages of an MCAP file, at their recorded pace
+    Replay(replay::Args),
     /// Show the live shm:// names and their traffic, or what a file:// queue holds
     Ls(ls::Args),
     /// Spread requests over workers, and serve NATS clients
@@ -69,7 +80,7 @@ fn main() -> ExitCode {
     if !is_quiet && !error.is::<stop::Stopped>() {
         report(format_args!("{error:#}"));
     }
-    if stop::is_requested() {
+    if stop::is_requested() && !error.is::<Failed>() {
         stop::exit_by_signal();
     }
     match error.downcast_ref().map(nearwire::Error::kind) {
@@ -89,6 +100,8 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Reply(args) => reply::run(&args),
         Cli::Call(args) => call::run(&args),
         Cli::Work(args) => work::run(&args),
+        Cli::Record(args) => record::run(&args),
+        Cli::Replay(args) => replay::run(&args),
         Cli::Ls(args) => ls::run(&args),
         Cli::Broker(args) => broker::run(args),
         Cli::Serve(args) => serve::run(args),

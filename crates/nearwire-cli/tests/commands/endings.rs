@@ -58,16 +58,16 @@ impl Daemon {
         Pid::from_child(&self.0)
     }
 
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }
 
-    fn feed(&mut self, bytes: &[u8]) {
+    pub fn feed(&mut self, bytes: &[u8]) {
         self.0.stdin.as_mut().unwrap().write_all(bytes).unwrap();
     }
 
     /// Reads its output to the end, and leaves its input open.
-    fn finish(mut self) -> Output {
+    pub fn finish(mut self) -> Output {
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         if let Some(mut pipe) = self.0.stdout.take() {
             pipe.read_to_end(&mut stdout).unwrap();

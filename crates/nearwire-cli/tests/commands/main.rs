@@ -4,6 +4,8 @@ mod bench;
 mod channels;
 mod endings;
 mod patterns;
+mod record;
+mod replay;
 mod reports;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]

@@ -6,26 +6,28 @@
 
 mod methods;
 mod source;
-mod topics;
 
 use std::time::Duration;
 
 use nearwire_wire::frame::Framing;
 
 use crate::address::Address;
+use crate::address::pattern::Pattern;
+use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
 use crate::service::request::Request;
+use crate::transport::shm::names::name::Name;
 use crate::wait::absence::Absence;
 use crate::wait::interrupt;
 
 pub use self::source::Source;
-pub use self::topics::{TopicWatch, topic_address};
 pub use crate::channel::unnamed::{child_connection, parent_connection, spawn_with};
 pub use crate::memory::private_view::{PrivateView, keep_pool_files};
 pub use crate::message::raw::RawMessage;
 pub use crate::message::stamp::Stamp;
 pub use crate::transport::file::status::{QueueStatus, queue_status};
 pub use crate::transport::kernel::access::Access;
+pub use crate::transport::shm::list::watch::TopicWatch;
 pub use crate::wait::descriptor::Alarm;
 pub use crate::wait::interrupt::{interruptible, without_waiting};
 pub use nearwire_sys::fork::PerProcess;
@@ -46,6 +48,15 @@ pub fn try_open<T>(
         Err(_) if would_have_waited && has_time_left => Ok(None),
         opened => opened.map(Some),
     }
+}
+
+/// Checks a topic's scheme, its options and on `shm` its name, without joining it.
+pub fn topic_address(text: &str) -> Result<Address> {
+    let address = Pattern::Topic.parse(text, "parse")?;
+    if address.scheme() == Scheme::Shm {
+        Name::check(address.name()).map_err(|error| error.at(&address.redacted, "parse"))?;
+    }
+    Ok(address)
 }
 
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.

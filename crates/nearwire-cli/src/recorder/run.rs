@@ -1,0 +1,178 @@
+//! Waits on all sources, and decides when a recording ends.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nearwire::{ErrorKind, Subscriber, WaitSet, Waitable};
+
+use super::disk::{Disk, Target};
+use super::finder::{Finder, News};
+use super::log::Log;
+use super::selection::{DEPTH, Selection, Subjects};
+use super::source::{Source, Taken};
+use crate::recording::format::Losses;
+use crate::stop;
+
+const LONGEST_WAIT: Duration = Duration::from_millis(50);
+/// A busy source gives way to the others after this much.
+const TURN: Amount = Amount { messages: 64, bytes: 1 << 20 };
+/// The most that a subscriber keeps from one publisher.
+const BACKLOG: Amount = Amount { messages: DEPTH, bytes: 1 << 30 };
+
+#[derive(Clone, Copy)]
+struct Amount {
+    messages: u64,
+    bytes: u64,
+}
+
+pub struct Recorder {
+    sources: Vec<Source>,
+    finder: Option<Finder>,
+    log: Log,
+    count: u64,
+}
+
+impl Recorder {
+    /// Joins the topics, and only then touches the file.
+    pub fn open(selection: &Selection, target: Target, count: Option<u64>) -> Result<Self> {
+        target.check()?;
+        nearwire_net::raise_descriptor_limit();
+        // These come first because they can take seconds, in which nothing is received.
+        let mut subscribers = Vec::new();
+        for (address, taken_by_others) in selection.subscriptions() {
+            subscribers.push((stop::during(|| Subscriber::open(address))?, taken_by_others));
+        }
+        let (finder, mut names) = if selection.has_patterns() {
+            Finder::start(selection).map(|(finder, names)| (Some(finder), names))?
+        } else {
+            (None, selection.names().map(String::from).collect())
+        };
+        names.sort();
+        names.dedup();
+        for address in names.iter().filter_map(|name| selection.address_of(name)) {
+            subscribers.push((stop::during(|| Subscriber::open(address))?, Subjects::default()));
+        }
+        stop::check()?;
+
+        let mut log = Log::new(Disk::start(target)?);
+        let source = |(subscriber, taken)| Source::new(subscriber, taken, &mut log);
+        let sources = subscribers.into_iter().map(source).collect();
+        Ok(Self { sources, finder, log, count: count.unwrap_or(u64::MAX) })
+    }
+
+    /// Records until the count, the duration or a signal. The file is finished after an error too.
+    pub fn run(mut self, duration: Option<Duration>) -> Result<Losses> {
+        let recorded =
+            self.receive(duration.unwrap_or(Duration::MAX)).and_then(|()| self.wind_up());
+        // A publisher that waits for this subscriber should not wait for the disk as well.
+        self.sources.clear();
+        let finished = self.log.finish();
+        if let (Err(error), Err(_)) = (&recorded, &finished) {
+            self.log.progress.report(format_args!("{error:#}"));
+        }
+        finished.and(recorded).map(|()| self.log.losses)
+    }
+
+    fn has_enough(&self) -> bool {
+        self.log.messages >= self.count
+    }
+
+    fn receive(&mut self, duration: Duration) -> Result<()> {
+        let (mut set, start) = (WaitSet::new(), Instant::now());
+        loop {
+            let now = Instant::now();
+            self.log.tick(now, start)?;
+            let left = duration.saturating_sub(now - start);
+            if left.is_zero() || self.has_enough() || stop::is_requested() {
+                return Ok(());
+            }
+            let subscribers =
+                self.sources.iter_mut().map(|it| &mut it.subscriber as &mut dyn Waitable);
+            let wakeup = self.finder.as_mut().map(|it| &mut it.wakeup as &mut dyn Waitable);
+            let mut all: Vec<_> = subscribers.chain(wakeup).collect();
+            match set.wait_timeout(&mut all, left.min(LONGEST_WAIT)) {
+                Ok(index) if index < self.sources.len() => _ = self.take_turn(index)?,
+                Ok(_) => {
+                    let news = self.finder.as_mut().map(Finder::news).unwrap_or_default();
+                    news.into_iter().try_for_each(|news| self.handle(news))?;
+                }
+                Err(error) if error.kind() == ErrorKind::TimedOut => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// What it took from that source, or `None` if there is no more to take.
+    fn take_turn(&mut self, index: usize) -> Result<Option<Amount>> {
+        let mut taken = Amount { messages: 0, bytes: 0 };
+        while taken.messages < TURN.messages && taken.bytes < TURN.bytes {
+            if self.has_enough() {
+                return Ok(None);
+            }
+            let Taken::Something(len) = self.sources[index].take(&mut self.log)? else {
+                return Ok(None);
+            };
+            taken.messages += 1;
+            taken.bytes += len as u64;
+        }
+        Ok(Some(taken))
+    }
+
+    fn handle(&mut self, news: News) -> Result<()> {
+        let mut topic = |name| self.log.topic(&format!("shm://{name}"));
+        match news {
+            News::Joined(subscriber) => self.sources.push(Source::late(*subscriber, &mut self.log)),
+            News::Counted(name, census) => {
+                let topic = topic(name);
+                if let Some(source) = self.sources.iter_mut().find(|source| source.topic == topic) {
+                    source.set_census(census);
+                }
+            }
+            News::Missed(name) => {
+                let topic = topic(name);
+                self.log.missed_start(topic)?;
+            }
+            News::NotJoined(name, error) => {
+                let topic = topic(name);
+                self.log.progress.report(error);
+                self.log.missed_start(topic)?;
+            }
+            News::Failed(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Takes in what was published before the end, and is still on its way.
+    fn wind_up(&mut self) -> Result<()> {
+        self.drain(0)?;
+        let drained = self.sources.len();
+        if let Some(finder) = self.finder.take() {
+            finder.last_news().try_for_each(|news| self.handle(news))?;
+        }
+        self.drain(drained)?;
+        let settle = if self.has_enough() { Source::log_missed_start } else { Source::log_unheard };
+        self.sources.iter_mut().try_for_each(|source| settle(source, &mut self.log))
+    }
+
+    /// Empties the sources from `first` on. A publisher may keep one from ever being empty, so it
+    /// takes no more than can have been waiting.
+    fn drain(&mut self, first: usize) -> Result<()> {
+        let backlog_of = |index: usize| {
+            // One more stands for those that have gone.
+            let publishers = self.sources[index].subscriber.publishers() as u64 + 1;
+            let (messages, bytes) = (BACKLOG.messages * publishers, BACKLOG.bytes * publishers);
+            (index, Amount { messages, bytes })
+        };
+        let mut turns: VecDeque<_> = (first..self.sources.len()).map(backlog_of).collect();
+        while let Some((index, left)) = turns.pop_front() {
+            if let Some(taken) = self.take_turn(index)?
+                && let Some(messages) = left.messages.checked_sub(taken.messages)
+                && let Some(bytes) = left.bytes.checked_sub(taken.bytes)
+            {
+                turns.push_back((index, Amount { messages, bytes }));
+            }
+        }
+        Ok(())
+    }
+}
