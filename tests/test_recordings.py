@@ -33,7 +33,7 @@ def file(tmp_path):
 
 
 def write(file, messages, **options):
-    """Writes triples of a topic, a log time and a payload, among records that replay has no use for."""
+    """Writes triples of a topic, a log time and a payload, among records of other kinds."""
     with file.open("wb") as stream:
         writer = Writer(stream, **options)
         writer.start(profile="ros2")

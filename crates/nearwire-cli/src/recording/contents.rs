@@ -52,6 +52,8 @@ pub struct Contents {
     pub stated_messages: u64,
     pub channels: BTreeMap<u16, Channel>,
     topic_bytes: usize,
+    /// Such a file has every message in a chunk, and each channel outside the chunks too.
+    pub(super) is_nearwires: bool,
     /// The offset at which each run starts. Within a run, no block starts earlier in time than the
     /// one before it, so a file that was written in order has one.
     pub(super) runs: Vec<u64>,
@@ -71,6 +73,7 @@ impl Contents {
         file.read_exact_at(&mut start, 0)?;
         ensure!(MAGIC.starts_with(&start), "it is not an MCAP file");
 
+        let mut walker = Walker::new(&file, found.len());
         let mut contents = Self {
             file: file.try_clone()?,
             end: 0,
@@ -79,9 +82,9 @@ impl Contents {
             stated_messages: 0,
             channels: BTreeMap::new(),
             topic_bytes: 0,
+            is_nearwires: is_nearwires(&mut walker)?,
             runs: Vec::new(),
         };
-        let mut walker = Walker::new(&file, found.len());
         if !contents.walk(&mut walker, found.len(), &mut on_step)? {
             contents.find_channels_in_chunks(&mut walker, &mut on_step)?;
         }
@@ -138,7 +141,7 @@ impl Contents {
             offset = next;
         };
         let has_whole_summary = has_summary_channel && self.ending == Ending::Finished;
-        let has_all = has_whole_summary || (is_nearwires(walker)? && !self.channels.is_empty());
+        let has_all = has_whole_summary || (self.is_nearwires && !self.channels.is_empty());
         Ok(has_all && !is_in_doubt)
     }
 
@@ -208,8 +211,7 @@ pub(super) fn next_block(
     Ok(None)
 }
 
-/// Whether the header has no profile and Nearwire as its library. Such a file has each channel
-/// outside the chunks too.
+/// Whether the header has no profile and Nearwire as its library.
 fn is_nearwires(walker: &mut Walker<'_>) -> Result<bool> {
     const TWO_LENGTHS: u64 = 8;
     let library =

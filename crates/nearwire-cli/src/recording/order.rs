@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use mcap::records::MessageHeader;
 use nearwire_wire::units::format_count;
 
@@ -16,7 +16,7 @@ use super::decode;
 use super::walk::{Block, Walker};
 
 /// With more than this in overlapping blocks, messages are given out though earlier ones may follow.
-pub const MOST_MERGED: usize = 256 << 20;
+const MOST_MERGED: usize = 256 << 20;
 
 /// A log time, and the offset of a block. Messages with one time keep the order of the file.
 type Place = (u64, u64);
@@ -33,6 +33,7 @@ pub struct Loaded {
 
 pub struct Blocks<'a> {
     walker: Walker<'a>,
+    has_only_chunks: bool,
     /// For each run: its next block, what follows that, and the run's end.
     runs: BinaryHeap<Reverse<(Block, u64, u64)>>,
 }
@@ -40,7 +41,8 @@ pub struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     pub fn new(contents: &'a Contents) -> Result<Self> {
         let walker = Walker::new(&contents.file, contents.end);
-        let mut blocks = Self { walker, runs: BinaryHeap::new() };
+        let mut blocks =
+            Self { walker, has_only_chunks: contents.is_nearwires, runs: BinaryHeap::new() };
         let ends = contents.runs.iter().skip(1).chain([&contents.end]);
         for (&start, &end) in contents.runs.iter().zip(ends) {
             blocks.advance_run(start, end)?;
@@ -51,7 +53,12 @@ impl<'a> Blocks<'a> {
     pub fn load_next(&mut self) -> Result<Option<Loaded>> {
         let Some(Reverse((block, after, end))) = self.runs.pop() else { return Ok(None) };
         self.advance_run(after, end)?;
-        let batch = decode::messages(self.walker.file, block)
+        let batch = if block.is_chunk || !self.has_only_chunks {
+            decode::messages(self.walker.file, block)
+        } else {
+            Err(anyhow!("its type is damaged"))
+        };
+        let batch = batch
             .with_context(|| format!("skipped the chunk at byte {}", format_count(block.offset)));
         let next = self.runs.peek().map(|Reverse((next, ..))| (next.start_time, next.offset));
         Ok(Some(Loaded { batch, len: block.len, offset: block.offset, next }))

@@ -113,9 +113,9 @@ fn damage_never_panics_and_never_changes_or_drops_a_message_in_silence() {
             let (Ok((messages, ending, damaged)), true) = (read(&file), has_checksums) else {
                 continue;
             };
-            assert!(messages.iter().all(|message| all.contains(message)), "{round}: {messages:?}");
+            assert!(messages.iter().all(|message| all.contains(message)), "{round}");
             let is_told = ending != Ending::Finished || damaged > 0;
-            assert!(is_told || messages.len() == all.len(), "{round}: {messages:?}");
+            assert!(is_told || messages.len() == all.len(), "{round}");
         }
     }
 }
