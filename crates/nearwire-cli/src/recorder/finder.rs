@@ -25,6 +25,7 @@ const MOST_TOPICS: usize = 1024;
 /// The most news that waits to be taken. Then the finder waits.
 const MOST_NEWS: usize = 4 * MOST_TOPICS;
 const END_CHECK: Duration = Duration::from_millis(50);
+const SECOND_LOOK: Duration = Duration::from_millis(100);
 
 /// Each `String` is an `shm` name.
 pub enum News {
@@ -136,7 +137,15 @@ impl Search {
     fn join(&self, name: &str, address: &str, has_ended: bool) -> nearwire::Result<()> {
         let before = if has_ended { Vec::new() } else { TopicWatch::first_publishers(name)? };
         self.tell(News::Joined(Subscriber::open(address)?.into()));
-        let after = self.publishers_now(name);
+        let mut after = self.publishers_now(name);
+        // A publisher that is just leaving shows a count of 0, so that needs a second look.
+        if after.iter().any(|&(_, sent)| sent == Some(0)) {
+            std::thread::sleep(SECOND_LOOK);
+            let again = self.publishers_now(name);
+            for (pid, sent) in after.iter_mut().filter(|(_, sent)| *sent == Some(0)) {
+                *sent = again.iter().find(|(other, _)| other == pid).and_then(|&(_, sent)| sent);
+            }
+        }
         self.tell(News::Counted(name.into(), Census { before, after }));
         Ok(())
     }

@@ -8,7 +8,7 @@ use nearwire::{ErrorKind, Subscriber, WaitSet, Waitable};
 
 use super::disk::{Disk, Target};
 use super::finder::{Finder, News};
-use super::log::Log;
+use super::log::{Log, TopicId};
 use super::selection::{DEPTH, Selection, Subjects};
 use super::source::{Source, Taken};
 use crate::recording::format::Losses;
@@ -119,22 +119,25 @@ impl Recorder {
         Ok(Some(taken))
     }
 
+    fn shm_topic(&mut self, name: &str) -> TopicId {
+        self.log.topic(&format!("shm://{name}"))
+    }
+
     fn handle(&mut self, news: News) -> Result<()> {
-        let mut topic = |name| self.log.topic(&format!("shm://{name}"));
         match news {
             News::Joined(subscriber) => self.sources.push(Source::late(*subscriber, &mut self.log)),
             News::Counted(name, census) => {
-                let topic = topic(name);
+                let topic = self.shm_topic(&name);
                 if let Some(source) = self.sources.iter_mut().find(|source| source.topic == topic) {
                     source.set_census(census);
                 }
             }
             News::Missed(name) => {
-                let topic = topic(name);
+                let topic = self.shm_topic(&name);
                 self.log.missed_start(topic)?;
             }
             News::NotJoined(name, error) => {
-                let topic = topic(name);
+                let topic = self.shm_topic(&name);
                 self.log.progress.report(error);
                 self.log.missed_start(topic)?;
             }
@@ -145,26 +148,33 @@ impl Recorder {
 
     /// Takes in what was published before the end, and is still on its way.
     fn wind_up(&mut self) -> Result<()> {
-        self.drain(0)?;
-        let drained = self.sources.len();
+        self.drain(|_| true)?;
+        // The last news can bring new sources, and counts that include messages which still wait.
+        let mut counted = Vec::new();
         if let Some(finder) = self.finder.take() {
-            finder.last_news().try_for_each(|news| self.handle(news))?;
+            for news in finder.last_news() {
+                if let News::Counted(name, _) = &news {
+                    counted.push(self.shm_topic(name));
+                }
+                self.handle(news)?;
+            }
         }
-        self.drain(drained)?;
+        self.drain(|source| counted.contains(&source.topic))?;
         let settle = if self.has_enough() { Source::log_missed_start } else { Source::log_unheard };
         self.sources.iter_mut().try_for_each(|source| settle(source, &mut self.log))
     }
 
-    /// Empties the sources from `first` on. A publisher may keep one from ever being empty, so it
+    /// Empties the chosen sources. A publisher may keep one from ever being empty, so it
     /// takes no more than can have been waiting.
-    fn drain(&mut self, first: usize) -> Result<()> {
+    fn drain(&mut self, is_chosen: impl Fn(&Source) -> bool) -> Result<()> {
         let backlog_of = |index: usize| {
             // One more stands for those that have gone.
             let publishers = self.sources[index].subscriber.publishers() as u64 + 1;
             let (messages, bytes) = (BACKLOG.messages * publishers, BACKLOG.bytes * publishers);
             (index, Amount { messages, bytes })
         };
-        let mut turns: VecDeque<_> = (first..self.sources.len()).map(backlog_of).collect();
+        let chosen = (0..self.sources.len()).filter(|&index| is_chosen(&self.sources[index]));
+        let mut turns: VecDeque<_> = chosen.map(backlog_of).collect();
         while let Some((index, left)) = turns.pop_front() {
             if let Some(taken) = self.take_turn(index)?
                 && let Some(messages) = left.messages.checked_sub(taken.messages)

@@ -236,7 +236,8 @@ fn after_a_kill_at_any_moment_the_file_plays_from_its_start_and_says_that_it_was
             machine.record(&["shm://demo?overflow=block&depth=64", "--compress", compression]);
         let script = format!("exec {PROGRAM} pub {TOPIC} < <(seq -f %0999.0f 0 9999999)");
         let publisher = Daemon(machine.command("bash").args(["-c", &script]).spawn().unwrap());
-        until("a chunk", || (!machine.recorded().is_empty()).then_some(()));
+        // No chunk holds this many, so the first is whole.
+        until("a second chunk", || (machine.recorded().len() > 1100).then_some(()));
         std::thread::sleep(std::time::Duration::from_micros(random.u64(..20_000)));
         drop((recorder, publisher));
 
