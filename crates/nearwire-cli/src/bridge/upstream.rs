@@ -11,6 +11,7 @@ use super::side::{Side, open_patiently};
 use crate::losses::Losses;
 use crate::stop;
 
+#[expect(clippy::large_enum_variant, reason = "a bridge has one")]
 pub enum Upstream {
     Channel(Receiver),
     Topic(Subscriber, Losses),
