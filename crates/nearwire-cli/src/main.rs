@@ -11,9 +11,14 @@ mod input;
 mod job;
 mod losses;
 mod output;
+mod player;
+mod progress;
 mod receive;
+mod recorder;
+mod recording;
 mod stop;
 mod subprocess;
+mod topic_name;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -23,7 +28,9 @@ use clap::{CommandFactory, Parser};
 use nearwire::ErrorKind;
 use nearwire_bench::{Job, WORKER};
 
-use crate::commands::{bench, broker, call, ls, recv, reply, send, serve, topic, work};
+use crate::commands::{
+    bench, broker, call, ls, record, recv, replay, reply, send, serve, topic, work,
+};
 use crate::error::{Failed, Usage, report};
 
 /// Moves messages between Linux processes.
@@ -46,6 +53,10 @@ enum Cli {
     Work(work::Args),
     /// Forward messages from one address to another, on any two schemes
     Bridge(commands::bridge::Args),
+    /// Save what is published on topics in an MCAP file
+    Record(record::Args),
+    /// Publish the messages of an MCAP file, at their recorded pace
+    Replay(replay::Args),
     /// Show the live shm:// names and their traffic, or what a file:// queue holds
     Ls(ls::Args),
     /// Spread requests over workers, and serve NATS clients
@@ -95,6 +106,8 @@ fn run(cli: Cli) -> Result<()> {
         Cli::Call(args) => call::run(&args),
         Cli::Work(args) => work::run(&args),
         Cli::Bridge(args) => commands::bridge::run(&args),
+        Cli::Record(args) => record::run(&args),
+        Cli::Replay(args) => replay::run(&args),
         Cli::Ls(args) => ls::run(&args),
         Cli::Broker(args) => broker::run(args),
         Cli::Serve(args) => serve::run(args),
