@@ -1,6 +1,6 @@
 //! The access log, in the combined format.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -76,29 +76,42 @@ pub struct Writer {
 #[derive(Default)]
 struct Queue {
     lines: Vec<u8>,
+    /// Where lines go next, and how much of `lines` is still for the old place.
+    switch: Option<(Option<File>, usize)>,
     dropped: usize,
     warning: Warning,
     closing: bool,
     closed: bool,
 }
 
+/// `None` if the log is off.
+pub fn open(target: &AccessLog) -> io::Result<Option<File>> {
+    Ok(Some(match target {
+        AccessLog::Off => return Ok(None),
+        AccessLog::Stdout => std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?.into(),
+        AccessLog::File(path) => OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(path)
+            .map_err(context(format!("cannot open the access log {path:?}")))?,
+    }))
+}
+
 impl Writer {
-    pub fn start(target: &AccessLog) -> io::Result<Option<Arc<Self>>> {
-        let file: std::fs::File = match target {
-            AccessLog::Off => return Ok(None),
-            AccessLog::Stdout => {
-                std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?.into()
-            }
-            AccessLog::File(path) => OpenOptions::new()
-                .append(true)
-                .create(true)
-                .open(path)
-                .map_err(context(format!("cannot open the access log {path:?}")))?,
-        };
+    /// It writes nowhere until the first [`switch`](Self::switch).
+    pub fn start() -> io::Result<Arc<Self>> {
         let writer = Arc::<Self>::default();
         let own = Arc::clone(&writer);
-        std::thread::Builder::new().name("access log".into()).spawn(move || own.run(file))?;
-        Ok(Some(writer))
+        std::thread::Builder::new().name("access log".into()).spawn(move || own.run())?;
+        Ok(writer)
+    }
+
+    /// Has later lines go to `file`.
+    pub fn switch(&self, file: Option<File>) {
+        let mut queue = self.queue();
+        let earlier = queue.switch.take().map_or(queue.lines.len(), |(_, earlier)| earlier);
+        queue.switch = Some((file, earlier));
+        self.changed.notify_all();
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
@@ -135,21 +148,29 @@ impl Writer {
         }
     }
 
-    fn run(&self, mut file: std::fs::File) {
-        let mut warning = Warning::default();
+    fn run(&self) {
+        let (mut file, mut warning) = (None, Warning::default());
+        let mut write = |file: &mut Option<File>, lines: &[u8]| {
+            if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(lines)) {
+                warning.print(format_args!("cannot write the access log: {error}"));
+            }
+        };
         loop {
-            let idle = |queue: &mut Queue| queue.lines.is_empty() && !queue.closing;
-            let waited = self.changed.wait_while(self.queue(), idle);
+            let has_work = |queue: &Queue| !queue.lines.is_empty() || queue.switch.is_some();
+            let waited = self.changed.wait_while(self.queue(), |it| !has_work(it) && !it.closing);
             let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
-            let lines = std::mem::take(&mut queue.lines);
-            if lines.is_empty() {
+            if !has_work(&queue) {
                 queue.closed = true;
                 return self.changed.notify_all();
             }
+            let (lines, switch) = (std::mem::take(&mut queue.lines), queue.switch.take());
             drop(queue);
-            if let Err(error) = file.write_all(&lines) {
-                warning.print(format_args!("cannot write the access log: {error}"));
+            let mut lines = &lines[..];
+            if let Some((next, earlier)) = switch {
+                write(&mut file, &lines[..earlier]);
+                (file, lines) = (next, &lines[earlier..]);
             }
+            write(&mut file, lines);
             std::thread::sleep(GATHER);
         }
     }

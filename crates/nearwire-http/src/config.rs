@@ -43,6 +43,8 @@ pub struct Listen {
     pub tls: bool,
     /// Whether it sends all but `/.well-known/` to the first listener with TLS.
     pub redirect_to_https: bool,
+    /// Nobody asked for it, so sockets from systemd take its place.
+    pub(crate) is_default: bool,
 }
 
 /// One site.
@@ -102,17 +104,17 @@ pub struct Limits {
     pub stop_timeout: Duration,
 }
 
-/// What is kept of files between requests. The threads share the bounds evenly.
+/// What is kept of files between requests. The bounds are for all threads together.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cache {
     /// Whether anything is.
     pub enabled: bool,
-    /// For the contents of all files.
+    /// For the contents of all files. A busy file of up to a quarter of this gets a snapshot.
     pub memory: usize,
-    /// A larger file is sent from its descriptor.
+    /// A larger file is kept open, and is read for each response until it has a snapshot.
     pub largest_file: usize,
-    /// How many of those stay open.
+    /// For those files and their snapshots.
     pub descriptors: usize,
 }
 
@@ -123,7 +125,7 @@ pub struct Headers(Vec<(HeaderName, HeaderValue)>);
 impl Default for Config {
     fn default() -> Self {
         Self {
-            listen: vec![Listen::new("127.0.0.1:8080")],
+            listen: vec![Listen { is_default: true, ..Listen::new("127.0.0.1:8080") }],
             hosts: vec![Host::new(".")],
             threads: 0,
             io: Backend::Auto,
@@ -150,7 +152,7 @@ impl Default for Config {
 impl Listen {
     /// A listener without TLS.
     pub fn new(address: impl Into<String>) -> Self {
-        Self { address: address.into(), tls: false, redirect_to_https: false }
+        Self { address: address.into(), tls: false, redirect_to_https: false, is_default: false }
     }
 }
 

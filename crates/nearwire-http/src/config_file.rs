@@ -136,7 +136,7 @@ fn listen(file: &File, table: &Spanned<ListenTable>, top: &TopTable) -> io::Resu
     if redirect_to_https && (tls || top.listen.iter().all(|other| !other.get_ref().tls)) {
         return Err(file.error(table, "redirect_to_https needs the tls on another [[listen]]"));
     }
-    Ok(Listen { address: address.get_ref().clone(), tls, redirect_to_https })
+    Ok(Listen { tls, redirect_to_https, ..Listen::new(address.get_ref()) })
 }
 
 fn host(file: &File, table: &Spanned<HostTable>, earlier: &[Host]) -> io::Result<Host> {

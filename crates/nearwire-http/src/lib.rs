@@ -22,18 +22,21 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-// Imports point one way: `server` and `simulation`, `site`, `protocol`, `access_log`, `config`.
+// Imports point one way: `server` and `simulation`, `site`, `protocol`, `disk`, and the rest.
 mod access_log;
 mod config;
 mod config_file;
+mod disk;
 mod protocol;
+mod quota;
 mod server;
 mod simulation;
 mod site;
 
 pub use config::{AccessLog, Cache, Config, Headers, Host, Limits, Listen};
-pub use nearwire_net::Stopper;
+pub use nearwire_net::{PassedSockets, Stopper};
 pub use nearwire_proactor::Backend;
+pub use server::reload::Reloader;
 pub use server::start::Server;
 #[doc(hidden)]
 pub use simulation::simulate;

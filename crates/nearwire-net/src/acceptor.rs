@@ -33,6 +33,7 @@ pub struct Acceptor {
     /// A descriptor that is closed when there are no others, to accept and refuse a connection.
     spare: Option<OwnedFd>,
     refusal: &'static [u8],
+    takes_turns: bool,
     warning: Warning,
 }
 
@@ -41,12 +42,27 @@ impl Acceptor {
     pub fn new(listener: impl Into<OwnedFd>, tag: u64, refusal: &'static [u8]) -> io::Result<Self> {
         let listener = Some(Fd::new(listener)?);
         let spare = Some(spare()?);
-        Ok(Self { listener, tag, op: None, spare, refusal, warning: Warning::default() })
+        Ok(Self {
+            listener,
+            tag,
+            op: None,
+            spare,
+            refusal,
+            takes_turns: false,
+            warning: Warning::default(),
+        })
+    }
+
+    /// Says whether other threads accept from the same socket. Then each waits anew after every
+    /// connection, behind the others. An accept that repeats would stay first, and get them all.
+    pub fn taking_turns(self, takes_turns: bool) -> Self {
+        Self { takes_turns, ..self }
     }
 
     /// Starts to accept.
     pub fn start(&mut self, io: &Io) {
-        self.op = self.listener.as_ref().map(|fd| io.submit(self.tag, Op::accept_each(fd)));
+        let accept = if self.takes_turns { Op::accept } else { Op::accept_each };
+        self.op = self.listener.as_ref().map(|fd| io.submit(self.tag, accept(fd)));
     }
 
     /// Stops for good. Connections that were accepted already still come.
@@ -63,7 +79,12 @@ impl Acceptor {
     /// Takes a completion with its tag, and gives the connection if that is one.
     pub fn complete(&mut self, io: &Io, done: Done) -> Option<Fd> {
         match done {
-            Done::Opened(Ok(socket)) => return Some(socket),
+            Done::Opened(Ok(socket)) => {
+                if self.takes_turns {
+                    self.start(io);
+                }
+                return Some(socket);
+            }
             Done::Opened(Err(error)) if self.listener.is_some() => {
                 if let Some(Errno::MFILE | Errno::NFILE) = Errno::from_io_error(&error) {
                     self.refuse_waiting();

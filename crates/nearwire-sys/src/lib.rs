@@ -30,6 +30,7 @@ pub mod mapping;
 pub mod mode;
 pub mod mq;
 pub mod page;
+pub mod page_cache;
 pub mod process;
 pub mod racy_copy;
 mod random;

@@ -1,10 +1,13 @@
 //! `nearwire serve`.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
-use nearwire_http::{AccessLog, Backend, Config, Headers, Host, Listen, Server};
+use nearwire_http::{
+    AccessLog, Backend, Config, Headers, Host, Listen, PassedSockets, Reloader, Server,
+};
 
 use super::server_signals::ServerSignals;
 use crate::error::{Usage, report};
@@ -43,36 +46,68 @@ pub struct Args {
     /// Add a header to every response; give it again for more
     #[arg(long, value_name = "'NAME: VALUE'")]
     header: Vec<String>,
-    /// Read each file anew for each request, as files written through mmap need
+    /// Read each file anew for each request
     #[arg(long)]
     no_cache: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let config = args.config.as_deref().map(Config::load).transpose()?;
-    let mut config = args.apply(config).map_err(Usage)?;
-    if let Some((cert, key)) = args.cert.zip(args.key) {
-        config.hosts.iter_mut().try_for_each(|host| host.load_certificate(&cert, &key))?;
-    }
-    let schemes: Vec<_> =
-        config.listen.iter().map(|it| if it.tls { "https" } else { "http" }).collect();
-    let what = match &config.hosts[..] {
-        [only] => format!("{:?}", only.root),
-        several => format!("{} hosts", several.len()),
-    };
+    let config = args.load()?;
     let signals = ServerSignals::catch()?;
-    let server = Server::start(config)?;
-    let reload = || anyhow::bail!("this server reads them only when it starts");
-    signals.forward_to(server.stopper(), reload, || Ok(()))?;
+    let what = describe(&config);
+    let server = Server::start_on(config, PassedSockets::from_systemd()?)?;
+    let (settings, log) = (server.reloader(), server.reloader());
+    let listeners = settings.listeners();
+    let reload = move || args.reload(&settings);
+    signals.forward_to(server.stopper(), reload, move || Ok(log.reopen_log()?))?;
     let plural = if server.threads() == 1 { "" } else { "s" };
     report(format_args!("{} thread{plural} on {}", server.threads(), server.backend()));
-    for (scheme, address) in schemes.iter().zip(server.addresses()) {
-        report(format_args!("serving {what} at {scheme}://{address}/"));
-    }
+    announce(&what, &listeners);
     Ok(server.wait()?)
 }
 
+fn describe(config: &Config) -> String {
+    match &config.hosts[..] {
+        [only] => format!("{:?}", only.root),
+        several => format!("{} hosts", several.len()),
+    }
+}
+
+fn announce(what: &str, listeners: &[(Listen, SocketAddr)]) {
+    for (listen, address) in listeners {
+        let scheme = if listen.tls { "https" } else { "http" };
+        report(format_args!("serving {what} at {scheme}://{address}/"));
+    }
+}
+
 impl Args {
+    /// Reads the settings and the certificates, and applies the flags.
+    fn load(&self) -> Result<Config> {
+        let config = self.config.as_deref().map(Config::load).transpose()?;
+        let mut config = self.apply(config).map_err(Usage)?;
+        if let (Some(cert), Some(key)) = (&self.cert, &self.key) {
+            config.hosts.iter_mut().try_for_each(|host| host.load_certificate(cert, key))?;
+        }
+        Ok(config)
+    }
+
+    fn reload(&self, server: &Reloader) -> Result<Vec<&'static str>> {
+        // A second read of a pipe would wait for ever, or give empty settings.
+        for path in [&self.config, &self.cert, &self.key].into_iter().flatten() {
+            let is_stream = path.metadata().is_ok_and(|found| !found.is_file());
+            ensure!(!is_stream, "{path:?} is not a file, so it can be read only once");
+        }
+        let (config, before) = (self.load()?, server.listeners());
+        let what = describe(&config);
+        let unapplied = server.reload(config)?;
+        let mut new = server.listeners();
+        new.retain(|(listen, at)| {
+            !before.iter().any(|old| (old.0.tls, old.1) == (listen.tls, *at))
+        });
+        announce(&what, &new);
+        Ok(unapplied)
+    }
+
     fn apply(&self, loaded: Option<Config>) -> Result<Config> {
         let mut config = loaded.unwrap_or_default();
         match (&self.dir, &mut config.hosts[..]) {

@@ -95,10 +95,7 @@ impl Scratch {
 
     /// Starts a command line that ends in an `exec`, with its output in files.
     pub fn start(&self, line: &str) -> Running {
-        let [output, errors] = [0; 2].map(|_| tempfile::NamedTempFile::new().unwrap());
-        let mut command = self.command(line);
-        command.stdout(output.reopen().unwrap()).stderr(errors.reopen().unwrap());
-        Running { child: command.spawn().unwrap(), output, errors }
+        Running::start(&mut self.command(line))
     }
 }
 
@@ -110,6 +107,13 @@ pub struct Running {
 }
 
 impl Running {
+    /// Starts a command with its output in files.
+    pub fn start(command: &mut Command) -> Self {
+        let [output, errors] = [0; 2].map(|_| tempfile::NamedTempFile::new().unwrap());
+        command.stdout(output.reopen().unwrap()).stderr(errors.reopen().unwrap());
+        Self { child: command.spawn().unwrap(), output, errors }
+    }
+
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.output).unwrap()).into()
     }

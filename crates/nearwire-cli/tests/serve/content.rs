@@ -111,6 +111,12 @@ fn media_types_follow_the_extension_in_any_case() {
         ("a.woff2", "font/woff2"),
         ("a.mp4", "video/mp4"),
         ("a.webmanifest", "application/manifest+json"),
+        ("a.m3u8", "application/vnd.apple.mpegurl"),
+        ("a.ts", "video/mp2t"),
+        ("a.js.map", "application/json"),
+        ("a.woff", "font/woff"),
+        ("a.YML", "application/yaml"),
+        ("a.vcf", "text/vcard; charset=utf-8"),
         ("a.log", "text/plain"),
         ("css", "application/octet-stream"),
     ] {
@@ -157,6 +163,12 @@ fn the_fallback_answers_for_pages_and_not_for_missing_assets() {
         ["/app.js", "/.env", "/digits.txt"].map(|path| server.get(path).status),
         [404, 404, 200]
     );
+    for accept in ["text/html", "*/*"] {
+        let mut client = server.connect();
+        client.send(request("/users/j.doe", &format!("Accept: {accept}\nConnection: close")));
+        let reply = std::io::read_to_string(client.0).unwrap();
+        assert!(reply.contains("\r\nVary: Accept\r\n"), "{reply}");
+    }
 }
 
 #[test]
@@ -165,9 +177,12 @@ fn odd_times_give_valid_dates() {
     scratch
         .run("touch -d 1901-12-31 site/old; touch -d 2200-01-01 site/future; rm site/index.html");
     let server = serve(&scratch, "--listing");
-    assert_eq!(server.get("/old").header("last-modified"), "Thu, 01 Jan 1970 00:00:00 GMT");
-    let future = server.get("/future");
-    assert_eq!(future.header("last-modified"), future.header("date"));
+    for name in ["old", "future"] {
+        let changed =
+            format!("LC_ALL=C date -ud @$(stat -c %Z site/{name}) '+%a, %d %b %Y %T GMT'");
+        let reply = server.get(&format!("/{name}"));
+        assert_eq!(reply.header("last-modified"), scratch.run(&changed).trim());
+    }
     assert!(server.get("/").text().contains("01 Jan 2200"));
 }
 

@@ -97,12 +97,7 @@ fn a_file_is_new_and_whole_as_soon_as_its_change_has_returned() {
                 fs::rename(other, &path).unwrap();
             }
         }
-        // Before Linux 6.13, two writes in one tick can share a tag.
-        let known = if round < 12 {
-            format!("If-None-Match: {}", before[1].header("etag"))
-        } else {
-            "".into()
-        };
+        let known = format!("If-None-Match: {}", before[1].header("etag"));
         assert!(client.get("/file", &known).body == wanted, "round {round}");
     }
     fs::remove_file(&path).unwrap();

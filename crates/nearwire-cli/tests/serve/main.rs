@@ -5,9 +5,12 @@ mod content;
 mod faults;
 mod limits;
 mod nginx;
+mod reload;
 #[path = "../rig/mod.rs"]
 mod rig;
 mod settings;
+mod slow_disk;
+mod versions;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -2,9 +2,10 @@
 
 use super::*;
 
-const THEN: &str = "Sun, 06 Nov 1994 08:49:37 GMT";
+/// These stand for the server's own `Last-Modified`, and for a date before and after it.
+const THEN: &str = "OWN_DATE";
 const BEFORE: &str = "Sun, 06 Nov 1994 08:49:36 GMT";
-const AFTER: &str = "Sun, 06 Nov 1994 08:49:38 GMT";
+const AFTER: &str = "Fri, 01 Jan 2100 00:00:00 GMT";
 
 fn start_nginx(scratch: &Scratch) -> Served {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -26,9 +27,9 @@ fn start_nginx(scratch: &Scratch) -> Served {
 /// The status, the range headers, the location and, but for an error's, the body. `TAG` in the
 /// request stands for that server's own tag.
 fn outcome(server: &Served, text: &str) -> (u16, [String; 3], Vec<u8>) {
-    let tag = server.get("/digits").header("etag").to_owned();
+    let own = server.get("/digits");
     let mut client = server.connect();
-    client.send(text.replace("TAG", &tag));
+    client.send(text.replace("TAG", own.header("etag")).replace(THEN, own.header("last-modified")));
     let mut reply = if text.starts_with("HEAD") { client.head() } else { client.reply() };
     let names = ["content-range", "accept-ranges", "location"];
     let headers = names.map(|name| reply.header(name).to_owned());
@@ -50,7 +51,7 @@ fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
         .iter()
         .for_each(|name| _ = scratch.write(format!("site/{name}"), ""));
     scratch.write("secret", "");
-    scratch.run(&format!("touch -d '{THEN}' site/digits; ln -s ../secret site/out"));
+    scratch.run("ln -s ../secret site/out");
     let (ours, theirs) = (serve(&scratch, ""), start_nginx(&scratch));
     let digits = |headers: &str| request("/digits", headers);
 
@@ -67,12 +68,15 @@ fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
     let conditions = format!(
         "Range: lines=1-2|Range: bytes=0-1, 4-5|If-None-Match: TAG|If-None-Match: W/TAG|If-None-Match: \"x\", TAG|\
         If-None-Match: \"x\"|If-None-Match: *|If-Match: TAG|If-Match: W/TAG|If-Match: \"x\"|If-Match: *|\
-        If-Modified-Since: {THEN}|If-Modified-Since: {BEFORE}|If-Modified-Since: soon|\
+        If-Modified-Since: {THEN}|If-Modified-Since: {BEFORE}|If-Modified-Since: {AFTER}|If-Modified-Since: soon|\
         If-Unmodified-Since: {THEN}|If-Unmodified-Since: {BEFORE}|If-None-Match: \"x\"\nIf-Modified-Since: {THEN}|\
         If-Match: \"x\"\nIf-None-Match: TAG|If-Range: TAG|If-Range: W/TAG|If-Range: \"x\"|If-Range: {THEN}|If-Range: {AFTER}"
     );
     for headers in conditions.split('|') {
-        same.extend([digits(headers), digits(headers).replace("GET", "HEAD")]);
+        same.push(digits(headers));
+        same.extend(
+            (!headers.starts_with("Range")).then(|| digits(headers).replace("GET", "HEAD")),
+        );
         same.extend(
             (!headers.starts_with("Range"))
                 .then(|| digits(&format!("{headers}\nRange: bytes=3-5"))),
@@ -106,7 +110,7 @@ fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
     for (text, statuses) in [
         (request("/.env", ""), [404, 200]),
         (request("/out", ""), [404, 200]),
-        (digits(&format!("If-Modified-Since: {AFTER}")), [304, 200]),
+        (digits("Range: bytes=0-1").replace("GET", "HEAD"), [200, 206]),
         (digits(&format!("If-None-Match: TAG\nIf-Modified-Since: {BEFORE}")), [304, 200]),
         (digits(&format!("If-Match: TAG\nIf-Unmodified-Since: {BEFORE}")), [200, 412]),
         (digits("If-Unmodified-Since: soon"), [200, 412]),

@@ -11,34 +11,55 @@ use super::request::Request;
 #[derive(Clone, Copy)]
 pub struct Validators<'a> {
     /// A strong tag with its quotes. It has no comma, so lists can be split at those.
-    pub tag: &'a [u8],
+    pub tag: Option<&'a [u8]>,
     /// In whole seconds.
-    pub modified: SystemTime,
+    pub modified: Option<SystemTime>,
+    /// Another version has had the same date.
+    pub is_date_shared: bool,
 }
 
 impl Validators<'_> {
     /// Gives 412 or 304 if the request's conditions say that the file is not to be sent.
     pub fn evaluate(self, request: &Request<'_>) -> Option<StatusCode> {
-        let since = |name| date(&request.header(name)?);
+        let is_unmodified = || {
+            let since = date(&request.header("if-unmodified-since")?)?;
+            Some(self.modified? < since || self.is_dated(since))
+        };
         let is_same = match request.header("if-match") {
-            Some(list) => members(&list).any(|tag| tag == b"*" || tag == self.tag),
-            None => since("if-unmodified-since").is_none_or(|since| self.modified <= since),
+            Some(list) => members(&list).any(|tag| tag == b"*" || Some(tag) == self.tag),
+            None => is_unmodified().unwrap_or(true),
         };
         if !is_same {
             return Some(StatusCode::PRECONDITION_FAILED);
         }
-        let weakly = |tag: &[u8]| tag == b"*" || tag.strip_prefix(b"W/").unwrap_or(tag) == self.tag;
+        let weakly = |tag: &[u8]| tag == b"*" || tag.strip_prefix(b"W/").or(Some(tag)) == self.tag;
         let is_known = match request.header("if-none-match") {
             Some(list) => members(&list).any(weakly),
-            None => since("if-modified-since").is_some_and(|since| self.modified <= since),
+            // A later date may be that of a newer version, from which the site was rolled back.
+            None => request.header("if-modified-since").is_some_and(|it| self.is_its_date(&it)),
         };
         is_known.then_some(StatusCode::NOT_MODIFIED)
     }
 
     pub fn allows_range(self, request: &Request<'_>) -> bool {
-        let is_same = |value: &[u8]| value == self.tag || date(value) == Some(self.modified);
+        let is_same = |value: &[u8]| Some(value) == self.tag || self.is_its_date(value);
         request.header("if-range").is_none_or(|value| is_same(&value))
     }
+
+    fn is_its_date(self, text: &[u8]) -> bool {
+        date(text).is_some_and(|date| self.is_dated(date))
+    }
+
+    /// Whether `date` is that of this version and no other.
+    fn is_dated(self, date: SystemTime) -> bool {
+        self.modified == Some(date) && !self.is_date_shared
+    }
+}
+
+/// Whether any of the request's conditions has an entity tag.
+pub fn names_a_tag(request: &Request<'_>) -> bool {
+    let has_tag = |name| request.header(name).is_some_and(|value| value.contains(&b'"'));
+    ["if-none-match", "if-match", "if-range"].into_iter().any(has_tag)
 }
 
 fn date(text: &[u8]) -> Option<SystemTime> {
@@ -52,12 +73,14 @@ mod tests {
     #[test]
     fn a_tag_counts_before_a_date_and_a_bad_date_is_ignored() {
         let (then, before) = ("Sun, 06 Nov 1994 08:49:37 GMT", "Sun, 06 Nov 1994 08:49:36 GMT");
-        let file = Validators { tag: b"\"a\"", modified: date(then.as_bytes()).unwrap() };
+        let modified = date(then.as_bytes());
+        let file = Validators { tag: Some(b"\"a\""), modified, is_date_shared: false };
         for (headers, status) in [
             ("If-None-Match: \"b\"\nif-none-match: W/\"a\"".into(), 304),
             (format!("If-None-Match: \"b\"\nIf-Modified-Since: {then}"), 200),
             ("If-Modified-Since: Sunday, 06-Nov-94 08:49:37 GMT".into(), 304),
-            ("If-Modified-Since: Sun Nov  6 08:49:38 1994".into(), 304),
+            ("If-Modified-Since: Sun Nov  6 08:49:37 1994".into(), 304),
+            ("If-Modified-Since: Sun Nov  6 08:49:38 1994".into(), 200),
             (format!("If-Modified-Since: {before}"), 200),
             ("If-Modified-Since: soon\nIf-Unmodified-Since: never".into(), 200),
             ("If-Match: W/\"a\"\nIf-None-Match: *".into(), 412),

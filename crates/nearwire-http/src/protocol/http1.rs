@@ -1,7 +1,6 @@
 //! HTTP/1.0 and 1.1 on one connection.
 
 use std::collections::VecDeque;
-use std::io;
 use std::mem::MaybeUninit;
 
 use http::StatusCode;
@@ -11,9 +10,10 @@ use nearwire_proactor::Fd;
 
 use super::header::number;
 use super::request::Request;
-use super::responder::{HIGH_WATER, MAX_BODY, Phase, Responder};
+use super::responder::{Answer, HIGH_WATER, MAX_BODY, Phase, Responder};
 use super::response::{Piece, Response};
 use crate::access_log::Entry;
+use crate::disk::helpers::Job;
 
 /// A request with more headers gets 431.
 const MAX_HEADERS: usize = 256;
@@ -30,6 +30,15 @@ pub enum Ending {
     Abrupt,
 }
 
+/// What a request says about its connection.
+#[derive(Clone, Copy)]
+struct Framing {
+    is_http_1_0: bool,
+    is_last: bool,
+    /// See [`body_len`].
+    body: Option<u64>,
+}
+
 pub struct Http1 {
     header_size: usize,
     /// Received, and not answered yet.
@@ -38,6 +47,8 @@ pub struct Http1 {
     scanned: usize,
     /// How much of a request's body is still to come.
     skip: u64,
+    /// The current response, while a helper thread makes it.
+    awaited: Option<(Job<Response>, Framing)>,
     /// The part of the current response that is not in the outbox yet.
     body: VecDeque<Piece>,
     /// The size of all responses so far.
@@ -48,10 +59,12 @@ pub struct Http1 {
     /// The next request is the last that is answered.
     stopping: bool,
     input_ended: bool,
+    /// Input has come together with the request before it.
+    has_pipelined: bool,
     /// A request waits for earlier responses to go out.
     stalled: bool,
     pub ending: Option<Ending>,
-    /// Whether files are left for the owner to send. Otherwise they are read into the outbox.
+    /// Whether snapshots are left for the owner to send. Otherwise they are read into the outbox.
     pub leaves_files: bool,
 }
 
@@ -62,12 +75,14 @@ impl Http1 {
             input: Vec::new(),
             scanned: 0,
             skip: 0,
+            awaited: None,
             body: VecDeque::new(),
             produced: 0,
             unlogged: VecDeque::new(),
             unlogged_bytes: 0,
             stopping: false,
             input_ended: false,
+            has_pipelined: false,
             stalled: false,
             ending: None,
             leaves_files,
@@ -75,14 +90,14 @@ impl Http1 {
     }
 
     /// Takes `received`, and answers what it can while under [`HIGH_WATER`] is unsent. `sent`
-    /// counts the bytes that have gone out. An error is a file that cannot be finished.
+    /// counts the bytes that have gone out.
     pub fn advance(
         &mut self,
         received: &[u8],
         outbox: &mut Outbox,
         sent: u64,
         responder: &mut impl Responder,
-    ) -> io::Result<()> {
+    ) {
         while self.unlogged.front().is_some_and(|(_, start, len)| start + len <= sent) {
             self.log_first(sent, responder);
         }
@@ -93,7 +108,12 @@ impl Http1 {
         held.extend_from_slice(if is_held { received } else { &[] });
         let mut rest = if is_held { &held[..] } else { received };
         loop {
-            self.queue_body(outbox)?;
+            if let Some((job, framing)) = &self.awaited
+                && let Some(response) = job.take()
+            {
+                self.conclude(response, *framing, outbox);
+            }
+            self.queue_body(outbox, responder);
             let skipped = rest.len().min(self.skip.try_into().unwrap_or(usize::MAX));
             rest = &rest[skipped..];
             self.skip -= skipped as u64;
@@ -101,7 +121,7 @@ impl Http1 {
             let blank = rest.iter().take_while(|byte| b"\r\n".contains(byte)).count();
             rest = &rest[blank..];
             let backlog = self.produced - sent + self.unlogged_bytes as u64;
-            self.stalled = !self.body.is_empty() || backlog >= HIGH_WATER as u64;
+            self.stalled = self.is_responding() || backlog >= HIGH_WATER as u64;
             if self.ending.is_some() || self.stalled || rest.is_empty() {
                 break;
             }
@@ -111,6 +131,7 @@ impl Http1 {
         }
         self.input_ended |= rest.len() > MAX_INPUT;
         let idle_at_stop = self.stopping && rest.is_empty() && self.produced > 0;
+        let idle_at_stop = idle_at_stop && self.awaited.is_none();
         match self.ending {
             Some(_) if !rest.is_empty() => self.ending = Some(Ending::Abrupt),
             Some(_) => {}
@@ -125,7 +146,6 @@ impl Http1 {
             }
             None => self.input = rest.into(),
         }
-        Ok(())
     }
 
     /// Says that the client sends no more. What it has sent is still answered.
@@ -138,13 +158,16 @@ impl Http1 {
         self.stopping = true;
     }
 
-    /// Answers a request that has taken too long to come. False if none has begun.
+    /// Answers a request that has taken too long to come, or that the disk has not answered. False
+    /// if there is none.
     pub fn time_out(&mut self, outbox: &mut Outbox, responder: &mut impl Responder) -> bool {
         let input = std::mem::take(&mut self.input);
-        if !input.is_empty() {
-            self.reject(StatusCode::REQUEST_TIMEOUT, &input, outbox, responder);
+        match self.awaited.take() {
+            Some(_) => self.reject(StatusCode::SERVICE_UNAVAILABLE, &[], outbox, responder),
+            None if input.is_empty() || !self.body.is_empty() => return false,
+            None => self.reject(StatusCode::REQUEST_TIMEOUT, &input, outbox, responder),
         }
-        !input.is_empty()
+        true
     }
 
     /// Logs the responses that are cut short.
@@ -155,7 +178,7 @@ impl Http1 {
     }
 
     pub fn phase(&self, sent: u64) -> Phase {
-        if sent < self.produced {
+        if sent < self.produced || self.awaited.is_some() {
             Phase::Sending
         } else if self.produced == 0 || self.skip > 0 || !self.input.is_empty() {
             Phase::Receiving
@@ -174,18 +197,23 @@ impl Http1 {
         self.ending.is_some() && self.body.is_empty()
     }
 
-    /// The part of a file that is to be sent once the outbox has been.
+    /// The part of a snapshot that is to be sent once the outbox has been.
     pub fn file(&self) -> Option<(&Fd, &std::ops::Range<u64>)> {
         match self.body.front() {
-            Some(Piece::File(fd, range)) if self.leaves_files => Some((fd, range)),
+            Some(Piece::Snapshot(it, range)) if self.leaves_files => Some((&it.fd, range)),
             _ => None,
         }
     }
 
     pub fn file_sent(&mut self, count: u64) {
-        if let Some(Piece::File(_, range)) = self.body.front_mut() {
+        if let Some(Piece::Snapshot(_, range)) = self.body.front_mut() {
             range.start += count;
         }
+    }
+
+    /// Whether some of the current response is not in the outbox yet.
+    fn is_responding(&self) -> bool {
+        self.awaited.is_some() || !self.body.is_empty()
     }
 
     fn log_first(&mut self, sent: u64, responder: &mut impl Responder) {
@@ -196,17 +224,24 @@ impl Http1 {
     }
 
     /// Moves the current body into the outbox, until that reaches [`HIGH_WATER`].
-    fn queue_body(&mut self, outbox: &mut Outbox) -> io::Result<()> {
+    fn queue_body(&mut self, outbox: &mut Outbox, responder: &impl Responder) {
         while let Some(piece) = self.body.front_mut() {
             match piece {
                 _ if piece.len() == 0 => _ = self.body.pop_front(),
-                Piece::File(..) if self.leaves_files => return Ok(()),
-                _ if outbox.len() >= HIGH_WATER => return Ok(()),
-                _ => outbox.share(piece.take(2 * HIGH_WATER)?),
+                Piece::Snapshot(..) if self.leaves_files => return,
+                _ if outbox.len() >= HIGH_WATER => return,
+                _ => match piece.take(2 * HIGH_WATER, || responder.waker()) {
+                    Ok(Some(bytes)) => outbox.share(bytes),
+                    Ok(None) => return,
+                    // The file has changed. An early close tells the client that its copy is cut.
+                    Err(_) => {
+                        self.ending = Some(Ending::Abrupt);
+                        break;
+                    }
+                },
             }
         }
         self.body = VecDeque::new();
-        Ok(())
     }
 
     /// Answers the request that `input` starts with, and gives its head's length if that is whole.
@@ -226,10 +261,13 @@ impl Http1 {
         let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut []);
         let status = match parsed.parse_with_uninit_headers(head, &mut headers) {
-            Ok(httparse::Status::Complete(len)) => match self.serve(&parsed, outbox, responder) {
-                Ok(()) => return Some(len),
-                Err(status) => status,
-            },
+            Ok(httparse::Status::Complete(len)) => {
+                self.has_pipelined |= len < input.len();
+                match self.serve(&parsed, outbox, responder) {
+                    Ok(()) => return Some(len),
+                    Err(status) => status,
+                }
+            }
             Ok(httparse::Status::Partial) if !is_full => return None,
             Ok(_) if !head.contains(&b'\n') => StatusCode::URI_TOO_LONG,
             Ok(_) | Err(httparse::Error::TooManyHeaders) => {
@@ -285,7 +323,18 @@ impl Http1 {
         let body = body_len(&request, is_http_1_0)?;
         let is_last = request.lists("connection", "close")
             || (is_http_1_0 && !request.lists("connection", "keep-alive"));
-        let response = responder.respond(&request);
+        let framing = Framing { is_http_1_0, is_last, body };
+        match responder.respond(&request) {
+            Answer::Now(response) => self.conclude(response, framing, outbox),
+            Answer::Later(job) => self.awaited = Some((job, framing)),
+        }
+        Ok(())
+    }
+
+    /// Sends the response to a valid request, and decides whether another may follow.
+    fn conclude(&mut self, response: Response, framing: Framing, outbox: &mut Outbox) {
+        let Framing { is_http_1_0, is_last, body } = framing;
+        self.awaited = None;
         let sheds = response.status == StatusCode::SERVICE_UNAVAILABLE;
         match body {
             Some(0) if is_last => self.ending = Some(Ending::Agreed),
@@ -293,11 +342,13 @@ impl Http1 {
             _ => self.ending = Some(Ending::Abrupt),
         }
         self.send(response, is_http_1_0, outbox);
-        Ok(())
     }
 
     fn send(&mut self, response: Response, is_http_1_0: bool, outbox: &mut Outbox) {
-        let Response { status, headers, len, body, entry } = response;
+        let Response { status, headers, len, body, prepared, entry } = response;
+        // Responses to a pipeline, and the last with its close, are better off sharing a packet.
+        let is_alone = outbox.is_empty() && !self.has_pipelined && self.ending.is_none();
+        let prepared = prepared.filter(|_| self.leaves_files && is_alone);
         let head = outbox.reserve(320);
         let start = head.len();
         let put = |head: &mut Vec<u8>, parts: &[&str]| {
@@ -332,6 +383,13 @@ impl Http1 {
         }
         self.produced = body_start + body_len;
         self.body = body;
+        if let (Some(prepared), Some(piece)) = (prepared, self.body.front_mut())
+            && let Piece::Bytes(bytes) = piece
+            && let Some(whole) = prepared.snapshot(head, bytes)
+        {
+            *piece = Piece::Snapshot(whole, 0..head.len() as u64 + body_len);
+            *outbox = Outbox::default();
+        }
     }
 }
 

@@ -18,15 +18,18 @@ use nearwire_proactor::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::request::Request;
-use super::responder::{HIGH_WATER, MAX_BODY, Phase, Responder};
+use super::responder::{Answer, HIGH_WATER, MAX_BODY, Phase, Responder};
 use super::response::{Piece, Response};
 use crate::access_log::Entry;
+use crate::disk::helpers::Job;
 
 const MAX_STREAMS: u32 = 128;
 /// How much of each stream's file is read ahead of the connection.
 const READ_AHEAD: usize = 32 << 10;
 /// Further requests wait while the responses under way hold this much memory.
 const MAX_HELD: u64 = 4 << 20;
+/// Further requests wait while helper threads have this many, whose size is not known yet.
+const MAX_AWAITED: usize = 16;
 /// A client that sends this much while it takes nothing is cut off.
 const MAX_INPUT: usize = 2 << 20;
 
@@ -35,6 +38,9 @@ pub struct Http2 {
     pipe: Pipe,
     /// Requests that are not answered yet, each with the length of its body so far.
     receiving: Vec<(http::Request<RecvStream>, SendResponse<Bytes>, u64)>,
+    /// Requests that helper threads are answering. One that its client has reset stays until then,
+    /// so that a client cannot start more work by resetting.
+    awaited: Vec<(Job<Response>, SendResponse<Bytes>)>,
     sending: Vec<Stream>,
     /// The bytes in memory of the responses in `sending`.
     held: u64,
@@ -73,6 +79,7 @@ impl Http2 {
             state: State::Opening(Box::new(handshake)),
             pipe,
             receiving: Vec::new(),
+            awaited: Vec::new(),
             sending: Vec::new(),
             held: 0,
             woken: Arc::default(),
@@ -104,11 +111,17 @@ impl Http2 {
             for (request, reply, len) in std::mem::take(&mut self.receiving) {
                 self.read(request, reply, len, context, responder);
             }
+            let was_full = self.is_full();
+            for (job, reply) in std::mem::take(&mut self.awaited) {
+                match job.take() {
+                    Some(response) => self.send(response, reply, responder),
+                    None => self.awaited.push((job, reply)),
+                }
+            }
             self.sending
                 .retain_mut(|stream| stream.send_some(context, &mut self.progress, responder));
-            let was_full = self.held >= MAX_HELD;
             self.held = self.sending.iter().map(|stream| stream.held).sum();
-            let has_room = was_full && self.held < MAX_HELD;
+            let has_room = was_full && !self.is_full();
             if !self.woken.0.load(Ordering::Relaxed) && !has_room {
                 break;
             }
@@ -143,7 +156,7 @@ impl Http2 {
 
     pub fn phase(&self) -> Phase {
         match &self.state {
-            _ if !self.sending.is_empty() => Phase::Sending,
+            _ if !self.sending.is_empty() || !self.awaited.is_empty() => Phase::Sending,
             State::Open(_) if self.receiving.is_empty() => Phase::Idle,
             _ => Phase::Receiving,
         }
@@ -155,6 +168,11 @@ impl Http2 {
 
     pub fn is_finished(&self) -> bool {
         matches!(self.state, State::Closed)
+    }
+
+    /// Whether further requests must wait.
+    fn is_full(&self) -> bool {
+        self.held >= MAX_HELD || self.awaited.len() >= MAX_AWAITED
     }
 
     fn accept(&mut self, context: &mut Context<'_>) {
@@ -196,13 +214,25 @@ impl Http2 {
                 Poll::Pending => return self.receiving.push((request, reply, len)),
             }
         }
-        if self.held >= MAX_HELD {
+        if self.is_full() {
             if reply.poll_reset(context).is_ready() {
                 return;
             }
             return self.receiving.push((request, reply, len));
         }
-        let Response { status, headers, len, body, entry } = answer(&request, len, responder);
+        match answer(&request, len, responder) {
+            Answer::Now(response) => self.send(response, reply, responder),
+            Answer::Later(job) => self.awaited.push((job, reply)),
+        }
+    }
+
+    fn send(
+        &mut self,
+        response: Response,
+        mut reply: SendResponse<Bytes>,
+        responder: &mut impl Responder,
+    ) {
+        let Response { status, headers, len, body, entry, .. } = response;
         let held =
             body.iter().filter(|piece| matches!(piece, Piece::Bytes(_))).map(Piece::len).sum();
         self.held += held;
@@ -221,16 +251,12 @@ impl Http2 {
     }
 }
 
-fn answer(
-    request: &http::Request<RecvStream>,
-    len: u64,
-    responder: &mut impl Responder,
-) -> Response {
+fn answer(request: &http::Request<RecvStream>, len: u64, responder: &mut impl Responder) -> Answer {
     let (method, uri) = (request.method().as_str(), request.uri());
     let target = uri.path_and_query().map_or("", |target| target.as_str());
     if len > MAX_BODY {
         let line = format!("{method} {target} HTTP/2.0");
-        return responder.reject(StatusCode::PAYLOAD_TOO_LARGE, line.as_bytes());
+        return Answer::Now(responder.reject(StatusCode::PAYLOAD_TOO_LARGE, line.as_bytes()));
     }
     let authority = uri.authority().map(|authority| authority.as_str().as_bytes());
     let authority = authority.or_else(|| Some(request.headers().get(HOST)?.as_bytes()));
@@ -265,9 +291,13 @@ impl Stream {
                     Poll::Ready(_) => break,
                 }
             }
-            let Ok(bytes) = piece.take(self.stream.capacity()) else {
-                self.stream.send_reset(Reason::INTERNAL_ERROR);
-                break;
+            let bytes = match piece.take(self.stream.capacity(), || responder.waker()) {
+                Ok(Some(bytes)) => bytes,
+                Ok(None) => return true,
+                Err(_) => {
+                    self.stream.send_reset(Reason::INTERNAL_ERROR);
+                    break;
+                }
             };
             if piece.len() == 0 {
                 self.body.pop_front();

@@ -5,6 +5,7 @@ pub mod encoding;
 mod header;
 pub mod http1;
 pub mod http2;
+pub mod prepared;
 pub mod range;
 pub mod request;
 pub mod responder;

@@ -14,7 +14,34 @@ pub struct Request<'a> {
     pub headers: &'a [Header<'a>],
 }
 
+/// A request that owns its texts, so that another thread can answer it.
+pub struct SavedRequest {
+    method: String,
+    target: String,
+    version: &'static str,
+    authority: Vec<u8>,
+    headers: Vec<(String, Vec<u8>)>,
+}
+
+impl SavedRequest {
+    pub fn with<T>(&self, then: impl FnOnce(&Request<'_>) -> T) -> T {
+        let Self { method, target, version, authority, headers } = self;
+        let headers: Vec<_> = headers.iter().map(|(name, value)| Header { name, value }).collect();
+        then(&Request { method, target, version, authority, headers: &headers })
+    }
+}
+
 impl<'a> Request<'a> {
+    pub fn save(&self) -> SavedRequest {
+        SavedRequest {
+            method: self.method.into(),
+            target: self.target.into(),
+            version: self.version,
+            authority: self.authority.into(),
+            headers: self.headers.iter().map(|it| (it.name.into(), it.value.into())).collect(),
+        }
+    }
+
     /// A header's lines, joined as one list.
     pub fn header(&self, name: &str) -> Option<Cow<'a, [u8]>> {
         let mut lines = self.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));

@@ -1,10 +1,13 @@
 //! What HTTP/1 and HTTP/2 connections have in common.
 
+use std::task::Waker;
+
 use http::StatusCode;
 
 use super::request::Request;
 use super::response::Response;
 use crate::access_log::Entry;
+use crate::disk::helpers::Job;
 
 /// A connection takes no further request while this much of its output waits.
 pub const HIGH_WATER: usize = 128 << 10;
@@ -13,13 +16,22 @@ pub const MAX_BODY: u64 = 1 << 20;
 
 /// What a connection asks of the server.
 pub trait Responder {
-    fn respond(&mut self, request: &Request<'_>) -> Response;
+    fn respond(&mut self, request: &Request<'_>) -> Answer;
 
     /// Answers input that is not a valid request. `line` is its first line, for the log.
     fn reject(&mut self, status: StatusCode, line: &[u8]) -> Response;
 
     /// Says how much of a response's body was sent in the end.
     fn log(&mut self, entry: Entry, sent: u64);
+
+    /// What a helper thread uses to have this connection advanced.
+    fn waker(&self) -> Option<Waker>;
+}
+
+pub enum Answer {
+    Now(Response),
+    /// It needs the disk. The connection is advanced once it is there.
+    Later(Job<Response>),
 }
 
 /// What a connection is waiting for, which decides its timeout.
@@ -27,7 +39,7 @@ pub trait Responder {
 pub enum Phase {
     /// The rest of a request, or the first one.
     Receiving,
-    /// The client, to take a response.
+    /// The client, to take a response, or the disk, to give one.
     Sending,
     /// Another request.
     Idle,

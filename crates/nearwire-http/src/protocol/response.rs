@@ -3,12 +3,18 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
+use std::task::Waker;
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderName, HeaderValue, StatusCode};
-use nearwire_proactor::{Bytes, Fd};
+use nearwire_proactor::Bytes;
 
+use super::prepared::Prepared;
 use crate::access_log::Entry;
+use crate::disk::buffers;
+use crate::disk::download::Download;
+use crate::disk::snapshot::Snapshot;
 
 pub struct Response {
     pub status: StatusCode,
@@ -17,14 +23,16 @@ pub struct Response {
     /// The `Content-Length`. The answer to a HEAD has it too, with an empty body.
     pub len: Option<u64>,
     pub body: VecDeque<Piece>,
+    /// Set if the body is all of a cached file.
+    pub prepared: Option<Arc<Prepared>>,
     pub entry: Option<Entry>,
 }
 
 /// A part of a body.
-#[derive(Clone)]
 pub enum Piece {
     Bytes(Bytes),
-    File(Fd, Range<u64>),
+    Snapshot(Arc<Snapshot>, Range<u64>),
+    File(Download),
 }
 
 impl Response {
@@ -35,6 +43,7 @@ impl Response {
             headers: Vec::with_capacity(8),
             len: None,
             body: VecDeque::new(),
+            prepared: None,
             entry: None,
         }
     }
@@ -63,34 +72,35 @@ impl Piece {
     pub fn len(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
-            Self::File(_, range) => range.end - range.start,
+            Self::Snapshot(_, range) => range.end - range.start,
+            Self::File(download) => download.len(),
         }
     }
 
-    pub fn slice(&self, part: Range<u64>) -> Self {
-        match self {
-            Self::Bytes(bytes) => Self::Bytes(bytes.slice(part.start as usize..part.end as usize)),
-            Self::File(fd, whole) => {
-                Self::File(fd.clone(), whole.start + part.start..whole.start + part.end)
-            }
-        }
-    }
-
-    /// Takes up to `limit` bytes from its start. It is an error if the file has shrunk.
-    pub fn take(&mut self, limit: usize) -> io::Result<Bytes> {
+    /// Takes up to `limit` bytes from its start. After `None`, the waker says when to call again.
+    /// It is an error if the file has changed.
+    pub fn take(
+        &mut self,
+        limit: usize,
+        waker: impl FnOnce() -> Option<Waker>,
+    ) -> io::Result<Option<Bytes>> {
         let len = self.len().min(limit as u64) as usize;
         match self {
-            Self::Bytes(bytes) => Ok(bytes.split_to(len)),
-            Self::File(fd, range) => {
-                let mut bytes = Vec::with_capacity(len);
+            Self::Bytes(bytes) => Ok(Some(bytes.split_to(len))),
+            Self::Snapshot(snapshot, range) => {
+                let mut bytes = buffers::take(len);
                 let space = rustix::buffer::spare_capacity(&mut bytes);
-                if rustix::io::pread(fd, space, range.start)? == 0 {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
+                rustix::io::pread(&snapshot.fd, space, range.start)?;
                 bytes.truncate(len);
                 range.start += bytes.len() as u64;
-                Ok(bytes.into())
+                Ok(Some(buffers::lend(bytes)))
             }
+            Self::File(download) => download.take(len, waker),
         }
     }
+}
+
+/// Makes a header value of text that is known to have no control character.
+pub fn text(value: String) -> HeaderValue {
+    value.try_into().unwrap_or(HeaderValue::from_static(""))
 }

@@ -3,13 +3,16 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use nearwire_net::Stream;
+use nearwire_net::{Stream, peer_address};
 use nearwire_proactor::{Done, Io, Op, OpId};
+use rustix::io::Errno;
 
+use crate::config::AccessLog;
 use crate::protocol::http1::{Ending, Http1};
 use crate::protocol::http2::Http2;
 use crate::protocol::responder::Phase;
-use crate::site::routes::{Client, Site, SiteResponder};
+use crate::site::responder::{Site, SiteResponder};
+use crate::site::routes::Client;
 
 /// One call sends no more of a file, so that other connections get their turn.
 const MAX_SEND: u64 = 2 << 20;
@@ -82,6 +85,13 @@ impl Connection {
         }
     }
 
+    /// Finds out who the client is, if there is a log to say so.
+    pub fn identify(&mut self, site: &Site) {
+        if self.client.address.is_none() && site.config.access_log != AccessLog::Off {
+            self.client.address = peer_address(&self.stream.socket).map(|address| address.ip());
+        }
+    }
+
     pub fn complete(
         &mut self,
         done: Done,
@@ -93,15 +103,17 @@ impl Connection {
             Done::Received(_) if is_cancelled => self.reading = Reading::No,
             Done::Received(chunk) => return self.receive(&chunk?, site, scratch),
             Done::Written(count, rest) => self.stream.written(count, rest)?,
-            Done::Sent(count) => {
-                let count = self.stream.file_sent(count)?;
-                if let Protocol::Http1(http1) = &mut self.protocol {
-                    http1.file_sent(count);
+            Done::Sent(count) => match (self.stream.file_sent(count), &mut self.protocol) {
+                (Ok(count), Protocol::Http1(http1)) => http1.file_sent(count),
+                (Err(error), Protocol::Http1(http1)) if is_refusal(&error) => {
+                    http1.leaves_files = false;
                 }
-            }
+                _ => return Err(Close),
+            },
             _ => {}
         }
-        self.advance(&[], site)
+        self.advance(&[], site);
+        Ok(())
     }
 
     fn receive(
@@ -128,28 +140,27 @@ impl Connection {
                 self.stop(site)?;
             }
         }
-        self.advance(plain, site)?;
+        self.advance(plain, site);
         if chunk.is_empty() || self.stream.peer_has_closed() {
             match &mut self.protocol {
                 Protocol::Http1(http1) => http1.end_input(),
                 Protocol::Http2(http2) => http2.end_input(),
             }
-            self.advance(&[], site)?;
+            self.advance(&[], site);
         }
         Ok(())
     }
 
-    fn advance(&mut self, received: &[u8], site: &mut Site) -> Result<(), Close> {
+    fn advance(&mut self, received: &[u8], site: &mut Site) {
         let sent = self.stream.sent();
-        let responder = &mut SiteResponder { site, client: self.client };
+        let responder = &mut SiteResponder { site, client: self.client, tag: self.tag };
         match &mut self.protocol {
             _ if self.is_broken => {}
             Protocol::Http1(http1) => {
-                http1.advance(received, &mut self.stream.outbox, sent, responder)?
+                http1.advance(received, &mut self.stream.outbox, sent, responder)
             }
             Protocol::Http2(http2) => http2.advance(received, &mut self.stream.outbox, responder),
         }
-        Ok(())
     }
 
     /// Starts whichever read and write are due.
@@ -276,14 +287,14 @@ impl Connection {
         }
         match &mut self.protocol {
             Protocol::Http1(http1) => {
-                let responder = &mut SiteResponder { site, client: self.client };
+                let responder = &mut SiteResponder { site, client: self.client, tag: self.tag };
                 if !http1.time_out(&mut self.stream.outbox, responder) && !self.stream.is_secure() {
                     return Err(Close);
                 }
             }
             Protocol::Http2(http2) => http2.time_out(),
         }
-        self.advance(&[], site)?;
+        self.advance(&[], site);
         self.is_broken = true;
         self.since = site.clock.instant;
         Ok(())
@@ -298,7 +309,8 @@ impl Connection {
             Protocol::Http1(http1) => http1.stop(),
             Protocol::Http2(http2) => http2.stop(),
         }
-        self.advance(&[], site)
+        self.advance(&[], site);
+        Ok(())
     }
 
     pub fn close(mut self, io: &Io, site: &mut Site) {
@@ -306,10 +318,16 @@ impl Connection {
             io.cancel(op);
         }
         self.stream.abandon(io);
-        let responder = &mut SiteResponder { site, client: self.client };
+        let responder = &mut SiteResponder { site, client: self.client, tag: self.tag };
         match &mut self.protocol {
             Protocol::Http1(http1) => http1.abandon(self.stream.sent(), responder),
             Protocol::Http2(http2) => http2.abandon(responder),
         }
     }
+}
+
+/// Whether `sendfile` has failed because the kernel or a sandbox does not offer it for this file.
+fn is_refusal(error: &io::Error) -> bool {
+    let refusals = [Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
+    Errno::from_io_error(error).is_some_and(|errno| refusals.contains(&errno))
 }

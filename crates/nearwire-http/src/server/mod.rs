@@ -2,5 +2,8 @@
 
 mod batching;
 mod connection;
+mod listeners;
+pub mod reload;
 pub mod start;
+mod update;
 mod worker;

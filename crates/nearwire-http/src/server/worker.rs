@@ -1,63 +1,42 @@
 //! One thread's listeners and connections.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use nearwire_net::{Acceptor, Stopper, Stream, Tls, Warning, peer_address};
+use nearwire_net::{Acceptor, Stopper, Stream, Warning};
 use nearwire_proactor::{Done, Fd, Handler, Io, Op};
 use slab::Slab;
 
 use super::batching::Batching;
 use super::connection::{Close, Connection};
+use super::update::{Role, Update, Updates};
 use crate::access_log::Writer;
-use crate::site::routes::{Client, Site};
+use crate::quota::{Quota, Share};
+use crate::site::opener::Opener;
+use crate::site::responder::Site;
+use crate::site::routes::Client;
 
 /// A connection's tag is `serial * SERIAL + key`. Smaller tags are the worker's own.
 const SERIAL: u64 = 1 << 32;
 const TICK: u64 = SERIAL - 1;
 const STOP: u64 = SERIAL - 2;
-
-pub const REFUSAL: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+const UPDATE: u64 = SERIAL - 3;
 
 /// What all threads share.
 pub struct Shared {
-    pub log: Option<Arc<Writer>>,
+    pub log: Arc<Writer>,
     pub stopper: Stopper,
     /// The connections that are served.
-    pub served: Quota,
+    pub served: Arc<Quota>,
     /// Further ones, whose request is read and answered with 503. Beyond these, a connection gets
-    /// [`REFUSAL`] and is closed at once.
-    pub refused: Quota,
+    /// the acceptor's refusal and is closed at once.
+    pub refused: Arc<Quota>,
 }
 
-/// A count of connections over all threads, with its limit.
-pub struct Quota {
-    limit: usize,
-    used: AtomicUsize,
-}
-
-impl Quota {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, used: AtomicUsize::new(0) }
-    }
-
-    /// Counts one more. False at the limit.
-    fn acquire(&self) -> bool {
-        let one_more = |used| (used < self.limit).then_some(used + 1);
-        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok()
-    }
-
-    fn release(&self) {
-        self.used.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-/// A listener, whose tag is its index.
-pub struct Listener {
-    pub acceptor: Acceptor,
-    pub tls: Option<Tls>,
-    pub redirect: Option<u16>,
+struct Listener {
+    acceptor: Acceptor,
+    role: Role,
 }
 
 struct Slot {
@@ -66,12 +45,15 @@ struct Slot {
     is_dirty: bool,
     /// The last period in which [`Batching`] counted it.
     period: u32,
+    _quota: Share,
 }
 
 pub struct Worker {
     shared: Arc<Shared>,
     site: Site,
-    listeners: Vec<Listener>,
+    updates: Arc<Updates>,
+    /// By tag.
+    listeners: BTreeMap<u64, Listener>,
     connections: Slab<Slot>,
     /// The keys of the connections that need a flush.
     dirty: Vec<usize>,
@@ -90,7 +72,9 @@ pub struct Worker {
 impl Handler for Worker {
     fn start(&mut self, io: &Io) {
         self.shared.stopper.register(io.waker(STOP));
-        self.listeners.iter_mut().for_each(|listener| listener.acceptor.start(io));
+        self.site.io = Some(io.clone());
+        self.updates.waker.get_or_init(|| io.waker(UPDATE));
+        self.updates.take().into_iter().for_each(|update| self.apply(io, update));
     }
 
     fn complete(&mut self, io: &Io, tag: u64, done: Done) {
@@ -111,16 +95,20 @@ impl Handler for Worker {
             }
             TICK => (self.is_ticking, self.tick_is_due) = (false, true),
             STOP => self.stop_is_due = true,
-            index => {
-                if let Some(socket) = self.listeners[index as usize].acceptor.complete(io, done) {
-                    self.admit(io, socket, index as usize);
+            UPDATE => self.updates.take().into_iter().for_each(|update| self.apply(io, update)),
+            _ => {
+                let listener = self.listeners.get_mut(&tag);
+                if let Some(socket) = listener.and_then(|it| it.acceptor.complete(io, done)) {
+                    self.admit(io, socket, tag);
                 }
+                self.listeners.retain(|_, listener| !listener.acceptor.is_closed());
             }
         }
     }
 
     fn flush(&mut self, io: &Io) {
         self.in_batch = false;
+        self.site.cache.accept_offers();
         self.flush_dirty(io);
         // These look at each connection's state, which is known only after its flush.
         if std::mem::take(&mut self.stop_is_due) {
@@ -131,15 +119,12 @@ impl Handler for Worker {
         }
         self.flush_dirty(io);
         self.batching.tune(io, self.site.clock.instant);
-        if let Some(log) = self.shared.log.as_ref().filter(|_| !self.site.lines.is_empty()) {
-            log.append(&self.site.lines);
+        if !self.site.lines.is_empty() {
+            self.shared.log.append(&self.site.lines);
             self.site.lines.clear();
         }
-        if self.connections.is_empty() {
-            self.site.cache.close_descriptors();
-            if self.listeners.iter().all(|listener| listener.acceptor.is_closed()) {
-                io.handle().stop();
-            }
+        if self.connections.is_empty() && self.listeners.is_empty() {
+            io.handle().stop();
         }
         let is_idle = self.connections.is_empty() && self.site.cache.is_empty();
         if !self.is_ticking && !is_idle {
@@ -152,11 +137,12 @@ impl Handler for Worker {
 }
 
 impl Worker {
-    pub fn new(shared: Arc<Shared>, site: Site, listeners: Vec<Listener>) -> Self {
+    pub fn new(shared: Arc<Shared>, opener: Arc<Opener>, updates: Arc<Updates>) -> Self {
         Self {
             shared,
-            site,
-            listeners,
+            site: Site::new(opener),
+            updates,
+            listeners: BTreeMap::new(),
             connections: Slab::new(),
             dirty: Vec::new(),
             batching: Batching::new(),
@@ -171,32 +157,51 @@ impl Worker {
         }
     }
 
-    fn admit(&mut self, io: &Io, socket: Fd, index: usize) {
-        let Listener { acceptor, tls, redirect } = &self.listeners[index];
-        let refused = !self.shared.served.acquire();
+    fn apply(&mut self, io: &Io, update: Update) {
+        if self.stop_by.is_some() {
+            return;
+        }
+        self.site.reload(update.opener);
+        self.connections.iter_mut().for_each(|(_, slot)| slot.connection.identify(&self.site));
+        for (tag, mut acceptor) in update.acceptors {
+            acceptor.start(io);
+            self.listeners.insert(tag, Listener { acceptor, role: Role::default() });
+        }
+        for (tag, listener) in &mut self.listeners {
+            match update.roles.iter().find(|(open, _)| open == tag) {
+                Some((_, role)) => listener.role = role.clone(),
+                None => listener.acceptor.close(io),
+            }
+        }
+    }
+
+    fn admit(&mut self, io: &Io, socket: Fd, listener: u64) {
+        let Listener { acceptor, role: Role { tls, redirect } } = &self.listeners[&listener];
+        let served = self.shared.served.take(1);
+        let refused = served.is_none();
         if refused {
-            let limit = self.shared.served.limit;
+            let limit = self.shared.served.limit();
             self.warning.print(format_args!(
                 "at the limit of {limit} connections, so more get 503; \
                  raise limits.connections or ulimit -n"
             ));
-            if !self.shared.refused.acquire() {
-                return acceptor.refuse(socket);
-            }
         }
-        let address = self.shared.log.as_ref().and_then(|_| peer_address(&socket));
-        let client = Client { address: address.map(|it| it.ip()), redirect: *redirect, refused };
+        let Some(quota) = served.or_else(|| self.shared.refused.take(1)) else {
+            return acceptor.refuse(socket);
+        };
+        let client = Client { address: None, redirect: *redirect, refused };
         let mut stream = Stream::new(socket);
         let secured = tls.as_ref().map_or(Ok(()), |tls| stream.secure(tls));
         self.serial = self.serial.checked_add(1).unwrap_or(1);
         let key = self.connections.vacant_key();
         let tag = u64::from(self.serial) * SERIAL + key as u64;
         let mut connection = Connection::new(tag, stream, client, &self.site);
+        connection.identify(&self.site);
         let result = match secured {
             Ok(()) if self.stop_by.is_some() || client.refused => connection.stop(&mut self.site),
             secured => secured.map_err(Close::from),
         };
-        self.connections.insert(Slot { connection, is_dirty: false, period: 0 });
+        self.connections.insert(Slot { connection, is_dirty: false, period: 0, _quota: quota });
         self.close_or_mark(io, key, result);
     }
 
@@ -226,9 +231,6 @@ impl Worker {
     fn close(&mut self, io: &Io, key: usize) {
         let Slot { connection, period, .. } = self.connections.remove(key);
         self.batching.forget(period);
-        let Shared { served, refused, .. } = &*self.shared;
-        let quota = if connection.client.refused { refused } else { served };
-        quota.release();
         connection.close(io, &mut self.site);
     }
 
@@ -264,7 +266,7 @@ impl Worker {
         let is_first = self.shared.stopper.count() == 1;
         let wait = if is_first { self.site.config.limits.stop_timeout } else { Duration::ZERO };
         self.stop_by = Some(self.site.clock.instant + wait);
-        self.listeners.iter_mut().for_each(|listener| listener.acceptor.close(io));
+        self.listeners.values_mut().for_each(|listener| listener.acceptor.close(io));
         for key in self.keys(|_| true) {
             let result = self.connections[key].connection.stop(&mut self.site);
             self.close_or_mark(io, key, result);

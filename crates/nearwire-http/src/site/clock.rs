@@ -4,10 +4,12 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use http::HeaderValue;
 
+use crate::protocol::response::text;
+
 pub struct Clock {
     pub batch: u64,
     pub instant: Instant,
-    pub time: SystemTime,
+    time: SystemTime,
     /// For the `Date` header.
     pub date: HeaderValue,
 }
@@ -32,5 +34,5 @@ impl Clock {
 }
 
 fn date(time: SystemTime) -> HeaderValue {
-    super::file::text(httpdate::fmt_http_date(time))
+    text(httpdate::fmt_http_date(time))
 }

@@ -13,6 +13,18 @@ use rustix::io::Errno;
 const READ: OFlags =
     OFlags::RDONLY.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
 
+/// Opens `path` if it has no symbolic link, and the kernel has all its names in memory.
+pub fn open_cached(path: &[u8]) -> io::Result<OwnedFd> {
+    Ok(openat2(CWD, path, READ, Mode::empty(), ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED)?)
+}
+
+/// Gives `NotFound` if the kernel has in memory that `path` does not exist. It never waits, since
+/// it does not ask the file system to open anything.
+pub fn probe(path: &[u8]) -> io::Result<()> {
+    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED)?;
+    Ok(())
+}
+
 /// Opens `path`, which is `root` followed by segments that are not `..`. A file that symbolic links
 /// put outside the root is reported as missing.
 pub fn open(root: &Path, path: &[u8]) -> io::Result<OwnedFd> {

@@ -2,13 +2,18 @@
 
 use std::fmt::Write;
 use std::fs::Metadata;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Mutex;
 use std::time::{Duration, UNIX_EPOCH};
 
+use crate::disk::helpers::lock;
 use crate::protocol::target::{encode, is_hidden};
 
 /// A page says so if its directory has more.
 const MAX_ENTRIES: usize = 50_000;
+/// Longer listings are made one at a time, so that many requests cannot take all memory and CPUs.
+const FEW_ENTRIES: usize = 1000;
 /// The end of the year 9999.
 const LAST_SECOND: i64 = 253_402_300_799;
 
@@ -25,17 +30,21 @@ tr > :nth-child(2) { text-align: right }
 
 /// `describe` says what a name is, unless it cannot be served.
 pub fn render(
-    directory: std::fs::File,
+    directory: OwnedFd,
     path: &[u8],
     describe: impl Fn(&[u8]) -> Option<Metadata>,
 ) -> rustix::io::Result<String> {
-    let mut entries = Vec::new();
+    static LONG_LISTING: Mutex<()> = Mutex::new(());
+    let (mut entries, mut turn) = (Vec::new(), None);
     for entry in rustix::fs::Dir::new(directory)? {
         let name = entry?.file_name().to_bytes().to_vec();
         if !is_hidden(&name)
             && let Some(found) = describe(&name)
         {
             entries.push((found.is_file(), name, found.len(), found.mtime()));
+        }
+        if entries.len() > FEW_ENTRIES && turn.is_none() {
+            turn = Some(lock(&LONG_LISTING));
         }
         if entries.len() > MAX_ENTRIES {
             break;

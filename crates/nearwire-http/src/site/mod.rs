@@ -5,5 +5,8 @@ mod clock;
 mod confine;
 mod file;
 mod listing;
+mod media_type;
+pub mod opener;
 mod reply;
+pub mod responder;
 pub mod routes;

@@ -7,10 +7,10 @@ use http::header::{
 };
 use http::{HeaderValue, StatusCode};
 
-use super::file::{File, text};
+use super::file::File;
 use crate::protocol::range;
 use crate::protocol::request::Request;
-use crate::protocol::response::{Piece, Response};
+use crate::protocol::response::{Piece, Response, text};
 
 /// `kind` is the media type of the uncompressed file, also when `file` has a `coding`.
 pub fn reply(
@@ -19,18 +19,21 @@ pub fn reply(
     kind: &HeaderValue,
     coding: Option<&'static str>,
 ) -> Response {
-    let (validators, len) = (file.validators(), file.whole.len());
+    let (validators, len) = (file.validators(), file.len());
     let about = |status| {
-        Response::new(status)
-            .with(ETAG, file.tag.clone())
-            .with(LAST_MODIFIED, file.last_modified.clone())
+        let mut response = Response::new(status);
+        response.headers.extend(file.tag.clone().map(|tag| (ETAG, tag)));
+        response.headers.extend(file.last_modified.clone().map(|date| (LAST_MODIFIED, date)));
+        response
     };
     match validators.evaluate(request) {
         Some(status @ StatusCode::NOT_MODIFIED) => return about(status),
         Some(status) => return Response::plain(status),
         None => {}
     }
-    let ranges = request.header("range").filter(|_| validators.allows_range(request));
+    // Ranges are defined for GET alone (RFC 9110, section 14.2).
+    let is_allowed = || request.method == "GET" && validators.allows_range(request);
+    let ranges = request.header("range").filter(|_| is_allowed());
     let response = match ranges.and_then(|header| range::parse(&header, len)).as_deref() {
         Some([]) => {
             let whole = text(format!("bytes */{len}"));
@@ -39,16 +42,16 @@ pub fn reply(
         Some([part]) => about(StatusCode::PARTIAL_CONTENT)
             .with(CONTENT_TYPE, kind.clone())
             .with(CONTENT_RANGE, text(content_range(part, len)))
-            .and(file.whole.slice(part.clone())),
+            .and(file.piece(part.clone())),
         // A compressed file is sent whole instead, because `Content-Encoding` would claim that the
         // headers of the parts are compressed too.
         Some(parts) if coding.is_none() => {
             multipart(about(StatusCode::PARTIAL_CONTENT), file, kind, parts)
         }
-        _ => about(StatusCode::OK)
+        _ => Response { prepared: file.prepared.clone(), ..about(StatusCode::OK) }
             .with(CONTENT_TYPE, kind.clone())
             .with(ACCEPT_RANGES, const { HeaderValue::from_static("bytes") })
-            .and(file.whole.clone()),
+            .and(file.piece(0..len)),
     };
     match coding {
         Some(coding) => response.with(CONTENT_ENCODING, HeaderValue::from_static(coding)),
@@ -63,17 +66,16 @@ fn multipart(
     kind: &HeaderValue,
     parts: &[Range<u64>],
 ) -> Response {
-    // The file cannot contain this boundary, because its ETag was not known when it was written.
-    let boundary =
-        format!("part-{}", String::from_utf8_lossy(file.tag.as_bytes()).trim_matches('"'));
+    // The file cannot contain this boundary, because it was not known when the file was written.
+    let boundary = format!("part-{:016x}", nearwire_sys::random());
     let kind = String::from_utf8_lossy(kind.as_bytes());
     let mut response =
         response.with(CONTENT_TYPE, text(format!("multipart/byteranges; boundary={boundary}")));
     for part in parts {
-        let range = content_range(part, file.whole.len());
+        let range = content_range(part, file.len());
         let head =
             format!("\r\n--{boundary}\r\nContent-Type: {kind}\r\nContent-Range: {range}\r\n\r\n");
-        response = response.and(Piece::Bytes(head.into())).and(file.whole.slice(part.clone()));
+        response = response.and(Piece::Bytes(head.into())).and(file.piece(part.clone()));
     }
     response.and(Piece::Bytes(format!("\r\n--{boundary}--\r\n").into()))
 }

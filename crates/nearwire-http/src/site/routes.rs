@@ -1,33 +1,30 @@
 //! From a request to its response: hosts, index files, fallbacks and redirects.
 
 use std::net::IpAddr;
-use std::os::unix::ffi::OsStrExt;
-use std::rc::Rc;
+use std::path::Path;
 use std::sync::Arc;
 
-use http::header::{ALLOW, CONTENT_TYPE, DATE, LOCATION, RETRY_AFTER, VARY};
+use http::header::{ALLOW, CONTENT_TYPE, LOCATION, RETRY_AFTER, VARY};
 use http::{HeaderValue, StatusCode};
 use nearwire_net::matches_name;
 
-use super::cache::{FileCache, Found};
-use super::clock::Clock;
-use super::file::{File, extension, text};
-use super::{listing, reply};
-use crate::access_log::Entry;
-use crate::config::{AccessLog, Config, Host};
-use crate::protocol::encoding;
+use super::file::File;
+use super::media_type::extension;
+use super::opener::Found;
+use super::reply;
+use crate::config::{Config, Host};
 use crate::protocol::request::Request;
-use crate::protocol::responder::Responder;
-use crate::protocol::response::{Piece, Response};
+use crate::protocol::response::{Piece, Response, text};
 use crate::protocol::target::Target;
+use crate::protocol::{conditions, encoding};
 
-/// One thread's view of what is served.
-pub struct Site {
-    pub config: Arc<Config>,
-    pub cache: FileCache,
-    pub clock: Clock,
-    /// Lines of the access log that the worker has yet to hand to its writer.
-    pub lines: Vec<u8>,
+/// Where files come from.
+pub trait Files {
+    /// Looks up the path that `parts` make under `root`. With `needs_tag`, a file has its ETag.
+    fn find(&mut self, root: &Path, parts: &[&[u8]], needs_tag: bool) -> Result<Found, StatusCode>;
+
+    /// The page that lists a directory under `root`.
+    fn list(&mut self, root: &Path, path: &[u8]) -> Result<String, StatusCode>;
 }
 
 /// What a response depends on in its connection.
@@ -41,72 +38,38 @@ pub struct Client {
     pub refused: bool,
 }
 
-/// Answers one client's requests from a site.
-pub struct SiteResponder<'a> {
-    pub site: &'a mut Site,
-    pub client: Client,
-}
-
-impl Responder for SiteResponder<'_> {
-    fn respond(&mut self, request: &Request<'_>) -> Response {
-        let Site { config, cache, clock, .. } = self.site;
-        let target = Target::parse(request.target, request.authority);
-        let host = choose(&config.hosts, target.as_ref().map_or(&[], |target| target.host));
-        let mut lookup = Lookup { request, host, cache, clock, served: None };
-        let mut response = match target {
-            _ if self.client.refused => lookup.failure(StatusCode::SERVICE_UNAVAILABLE),
-            _ if !["GET", "HEAD"].contains(&request.method) => {
-                lookup.failure(StatusCode::METHOD_NOT_ALLOWED)
-            }
-            target => target
-                .and_then(|target| lookup.route(&target, self.client.redirect))
-                .unwrap_or_else(|status| lookup.failure(status)),
-        };
-        host.headers.apply(&mut response.headers);
-        if let Some(path) = lookup.served.filter(|_| response.status.as_u16() < 400) {
-            let rules = host.paths.iter().filter(|(prefix, _)| path.starts_with(prefix.as_bytes()));
-            rules.for_each(|(_, headers)| headers.apply(&mut response.headers));
+/// The response, with all its headers but `Date`.
+pub fn respond(
+    config: &Config,
+    request: &Request<'_>,
+    client: Client,
+    files: &mut dyn Files,
+) -> Response {
+    let target = Target::parse(request.target, request.authority);
+    let host = choose(&config.hosts, target.as_ref().map_or(&[], |target| target.host));
+    let needs_tag = conditions::names_a_tag(request);
+    let mut lookup = Lookup { request, host, files, needs_tag, served: None, used_accept: false };
+    let mut response = match target {
+        _ if client.refused => lookup.failure(StatusCode::SERVICE_UNAVAILABLE),
+        _ if !["GET", "HEAD"].contains(&request.method) => {
+            lookup.failure(StatusCode::METHOD_NOT_ALLOWED)
         }
-        if request.method == "HEAD" {
-            response.body.clear();
-        }
-        self.finish(response, || {
-            let line = [request.method, request.target, request.version].join(" ").into();
-            let header = |name| request.header(name).unwrap_or_default().into_owned();
-            [line, header("referer"), header("user-agent")]
-        })
+        target => target
+            .and_then(|target| lookup.route(&target, client.redirect))
+            .unwrap_or_else(|status| lookup.failure(status)),
+    };
+    if lookup.used_accept {
+        response.headers.push((VARY, HeaderValue::from_static("Accept")));
     }
-
-    fn reject(&mut self, status: StatusCode, line: &[u8]) -> Response {
-        self.finish(Response::plain(status), || [line.into(), Vec::new(), Vec::new()])
+    host.headers.apply(&mut response.headers);
+    if let Some(path) = lookup.served.filter(|_| response.status.as_u16() < 400) {
+        let rules = host.paths.iter().filter(|(prefix, _)| path.starts_with(prefix.as_bytes()));
+        rules.for_each(|(_, headers)| headers.apply(&mut response.headers));
     }
-
-    fn log(&mut self, entry: Entry, sent: u64) {
-        entry.finish(sent, &mut self.site.lines);
+    if request.method == "HEAD" {
+        response.body.clear();
     }
-}
-
-impl Site {
-    pub fn new(config: Arc<Config>) -> Self {
-        Self {
-            cache: FileCache::new(Arc::clone(&config)),
-            config,
-            clock: Clock::new(),
-            lines: Vec::new(),
-        }
-    }
-}
-
-impl SiteResponder<'_> {
-    fn finish(&self, mut response: Response, texts: impl FnOnce() -> [Vec<u8>; 3]) -> Response {
-        let date = &self.site.clock.date;
-        if self.site.config.access_log != AccessLog::Off {
-            let (date, texts) = (date.to_str().unwrap_or_default(), texts());
-            let texts = texts.each_ref().map(Vec::as_slice);
-            response.entry = Some(Entry::new(self.client.address, date, response.status, texts));
-        }
-        response.with(DATE, date.clone())
-    }
+    response
 }
 
 /// Picks the host for a name: an exact match, then the longest pattern, then the host without
@@ -123,10 +86,12 @@ fn choose<'a>(hosts: &'a [Host], name: &[u8]) -> &'a Host {
 struct Lookup<'a> {
     request: &'a Request<'a>,
     host: &'a Host,
-    cache: &'a mut FileCache,
-    clock: &'a Clock,
+    files: &'a mut dyn Files,
+    needs_tag: bool,
     /// The path of the file that answers, if the host has headers by path.
     served: Option<Vec<u8>>,
+    /// Whether the request's `Accept` has decided the answer.
+    used_accept: bool,
 }
 
 impl Lookup<'_> {
@@ -147,32 +112,33 @@ impl Lookup<'_> {
                 return Ok(self.serve([path, index.as_bytes()], &file));
             }
         }
-        let status = match self.cache.find(&self.host.root, &[path], self.clock) {
+        let status = match self.files.find(&self.host.root, &[path], self.needs_tag) {
             Ok(Found::File(file)) if !is_directory => return Ok(self.serve([path, b""], &file)),
-            Ok(Found::Directory(_)) if !is_directory => return Ok(redirect(target.encode("/"))),
-            Ok(Found::Directory(directory)) if self.host.listing => {
-                return self.list(directory, path);
-            }
-            Ok(Found::Directory(_)) => StatusCode::FORBIDDEN,
+            Ok(Found::Directory) if !is_directory => return Ok(redirect(target.encode("/"))),
+            Ok(Found::Directory) if self.host.listing => return self.list(path),
+            Ok(Found::Directory) => StatusCode::FORBIDDEN,
             Ok(Found::File(_)) | Err(StatusCode::NOT_FOUND) => StatusCode::NOT_FOUND,
             Err(status) => return Err(status),
         };
+        let fallback = self.host.fallback.as_ref().ok_or(status)?;
         // A missing script or image must not be answered with a page.
-        let is_page = || {
+        if extension(path).is_some() {
+            self.used_accept = true;
             let accept = self.request.header("accept").unwrap_or_default();
-            extension(path).is_none() || accept.windows(9).any(|word| word == b"text/html")
-        };
-        let fallback = self.host.fallback.as_ref().filter(|_| is_page()).ok_or(status)?;
+            if !accept.windows(9).any(|word| word.eq_ignore_ascii_case(b"text/html")) {
+                return Err(status);
+            }
+        }
         let parts = [b"/", fallback.as_bytes()];
         let file = self.file(parts)?.ok_or(status)?;
         Ok(self.serve(parts, &file))
     }
 
     /// `None` if there is no regular file.
-    fn file<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<Option<Rc<File>>, StatusCode> {
-        match self.cache.find(&self.host.root, &parts, self.clock) {
+    fn file<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<Option<Arc<File>>, StatusCode> {
+        match self.files.find(&self.host.root, &parts, self.needs_tag) {
             Ok(Found::File(file)) => Ok(Some(file)),
-            Ok(Found::Directory(_)) | Err(StatusCode::NOT_FOUND) => Ok(None),
+            Ok(Found::Directory) | Err(StatusCode::NOT_FOUND) => Ok(None),
             Err(status) => Err(status),
         }
     }
@@ -185,7 +151,7 @@ impl Lookup<'_> {
         let accepted = self.request.header("accept-encoding").map(|list| encoding::accepted(&list));
         let packed = accepted.into_iter().flatten().find_map(|(coding, suffix)| {
             let file = self.file([parts[0], parts[1], suffix.as_bytes()]).ok()??;
-            (!file.stamp.is_older_than(&plain.stamp)).then_some((coding, file))
+            (!file.version.stamp.is_older_than(&plain.version.stamp)).then_some((coding, file))
         });
         let (coding, file) =
             packed.as_ref().map_or((None, plain), |(coding, file)| (Some(*coding), file));
@@ -193,13 +159,8 @@ impl Lookup<'_> {
             .with(VARY, const { HeaderValue::from_static("Accept-Encoding") })
     }
 
-    fn list(&self, directory: std::fs::File, path: &[u8]) -> Result<Response, StatusCode> {
-        let root = &self.host.root;
-        let describe = |name: &[u8]| {
-            self.cache.describe(root, &[root.as_os_str().as_bytes(), path, name].concat())
-        };
-        let page = listing::render(directory, path, describe)
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    fn list(&mut self, path: &[u8]) -> Result<Response, StatusCode> {
+        let page = self.files.list(&self.host.root, path)?;
         Ok(Response::new(StatusCode::OK)
             .with(CONTENT_TYPE, HeaderValue::from_static("text/html; charset=utf-8"))
             .and(Piece::Bytes(page.into())))
@@ -211,7 +172,7 @@ impl Lookup<'_> {
         if let Some(Ok(Some(page))) = page.map(|page| self.file([b"/", page.as_bytes()])) {
             return Response::new(status)
                 .with(CONTENT_TYPE, page.kind.clone())
-                .and(page.whole.clone());
+                .and(page.piece(0..page.len()));
         }
         let response = Response::plain(status);
         match status {

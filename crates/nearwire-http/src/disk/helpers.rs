@@ -1,0 +1,130 @@
+//! Threads for work that may wait for a disk, so that no serving thread does.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+/// Further work waits its turn.
+const MAX_THREADS: usize = 256;
+/// A thread ends after this long without work.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+static POOL: Mutex<Pool> =
+    Mutex::new(Pool { queue: VecDeque::new(), threads: 0, idle: 0, is_rousing: false });
+static HAS_WORK: Condvar = Condvar::new();
+
+struct Pool {
+    queue: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+    idle: usize,
+    /// A thread has been woken or started, and has not looked at the queue yet. It rouses the next
+    /// if it leaves work there, so a burst of short jobs needs few threads.
+    is_rousing: bool,
+}
+
+/// The result of work on a helper thread. Work that has not begun when this is dropped is skipped.
+pub struct Job<T>(Arc<Mutex<Option<T>>>);
+
+impl<T: Send + 'static> Job<T> {
+    /// `waker` is woken once the result is there. Without one, the work is done here and now.
+    pub fn start(waker: Option<Waker>, work: impl FnOnce() -> T + Send + 'static) -> Self {
+        let Some(waker) = waker else { return Self(Arc::new(Mutex::new(Some(work())))) };
+        let slot = Arc::new(Mutex::new(None));
+        let wanted = Arc::downgrade(&slot);
+        spawn(move || {
+            if let Some(slot) = wanted.upgrade() {
+                let result = work();
+                *lock(&slot) = Some(result);
+                drop(slot);
+                waker.wake();
+            }
+        });
+        Self(slot)
+    }
+
+    /// Gives the result once.
+    pub fn take(&self) -> Option<T> {
+        lock(&self.0).take()
+    }
+}
+
+/// Has a helper thread do `work`. If the system allows no thread at all, the caller does it.
+pub fn spawn(work: impl FnOnce() + Send + 'static) {
+    let mut pool = lock(&POOL);
+    pool.queue.push_back(Box::new(work));
+    pool.rouse();
+    if pool.threads == 0
+        && let Some(work) = pool.queue.pop_back()
+    {
+        drop(pool);
+        work();
+    }
+}
+
+/// Locks data that a panic cannot leave half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    /// Sees to it that a thread is on its way to any work in the queue.
+    fn rouse(&mut self) {
+        if self.is_rousing || self.queue.is_empty() {
+            return;
+        }
+        let start = || std::thread::Builder::new().name("disk".into()).spawn(help).is_ok();
+        if self.idle > 0 {
+            HAS_WORK.notify_one();
+            self.is_rousing = true;
+        } else if self.threads < MAX_THREADS && start() {
+            self.threads += 1;
+            self.is_rousing = true;
+        }
+    }
+}
+
+fn help() {
+    let mut pool = lock(&POOL);
+    let mut has_timed_out = false;
+    loop {
+        pool.is_rousing = false;
+        while let Some(work) = pool.queue.pop_front() {
+            pool.rouse();
+            drop(pool);
+            work();
+            pool = lock(&POOL);
+            has_timed_out = false;
+        }
+        if has_timed_out {
+            pool.threads -= 1;
+            return;
+        }
+        pool.idle += 1;
+        let waited = HAS_WORK.wait_timeout(pool, IDLE_TIMEOUT);
+        let (guard, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+        (pool, has_timed_out) = (guard, wait.timed_out());
+        pool.idle -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, mpsc};
+
+    use super::*;
+
+    #[test]
+    fn work_that_waits_holds_up_no_other() {
+        const JOBS: usize = 20;
+        // The second round finds the threads of the first idle.
+        for _ in 0..2 {
+            let (all_begun, (tx, rx)) = (Arc::new(Barrier::new(JOBS)), mpsc::channel());
+            for _ in 0..JOBS {
+                let (all_begun, tx) = (Arc::clone(&all_begun), tx.clone());
+                spawn(move || _ = tx.send(all_begun.wait()));
+            }
+            (0..JOBS).for_each(|_| _ = rx.recv_timeout(Duration::from_secs(60)).unwrap());
+        }
+    }
+}
