@@ -22,6 +22,10 @@ impl Quota {
         self.limit.load(Relaxed)
     }
 
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
     /// What is in use stays so, also above the new limit.
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);

@@ -58,7 +58,7 @@ fn files_that_are_never_in_memory_arrive_whole_and_in_order() {
 fn where_sendfile_is_refused_it_reads() {
     let scratch = site();
     // A small file's snapshot has the head of its response too.
-    for (io, error, len) in [("uring", "EINVAL", 500_000), ("epoll", "ENOSYS", 5000)] {
+    for (io, error, len) in [("uring", "EINVAL", 500_000), ("epoll", "ENOSYS", 9000)] {
         let contents = noise(len);
         scratch.write("site/file", &contents);
         let prefix = with_faults("", "sendfile", &[&format!("sendfile:error={error}")]);

@@ -1,26 +1,41 @@
 //! Threads for work that may wait for a disk, so that no serving thread does.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
 /// Further work waits its turn.
 const MAX_THREADS: usize = 256;
+/// A longer queue is cleared of work that nobody waits for, as piles up while a disk hangs.
+const LONG_QUEUE: usize = 1024;
 /// A thread ends after this long without work.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-static POOL: Mutex<Pool> =
-    Mutex::new(Pool { queue: VecDeque::new(), threads: 0, idle: 0, is_rousing: false });
+static POOL: Mutex<Pool> = Mutex::new(Pool {
+    queue: VecDeque::new(),
+    clear_at: LONG_QUEUE,
+    threads: 0,
+    idle: 0,
+    is_rousing: false,
+});
 static HAS_WORK: Condvar = Condvar::new();
 
 struct Pool {
-    queue: VecDeque<Box<dyn FnOnce() + Send>>,
+    queue: VecDeque<Work>,
+    /// The length at which the queue is next cleared.
+    clear_at: usize,
     threads: usize,
     idle: usize,
     /// A thread has been woken or started, and has not looked at the queue yet. It rouses the next
     /// if it leaves work there, so a burst of short jobs needs few threads.
     is_rousing: bool,
+}
+
+struct Work {
+    run: Box<dyn FnOnce() + Send>,
+    /// Its job's result, if it has a job.
+    result: Option<Weak<dyn Send + Sync>>,
 }
 
 /// The result of work on a helper thread. Work that has not begun when this is dropped is skipped.
@@ -32,7 +47,7 @@ impl<T: Send + 'static> Job<T> {
         let Some(waker) = waker else { return Self(Arc::new(Mutex::new(Some(work())))) };
         let slot = Arc::new(Mutex::new(None));
         let wanted = Arc::downgrade(&slot);
-        spawn(move || {
+        let run = Box::new(move || {
             if let Some(slot) = wanted.upgrade() {
                 let result = work();
                 *lock(&slot) = Some(result);
@@ -40,6 +55,7 @@ impl<T: Send + 'static> Job<T> {
                 waker.wake();
             }
         });
+        enqueue(Work { run, result: Some(Arc::downgrade(&slot) as Weak<_>) });
         Self(slot)
     }
 
@@ -51,15 +67,19 @@ impl<T: Send + 'static> Job<T> {
 
 /// Has a helper thread do `work`. If the system allows no thread at all, the caller does it.
 pub fn spawn(work: impl FnOnce() + Send + 'static) {
+    enqueue(Work { run: Box::new(work), result: None });
+}
+
+fn enqueue(work: Work) {
     let mut pool = lock(&POOL);
-    pool.queue.push_back(Box::new(work));
+    let abandoned = pool.take_abandoned();
+    pool.queue.push_back(work);
     pool.rouse();
-    if pool.threads == 0
-        && let Some(work) = pool.queue.pop_back()
-    {
-        drop(pool);
-        work();
-    }
+    let own = if pool.threads == 0 { pool.queue.pop_back() } else { None };
+    // Dropping work can close a file, which queues more work. So the lock goes first.
+    drop(pool);
+    drop(abandoned);
+    own.into_iter().for_each(|work| (work.run)());
 }
 
 /// Locks data that a panic cannot leave half changed.
@@ -68,6 +88,20 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Pool {
+    /// Takes the work of dropped jobs out of a queue that has grown long.
+    fn take_abandoned(&mut self) -> VecDeque<Work> {
+        if self.queue.len() < self.clear_at {
+            return VecDeque::new();
+        }
+        let is_abandoned =
+            |work: &Work| work.result.as_ref().is_some_and(|it| it.strong_count() == 0);
+        let (abandoned, wanted) =
+            std::mem::take(&mut self.queue).into_iter().partition(is_abandoned);
+        self.queue = wanted;
+        self.clear_at = LONG_QUEUE.max(2 * self.queue.len());
+        abandoned
+    }
+
     /// Sees to it that a thread is on its way to any work in the queue.
     fn rouse(&mut self) {
         if self.is_rousing || self.queue.is_empty() {
@@ -92,7 +126,7 @@ fn help() {
         while let Some(work) = pool.queue.pop_front() {
             pool.rouse();
             drop(pool);
-            work();
+            (work.run)();
             pool = lock(&POOL);
             has_timed_out = false;
         }

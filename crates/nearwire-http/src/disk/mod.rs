@@ -5,6 +5,7 @@
 //! and then checked by a [`reader::Reader`], and a busy file gets a [`snapshot::Snapshot`] that is
 //! safe to lend.
 
+pub mod arena;
 pub mod buffers;
 pub mod download;
 pub mod file_system;

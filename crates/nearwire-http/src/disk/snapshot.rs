@@ -1,4 +1,4 @@
-//! A private copy of a file in memory, which `sendfile` can lend to sockets since it never changes.
+//! A private copy in memory, which `sendfile` can lend to sockets since no lent byte ever changes.
 
 use std::fs::File;
 use std::io::{self, Write};

@@ -43,13 +43,16 @@ impl Version {
         let (stamp, now) = (Stamp::of(found), SystemTime::now());
         let system = FileSystem::of(rustix::fs::fstatfs(file));
         let is_settled = stamp.is_settled(now);
+        let date = stamp.date(now);
+        // A remote file system may have no times, or only those that a build has fixed.
+        let is_timed = is_settled && (date.is_some() || system != FileSystem::Remote);
         await_writes(file);
         Self {
             stamp,
             system,
             is_settled,
-            shows_all_writes: is_settled && system.expose_mapped_writes(file, is_small),
-            date: stamp.date(now),
+            shows_all_writes: is_timed && system.expose_mapped_writes(file, is_small),
+            date,
             is_date_shared: false.into(),
             is_outdated: false.into(),
             digest: OnceLock::new(),

@@ -111,7 +111,7 @@ impl Http1 {
             if let Some((job, framing)) = &self.awaited
                 && let Some(response) = job.take()
             {
-                self.conclude(response, *framing, outbox);
+                self.conclude(response, *framing, outbox, responder);
             }
             self.queue_body(outbox, responder);
             let skipped = rest.len().min(self.skip.try_into().unwrap_or(usize::MAX));
@@ -297,7 +297,7 @@ impl Http1 {
             response.body.clear();
         }
         self.ending = Some(Ending::Abrupt);
-        self.send(response, false, outbox);
+        self.send(response, false, outbox, responder);
     }
 
     fn serve(
@@ -325,14 +325,20 @@ impl Http1 {
             || (is_http_1_0 && !request.lists("connection", "keep-alive"));
         let framing = Framing { is_http_1_0, is_last, body };
         match responder.respond(&request) {
-            Answer::Now(response) => self.conclude(response, framing, outbox),
+            Answer::Now(response) => self.conclude(response, framing, outbox, responder),
             Answer::Later(job) => self.awaited = Some((job, framing)),
         }
         Ok(())
     }
 
     /// Sends the response to a valid request, and decides whether another may follow.
-    fn conclude(&mut self, response: Response, framing: Framing, outbox: &mut Outbox) {
+    fn conclude(
+        &mut self,
+        response: Response,
+        framing: Framing,
+        outbox: &mut Outbox,
+        responder: &mut impl Responder,
+    ) {
         let Framing { is_http_1_0, is_last, body } = framing;
         self.awaited = None;
         let sheds = response.status == StatusCode::SERVICE_UNAVAILABLE;
@@ -341,10 +347,16 @@ impl Http1 {
             Some(len) if !(is_last || sheds || self.stopping) => self.skip = len,
             _ => self.ending = Some(Ending::Abrupt),
         }
-        self.send(response, is_http_1_0, outbox);
+        self.send(response, is_http_1_0, outbox, responder);
     }
 
-    fn send(&mut self, response: Response, is_http_1_0: bool, outbox: &mut Outbox) {
+    fn send(
+        &mut self,
+        response: Response,
+        is_http_1_0: bool,
+        outbox: &mut Outbox,
+        responder: &mut impl Responder,
+    ) {
         let Response { status, headers, len, body, prepared, entry } = response;
         // Responses to a pipeline, and the last with its close, are better off sharing a packet.
         let is_alone = outbox.is_empty() && !self.has_pipelined && self.ending.is_none();
@@ -385,9 +397,10 @@ impl Http1 {
         self.body = body;
         if let (Some(prepared), Some(piece)) = (prepared, self.body.front_mut())
             && let Piece::Bytes(bytes) = piece
-            && let Some(whole) = prepared.snapshot(head, bytes)
+            && let Some((snapshot, range)) =
+                prepared.snapshot(head, || responder.place([head, bytes]))
         {
-            *piece = Piece::Snapshot(whole, 0..head.len() as u64 + body_len);
+            *piece = Piece::Snapshot(snapshot, range);
             *outbox = Outbox::default();
         }
     }

@@ -7,6 +7,7 @@ use http::StatusCode;
 use super::request::Request;
 use super::response::Response;
 use crate::access_log::Entry;
+use crate::disk::arena::Placed;
 use crate::disk::helpers::Job;
 
 /// A connection takes no further request while this much of its output waits.
@@ -23,6 +24,9 @@ pub trait Responder {
 
     /// Says how much of a response's body was sent in the end.
     fn log(&mut self, entry: Entry, sent: u64);
+
+    /// Stores a response's head and body as a snapshot, if there is room.
+    fn place(&mut self, parts: [&[u8]; 2]) -> Option<Placed>;
 
     /// What a helper thread uses to have this connection advanced.
     fn waker(&self) -> Option<Waker>;

@@ -19,6 +19,7 @@ use rustix::io::Errno;
 use super::clock::Clock;
 use super::file::{Contents, File};
 use super::opener::{Found, Opener, Query, is_exhaustion};
+use crate::disk::arena::{Arena, Placed};
 use crate::disk::file_system::FileSystem;
 use crate::disk::helpers;
 use crate::disk::stamp::Stamp;
@@ -38,6 +39,7 @@ pub struct FileCache {
     entries: HashMap<Vec<u8>, Entry>,
     offers: mpsc::Receiver<(Vec<u8>, Entry)>,
     supplier: Supplier,
+    arena: Arena,
 }
 
 /// Opens files on a helper thread, and offers them to a cache.
@@ -65,7 +67,7 @@ impl FileCache {
     pub fn new(opener: Arc<Opener>) -> Self {
         let (sender, offers) = mpsc::channel();
         let supplier = Supplier { opener: Arc::clone(&opener), offers: sender };
-        Self { opener, entries: HashMap::new(), offers, supplier }
+        Self { opener, entries: HashMap::new(), offers, supplier, arena: Arena::Empty }
     }
 
     pub fn supplier(&self) -> Supplier {
@@ -96,21 +98,31 @@ impl FileCache {
         found
     }
 
+    /// Stores a response's head and body as a snapshot, if there is room.
+    pub fn place(&mut self, parts: [&[u8]; 2]) -> Option<Placed> {
+        self.arena.place(parts, &self.opener.memory, &self.opener.descriptors)
+    }
+
     /// Takes in what the supplier has opened.
     pub fn accept_offers(&mut self) {
         self.entries.extend(self.offers.try_iter());
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_empty() && matches!(self.arena, Arena::Empty)
     }
 
-    /// Drops the entries that have expired, but gives those with a snapshot time to be renewed.
+    /// Drops the entries that have expired. Busy ones get time to be renewed, which keeps their
+    /// snapshots and the arena.
     pub fn expire(&mut self, now: Instant) {
-        self.entries.retain(|_, entry| match &entry.file {
-            Some(file) if file.has_snapshot() => now < entry.expires + TRUST,
-            _ => now < entry.expires,
+        self.entries.retain(|_, entry| {
+            let has_snapshot = entry.file.as_ref().is_some_and(|file| file.has_snapshot());
+            let is_busy = has_snapshot || entry.hits >= BUSY;
+            now < entry.expires || (is_busy && now < entry.expires + TRUST)
         });
+        if self.entries.is_empty() {
+            self.arena = Arena::Empty;
+        }
         self.entries.shrink_to(2 * self.entries.len());
     }
 }

@@ -24,7 +24,7 @@ use crate::disk::history::History;
 use crate::disk::reader::{CHANGED, OpenFile, Wait};
 use crate::disk::stamp::Stamp;
 use crate::disk::version::{QUICKLY_READ, Version};
-use crate::protocol::prepared::{self, Prepared};
+use crate::protocol::prepared;
 use crate::quota::Quota;
 
 /// How often a file is read at most, if it keeps changing during the read.
@@ -169,7 +169,7 @@ impl Opener {
         let kind = media_type(query.path, &self.config.types);
         let mut file = File::load(open, is_small, kind, wait)?;
         if is_small && self.config.cache.enabled && prepared::SIZES.contains(&file.len()) {
-            file.prepared = Some(Prepared::new(&self.memory, &self.descriptors));
+            file.prepared = Some(Arc::default());
         }
         Ok(Found::File(Arc::new(file)))
     }

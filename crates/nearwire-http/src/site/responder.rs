@@ -16,6 +16,7 @@ use super::opener::{Found, Opener, Query};
 use super::routes::{self, Client, Files};
 use crate::access_log::Entry;
 use crate::config::{AccessLog, Config};
+use crate::disk::arena::Placed;
 use crate::disk::helpers::Job;
 use crate::protocol::request::Request;
 use crate::protocol::responder::{Answer, Responder};
@@ -86,6 +87,10 @@ impl Responder for SiteResponder<'_> {
 
     fn log(&mut self, entry: Entry, sent: u64) {
         entry.finish(sent, &mut self.site.lines);
+    }
+
+    fn place(&mut self, parts: [&[u8]; 2]) -> Option<Placed> {
+        self.site.cache.place(parts)
     }
 
     fn waker(&self) -> Option<Waker> {
