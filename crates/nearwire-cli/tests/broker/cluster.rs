@@ -7,7 +7,7 @@ use nearwire::{Publisher, Subscriber};
 use super::*;
 
 /// Three nodes, once each hears the others.
-fn cluster(scratch: &Scratch) -> Vec<(Running, u16)> {
+pub fn cluster(scratch: &Scratch) -> Vec<(Running, u16)> {
     let own = "--cluster_name tests --cluster nats://127.0.0.1:-1";
     let mut nodes = vec![nats_server(scratch, own)];
     let seed = nodes[0].0.port("route connections on 127.0.0.1:", 0);

@@ -4,13 +4,18 @@ mod bridge;
 mod calls;
 mod cluster;
 mod frames;
+mod handover;
+mod later_info;
 mod library;
+mod logins;
 mod nats;
 mod origins;
+mod permissions;
 mod pieces;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;
+mod slow_link;
 mod topics;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -45,6 +50,12 @@ fn nats_server(scratch: &Scratch, flags: &str) -> (Running, u16) {
     let mut process = scratch.start(&format!("exec nats-server -a 127.0.0.1 -p -1 {flags}"));
     let port = process.port("client connections on 127.0.0.1:", 0);
     (process, port)
+}
+
+/// A nats-server with these settings, and its port.
+fn nats_server_with(scratch: &Scratch, settings: &str) -> (Running, u16) {
+    scratch.write("nats.conf", settings);
+    nats_server(scratch, "--config nats.conf")
 }
 
 /// A name on shared memory that no other test has.

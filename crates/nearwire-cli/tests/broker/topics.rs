@@ -1,6 +1,5 @@
 //! Topics on `nats://`: gaps, a publisher's defaults, and how ends leave.
 
-use std::net::TcpListener;
 use std::time::Instant;
 
 use nearwire::{Publisher, Subscriber};
@@ -153,41 +152,6 @@ on_both_servers! {
         assert_eq!(unconfirmed.close().unwrap_err().kind(), ErrorKind::PeerLost);
         confirmed.close().unwrap();
     }
-}
-
-/// Passes one connection on to `port`. For `slow_for`, it takes the client's bytes at a trickle.
-fn slow_proxy_to(port: u16, slow_for: Duration) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    rustix::net::sockopt::set_socket_recv_buffer_size(&listener, 4096).unwrap();
-    let own_port = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || {
-        let (client, _) = listener.accept().unwrap();
-        let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        let (start, mut chunk) = (Instant::now(), [0; 4096]);
-        std::thread::scope(|scope| {
-            scope.spawn(|| std::io::copy(&mut &server, &mut &client));
-            while let Ok(len @ 1..) = (&client).read(&mut chunk) {
-                (&server).write_all(&chunk[..len]).unwrap();
-                if start.elapsed() < slow_for {
-                    std::thread::sleep(Duration::from_millis(100));
-                }
-            }
-            server.shutdown(std::net::Shutdown::Both).unwrap();
-        });
-    });
-    own_port
-}
-
-#[test]
-fn a_close_waits_for_as_long_as_a_slow_server_makes_progress() {
-    let broker = broker(&Scratch::new(), "", "");
-    let mut subscriber = Subscriber::open(topic(broker.nats, "")).unwrap();
-    // Longer than a close waits without progress, and than a server may be silent.
-    let port = slow_proxy_to(broker.nats, Duration::from_secs(11));
-    let mut publisher = Publisher::open(topic(port, "")).unwrap();
-    publisher.send(&noise(900_000)).unwrap();
-    publisher.close().unwrap();
-    assert!(*subscriber.recv_timeout(TIMEOUT).unwrap() == noise(900_000));
 }
 
 #[test]

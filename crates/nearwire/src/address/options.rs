@@ -88,6 +88,8 @@ pub struct Options {
     /// On `sysv`, the message type that the option `type` chose to take.
     pub chosen_type: Option<libc::c_long>,
     pub tls: bool,
+    /// Whether TLS starts before a NATS server has said anything.
+    pub tls_first: bool,
     pub reply_timeout: Duration,
     /// How many requests a broker's worker takes at once. `None` unless it was given.
     pub prefetch: Option<u16>,
@@ -114,6 +116,7 @@ impl Options {
             let refuse = |why| Error::invalid_address(format!("option {name}: {why}"));
             options.set(name, value).map_err(refuse)?;
         }
+        options.tls |= options.tls_first;
         if options.framing != Framing::Frames && (options.stamp || options.has_schema) {
             let error = Error::invalid_address("only frames can carry a ?stamp or a ?schema");
             return Err(error.remedy("drop ?framing, or that option"));
@@ -157,6 +160,7 @@ impl Options {
             retain: 0,
             chosen_type: None,
             tls: false,
+            tls_first: false,
             reply_timeout: Duration::from_secs(30),
             prefetch: None,
             stamp: false,
@@ -222,8 +226,10 @@ impl Options {
                 self.has_schema = true;
             }
             "tls" => (self.tls, self.is_brokered) = (choose(value, &SWITCHES)?, true),
-            "ca" => (self.tls, self.is_brokered) = (true, true),
-            // The transport reads their values with `Address::option`.
+            "tls_first" => self.tls_first = choose(value, &SWITCHES)?,
+            // The transport reads the values of the rest with `Address::option`.
+            "ca" | "cert" | "key" => (self.tls, self.is_brokered) = (true, true),
+            "creds" | "nkey" | "inbox" => {}
             "queue" | "auth" => self.is_brokered = true,
             _ => return Err("there is no such option".into()),
         }

@@ -17,7 +17,15 @@ const STEP: Duration = Duration::from_millis(50);
 
 /// Repeats `attempt` until nothing is left to hand over, or fails with `TimedOut` if the peer stalls.
 /// `attempt` works until the deadline that it is given, and says how many bytes are then left.
-pub fn linger(mut attempt: impl FnMut(&mut Deadline) -> Result<usize>) -> Result<()> {
+pub fn linger(attempt: impl FnMut(&mut Deadline) -> Result<usize>) -> Result<()> {
+    linger_longer(Duration::ZERO, attempt)
+}
+
+/// Like [`linger`], but a stall may last `allowance` longer, unless the call was interrupted.
+pub fn linger_longer(
+    allowance: Duration,
+    mut attempt: impl FnMut(&mut Deadline) -> Result<usize>,
+) -> Result<()> {
     let mut fewest_left = usize::MAX;
     let mut last_progress = Instant::now();
     let mut interrupted_at = None;
@@ -37,7 +45,7 @@ pub fn linger(mut attempt: impl FnMut(&mut Deadline) -> Result<usize>) -> Result
         }
         let stall = last_progress.elapsed();
         let gives_up = match interrupted_at {
-            None => stall >= LONGEST_STALL,
+            None => stall >= LONGEST_STALL + allowance,
             Some(then) => {
                 stall >= LONGEST_STALL_IF_INTERRUPTED
                     || then.elapsed() >= LONGEST_WAIT_IF_INTERRUPTED

@@ -1,6 +1,8 @@
 //! Topics and services that go through another program: a broker's work queue, or NATS.
 
 pub mod broker;
+#[cfg(any(feature = "tls", feature = "nkeys"))]
+mod key_file;
 pub mod nats;
 mod responder;
 mod servers;

@@ -19,7 +19,7 @@ use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use super::tls::{Session, Trust};
 use crate::error::{Error, ErrorKind, Result};
 use crate::wait::deadline::Deadline;
-use crate::wait::linger::{left_after, linger};
+use crate::wait::linger::{left_after, linger_longer};
 use crate::wait::poller::poll_one;
 
 /// The most that one [`Socket::write`] encrypts, so that a long message is not copied whole.
@@ -46,7 +46,7 @@ struct State {
 /// The error of a connection that failed: `PeerLost`, unless a new one would fail in the same way.
 fn failure(error: impl Into<io::Error>) -> Error {
     let error = error.into();
-    let remedy = "check that the server speaks TLS, and give its authority as ?ca=PATH";
+    let remedy = "check that the server speaks TLS, that ?ca=PATH has its authority, and that it takes any ?cert";
     match Errno::from_io_error(&error) {
         Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Error::os("connect", errno),
         None if error.kind() == io::ErrorKind::InvalidData => {
@@ -168,15 +168,25 @@ impl Socket {
     }
 
     /// For a close: repeats `wait`, which may time out, for as long as the server takes what was sent.
-    pub fn linger(&self, mut wait: impl FnMut(&mut Deadline) -> Result<()>) -> Result<()> {
+    pub fn linger(&self, wait: impl FnMut(&mut Deadline) -> Result<()>) -> Result<()> {
+        self.linger_longer(Duration::ZERO, || 0, wait)
+    }
+
+    /// Like [`linger`](Self::linger), but it bears with a stall for `allowance` longer, and a fall in
+    /// `unconfirmed` is progress too.
+    pub fn linger_longer(
+        &self,
+        allowance: Duration,
+        unconfirmed: impl Fn() -> usize,
+        mut wait: impl FnMut(&mut Deadline) -> Result<()>,
+    ) -> Result<()> {
         // Later bytes are no progress, since even a stopped server's kernel takes a few pings.
         let accepted = self.undelivered().end;
-        let left = || accepted.saturating_sub(self.undelivered().start) as usize;
-        match linger(|deadline| left_after(wait(deadline), left())) {
+        let left = || accepted.saturating_sub(self.undelivered().start) as usize + unconfirmed();
+        match linger_longer(allowance, |deadline| left_after(wait(deadline), left())) {
             Err(error) if error.is_wait() => {
                 let cause = "the server has not taken all that was sent, and the rest may be lost";
-                let remedy =
-                    "a close waits until the server has taken nothing for 5 s; check the server";
+                let remedy = "a close waits for as long as the server makes progress; check it";
                 Err(Error::new(ErrorKind::TimedOut, cause).remedy(remedy))
             }
             outcome => outcome,

@@ -103,7 +103,7 @@ pub struct NatsClient {
 impl NatsClient {
     pub fn open(address: &Address) -> Result<Self> {
         let servers = subjects::parse(address, false)?;
-        let inbox = format!("_INBOX.{}", unique_token());
+        let inbox = format!("{}.{}", subjects::inbox_prefix(address, "_INBOX")?, unique_token());
         let subscription = format!("SUB {inbox}.* 1\r\n");
         Ok(Self {
             subject: servers.subject.clone(),
@@ -217,6 +217,8 @@ impl Calling for NatsClient {
         answers: &mut Answers,
     ) -> Result<()> {
         self.collect(&mut Deadline::Now, answers);
+        // The request would run, and its reply could not come.
+        self.connection.shared.lock().refused_subscription.clone().map_or(Ok(()), Err)?;
         let options = &self.connection.shared.address.options;
         // A call whose own timeout is longer than `?reply_timeout` must end by its own, so its timer
         // runs a little past that.

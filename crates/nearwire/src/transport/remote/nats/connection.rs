@@ -43,8 +43,7 @@ impl<H: Handler> Connection<H> {
         subscriptions: String,
         handler: H,
     ) -> Result<Self> {
-        let hosts = servers.hosts.clone();
-        let state = State { handler, subscriptions, hosts, ..State::default() };
+        let state = State { handler, subscriptions, ..State::default() };
         let shared = Arc::new(Shared::new(address, state)?);
         dial::start(Arc::clone(&shared), servers)?;
         Ok(Self { shared, origin: Origin::here() })
@@ -52,6 +51,27 @@ impl<H: Handler> Connection<H> {
 
     /// Waits until `find` gives something. While it gives nothing, a pending error ends the wait.
     pub fn wait<T>(
+        &self,
+        deadline: &mut Deadline,
+        mut find: impl FnMut(&mut State<H>) -> Option<T>,
+    ) -> Result<T> {
+        self.wait_past_errors(deadline, |state| {
+            find(state).map(Ok).or_else(|| state.pending_error.take().map(Err))
+        })?
+    }
+
+    /// Waits for something to `pop`. Once the subscription was refused, that would be in vain.
+    pub fn receive<T>(&self, deadline: &mut Deadline, pop: fn(&mut H) -> Option<T>) -> Result<T> {
+        self.wait_past_errors(deadline, |state| {
+            if let Some(value) = pop(&mut state.handler) {
+                return Some(Ok(value));
+            }
+            state.pending_error.take().or_else(|| state.refused_subscription.clone()).map(Err)
+        })?
+    }
+
+    /// Waits until `find` gives something, and leaves a pending error for a later call.
+    pub fn wait_past_errors<T>(
         &self,
         deadline: &mut Deadline,
         mut find: impl FnMut(&mut State<H>) -> Option<T>,
@@ -68,9 +88,6 @@ impl<H: Handler> Connection<H> {
                 }
                 return Ok(value);
             }
-            if let Some(error) = state.pending_error.take() {
-                return Err(error);
-            }
             if left.is_zero() {
                 return Err(Error::of(ErrorKind::TimedOut));
             }
@@ -83,6 +100,11 @@ impl<H: Handler> Connection<H> {
         self.shared.ready.take();
         state.is_armed = true;
         (!state.is_ready()).then(|| Wakeup::on([self.shared.ready.as_fd()]))
+    }
+
+    /// Like [`arm`](Self::arm), for an end that will call [`receive`](Self::receive).
+    pub fn arm_to_receive(&self) -> Option<Wakeup<'_>> {
+        self.arm().filter(|_| self.shared.lock().refused_subscription.is_none())
     }
 
     /// Queues a message, and gives the generation of the connection that has it. It waits for room,
@@ -124,13 +146,17 @@ impl<H: Handler> Connection<H> {
             if let Err(error) = (Limit { bytes, remedy }).check(payload_len) {
                 return Some(Err(error));
             }
-            if state.pending_error.is_some() || state.socket.as_ref()?.unsent() >= MOST_UNSENT {
+            if let Some(error) = state.pending_error.take_if(|_| H::REPORTS_AT_SEND) {
+                return Some(Err(error));
+            }
+            if state.socket.as_ref()?.unsent() >= MOST_UNSENT {
                 return None;
             }
             write(state).then_some(Ok(state.generation))
         };
         loop {
-            match self.wait(&mut Deadline::In(deadline.within(ABSENCE_CHECK)), try_write) {
+            let mut step = Deadline::In(deadline.within(ABSENCE_CHECK));
+            match self.wait_past_errors(&mut step, try_write) {
                 Err(error) if error.is_wait() => {}
                 sent => return sent?,
             }
@@ -145,12 +171,26 @@ impl<H: Handler> Connection<H> {
         }
     }
 
-    /// Sends `parts` without waiting, and leaves what the socket does not take to the thread. False
-    /// if there is no connection, or it has just failed.
-    pub fn write<const N: usize>(&self, state: &mut State<H>, parts: [&[u8]; N]) -> bool {
+    /// Sends whole lines or messages without waiting. False if there is no connection, or it has just
+    /// failed.
+    pub fn write(&self, state: &mut State<H>, [head, body, end]: [&[u8]; 3]) -> bool {
+        let len = head.len() + body.len() + end.len();
+        let is_marked = state.pings.is_due_after(len);
+        if !self.transmit(state, [head, body, end, if is_marked { PING } else { &[] }]) {
+            return false;
+        }
+        state.pings.count_bytes(len);
+        if is_marked {
+            state.pings.count_ping();
+        }
+        true
+    }
+
+    /// Leaves what the socket does not take to the thread.
+    fn transmit<const N: usize>(&self, state: &mut State<H>, parts: [&[u8]; N]) -> bool {
         let Some(socket) = &state.socket else { return false };
         if socket.unsent() > 0 {
-            // The thread is already waiting for room.
+            // The thread is already waiting for room, or for the end of a handover.
             socket.queue(parts, 0);
         } else if let Ok(written) = socket.write(parts, 0) {
             socket.queue(parts, written);
@@ -161,7 +201,7 @@ impl<H: Handler> Connection<H> {
             socket.shut_down();
             return false;
         }
-        state.confirming_ping = state.pings + 1;
+        state.confirming_ping = state.pings.sent() + 1;
         true
     }
 
@@ -171,9 +211,8 @@ impl<H: Handler> Connection<H> {
         state.socket.as_ref()?;
         // If the write fails, the wait for the pong lasts until the thread has recorded the loss.
         // Otherwise the next flush would report that loss a second time.
-        self.write(state, [PING]);
-        state.pings += 1;
-        Some(Ping { generation: state.generation, number: state.pings })
+        self.transmit(state, [PING]);
+        Some(Ping { generation: state.generation, number: state.pings.count_ping() })
     }
 
     /// Waits for the answer to a ping. False if its connection was lost first.
@@ -183,7 +222,7 @@ impl<H: Handler> Connection<H> {
                 return Some(false);
             }
             // An error that came before the pong is reported in its place.
-            (state.pongs >= ping.number && state.pending_error.is_none()).then_some(true)
+            (state.pings.answered() >= ping.number && state.pending_error.is_none()).then_some(true)
         })
     }
 
@@ -193,10 +232,12 @@ impl<H: Handler> Connection<H> {
         let ping = self.ping();
         let state = self.shared.lock();
         let socket = state.socket.clone().filter(|_| !state.has_given_up);
+        let allowance = state.pings.allowance();
         drop(state);
         let Some((ping, socket)) = ping.zip(socket) else { return Ok(false) };
         let mut is_confirmed = false;
-        let lingered = socket.linger(|deadline| {
+        let unconfirmed = || self.shared.lock().pings.unconfirmed_before(ping.number);
+        let lingered = socket.linger_longer(allowance, unconfirmed, |deadline| {
             is_confirmed = self.await_pong(ping, deadline)?;
             Ok(())
         });

@@ -7,12 +7,14 @@ use std::time::Duration;
 use nearwire_sys::signals;
 use rustix::event::PollFlags;
 
+use super::handover;
+use super::handshake::{Handshake, Joined};
+use super::login::Login;
 use super::session::Session;
-use super::shared::{Handler, Shared};
+use super::shared::{Handler, Shared, Stage};
 use crate::error::{Doing, Error, ErrorKind, Result};
-use crate::transport::remote::servers::{ServerList, is_permanent};
+use crate::transport::remote::servers::{Host, ServerList, is_permanent};
 use crate::transport::remote::socket::Socket;
-use crate::transport::remote::tls::Trust;
 use crate::wait::absence::Absence;
 use crate::wait::deadline::Deadline;
 use crate::wait::interrupt;
@@ -24,17 +26,17 @@ const BACKOFF: Backoff = Backoff::between(Duration::from_millis(5), Duration::fr
 
 struct Dialer<H> {
     shared: Arc<Shared<H>>,
-    /// What the address names. The shared state also has the hosts that the cluster has named.
-    given: ServerList,
+    /// The hosts that the address names. Those that the cluster has named are tried after them.
+    given: Vec<Host>,
     /// The index of the host to try next.
     next_host: usize,
-    trust: Option<Trust>,
+    login: Login,
 }
 
 /// Connects on the caller's thread, and then starts the connection's own.
 pub fn start<H: Handler>(shared: Arc<Shared<H>>, given: ServerList) -> Result<()> {
-    let trust = shared.address.options.tls.then(|| Trust::of(&shared.address)).transpose()?;
-    let mut dialer = Dialer { shared, given, next_host: 0, trust };
+    let login = Login::new(&shared.address, given.credentials)?;
+    let mut dialer = Dialer { shared, given: given.hosts, next_host: 0, login };
     let session = dialer.connect()?;
     let thread = std::thread::Builder::new().name("nearwire-nats".into());
     // The thread inherits the mask, so that signals go to the program's own threads.
@@ -48,7 +50,7 @@ impl<H: Handler> Dialer<H> {
         let absence = Absence::begin(&self.shared.address.options);
         let mut backoff = BACKOFF;
         loop {
-            let error = match self.try_each_host() {
+            let error = match self.try_to_begin() {
                 // The server may have refused a subscription.
                 Ok(session) => {
                     return self.shared.lock().pending_error.take().map_or(Ok(session), Err);
@@ -72,11 +74,32 @@ impl<H: Handler> Dialer<H> {
     fn run(mut self, first: Session<H>) {
         let mut next = Some(first);
         while let Some(mut session) = next {
-            let failure = session.run().err();
-            session.socket.shut_down();
-            self.shared.lose_connection(failure);
-            next = self.reconnect();
+            let moved = match session.run_until(|state| state.is_server_leaving) {
+                Ok(()) => handover::leave(session, || self.find_another()),
+                Err(failure) => {
+                    self.shared.lose_connection(failure);
+                    None
+                }
+            };
+            next = moved.or_else(|| self.reconnect());
         }
+    }
+
+    fn try_to_begin(&mut self) -> Result<Session<H>> {
+        let joined = self.try_each_host()?;
+        Session::begin(&self.shared, joined)
+    }
+
+    /// Tries for as long as the end has a connection, which is to a server that is shutting down.
+    fn find_another(&mut self) -> Option<Joined> {
+        let mut backoff = BACKOFF;
+        while self.shared.lock().socket.is_some() {
+            if let Ok(joined) = self.try_each_host() {
+                return Some(joined);
+            }
+            std::thread::sleep(backoff.step());
+        }
+        None
     }
 
     /// Tries until a server is found, or the end has gone.
@@ -89,7 +112,7 @@ impl<H: Handler> Dialer<H> {
                 return None;
             }
             let _ = poll_one(&self.shared.wake_thread, PollFlags::IN, Some(backoff.step()));
-            let error = match self.try_each_host() {
+            let error = match self.try_to_begin() {
                 Ok(session) => return Some(session),
                 Err(error) => error,
             };
@@ -108,14 +131,17 @@ impl<H: Handler> Dialer<H> {
     }
 
     /// Tries each host once. If all fail, it gives the first permanent failure, or else the last.
-    fn try_each_host(&mut self) -> Result<Session<H>> {
+    fn try_each_host(&mut self) -> Result<Joined> {
         let mut failure = Error::of(ErrorKind::NotFound);
         let mut note = |error| {
             if !is_permanent(&failure) {
                 failure = error;
             }
         };
-        let hosts = self.shared.lock().hosts.clone();
+        let mut hosts = self.given.clone();
+        hosts.extend(
+            self.shared.lock().announced.iter().filter(|it| !self.given.contains(it)).cloned(),
+        );
         for _ in 0..hosts.len() {
             let index = self.next_host % hosts.len();
             self.next_host = index + 1;
@@ -123,8 +149,8 @@ impl<H: Handler> Dialer<H> {
                 if self.shared.lock().is_closed {
                     return Err(Error::of(ErrorKind::Closed));
                 }
-                match self.handshake(index, server) {
-                    Ok(session) => return Ok(session),
+                match self.join(index, server) {
+                    Ok(joined) => return Ok(joined),
                     Err(error) => note(error),
                 }
             }
@@ -133,20 +159,44 @@ impl<H: Handler> Dialer<H> {
     }
 
     /// Connects to `server`, which is an address of the host with this index.
-    fn handshake(&mut self, index: usize, server: SocketAddr) -> Result<Session<H>> {
-        let (mut session, info) = Session::start(Arc::clone(&self.shared), Socket::dial(server)?)?;
-        if info.requires_tls() && self.trust.is_none() {
-            self.trust = Some(Trust::of(&self.shared.address)?);
+    fn join(&mut self, index: usize, server: SocketAddr) -> Result<Joined> {
+        let Self { shared, given, login, .. } = self;
+        let address = &shared.address;
+        // The cluster's names came in plain text, and so prove nothing. A server that only the
+        // cluster named must have a certificate for the first name in the address.
+        let name = &given.get(index).unwrap_or(&given[0]).name;
+        let start_tls = |login: &Login, socket: &Socket| {
+            login.trust.as_ref().map_or(Ok(()), |trust| socket.start_tls(trust, name))
+        };
+        let mut handshake = Handshake::new(Socket::dial(server)?);
+        if address.options.tls_first {
+            login.refresh(address);
+            start_tls(login, &handshake.socket)?;
         }
-        let connect_line =
-            info.connect_line(self.given.credentials.clone(), self.trust.is_some())?;
-        if let Some(trust) = &self.trust {
-            // The cluster's names came in plain text, and so prove nothing. A server that only the
-            // cluster named must have a certificate for the first name in the address.
-            let host = self.given.hosts.get(index).unwrap_or(&self.given.hosts[0]);
-            session.socket.start_tls(trust, &host.name)?;
+        let info = handshake.await_info()?;
+        if !address.options.tls_first {
+            login.refresh(address);
+            login.agree_on_tls(address, &info)?;
+            start_tls(login, &handshake.socket)?;
         }
-        session.log_in(&connect_line, &info)?;
-        Ok(session)
+        let connect_line = login.connect_line(&info)?;
+
+        let mut state = shared.lock();
+        let is_handover = state.socket.is_some();
+        if is_handover {
+            if info.is_leaving() || info.server_id() == state.server_id.as_deref() {
+                return Err(Error::new(ErrorKind::NotFound, "the server is shutting down"));
+            }
+            state.reach(Stage::Joining);
+        }
+        let subscriptions = state.subscriptions.clone();
+        drop(state);
+        let joined = handshake.log_in(info, &connect_line, &subscriptions);
+        if is_handover && joined.is_err() {
+            let mut state = shared.lock();
+            state.reach(Stage::Settled);
+            shared.notify(state);
+        }
+        joined
     }
 }

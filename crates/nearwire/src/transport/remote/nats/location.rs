@@ -14,7 +14,7 @@ pub fn locate(address: &Address, boot: &str, server_id: Option<String>) -> Resul
     // Two users may be in accounts that share no subject.
     let user = match credentials {
         Some(Credentials::Password(user, _)) => user,
-        _ => String::new(),
+        _ => ["creds", "nkey", "cert"].map(|file| address.option(file).unwrap_or("")).concat(),
     };
     // Two ends can be on different servers of a cluster. Then their addresses tell, but only within
     // one network.

@@ -11,6 +11,7 @@ use nearwire_wire::nats;
 
 use super::connection::{Connection, Ping};
 use super::header::{ABORT_HEADER, MESSAGE_HEADER, OverflowPolicy, PIECE_HEADER, TopicHeader};
+use super::protocol::Refusal;
 use super::shared::{Handler, State};
 use super::stamp_header;
 use super::subjects::{self, CONTROL_PREFIX, unique_token};
@@ -28,14 +29,46 @@ struct Survey {
     /// Each survey has its own, so that late answers to an earlier one do not count.
     reply_subject: Vec<u8>,
     subscribers: HashSet<Vec<u8>>,
+    /// Why the server does not let this survey be sent.
+    refused_question: Option<Error>,
+    /// Why it does not let any survey's answers come on this connection.
+    refused_answers: Option<Error>,
+    /// Whether pieces of messages were sent, which have the same subject as a survey.
+    has_sent_pieces: bool,
+}
+
+impl Survey {
+    /// `None` while fewer than `count` have answered, and more could.
+    fn outcome(&self, count: usize) -> Option<Result<()>> {
+        let refusal = self.refused_answers.as_ref().or(self.refused_question.as_ref());
+        (self.subscribers.len() >= count).then_some(Ok(())).or(refusal.cloned().map(Err))
+    }
 }
 
 impl Handler for Survey {
+    const KEEPS_ORDER: bool = true;
+
     fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, _: &mut Vec<u8>) {
         // A message with headers is the server's notice that nobody listens.
         if message.subject == self.reply_subject && message.headers.is_empty() {
             self.subscribers.insert(message.payload.into());
         }
+    }
+
+    /// A user whose permissions name only the topic's own subject can still publish.
+    fn on_refusal(&mut self, refusal: Refusal) -> Option<Refusal> {
+        match refusal {
+            Refusal { is_subscription: true, error, .. } => self.refused_answers = Some(error),
+            Refusal { is_control: true, error, .. } if !self.has_sent_pieces => {
+                self.refused_question = Some(error);
+            }
+            _ => return Some(refusal),
+        }
+        None
+    }
+
+    fn on_connection_lost(&mut self) {
+        self.refused_answers = None;
     }
 
     fn is_ready(&self) -> bool {
@@ -47,6 +80,8 @@ pub struct NatsPublisher {
     connection: Connection<Survey>,
     subject: String,
     id: String,
+    /// The start of the subjects on which surveys are answered.
+    inbox: String,
     /// The number of the next message.
     sent: u64,
     policy: OverflowPolicy,
@@ -62,11 +97,14 @@ impl NatsPublisher {
     pub fn open(address: &Address) -> Result<Self> {
         let servers = subjects::parse(address, false)?;
         let id = unique_token();
-        let subscription = format!("SUB {CONTROL_PREFIX}here.{id}.* 1\r\n");
+        let prefix = subjects::inbox_prefix(address, &format!("{CONTROL_PREFIX}here"))?;
+        let inbox = format!("{prefix}.{id}");
+        let subscription = format!("SUB {inbox}.* 1\r\n");
         Ok(Self {
             subject: servers.subject.clone(),
             connection: Connection::open(address, servers, subscription, Survey::default())?,
             id,
+            inbox,
             sent: 0,
             policy: OverflowPolicy::of(&address.options),
             is_unflushed: false,
@@ -109,6 +147,7 @@ impl NatsPublisher {
         let subject = subjects::control(&self.subject);
         let headers = &self.header(tag).encode(PIECE_HEADER);
         let message = nats::Message { subject: subject.as_bytes(), reply: &[], headers, payload };
+        self.connection.shared.lock().handler.has_sent_pieces = true;
         self.connection.publish_in_pieces(tag, message, deadline).map(drop)
     }
 
@@ -116,8 +155,9 @@ impl NatsPublisher {
     fn survey(&mut self, deadline: &mut Deadline) -> Result<()> {
         let mut state = self.connection.shared.lock();
         if self.next_survey.is_none() {
-            let reply_subject = format!("{CONTROL_PREFIX}here.{}.{}", self.id, unique_token());
-            state.handler = Survey { reply_subject: reply_subject.into(), ..Survey::default() };
+            state.handler.reply_subject = format!("{}.{}", self.inbox, unique_token()).into();
+            state.handler.subscribers.clear();
+            state.handler.refused_question = None;
         }
         let reply = &state.handler.reply_subject.clone();
         drop(state);
@@ -183,7 +223,7 @@ impl Outgoing for NatsPublisher {
         let mut notice = Vec::new();
         nats::Message { subject: subject.as_bytes(), headers, ..Default::default() }
             .write(None, &mut notice);
-        self.connection.write(&mut self.connection.shared.lock(), [&notice]);
+        self.connection.write(&mut self.connection.shared.lock(), [&notice, &[], &[]]);
         let _ = self.connection.linger();
     }
 }
@@ -193,29 +233,30 @@ impl Publishing for NatsPublisher {
         self.next_survey = None;
         self.survey(&mut Deadline::Never)?;
         std::thread::sleep(SURVEY_TIME);
-        Ok(self.connection.shared.lock().handler.subscribers.len())
+        let state = &mut *self.connection.shared.lock();
+        state.handler.outcome(usize::MAX).transpose()?;
+        state.pending_error.take().map_or(Ok(state.handler.subscribers.len()), Err)
     }
 
     fn wait_for_subscribers(&mut self, count: usize, mut deadline: Deadline) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
-        let enough =
-            |state: &mut State<Survey>| (state.handler.subscribers.len() >= count).then_some(());
-        loop {
+        let enough = |state: &mut State<Survey>| state.handler.outcome(count);
+        let outcome = loop {
             // A subscriber that joins after a survey has not heard it.
             if self.next_survey.is_none_or(|mut next| next.passed()) {
                 self.survey(&mut deadline)?;
                 self.next_survey = Some(Deadline::In(SURVEY_TIME).started());
             }
             match self.connection.wait(&mut Deadline::In(deadline.within(SURVEY_TIME)), enough) {
-                Ok(()) => break,
+                Ok(outcome) => break outcome,
                 Err(error) if error.is_wait() && !deadline.passed() => {}
                 Err(error) => return Err(error),
             }
-        }
+        };
         self.next_survey = None;
-        Ok(())
+        outcome
     }
 
     fn server_id(&self) -> Option<String> {

@@ -3,11 +3,12 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use nearwire_wire::nats::{self, error_headers, is_literal};
 
 use super::connection::Connection;
-use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
+use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES, Stage, State};
 use super::{stamp_header, subjects};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,6 +21,9 @@ use crate::transport::remote::servers::decode;
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
+
+/// How long a close waits for a move to another NATS server.
+const LONGEST_HANDOVER: Duration = Duration::from_secs(3);
 
 struct Request {
     payload: Vec<u8>,
@@ -45,6 +49,8 @@ impl RequestQueue {
 impl Handler for RequestQueue {
     // A request keeps the connection alive, and may be answered after its server has closed.
     const LINGERS: bool = true;
+    // A reply that the NATS server refused must not keep another caller's from being sent.
+    const REPORTS_AT_SEND: bool = false;
 
     fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
         let reply = message.reply;
@@ -106,7 +112,7 @@ impl NatsServer {
 impl Serving for NatsServer {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<(Message, Responder)> {
         loop {
-            let request = self.connection.wait(deadline, |state| state.handler.pop())?;
+            let request = self.connection.receive(deadline, RequestQueue::pop)?;
             let responder = self.responder(request.reply_subject);
             match Limit::of(&self.connection.shared.address.options).check(request.payload.len()) {
                 Ok(()) => {
@@ -122,10 +128,14 @@ impl Serving for NatsServer {
     /// It answers the requests that it has not taken, so that their calls fail at once.
     fn close(&mut self) -> Result<()> {
         let connection = &self.connection;
+        connection.shared.lock().subscriptions.clear();
+        // A server that is being joined has requests too, and hears only what is sent after the switch.
+        let has_switched = |state: &mut State<_>| (state.handover != Stage::Joining).then_some(());
+        let _ = connection
+            .wait_past_errors(&mut Deadline::In(LONGEST_HANDOVER).started(), has_switched);
         let mut state = connection.shared.lock();
         let has_unconfirmed_answers = state.has_unconfirmed();
-        state.subscriptions.clear();
-        connection.write(&mut state, [b"UNSUB 1\r\n"]);
+        connection.write(&mut state, [b"UNSUB 1\r\n", &[], &[]]);
         drop(state);
         // Once the server has confirmed the UNSUB, no more requests can come.
         match connection.linger() {
@@ -147,6 +157,6 @@ impl Serving for NatsServer {
 
 impl Pollable for NatsServer {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        self.connection.arm()
+        self.connection.arm_to_receive()
     }
 }

@@ -4,107 +4,90 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nearwire_wire::Parsed;
-use nearwire_wire::nats::{Notice, parse_notice};
+use nearwire_wire::nats::Notice;
 use rustix::event::{PollFd, PollFlags};
 
-use super::protocol::{KeepAlive, PING, PONG, ServerInfo, interpret_error};
-use super::shared::{Handler, Shared, State};
+use super::handshake::Joined;
+use super::pings::KeepAlive;
+use super::protocol::{PONG, ServerInfo, interpret_error, next_notice};
+use super::shared::{Handler, Shared, Stage, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::remote::socket::Socket;
-use crate::wait::deadline::Deadline;
 use crate::wait::poller::poll;
 
-/// How long a server has for the whole handshake.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
-/// No server can be configured to send more.
-const LARGEST_MESSAGE: usize = 128 << 20;
-/// The most servers to remember.
-const MOST_HOSTS: usize = 256;
+/// That of a server whose INFO does not say.
+const USUAL_MAX_PAYLOAD: usize = 1 << 20;
 const READ_SIZE: usize = 64 << 10;
 /// A buffer that has grown past this shrinks when it is empty.
 const KEPT_BUFFER: usize = 4 << 20;
 
 pub struct Session<H> {
-    shared: Arc<Shared<H>>,
+    pub shared: Arc<Shared<H>>,
     pub socket: Arc<Socket>,
-    /// What has been read and is not a whole notice yet.
+    /// What has been read and not handled.
     buffer: Vec<u8>,
-    info: Option<ServerInfo>,
-    /// The first INFO comes before TLS starts, when anyone on the path could add lines to it. So
-    /// messages, pings and pongs are ignored until this is set.
-    is_past_info: bool,
-    handshake_ends: Deadline,
+    keep_alive: KeepAlive,
+    /// Whether the end has moved on to another server, and this one only has to finish.
+    pub is_retired: bool,
+    /// The number of the ping whose answer ends the handover to this server.
+    pub settling_ping: Option<u64>,
 }
 
 impl<H: Handler> Session<H> {
-    /// Begins the handshake: waits for the server's INFO.
-    pub fn start(shared: Arc<Shared<H>>, socket: Socket) -> Result<(Self, ServerInfo)> {
-        let mut session = Self {
-            shared,
-            socket: Arc::new(socket),
-            buffer: Vec::new(),
-            info: None,
-            is_past_info: false,
-            handshake_ends: Deadline::In(HANDSHAKE_TIMEOUT).started(),
-        };
-        let info = session.read_until(|session| session.info.take())?;
-        session.buffer.clear();
-        session.is_past_info = true;
-        Ok((session, info))
+    /// Gives a connection to an end that has none.
+    pub fn begin(shared: &Arc<Shared<H>>, joined: Joined) -> Result<Self> {
+        let mut state = shared.lock();
+        let mut session = Self::adopt(shared, &mut state, joined);
+        let handled = session.catch_up(&mut state);
+        shared.notify(state);
+        handled.inspect_err(|error| shared.lose_connection(error.clone()))?;
+        Ok(session)
     }
 
-    /// Finishes the handshake, and gives the end the socket once the server has the subscriptions.
-    pub fn log_in(&mut self, connect_line: &str, info: &ServerInfo) -> Result<()> {
-        let mut state = self.shared.lock();
-        state.pongs = 0;
-        self.socket.queue([connect_line.as_bytes(), state.subscriptions.as_bytes(), PING], 0);
-        drop(state);
-        self.read_until(|session| (session.shared.lock().pongs > 0).then_some(()))?;
-
-        let mut state = self.shared.lock();
-        state.pings = state.pongs;
-        state.max_payload = info.max_payload();
-        state.server_id = info.server_id();
+    /// Gives the end the socket to write to. Nothing is read until [`catch_up`](Self::catch_up).
+    pub fn adopt(shared: &Arc<Shared<H>>, state: &mut State<H>, joined: Joined) -> Self {
+        let Joined { socket, info, unread } = joined;
+        let socket = Arc::new(socket);
+        state.socket = Some(Arc::clone(&socket));
+        state.server_id = info.server_id().map(Into::into);
+        state.max_payload = USUAL_MAX_PAYLOAD;
+        state.is_server_leaving = false;
         state.absence = None;
-        state.socket = Some(Arc::clone(&self.socket));
-        self.shared.notify(state);
-        Ok(())
-    }
-
-    fn read_until<T>(&mut self, found: fn(&mut Self) -> Option<T>) -> Result<T> {
-        loop {
-            if let Some(value) = found(self) {
-                return Ok(value);
-            }
-            if self.handshake_ends.passed() {
-                let cause = "the server did not finish its handshake";
-                return Err(Error::new(ErrorKind::TimedOut, cause));
-            }
-            let left = self.handshake_ends.within(HANDSHAKE_TIMEOUT);
-            self.exchange(true, left)?;
+        state.refused_subscription = None;
+        state.follow(&info);
+        Self {
+            shared: Arc::clone(shared),
+            socket,
+            buffer: unread,
+            keep_alive: KeepAlive::new(Instant::now()),
+            is_retired: false,
+            settling_ping: None,
         }
     }
 
-    /// Returns when the end has gone, and fails when the connection has.
-    pub fn run(&mut self) -> Result<()> {
-        let mut keep_alive = KeepAlive::new(Instant::now());
+    /// Works until `is_done`, which is asked whenever the thread wakes. It fails when the connection
+    /// has, or the end has gone.
+    pub fn run_until(&mut self, is_done: impl Fn(&State<H>) -> bool) -> Result<()> {
         loop {
             let mut state = self.shared.lock();
             if state.is_closed {
+                return Err(Error::of(ErrorKind::Closed));
+            }
+            if is_done(&state) {
                 return Ok(());
             }
-            let is_reading = !state.handler.is_full();
+            // A retired server has no subscriptions, so there is an end to what it sends.
+            let is_reading = self.is_retired || !state.handler.is_full();
             let now = Instant::now();
-            if now >= keep_alive.due
-                && let Some(line) = keep_alive.expire(now, is_reading, self.socket.undelivered())?
-            {
+            if now >= self.keep_alive.due {
+                let undelivered = self.socket.undelivered();
+                let line =
+                    self.keep_alive.expire(now, is_reading, undelivered, &mut state.pings)?;
                 self.socket.queue([line], 0);
-                state.pings += u64::from(line == PING);
             }
             drop(state);
-            if self.exchange(is_reading, keep_alive.due.saturating_duration_since(now))? {
-                keep_alive = KeepAlive::new(Instant::now());
+            if self.exchange(is_reading, self.keep_alive.due.saturating_duration_since(now))? {
+                self.keep_alive = KeepAlive::new(Instant::now());
             }
         }
     }
@@ -142,44 +125,45 @@ impl<H: Handler> Session<H> {
         }
         let shared = Arc::clone(&self.shared);
         let mut state = shared.lock();
-        let mut out = Vec::new();
-        let handled = self.handle_notices(&mut state, &mut out);
-        self.socket.queue([&out], 0);
+        let handled = self.catch_up(&mut state);
         shared.notify(state);
-        self.buffer.drain(..handled?);
+        handled.map(|()| true)
+    }
+
+    /// Handles each whole notice that has been read.
+    pub fn catch_up(&mut self, state: &mut State<H>) -> Result<()> {
+        let mut out = Vec::new();
+        let mut used = 0;
+        while let Some((notice, len)) = next_notice(&self.buffer[used..])? {
+            used += len;
+            match notice {
+                Notice::Message { sid, message } => {
+                    state.handler.on_message(sid, message, &mut out)
+                }
+                Notice::Ping => out.extend_from_slice(PONG),
+                Notice::Pong => {
+                    state.pings.count_pong();
+                    if self.settling_ping.take_if(|ping| *ping <= state.pings.answered()).is_some()
+                    {
+                        state.reach(Stage::Settled);
+                    }
+                }
+                Notice::Info(json) if !self.is_retired => state.follow(&ServerInfo::parse(json)),
+                Notice::Error(text) => state.refuse(interpret_error(text)?),
+                Notice::Info(_) | Notice::Ok => {}
+            }
+        }
+        self.socket.queue([&out], 0);
+        self.buffer.drain(..used);
         if self.buffer.is_empty() {
             self.buffer.shrink_to(KEPT_BUFFER);
         }
-        Ok(true)
+        Ok(())
     }
+}
 
-    /// Says how many bytes of the buffer it has used. What it appends to `out` is for the server.
-    fn handle_notices(&mut self, state: &mut State<H>, out: &mut Vec<u8>) -> Result<usize> {
-        let mut used = 0;
-        loop {
-            let parsed = parse_notice(&self.buffer[used..], LARGEST_MESSAGE)
-                .map_err(|_| Error::new(ErrorKind::Corrupt, "the server does not speak NATS"))?;
-            let Parsed::Whole(notice, len) = parsed else { return Ok(used) };
-            used += len;
-            match notice {
-                Notice::Message { .. } | Notice::Ping | Notice::Pong if !self.is_past_info => {}
-                Notice::Message { sid, message } => state.handler.on_message(sid, message, out),
-                Notice::Ping => out.extend_from_slice(PONG),
-                Notice::Pong => state.pongs += 1,
-                Notice::Info(json) => {
-                    for host in self.info.insert(ServerInfo::parse(json)).cluster() {
-                        if !state.hosts.contains(&host) && state.hosts.len() < MOST_HOSTS {
-                            state.hosts.push(host);
-                        }
-                    }
-                }
-                Notice::Error(text) => {
-                    if let Some(error) = interpret_error(text)? {
-                        state.pending_error = Some(error);
-                    }
-                }
-                Notice::Ok => {}
-            }
-        }
+impl<H> Drop for Session<H> {
+    fn drop(&mut self) {
+        self.socket.shut_down();
     }
 }

@@ -4,7 +4,7 @@ use nearwire_wire::nats::{is_literal, is_pattern};
 
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::remote::servers::ServerList;
+use crate::transport::remote::servers::{ServerList, decode};
 
 /// The start of the subjects on which publishers and subscribers talk among themselves.
 pub const CONTROL_PREFIX: &str = "_NEARWIRE.";
@@ -34,6 +34,17 @@ pub fn control(topic: &str) -> String {
 /// The topic whose [`control`] subject this is.
 pub fn topic_of(control_subject: &[u8]) -> &[u8] {
     control_subject.strip_prefix(control("").as_bytes()).unwrap_or(control_subject)
+}
+
+/// The start of the subjects on which an end gets its answers: `?inbox`, or else `default`.
+pub fn inbox_prefix(address: &Address, default: &str) -> Result<String> {
+    let prefix = address.option("inbox").map_or(default.into(), decode);
+    if !is_literal(prefix.as_bytes()) || prefix.len() > 1024 {
+        let cause =
+            "?inbox is a subject of up to 1,024 bytes, with no wildcard and no dot at its end";
+        return Err(Error::new(ErrorKind::InvalidAddress, cause));
+    }
+    Ok(prefix)
 }
 
 /// A word for a subject, which no other call gives.
