@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::thread;
 
-use nearwire::Publisher;
+use nearwire::{Publisher, Subscriber};
 use serde_json::json;
 
 use super::*;
@@ -73,4 +73,54 @@ fn a_server_that_has_left_the_cluster_is_not_tried() {
     remaining.accept(json!({}));
     departed.listener.set_nonblocking(true).unwrap();
     assert!(departed.listener.accept().is_err());
+}
+
+/// The messages with these numbers, as a server delivers a Nearwire publisher's.
+fn messages(numbers: std::ops::Range<u8>) -> String {
+    let message = |number| {
+        let headers = format!("NATS/1.0\r\nNearwire: p {number} 0\r\n\r\n");
+        format!("HMSG news 1 {} {}\r\n{headers}{number}\r\n", headers.len(), headers.len() + 1)
+    };
+    numbers.map(message).collect()
+}
+
+/// Answers pings until the client has gone.
+fn answer_pings(peer: Peer) {
+    let mut socket = peer.0.get_ref().try_clone().unwrap();
+    let pings = peer.0.lines().map_while(Result::ok).filter(|line| line == "PING");
+    thread::spawn(move || pings.map(|_| socket.write_all(b"PONG\r\n")).count());
+}
+
+#[test]
+fn nothing_comes_twice_if_the_old_server_dies_in_a_move_or_the_new_one_leaves_too() {
+    for dies in [true, false] {
+        let servers = [(); 3].map(|()| StandIn::new());
+        let hosts = servers.each_ref().map(|server| server.url.as_str()).join(",");
+        let opening =
+            thread::spawn(move || Subscriber::open(format!("nats://{hosts}/news?depth=99")));
+        let mut first = servers[0].accept(json!({"server_id": "first"}));
+        let mut subscriber = opening.join().unwrap().unwrap();
+        let mut expect = |numbers: std::ops::Range<u8>| {
+            numbers
+                .for_each(|it| assert_eq!(*subscriber.recv_timeout(TIMEOUT).unwrap(), [b'0' + it]));
+        };
+        first.send(info_line(json!({"ldm": true})));
+        let mut second = servers[1].accept(json!({"server_id": "second"}));
+        first.send(messages(0..4));
+        expect(0..4);
+        if dies {
+            drop(first);
+            second.send(messages(1..5));
+        } else {
+            second.send(info_line(json!({"ldm": true})));
+            answer_pings(first);
+            let [_, _, third] = servers;
+            thread::spawn(move || answer_pings(third.accept(json!({"server_id": "third"}))));
+            while second.line() != "PING" {}
+            // Time enough to begin the next move too soon.
+            thread::sleep(Duration::from_millis(100));
+            second.send(messages(1..5) + "PONG\r\n");
+        }
+        expect(4..5);
+    }
 }

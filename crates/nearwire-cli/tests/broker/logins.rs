@@ -94,11 +94,17 @@ fn a_seed_logs_in_and_a_wrong_file_is_named_but_not_quoted() {
     let (scratch, user) = (Scratch::new(), KeyPair::new_user());
     let settings = format!("authorization {{users: [{{nkey: {}}}]}}", user.public_key());
     let (_server, port) = nats_server_with(&scratch, &settings);
+    let refusing = nats_server(&scratch, "--auth other");
     let seed = user.seed().unwrap();
     for bytes in variants(&format!("{seed}\n{}\n", user.public_key())) {
         scratch.write("user.nk", bytes);
         scratch.run(&publish(port, "nkey=user.nk"));
     }
+    // A pipe is read once, however many servers are tried.
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{port}", refusing.1);
+    scratch.run(&format!(
+        "mkfifo pipe; cat user.nk >pipe & timeout 60 nearwire pub nats://{hosts}/news?nkey=pipe hi"
+    ));
     scratch.write("other.nk", KeyPair::new_user().seed().unwrap());
     scratch.refuses(&publish(port, "nkey=other.nk"), 1, "Authorization Violation");
     scratch.write("public.nk", user.public_key());
@@ -107,6 +113,7 @@ fn a_seed_logs_in_and_a_wrong_file_is_named_but_not_quoted() {
         ("nkey=public.nk", "\"public.nk\" of ?nkey has no user's seed"),
         ("nkey=cut.nk", "has a damaged seed"),
         ("nkey=missing.nk", "cannot read \"missing.nk\""),
+        (&format!("nkey={seed}&tls=0"), "not the key itself"),
         ("nkey=/dev/zero", "larger than 16 MiB"),
         ("creds=user.nk", "give a seed alone as ?nkey=PATH"),
     ] {

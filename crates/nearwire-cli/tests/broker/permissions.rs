@@ -6,7 +6,7 @@ use super::*;
 
 fn settings(permissions: &str) -> String {
     let users = "{user: all, password: pw}, {user: ada, password: pw, permissions:";
-    format!("max_payload: 2000\nauthorization {{users: [{users} {{{permissions}}}}}]}}")
+    format!("max_payload: 80000\nauthorization {{users: [{users} {{{permissions}}}}}]}}")
 }
 
 /// The server, and an address without its subject for the restricted user and for a free one.
@@ -45,7 +45,7 @@ fn counting_subscribers_fails_each_time_and_the_topic_still_works() {
 fn a_refused_message_piece_request_or_subscription_is_an_error() {
     let scratch = Scratch::new();
     let (_server, [ada, all]) = restricted(&scratch, "publish: news, subscribe: '_INBOX_ada.>'");
-    for (subject, len) in [("secret", 1), ("news?chunk", 3000)] {
+    for (subject, len) in [("secret", 1), ("news?chunk", 90_000)] {
         let mut publisher = Publisher::open(format!("{ada}/{subject}")).unwrap();
         publisher.send(&vec![0; len]).unwrap();
         assert_refused(publisher.close(), &subject[..4]);
@@ -90,6 +90,11 @@ fn a_refused_reply_does_not_hold_back_the_next() {
     permitted.reply(b"yes").unwrap();
     assert_eq!(*usual.wait_timeout(call, TIMEOUT).unwrap(), *b"yes");
     assert_refused(server.recv_timeout(TIMEOUT), "odd.");
+    odd.start(b"").unwrap();
+    // It is long enough to be confirmed without a close.
+    server.recv_timeout(TIMEOUT).unwrap().reply(&[0; 70_000]).unwrap();
+    nearwire::WaitSet::new().wait_timeout(&mut [&mut server], TIMEOUT).unwrap();
+    assert_refused(server.close(), "odd.");
 }
 
 #[test]

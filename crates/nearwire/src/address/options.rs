@@ -227,6 +227,9 @@ impl Options {
             }
             "tls" => (self.tls, self.is_brokered) = (choose(value, &SWITCHES)?, true),
             "tls_first" => self.tls_first = choose(value, &SWITCHES)?,
+            "key" | "creds" | "nkey" if super::redact::is_key(value) => {
+                return Err("it takes the path of a file, and not the key itself".into());
+            }
             // The transport reads the values of the rest with `Address::option`.
             "ca" | "cert" | "key" => (self.tls, self.is_brokered) = (true, true),
             "creds" | "nkey" | "inbox" => {}

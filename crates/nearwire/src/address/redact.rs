@@ -16,10 +16,20 @@ pub fn redact(text: &str) -> String {
     text.split_inclusive(['?', '&']).map(redact_auth).collect()
 }
 
-/// Hides the value if `part`, with its closing `&`, is the option `auth`.
+/// Hides the value if `part`, with its closing `&`, is the option `auth` or has a key for its value.
 fn redact_auth(part: &str) -> String {
-    match part.get(..5).filter(|key| key.eq_ignore_ascii_case("auth=")) {
-        Some(key) => format!("{key}***{}", if part.ends_with('&') { "&" } else { "" }),
+    let is_secret = |&(key, value): &(&str, &str)| {
+        key.eq_ignore_ascii_case("auth") || is_key(value.trim_end_matches('&'))
+    };
+    match part.split_once('=').filter(is_secret) {
+        Some((key, _)) => format!("{key}=***{}", if part.ends_with('&') { "&" } else { "" }),
         None => part.into(),
     }
+}
+
+/// Whether this is an NKey's seed, a JWT or a PEM file's text, which people give in place of a path.
+pub fn is_key(value: &str) -> bool {
+    let is_seed =
+        value.starts_with("SU") && value.trim().bytes().all(|it| it.is_ascii_alphanumeric());
+    value.len() > 50 && (is_seed || value.starts_with("eyJ") || value.contains("-----BEGIN"))
 }

@@ -257,7 +257,7 @@ impl Handler for Backlog {
 
     fn on_handover(&mut self, stage: Stage) {
         match (stage, &mut self.overlap) {
-            (Stage::Joining, _) => self.overlap = Some(Overlap::default()),
+            (Stage::Joining, _) => self.overlap = Some(Overlap::begin()),
             (Stage::Switched, Some(overlap)) => overlap.switch(),
             (Stage::Settled, Some(overlap)) => self.is_in_doubt |= overlap.settle(),
             (_, None) => {}
@@ -274,7 +274,8 @@ impl Handler for Backlog {
 
     fn on_connection_lost(&mut self) {
         self.is_in_doubt = true;
-        self.overlap = None;
+        // A server that was being joined has copies waiting.
+        self.overlap.iter_mut().for_each(Overlap::switch);
         self.reassembly.clear();
     }
 }

@@ -25,7 +25,7 @@ const ABSENCE_CHECK: Duration = Duration::from_millis(50);
 
 pub struct Connection<H: Handler> {
     pub shared: Arc<Shared<H>>,
-    origin: Origin,
+    pub origin: Origin,
 }
 
 /// A ping that was sent: on which connection, and its number there.

@@ -11,7 +11,7 @@ use super::handover;
 use super::handshake::{Handshake, Joined};
 use super::login::Login;
 use super::session::Session;
-use super::shared::{Handler, Shared, Stage};
+use super::shared::{Handler, Shared, Stage, State};
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::transport::remote::servers::{Host, ServerList, is_permanent};
 use crate::transport::remote::socket::Socket;
@@ -74,7 +74,10 @@ impl<H: Handler> Dialer<H> {
     fn run(mut self, first: Session<H>) {
         let mut next = Some(first);
         while let Some(mut session) = next {
-            let moved = match session.run_until(|state| state.is_server_leaving) {
+            // A handover must have settled before the next begins.
+            let must_leave =
+                |state: &State<H>| state.is_server_leaving && state.handover == Stage::Settled;
+            let moved = match session.run_until(must_leave) {
                 Ok(()) => handover::leave(session, || self.find_another()),
                 Err(failure) => {
                     self.shared.lose_connection(failure);

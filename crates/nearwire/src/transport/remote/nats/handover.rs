@@ -14,13 +14,17 @@ use std::time::Duration;
 use super::handshake::Joined;
 use super::protocol::PING;
 use super::session::Session;
-use super::shared::{Handler, Stage};
+use super::shared::{Handler, Stage, State};
 use crate::error::Result;
+use crate::wait::deadline::Deadline;
 
 /// How long a cluster has to learn of a subscription. NATS has no way to ask whether it has.
 const INTEREST_SPREADS: Duration = Duration::from_millis(200);
 /// The head start of a publisher's last messages through the old server.
 const HEAD_START: Duration = Duration::from_millis(50);
+/// How long a service has to answer the old server's requests through that server. With
+/// `allow_responses`, no other connection may answer them.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
 
 /// Keeps `old` going while `find_another` looks for a server, and then moves there. It records a
 /// connection that is lost first, and `find_another` must return soon after that.
@@ -59,11 +63,21 @@ fn switch<H: Handler>(
     subscriptions: usize,
 ) -> Result<Session<H>> {
     let shared = Arc::clone(&old.shared);
-    let mut state = shared.lock();
     let farewell: String = (1..=subscriptions).map(|sid| format!("UNSUB {sid}\r\n")).collect();
-    old.socket.queue([farewell.as_bytes(), PING], 0);
+    let socket = Arc::clone(&old.socket);
+    let unsubscribe = |state: &mut State<H>| {
+        socket.queue([farewell.as_bytes(), PING], 0);
+        state.pings.count_ping()
+    };
+    if H::ANSWERS {
+        let ping = unsubscribe(&mut shared.lock());
+        let has_answered =
+            |state: &State<H>| state.pings.answered() >= ping && !state.handler.owes_answers();
+        old.run_within(Deadline::In(TIME_TO_ANSWER), has_answered)?;
+    }
+    let mut state = shared.lock();
+    let last_ping = unsubscribe(&mut state);
     old.is_retired = true;
-    let last_ping = state.pings.count_ping();
     // The end only adds to a send buffer that is not empty, and this one is not flushed until the new
     // session runs. So pongs are counted in the order of their pings, across both servers.
     let mut new = Session::adopt(&shared, &mut state, joined);

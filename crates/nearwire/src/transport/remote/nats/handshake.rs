@@ -26,6 +26,8 @@ pub struct Handshake {
 pub struct Joined {
     pub socket: Socket,
     pub info: ServerInfo,
+    /// From the latest INFO that has it.
+    pub max_payload: Option<usize>,
     /// What the server has sent that is not part of the handshake.
     pub unread: Vec<u8>,
 }
@@ -70,6 +72,7 @@ impl Handshake {
         // A server tells an account's own `max_payload` after its first pong, and so before the second.
         self.socket.queue([connect.as_bytes(), subscriptions.as_bytes(), PING, PING], 0);
         let (mut unread, mut used, mut pongs) = (Vec::new(), 0, 0);
+        let mut max_payload = info.max_payload();
         while pongs < 2 {
             let Some((notice, len)) = next_notice(&self.buffer[used..])? else {
                 self.buffer.drain(..std::mem::take(&mut used));
@@ -80,8 +83,12 @@ impl Handshake {
                 self.read("the server did not finish its handshake")?;
                 continue;
             };
-            if let Notice::Error(text) = notice {
-                interpret_error(text)?;
+            match notice {
+                Notice::Error(text) => drop(interpret_error(text)?),
+                Notice::Info(json) => {
+                    max_payload = ServerInfo::parse(json).max_payload().or(max_payload);
+                }
+                _ => {}
             }
             match notice {
                 Notice::Ping => self.socket.queue([PONG], 0),
@@ -91,7 +98,7 @@ impl Handshake {
             used += len;
         }
         unread.extend_from_slice(&self.buffer[used..]);
-        Ok(Joined { socket: self.socket, info, unread })
+        Ok(Joined { socket: self.socket, info, max_payload, unread })
     }
 
     /// Sends what is queued, and waits until something more has come.

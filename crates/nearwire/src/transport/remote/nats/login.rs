@@ -1,12 +1,14 @@
 //! Who a client is, and whom it trusts.
 
+use std::path::Path;
+
 use serde_json::json;
 
 use super::nkey::Signer;
 use super::protocol::ServerInfo;
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::remote::servers::Credentials;
+use crate::transport::remote::servers::{Credentials, decode};
 use crate::transport::remote::tls::Trust;
 
 pub struct Login {
@@ -27,8 +29,18 @@ impl Login {
     /// Reads the files again for a new connection, since keys and certificates are renewed while a
     /// program runs. What can no longer be read stays as it was.
     pub fn refresh(&mut self, address: &Address) {
-        if std::mem::replace(&mut self.is_stale, true) {
+        if !std::mem::replace(&mut self.is_stale, true) {
+            return;
+        }
+        // A pipe can be read only once, and would block a second reader.
+        let are_files = |options: &[&str]| {
+            let mut paths = options.iter().filter_map(|option| address.option(option)).map(decode);
+            paths.all(|path| Path::new(&path).is_file())
+        };
+        if are_files(&["creds", "nkey"]) {
             self.signer = Signer::of(address).ok().flatten().or(self.signer.take());
+        }
+        if are_files(&["ca", "cert", "key"]) {
             self.trust = self.trust.take().map(|old| Trust::of(address).unwrap_or(old));
         }
     }

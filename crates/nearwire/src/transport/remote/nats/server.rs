@@ -23,7 +23,7 @@ use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
 /// How long a close waits for a move to another NATS server.
-const LONGEST_HANDOVER: Duration = Duration::from_secs(3);
+const LONGEST_HANDOVER: Duration = Duration::from_secs(6);
 
 struct Request {
     payload: Vec<u8>,
@@ -36,12 +36,33 @@ struct Request {
 struct RequestQueue {
     requests: VecDeque<Request>,
     bytes: usize,
+    /// How many were taken and can still be answered.
+    taken: usize,
+    is_closing: bool,
+}
+
+/// Counts as one of [`RequestQueue::taken`] for as long as it lives.
+struct Taken(Arc<Connection<RequestQueue>>);
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        // A forked child lacks the thread, which may have held the lock at the fork.
+        if !self.0.origin.is_here() {
+            return;
+        }
+        let mut state = self.0.shared.lock();
+        state.handler.taken -= 1;
+        if state.handover == Stage::Joining {
+            self.0.shared.wake_thread.set();
+        }
+    }
 }
 
 impl RequestQueue {
     fn pop(&mut self) -> Option<Request> {
         let request = self.requests.pop_front()?;
         self.bytes -= request.payload.len();
+        self.taken += 1;
         Some(request)
     }
 }
@@ -51,6 +72,7 @@ impl Handler for RequestQueue {
     const LINGERS: bool = true;
     // A reply that the NATS server refused must not keep another caller's from being sent.
     const REPORTS_AT_SEND: bool = false;
+    const ANSWERS: bool = true;
 
     fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
         let reply = message.reply;
@@ -64,6 +86,10 @@ impl Handler for RequestQueue {
             let (headers, payload) = (&error_headers(reason), reason.as_bytes());
             nats::Message { subject: reply, reply: &[], headers, payload }.write(None, out);
         }
+    }
+
+    fn owes_answers(&self) -> bool {
+        self.taken > 0 || (self.is_ready() && !self.is_closing)
     }
 
     fn is_ready(&self) -> bool {
@@ -89,8 +115,9 @@ impl NatsServer {
         Ok(Self { connection: connection.into(), slots: Slots::default() })
     }
 
+    /// For a request that was just popped.
     fn responder(&self, subject: Vec<u8>) -> Responder {
-        let connection = Arc::clone(&self.connection);
+        let taken = Taken(Arc::clone(&self.connection));
         responder(&self.connection.shared.address, move |answer| {
             if subject.is_empty() {
                 return Ok(());
@@ -101,6 +128,7 @@ impl NatsServer {
             };
             let message =
                 nats::Message { subject: &subject, reply: &[], headers: &headers, payload };
+            let Taken(connection) = &taken;
             match connection.publish(message, &mut Deadline::Never) {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
                 _ => Ok(()),
@@ -128,7 +156,11 @@ impl Serving for NatsServer {
     /// It answers the requests that it has not taken, so that their calls fail at once.
     fn close(&mut self) -> Result<()> {
         let connection = &self.connection;
-        connection.shared.lock().subscriptions.clear();
+        let mut state = connection.shared.lock();
+        state.subscriptions.clear();
+        state.handler.is_closing = true;
+        drop(state);
+        connection.shared.wake_thread.set();
         // A server that is being joined has requests too, and hears only what is sent after the switch.
         let has_switched = |state: &mut State<_>| (state.handover != Stage::Joining).then_some(());
         let _ = connection
@@ -138,8 +170,10 @@ impl Serving for NatsServer {
         connection.write(&mut state, [b"UNSUB 1\r\n", &[], &[]]);
         drop(state);
         // Once the server has confirmed the UNSUB, no more requests can come.
+        let mut outcome = Ok(());
         match connection.linger() {
             Ok(true) => {}
+            Err(refusal) if refusal.kind() == ErrorKind::PermissionDenied => outcome = Err(refusal),
             _ if !has_unconfirmed_answers => return Ok(()),
             Ok(false) => {
                 let cause = "the NATS server was lost, and perhaps answers with it";
@@ -147,11 +181,10 @@ impl Serving for NatsServer {
             }
             Err(error) => return Err(error),
         }
-        let untaken = std::mem::take(&mut connection.shared.lock().handler);
-        for request in untaken.requests {
+        for request in std::iter::from_fn(|| connection.shared.lock().handler.pop()) {
             let _ = self.responder(request.reply_subject).send(Answer::Dropped);
         }
-        Ok(())
+        outcome
     }
 }
 

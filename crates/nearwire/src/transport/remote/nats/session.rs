@@ -13,6 +13,7 @@ use super::protocol::{PONG, ServerInfo, interpret_error, next_notice};
 use super::shared::{Handler, Shared, Stage, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::remote::socket::Socket;
+use crate::wait::deadline::Deadline;
 use crate::wait::poller::poll;
 
 /// That of a server whose INFO does not say.
@@ -46,15 +47,15 @@ impl<H: Handler> Session<H> {
 
     /// Gives the end the socket to write to. Nothing is read until [`catch_up`](Self::catch_up).
     pub fn adopt(shared: &Arc<Shared<H>>, state: &mut State<H>, joined: Joined) -> Self {
-        let Joined { socket, info, unread } = joined;
+        let Joined { socket, info, max_payload, unread } = joined;
         let socket = Arc::new(socket);
         state.socket = Some(Arc::clone(&socket));
         state.server_id = info.server_id().map(Into::into);
-        state.max_payload = USUAL_MAX_PAYLOAD;
         state.is_server_leaving = false;
         state.absence = None;
         state.refused_subscription = None;
         state.follow(&info);
+        state.max_payload = max_payload.unwrap_or(USUAL_MAX_PAYLOAD);
         Self {
             shared: Arc::clone(shared),
             socket,
@@ -68,12 +69,21 @@ impl<H: Handler> Session<H> {
     /// Works until `is_done`, which is asked whenever the thread wakes. It fails when the connection
     /// has, or the end has gone.
     pub fn run_until(&mut self, is_done: impl Fn(&State<H>) -> bool) -> Result<()> {
+        self.run_within(Deadline::Never, is_done)
+    }
+
+    /// Like [`run_until`](Self::run_until), but it also returns at the deadline.
+    pub fn run_within(
+        &mut self,
+        mut deadline: Deadline,
+        is_done: impl Fn(&State<H>) -> bool,
+    ) -> Result<()> {
         loop {
             let mut state = self.shared.lock();
             if state.is_closed {
                 return Err(Error::of(ErrorKind::Closed));
             }
-            if is_done(&state) {
+            if is_done(&state) || deadline.passed() {
                 return Ok(());
             }
             // A retired server has no subscriptions, so there is an end to what it sends.
@@ -86,7 +96,8 @@ impl<H: Handler> Session<H> {
                 self.socket.queue([line], 0);
             }
             drop(state);
-            if self.exchange(is_reading, self.keep_alive.due.saturating_duration_since(now))? {
+            let timeout = deadline.within(self.keep_alive.due.saturating_duration_since(now));
+            if self.exchange(is_reading, timeout)? {
                 self.keep_alive = KeepAlive::new(Instant::now());
             }
         }

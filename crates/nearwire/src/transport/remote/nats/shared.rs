@@ -43,6 +43,8 @@ pub trait Handler: Default + Send + 'static {
     const REPORTS_AT_SEND: bool = true;
     /// Whether what it sends should arrive in order, even across a handover.
     const KEEPS_ORDER: bool = false;
+    /// Whether it answers requests, so that a handover waits while it [owes](Self::owes_answers) some.
+    const ANSWERS: bool = false;
 
     /// Takes a message of the subscription `sid`. What it appends to `out` is sent to the server.
     fn on_message(&mut self, sid: &[u8], message: Message<'_>, out: &mut Vec<u8>);
@@ -50,6 +52,10 @@ pub trait Handler: Default + Send + 'static {
     /// Gives the refusal back if the end's next call is to report it.
     fn on_refusal(&mut self, refusal: Refusal) -> Option<Refusal> {
         Some(refusal)
+    }
+
+    fn owes_answers(&self) -> bool {
+        false
     }
 
     fn on_handover(&mut self, _: Stage) {}
