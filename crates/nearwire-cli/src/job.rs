@@ -1,5 +1,6 @@
 //! Runs the command of `nearwire work` for one job.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -40,10 +41,26 @@ pub fn run(command: &[OsString], input: &[u8], timeout: Option<Duration>) -> Res
     // The child is reaped only afterwards, so that its number still names its group.
     let group = Pid::from_child(&child);
     let _ = process::kill_process_group(group, Signal::KILL);
+    let mut strays = Vec::new();
+    while let Some(stray) = strays_of(group).find(|stray| !strays.contains(stray)) {
+        let _ = process::kill_process_group(stray, Signal::KILL);
+        strays.push(stray);
+    }
     let status = child.wait();
     // Process 1 inherits what the command left behind.
-    while let Ok(Some(_)) = process::waitpgid(group, WaitOptions::empty()) {}
+    for group in [group].into_iter().chain(strays) {
+        while let Ok(Some(_)) = process::waitpgid(group, WaitOptions::empty()) {}
+    }
     Ok(if is_in_time? { Outcome::Exited(status?) } else { Outcome::TimedOut })
+}
+
+/// The other process groups in the session of `leader`, such as `timeout` and shells make. One can
+/// come more than once.
+fn strays_of(leader: Pid) -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    pids.filter_map(nearwire_sys::child::session_and_group)
+        .filter_map(move |(session, group)| (session == leader && group != leader).then_some(group))
 }
 
 /// Unlike a pipe, a file needs nobody to feed it, and a command that outlives this process can never
@@ -79,6 +96,8 @@ fn wait(child: &Child, timeout: Option<Duration>) -> Result<bool> {
     if ends_within(timeout.unwrap_or(Duration::MAX))? {
         return Ok(true);
     }
-    let _ = process::kill_process_group(pid, Signal::TERM);
+    for group in strays_of(pid).chain([pid]).collect::<HashSet<_>>() {
+        let _ = process::kill_process_group(group, Signal::TERM);
+    }
     ends_within(GRACE).map(|_| false)
 }

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use rustix::io::Errno;
-use rustix::process::{self, Signal};
+use rustix::process::{self, Pid, Signal};
 
 /// Starts a command in a session of its own, so that a signal to this process's group, such as
 /// Ctrl-C, does not reach it. The kernel kills it when the calling thread ends.
@@ -56,4 +56,13 @@ pub fn spawn_with_killer(command: &mut Command) -> io::Result<(Child, GroupKille
     // SAFETY: `arm` only makes system calls. It takes no lock and allocates nothing.
     let child = spawn_in_session(unsafe { command.pre_exec(arm) })?;
     Ok((child, GroupKiller { _ends: ends }))
+}
+
+/// The ids of a process's session and group. `None` if it has gone, or if they have no number here, as
+/// for a kernel thread. rustix takes that 0 for a valid id.
+pub fn session_and_group(pid: Pid) -> Option<(Pid, Pid)> {
+    // SAFETY: both calls take and give an integer.
+    let ids = unsafe { [libc::getsid(pid.as_raw_pid()), libc::getpgid(pid.as_raw_pid())] };
+    let [session, group] = ids.map(|id| Pid::from_raw(id.max(0)));
+    session.zip(group)
 }

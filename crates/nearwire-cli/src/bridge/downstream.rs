@@ -85,10 +85,14 @@ impl Downstream {
 
     /// Waits until the end is open.
     pub fn connect(&mut self) -> Result<()> {
-        let address = self.destination.address();
+        // A bridge that is stopping waits for nobody, but still sends to a receiver that is there.
+        if stop::is_requested() {
+            self.reach_receiver();
+        }
         if self.end.is_some() {
             return Ok(());
         }
+        let address = self.destination.address();
         self.end = Some(if self.is_topic {
             let publisher = open_patiently(&self.given, || Publisher::open(address))?;
             self.topic = Topic::at(&locate_publisher(&publisher)?);
@@ -243,7 +247,7 @@ impl Downstream {
         if self.is_topic { self.connect() } else { Ok(()) }
     }
 
-    /// Connects to a channel for a sender that ended without a message, if its receiver is there now.
+    /// Connects to a channel, if its receiver is there now.
     fn reach_receiver(&mut self) {
         if self.end.is_none() && !self.is_topic {
             let opened =

@@ -12,7 +12,7 @@ mod side;
 mod upstream;
 
 use anyhow::{Result, anyhow};
-use nearwire::embed::cause;
+use nearwire::embed::{cause, interruptible};
 use nearwire::{Error, ErrorKind, Message, Scheme};
 
 use self::downstream::{Attempt, CHECK_EVERY, Downstream, is_time_up};
@@ -42,14 +42,15 @@ pub fn run(from: Side, mut to: Side) -> Result<()> {
         jobs: Jobs::new(&to.address),
         backoff: Backoff::default(),
         has_lost: false,
+        is_emptied: false,
         from: &from,
     };
     let forwarded = bridge.forward_all(&mut upstream, &mut downstream);
-    let Bridge { jobs, has_lost, .. } = bridge;
+    let Bridge { jobs, has_lost, is_emptied, .. } = bridge;
     drop(jobs);
 
     let has_senders = upstream.has_senders();
-    let closed = upstream.close();
+    let closed = upstream.close(is_emptied);
     // The other side must not take a part for the whole.
     let is_whole = forwarded.is_ok() && closed.is_ok() && !has_senders;
     let finished = if is_whole { downstream.close() } else { Ok(()) };
@@ -74,6 +75,8 @@ struct Bridge<'a> {
     jobs: Jobs,
     backoff: Backoff,
     has_lost: bool,
+    /// Whether all was taken that came before the stop.
+    is_emptied: bool,
 }
 
 impl Bridge<'_> {
@@ -81,12 +84,21 @@ impl Bridge<'_> {
         // What waits in a queue can stay there. Anything else is forwarded before a stop.
         let is_queue = self.from.address.scheme().capabilities().persistent;
         to.connect()?;
+        let mut is_stopping = false;
         while !(is_time_up() || (is_queue && stop::is_requested())) {
+            if !is_stopping && stop::is_requested() {
+                is_stopping = true;
+                if let Err(error) = interruptible(is_time_up, || from.take_in_the_rest()) {
+                    self.has_lost = true;
+                    report(error);
+                }
+            }
             let mut received = from.take();
             let has_paused = is_timeout(&received);
             if has_paused {
                 self.jobs.deliver(to)?;
-                if stop::is_requested() {
+                if is_stopping {
+                    self.is_emptied = true;
                     break;
                 }
                 received = from.wait(to.has_unconfirmed().then_some(CHECK_EVERY));
@@ -136,6 +148,8 @@ impl Bridge<'_> {
             ErrorKind::Closed if scheme.capabilities().tells_close => to.pass_on_close()?,
             ErrorKind::PeerLost => {
                 report(format_args!("{}: {}", self.from.address.redacted(), cause(&error)));
+                // It was one of those whose work the exit status stands for.
+                self.has_lost |= self.expects_senders();
                 if self.router.passes_failure() {
                     to.pass_on_failure()?;
                 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nearwire::embed::forwarding::{Location, locate_subscriber};
-use nearwire::embed::{Source, interruptible};
+use nearwire::embed::{Source, interruptible, take_in_the_rest};
 use nearwire::{Message, Receiver, Subscriber};
 
 use super::side::{Side, open_patiently};
+use crate::error::report;
 use crate::losses::Losses;
 use crate::stop;
 
@@ -73,13 +74,27 @@ impl Upstream {
         }
     }
 
+    /// Before the last messages are taken: gets those that are still on their way.
+    pub fn take_in_the_rest(&mut self) -> nearwire::Result<()> {
+        let Self::Topic(subscriber, _) = self else { return Ok(()) };
+        take_in_the_rest(subscriber)
+    }
+
     /// True if it has missed messages, which it has reported. An error says that the close loses some.
-    pub fn close(self) -> nearwire::Result<bool> {
+    /// `is_emptied` says that all was taken which came before the stop.
+    pub fn close(self, is_emptied: bool) -> nearwire::Result<bool> {
         match self {
             Self::Channel(receiver) => receiver.close().map(|()| false),
-            Self::Topic(subscriber, mut losses) => {
+            Self::Topic(mut subscriber, mut losses) => {
+                // A gap or a publisher's end can stand before the next message.
+                let is_left = |_| matches!(subscriber.try_recv(), Ok(Some(_)));
+                let has_left_some = !is_emptied && (0..3).any(is_left);
+                if has_left_some {
+                    let topic = subscriber.address().redacted();
+                    report(format_args!("{topic}: messages were still waiting, and are lost"));
+                }
                 losses.report(&subscriber);
-                Ok(subscriber.missed() > 0)
+                Ok(has_left_some || subscriber.missed() > 0)
             }
         }
     }

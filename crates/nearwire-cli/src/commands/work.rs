@@ -13,6 +13,7 @@ use clap::value_parser;
 use nearwire::embed::{Source, interruptible, queue_status};
 use nearwire::{Address, ErrorKind, Message, Receiver, Scheme};
 use nearwire_wire::units::parse_duration;
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Usage, report};
 use crate::failed_jobs::FailedJobs;
@@ -52,6 +53,11 @@ pub fn run(args: &Args) -> Result<()> {
     if address.scheme() != Scheme::File {
         let cause = "only a file:// queue keeps a job until it is done";
         return Err(Usage(anyhow!("{}: {cause}", address.redacted())).into());
+    }
+    // A job takes four descriptors. Commands inherit the limit, so it is raised only if it must be.
+    let needed = 4 * u64::from(args.jobs) + 32;
+    if getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < needed) {
+        nearwire_net::raise_descriptor_limit();
     }
     let work = Work {
         args,

@@ -44,6 +44,7 @@ impl Faults {
         }
         let not_found = contents.stated_messages.saturating_sub(self.messages);
         for (count, noun, what) in [
+            (self.losses.lost_peers, "peer", "had failed during the recording"),
             (self.damaged_chunks, "chunk", "could not be read"),
             (not_found, "message", "that its summary counts could not be found"),
             (self.without_channel, "message", "had no channel, and had to be skipped"),

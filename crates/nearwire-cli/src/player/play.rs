@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nearwire::Publisher;
+use nearwire::Scheme;
+use nearwire::embed::forwarding::Destination;
 use nearwire::embed::interruptible;
 use nearwire_bench::table::counted;
 use nearwire_wire::units::format_count;
@@ -31,7 +33,11 @@ impl Player {
         nearwire_net::raise_descriptor_limit();
         let Routes { addresses, of_channel, .. } = routes;
         let mut player = Self { publishers: Vec::new(), of_channel, pace, sent: 0 };
-        for address in addresses {
+        for mut address in addresses {
+            if address.scheme() == Scheme::Nats {
+                // As from a bridge, long messages go in pieces.
+                address = Destination::new(address)?.address().clone();
+            }
             player.publishers.push(stop::during(|| Publisher::open(address))?);
         }
         Ok(player)

@@ -24,8 +24,15 @@ pub struct Remap {
 impl Remap {
     /// No error quotes `text`, which may hold credentials.
     pub fn parse(text: &str) -> Result<Self> {
-        let (from, to) = text.split_once('=').context("--remap takes FROM=TO")?;
-        let to = Address::parse(to)?;
+        // FROM can have an `=` too, in a password or an option.
+        let starts_address = |at: &usize| {
+            let scheme = text[at + 1..].split_once("://").map(|(scheme, _)| scheme);
+            scheme.is_some_and(|it| it.chars().all(|c| c.is_ascii_alphabetic()))
+        };
+        let split = text.match_indices('=').map(|(at, _)| at).find(starts_address);
+        let at =
+            split.context("--remap takes FROM=TO, where TO is an address such as shm://name")?;
+        let (from, to) = (&text[..at], Address::parse(&text[at + 1..])?);
         let may_have_more = from.contains("://") && from.contains(['@', '?']);
         let from = if may_have_more { Parts::of(from).topic() } else { from.into() };
         let parts = Parts::of(to.as_ref());

@@ -1,6 +1,6 @@
 //! Waits on all sources, and decides when a recording ends.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,8 +19,10 @@ const LONGEST_WAIT: Duration = Duration::from_millis(50);
 const TURN: Amount = Amount { messages: 64, bytes: 1 << 20 };
 /// The most that a subscriber keeps from one publisher.
 const BACKLOG: Amount = Amount { messages: DEPTH, bytes: 1 << 30 };
+/// The most that the end of a recording waits for, on a topic where publishers keep coming.
+const MOST_BACKLOGS: usize = 1024;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Amount {
     messages: u64,
     bytes: u64,
@@ -105,7 +107,7 @@ impl Recorder {
 
     /// What it took from that source, or `None` if there is no more to take.
     fn take_turn(&mut self, index: usize) -> Result<Option<Amount>> {
-        let mut taken = Amount { messages: 0, bytes: 0 };
+        let mut taken = Amount::default();
         while taken.messages < TURN.messages && taken.bytes < TURN.bytes {
             if self.has_enough() {
                 return Ok(None);
@@ -148,6 +150,11 @@ impl Recorder {
 
     /// Takes in what was published before the end, and is still on its way.
     fn wind_up(&mut self) -> Result<()> {
+        if !self.has_enough() {
+            self.sources
+                .iter_mut()
+                .try_for_each(|source| source.take_in_the_rest(&mut self.log))?;
+        }
         self.drain(|_| true)?;
         // The last news can bring new sources, and counts that include messages which still wait.
         let mut counted = Vec::new();
@@ -164,23 +171,25 @@ impl Recorder {
         self.sources.iter_mut().try_for_each(|source| settle(source, &mut self.log))
     }
 
-    /// Empties the chosen sources. A publisher may keep one from ever being empty, so it
-    /// takes no more than can have been waiting.
+    /// Empties the chosen sources. A live publisher may keep one from ever being empty, so it then
+    /// takes no more than can have been waiting: a backlog for each publisher, past or present.
     fn drain(&mut self, is_chosen: impl Fn(&Source) -> bool) -> Result<()> {
-        let backlog_of = |index: usize| {
-            // One more stands for those that have gone.
-            let publishers = self.sources[index].subscriber.publishers() as u64 + 1;
-            let (messages, bytes) = (BACKLOG.messages * publishers, BACKLOG.bytes * publishers);
-            (index, Amount { messages, bytes })
-        };
         let chosen = (0..self.sources.len()).filter(|&index| is_chosen(&self.sources[index]));
-        let mut turns: VecDeque<_> = chosen.map(backlog_of).collect();
-        while let Some((index, left)) = turns.pop_front() {
-            if let Some(taken) = self.take_turn(index)?
-                && let Some(messages) = left.messages.checked_sub(taken.messages)
-                && let Some(bytes) = left.bytes.checked_sub(taken.bytes)
+        let mut turns: VecDeque<_> = chosen.map(|index| (index, Amount::default())).collect();
+        self.sources.iter_mut().for_each(|source| source.heard = Some(HashSet::new()));
+        while let Some((index, mut all)) = turns.pop_front() {
+            let Some(taken) = self.take_turn(index)? else { continue };
+            all.messages += taken.messages;
+            all.bytes += taken.bytes;
+            let source = &self.sources[index];
+            let live = source.subscriber.publishers();
+            let heard = source.heard.as_ref().map_or(0, HashSet::len);
+            let backlogs = (live + heard).min(MOST_BACKLOGS) as u64;
+            if live == 0
+                || (all.messages <= BACKLOG.messages * backlogs
+                    && all.bytes <= BACKLOG.bytes * backlogs)
             {
-                turns.push_back((index, Amount { messages, bytes }));
+                turns.push_back((index, all));
             }
         }
         Ok(())

@@ -1,12 +1,16 @@
 //! One subscriber, whose messages and losses go into the log.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
+use nearwire::embed::{interruptible, take_in_the_rest};
 use nearwire::{ErrorKind, Message, Subscriber};
 
 use super::late::{Census, Late};
 use super::log::{Log, TopicId};
 use super::selection::Subjects;
 use crate::backoff::Backoff;
+use crate::stop;
 use crate::topic_name::Parts;
 
 pub enum Taken {
@@ -25,6 +29,8 @@ pub struct Source {
     taken_by_others: Subjects,
     /// How much of the subscriber's `missed` is in the log.
     logged_missed: u64,
+    /// While it is set, the id of each message's sender is added.
+    pub heard: Option<HashSet<u64>>,
     late: Option<Late>,
     backoff: Backoff,
 }
@@ -40,6 +46,7 @@ impl Source {
             subscriber,
             taken_by_others,
             logged_missed: 0,
+            heard: None,
             late: None,
             backoff: Backoff::default(),
         }
@@ -52,6 +59,12 @@ impl Source {
 
     pub fn set_census(&mut self, census: Census) {
         self.late.get_or_insert_default().census = Some(census);
+    }
+
+    /// At the end of a recording: gets what is still on its way.
+    pub fn take_in_the_rest(&mut self, log: &mut Log) -> Result<()> {
+        let outcome = interruptible(stop::is_urgent, || take_in_the_rest(&mut self.subscriber));
+        outcome.or_else(|error| log.peer_lost(self.topic, error))
     }
 
     /// It does not wait.
@@ -88,6 +101,9 @@ impl Source {
 
     fn log(&mut self, message: &Message, log: &mut Log) -> Result<()> {
         let mut topic = self.topic;
+        if let Some(heard) = &mut self.heard {
+            heard.extend(message.sender().map(|sender| sender.id()));
+        }
         if let Some(subject) = message.subject() {
             topic = log.topic(self.topic_of(subject));
         }

@@ -411,3 +411,97 @@ fn a_circle_that_routes_cannot_stop_is_refused_and_so_is_other_wrong_usage() {
     );
     scratch.refuses(&format!("nearwire bridge {name} {jobs}/below/a/file"), 1, "/below/a/file");
 }
+
+#[test]
+fn a_stop_takes_in_what_nats_still_has_on_its_way() {
+    let scratch = Scratch::new();
+    let (_server, port) = nats_server(&scratch, "");
+    let (topic, to) = (format!("nats://127.0.0.1:{port}/late"), queue(&scratch, 0..0));
+    let recorder = scratch.start(&format!("exec nearwire record {topic} --out late.mcap"));
+    let mut both = [bridge(&scratch, &topic, &to, ""), recorder];
+    let mut publisher = Publisher::open(&topic).unwrap();
+    publisher.wait_for_subscribers_timeout(2, TIMEOUT).unwrap();
+    until("the file", || scratch.path("late.mcap").exists().then_some(()));
+    publisher.send(b"first").unwrap();
+    until("the bridge", || (queued(&to) == 1).then_some(()));
+    both.iter().for_each(|it| it.signal(Signal::STOP));
+    (0..300).for_each(|_| publisher.send(&[7; 10_000]).unwrap());
+    publisher.send(&[]).unwrap();
+    publisher.flush().unwrap();
+    for running in &mut both {
+        [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| running.signal(signal));
+        assert!(running.end().success());
+    }
+    assert_eq!(queued(&to), 302);
+    assert!(scratch.run("nearwire replay late.mcap --list").contains(" 302 "));
+}
+
+#[test]
+fn a_stop_before_the_other_side_has_come_reports_what_waited() {
+    let scratch = Scratch::new();
+    let name = memory(&scratch);
+    let mut bridge = bridge(&scratch, &name, &format!("{name}-nobody"), "--from-topic");
+    scratch.run(&format!("nearwire pub {name} a b --wait-for 1"));
+    bridge.signal(Signal::TERM);
+    assert_eq!(bridge.end().code(), Some(1));
+    assert!(bridge.errors().contains("still waiting"));
+}
+
+#[test]
+fn a_stop_forwards_a_later_senders_message_and_a_failed_sender_that_was_expected_fails_it() {
+    let scratch = Scratch::new();
+    let [from, to] = ["from", "to"].map(|end| format!("{}-{end}", memory(&scratch)));
+    let mut rx = Receiver::open(&to).unwrap();
+    let mut first = bridge(&scratch, &from, &to, "");
+    scratch.run(&format!("nearwire send '{from}?connect_timeout=60s' one"));
+    assert_eq!(*rx.recv_timeout(TIMEOUT).unwrap(), *b"one");
+    assert_eq!(rx.recv_timeout(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed);
+    let mut tx = Sender::open(&from).unwrap();
+    first.until_asleep();
+    first.signal(Signal::STOP);
+    first.until_asleep();
+    tx.send(b"two").unwrap();
+    [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| first.signal(signal));
+    assert_eq!(*rx.recv_timeout(TIMEOUT).unwrap(), *b"two");
+    first.end();
+
+    let mut second = bridge(&scratch, &format!("{from}2?senders=1"), &to, "");
+    Sender::open(format!("{from}2?connect_timeout=60s")).unwrap().abort();
+    assert_eq!(second.end().code(), Some(1));
+}
+
+#[test]
+fn a_job_from_the_network_stays_untrusted_and_keeps_its_schema_when_it_is_put_aside() {
+    let scratch = Scratch::new();
+    let from = format!("tcp://127.0.0.1:{}", free_port());
+    let jobs = format!("file://{}", scratch.path("jobs").display());
+    let mut bridge =
+        bridge(&scratch, &format!("{from}?senders=1"), &format!("{jobs}?schema=A"), "");
+    scratch.run(&format!("nearwire send '{from}?connect_timeout=60s' job"));
+    assert!(bridge.end().success());
+    scratch.run(&format!(
+        "nearwire work '{jobs}?schema=A' --attempts 1 --until-empty -- false || true"
+    ));
+    let receive =
+        |schema| Receiver::open(format!("{jobs}.failed?schema={schema}"))?.recv_timeout(TIMEOUT);
+    assert_eq!(receive("B").unwrap_err().kind(), ErrorKind::Incompatible);
+    assert!(!receive("A").unwrap().is_trusted());
+}
+
+#[test]
+fn replay_sends_long_messages_to_nats_in_pieces() {
+    let scratch = Scratch::new();
+    let (_server, port) = nats_server(&scratch, "");
+    let topic = format!("nats://127.0.0.1:{port}/frames");
+    let mut recorder =
+        scratch.start(&format!("exec nearwire record {topic} --out a.mcap --count 1"));
+    let mut publisher = Publisher::open(format!("{topic}?chunk")).unwrap();
+    publisher.wait_for_subscribers_timeout(1, TIMEOUT).unwrap();
+    publisher.send(&noise(3 << 20)).unwrap();
+    assert!(recorder.end().success());
+    let mut subscriber = Subscriber::open(&topic).unwrap();
+    // FROM may be written as it was for the recorder, with an `=` in its password and options.
+    let from = topic.replace("//", "//me:a=b@") + "?tls=false";
+    scratch.run(&format!("nearwire replay a.mcap --remap '{from}={topic}'"));
+    assert!(*subscriber.recv_timeout(TIMEOUT).unwrap() == noise(3 << 20));
+}

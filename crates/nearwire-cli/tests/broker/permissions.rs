@@ -77,7 +77,11 @@ fn a_publisher_counts_its_subscribers_under_its_inbox_prefix() {
 #[test]
 fn a_refused_reply_does_not_hold_back_the_next() {
     let scratch = Scratch::new();
-    let (_server, [ada, all]) = restricted(&scratch, "publish: '_INBOX.>'");
+    let (nats, [ada, all]) = restricted(&scratch, "publish: '_INBOX.>'");
+    let until_refused = |count| {
+        until("a refusal", || (nats.errors().matches("Violation").count() == count).then_some(()));
+        nats.until_asleep();
+    };
     let mut server = Server::open(format!("{ada}/echo")).unwrap();
     let open = |options| Client::open(format!("{all}/echo{options}")).unwrap();
     let [mut odd, mut usual] = ["?inbox=odd", ""].map(open);
@@ -86,14 +90,14 @@ fn a_refused_reply_does_not_hold_back_the_next() {
     let call = usual.start(b"").unwrap();
     let permitted = server.recv_timeout(TIMEOUT).unwrap();
     refused.reply(b"").unwrap();
-    nearwire::WaitSet::new().wait_timeout(&mut [&mut server], TIMEOUT).unwrap();
+    until_refused(1);
     permitted.reply(b"yes").unwrap();
     assert_eq!(*usual.wait_timeout(call, TIMEOUT).unwrap(), *b"yes");
     assert_refused(server.recv_timeout(TIMEOUT), "odd.");
     odd.start(b"").unwrap();
     // It is long enough to be confirmed without a close.
     server.recv_timeout(TIMEOUT).unwrap().reply(&[0; 70_000]).unwrap();
-    nearwire::WaitSet::new().wait_timeout(&mut [&mut server], TIMEOUT).unwrap();
+    until_refused(2);
     assert_refused(server.close(), "odd.");
 }
 

@@ -295,3 +295,15 @@ fn nats_subjects_get_a_channel_each_and_no_credentials() {
     printed(machine.run(&[&words[..], &["--speed", "max", "--wait-for", "1"]].concat(), b""));
     assert_eq!(printed(subscriber.finish()), b"2\n");
 }
+
+#[test]
+fn the_end_takes_in_the_backlog_of_every_publisher_that_has_gone() {
+    let machine = Machine::new();
+    let recorder = machine.record(&["shm://demo?overflow=block"]);
+    recorder.freeze();
+    (0..3).for_each(|_| machine.publish(TOPIC, &numbers(30_000)));
+    recorder.signal(Signal::TERM);
+    recorder.signal(Signal::CONT);
+    printed(recorder.finish());
+    assert_eq!(machine.listed(TOPIC), ["90000", "0", "0", "0"]);
+}

@@ -189,3 +189,37 @@ fn ls_counts_a_queues_unfinished_jobs_and_takes_none() {
     assert_fails(&ls("file://."), 1, "not a Nearwire queue");
     assert_fails(&ls("shm://name"), 1, "file://");
 }
+
+#[test]
+fn a_process_group_that_the_command_has_made_ends_with_it() {
+    let machine = Machine::with_jobs(&["job"]);
+    // It would keep the output open.
+    let script =
+        "timeout 600 sh -c 'touch begun; sleep 600' & until [ -e begun ]; do sleep 0.01; done";
+    let start = std::time::Instant::now();
+    printed(machine.drain("", script));
+    assert!(start.elapsed().as_secs() < 300);
+}
+
+#[test]
+fn many_jobs_run_at_once_under_a_low_limit_of_descriptors() {
+    let scratch = rig::Scratch::new();
+    scratch.run(
+        "seq 30 | nearwire send file://jobs; ulimit -Sn 64; mkdir begun
+        timeout 60 nearwire work file://jobs --jobs 30 --until-empty -- \
+            sh -c 'touch begun/$(cat); until [ $(ls begun | wc -l) = 30 ]; do sleep 0.1; done'",
+    );
+}
+
+#[test]
+fn a_failed_job_reaches_a_receiver_that_has_taken_the_place_of_another() {
+    let scratch = rig::Scratch::new();
+    let taken = scratch.run(
+        "export NEARWIRE_DIR=$PWD; nearwire send file://jobs one two
+        (nearwire recv shm://bad --count 1; touch gone; nearwire recv shm://bad --count 1 --timeout 60s) &
+        nearwire work file://jobs --attempts 1 --until-empty --failed 'shm://bad?connect_timeout=60s' -- \
+            sh -c '[ $(cat) = one ] || until [ -e gone ]; do sleep 0.01; done; false'
+        wait $!",
+    );
+    assert_eq!(taken, "one\ntwo\n");
+}

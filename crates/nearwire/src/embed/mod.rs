@@ -17,6 +17,7 @@ use crate::address::pattern::Pattern;
 use crate::address::scheme::Scheme;
 use crate::error::{Error, ErrorKind, Result};
 use crate::service::request::Request;
+use crate::topic::subscriber::Subscriber;
 use crate::transport::shm::names::name::Name;
 use crate::wait::absence::Absence;
 use crate::wait::interrupt;
@@ -58,6 +59,13 @@ pub fn topic_address(text: &str) -> Result<Address> {
         Name::check(address.name()).map_err(|error| error.at(&address.redacted, "parse"))?;
     }
     Ok(address)
+}
+
+/// For a subscriber that is about to close: makes all that was published until now ready to be
+/// received without waiting. On NATS that ends the subscription, and fails if messages may be missing.
+pub fn take_in_the_rest(subscriber: &mut Subscriber) -> Result<()> {
+    let outcome = subscriber.0.inner.end.transport.take_in_the_rest();
+    outcome.map_err(|error| error.at(&subscriber.address().redacted, "close"))
 }
 
 /// Whether answering a request, or dropping it, may wait for a broker or for NATS.

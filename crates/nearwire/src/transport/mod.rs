@@ -248,6 +248,11 @@ pub trait Subscribing: Incoming {
     /// How many messages were lost, from all publishers together.
     fn missed(&self) -> u64;
 
+    /// See [`take_in_the_rest`](crate::embed::take_in_the_rest).
+    fn take_in_the_rest(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// As for [`Publishing::server_id`].
     fn server_id(&self) -> Option<String> {
         None

@@ -122,7 +122,9 @@ pub struct Backlog {
     /// The number that each publisher's next message should have.
     publishers: HashMap<String, u64>,
     /// Whether an unknown number of messages may have been lost since the latest arrival.
-    is_in_doubt: bool,
+    pub is_in_doubt: bool,
+    /// Whether the subscription is ending, so that the rest is read even into a full queue.
+    pub is_ending: bool,
     reassembly: Reassembly,
     overlap: Option<Overlap>,
 }
@@ -269,7 +271,7 @@ impl Handler for Backlog {
     }
 
     fn is_full(&self) -> bool {
-        self.queues.iter().any(Queue::is_full)
+        !self.is_ending && self.queues.iter().any(Queue::is_full)
     }
 
     fn on_connection_lost(&mut self) {

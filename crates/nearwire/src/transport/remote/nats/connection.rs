@@ -7,8 +7,8 @@ use std::time::Duration;
 use nearwire_sys::fork::Origin;
 use nearwire_wire::nats::Message;
 
-use super::protocol::PING;
-use super::shared::{Handler, Shared, State};
+use super::protocol::{PING, unsubscribe_lines};
+use super::shared::{Handler, Shared, Stage, State};
 use super::{dial, pieces};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,6 +22,8 @@ use crate::wait::wakeup::Wakeup;
 const MOST_UNSENT: usize = 1 << 20;
 /// How often a send that waits checks whether there has been no server for too long.
 const ABSENCE_CHECK: Duration = Duration::from_millis(50);
+/// How long an end that is closing waits for a move to another server.
+const LONGEST_HANDOVER: Duration = Duration::from_secs(6);
 
 pub struct Connection<H: Handler> {
     pub shared: Arc<Shared<H>>,
@@ -203,6 +205,16 @@ impl<H: Handler> Connection<H> {
         }
         state.confirming_ping = state.pings.sent() + 1;
         true
+    }
+
+    /// Ends all subscriptions. Their last messages come before the answer to the next ping.
+    pub fn unsubscribe(&self) {
+        let lines = unsubscribe_lines(&std::mem::take(&mut self.shared.lock().subscriptions));
+        self.shared.wake_thread.set();
+        // A server that is being joined has them too, and hears only what is sent after the switch.
+        let has_switched = |state: &mut State<H>| (state.handover != Stage::Joining).then_some(());
+        let _ = self.wait_past_errors(&mut Deadline::In(LONGEST_HANDOVER), has_switched);
+        self.write(&mut self.shared.lock(), [lines.as_bytes(), &[], &[]]);
     }
 
     /// Asks the server to confirm all that was sent. `None` if there is no connection.

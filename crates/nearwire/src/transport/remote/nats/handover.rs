@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::handshake::Joined;
-use super::protocol::PING;
+use super::protocol::{PING, unsubscribe_lines};
 use super::session::Session;
 use super::shared::{Handler, Stage, State};
 use crate::error::Result;
@@ -33,7 +33,7 @@ pub fn leave<H: Handler>(
     find_another: impl FnOnce() -> Option<Joined> + Send,
 ) -> Option<Session<H>> {
     let shared = Arc::clone(&old.shared);
-    let subscriptions = shared.lock().subscriptions.lines().count();
+    let farewell = unsubscribe_lines(&shared.lock().subscriptions);
     let is_found = AtomicBool::new(false);
     let search = || {
         let joined = find_another()?;
@@ -51,19 +51,14 @@ pub fn leave<H: Handler>(
         (outcome.is_ok(), search.ok().and_then(|search| search.join().ok()).flatten())
     });
     if is_alive {
-        switch(old, joined?, subscriptions).map_err(lose).ok()
+        switch(old, joined?, &farewell).map_err(lose).ok()
     } else {
         Session::begin(&shared, joined?).ok()
     }
 }
 
-fn switch<H: Handler>(
-    mut old: Session<H>,
-    joined: Joined,
-    subscriptions: usize,
-) -> Result<Session<H>> {
+fn switch<H: Handler>(mut old: Session<H>, joined: Joined, farewell: &str) -> Result<Session<H>> {
     let shared = Arc::clone(&old.shared);
-    let farewell: String = (1..=subscriptions).map(|sid| format!("UNSUB {sid}\r\n")).collect();
     let socket = Arc::clone(&old.socket);
     let unsubscribe = |state: &mut State<H>| {
         socket.queue([farewell.as_bytes(), PING], 0);

@@ -21,6 +21,11 @@ pub fn next_notice(bytes: &[u8]) -> Result<Option<(Notice<'_>, usize)>> {
     Ok(if let Parsed::Whole(notice, len) = parsed { Some((notice, len)) } else { None })
 }
 
+/// What undoes these SUB lines, whose ids count up from 1.
+pub fn unsubscribe_lines(subscriptions: &str) -> String {
+    (1..=subscriptions.lines().count()).map(|sid| format!("UNSUB {sid}\r\n")).collect()
+}
+
 /// What a server says of itself in an INFO line: first of all, and again when something changes.
 pub struct ServerInfo(Value);
 

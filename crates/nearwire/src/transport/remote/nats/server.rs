@@ -3,12 +3,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nearwire_wire::nats::{self, error_headers, is_literal};
 
 use super::connection::Connection;
-use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES, Stage, State};
+use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES, Stage};
 use super::{stamp_header, subjects};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -21,9 +20,6 @@ use crate::transport::remote::servers::decode;
 use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
-
-/// How long a close waits for a move to another NATS server.
-const LONGEST_HANDOVER: Duration = Duration::from_secs(6);
 
 struct Request {
     payload: Vec<u8>,
@@ -157,18 +153,10 @@ impl Serving for NatsServer {
     fn close(&mut self) -> Result<()> {
         let connection = &self.connection;
         let mut state = connection.shared.lock();
-        state.subscriptions.clear();
+        let has_unconfirmed_answers = state.has_unconfirmed();
         state.handler.is_closing = true;
         drop(state);
-        connection.shared.wake_thread.set();
-        // A server that is being joined has requests too, and hears only what is sent after the switch.
-        let has_switched = |state: &mut State<_>| (state.handover != Stage::Joining).then_some(());
-        let _ = connection
-            .wait_past_errors(&mut Deadline::In(LONGEST_HANDOVER).started(), has_switched);
-        let mut state = connection.shared.lock();
-        let has_unconfirmed_answers = state.has_unconfirmed();
-        connection.write(&mut state, [b"UNSUB 1\r\n", &[], &[]]);
-        drop(state);
+        connection.unsubscribe();
         // Once the server has confirmed the UNSUB, no more requests can come.
         let mut outcome = Ok(());
         match connection.linger() {

@@ -81,6 +81,17 @@ impl Subscribing for NatsSubscriber {
         self.missed
     }
 
+    fn take_in_the_rest(&mut self) -> Result<()> {
+        let connection = &self.connection;
+        connection.shared.lock().handler.is_ending = true;
+        connection.unsubscribe();
+        if connection.linger().unwrap_or(false) && !connection.shared.lock().handler.is_in_doubt {
+            return Ok(());
+        }
+        let cause = "a server was lost or did not answer, so the last messages may be missing";
+        Err(Error::new(ErrorKind::PeerLost, cause))
+    }
+
     fn server_id(&self) -> Option<String> {
         self.connection.shared.lock().server_id.clone()
     }
