@@ -1,13 +1,14 @@
 //! Where a broker listens, whom it lets in, and within which limits.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
-use std::{fmt, io};
 
 use nearwire::{Address, Scheme};
-use nearwire_net::Certificate;
+use nearwire_net::{Certificate, Tls};
 use nearwire_proactor::Backend;
-use subtle::ConstantTimeEq;
+
+use crate::credentials::Credentials;
 
 /// A broker's settings. With no address for either protocol, it listens on loopback: for NATS on
 /// port 4222, for frames on 4223, and for metrics on 8222.
@@ -27,15 +28,6 @@ pub struct Config {
     /// What peers may use.
     pub limits: Limits,
     pub(crate) certificate: Option<Certificate>,
-}
-
-/// What a peer must show.
-#[derive(Clone)]
-pub enum Credentials {
-    /// A token.
-    Token(String),
-    /// A user and a password.
-    Password(String, String),
 }
 
 /// What peers may use.
@@ -62,7 +54,7 @@ pub struct Limits {
     pub deadline: Duration,
     /// For TLS and credentials.
     pub handshake_timeout: Duration,
-    /// Between the pings to a NATS client, which may leave two unanswered.
+    /// Between the pings to a silent NATS client, which may leave two unanswered.
     pub ping_interval: Duration,
     /// For accepted requests to finish after a stop.
     pub stop_timeout: Duration,
@@ -94,6 +86,17 @@ impl Config {
         Ok(())
     }
 
+    pub(crate) fn tls(&self) -> io::Result<Option<Tls>> {
+        self.certificate.clone().map(|only| Tls::new(Vec::new(), only, &[])).transpose()
+    }
+
+    /// Checks what a program can have set wrongly. [`load`](Self::load) has checked the same.
+    pub(crate) fn validate(&self) -> io::Result<()> {
+        let frames = self.frames.iter().try_for_each(|text| Self::check_frames(text).map(drop));
+        let credentials = self.credentials.iter().try_for_each(Credentials::validate);
+        frames.and(credentials).map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))
+    }
+
     /// Says why an address cannot be one of [`frames`](Self::frames), if it cannot.
     pub fn check_frames(text: &str) -> Result<String, String> {
         let address =
@@ -122,22 +125,4 @@ impl Config {
 pub(crate) fn mode(address: &str) -> Option<u32> {
     let option = address.trim().split_once('?')?.1.to_ascii_lowercase();
     u32::from_str_radix(option.strip_prefix("mode=")?.trim_start_matches("0o"), 8).ok()
-}
-
-impl Credentials {
-    /// Compares in constant time, so that the time taken does not tell how much was right.
-    pub(crate) fn allow(&self, token: &[u8], user: &[u8], password: &[u8]) -> bool {
-        let is = |wanted: &String, given| wanted.as_bytes().ct_eq(given);
-        let is_right = match self {
-            Self::Token(wanted) => is(wanted, token),
-            Self::Password(name, secret) => is(name, user) & is(secret, password),
-        };
-        is_right.into()
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Credentials(..)")
-    }
 }

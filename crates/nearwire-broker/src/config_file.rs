@@ -7,7 +7,8 @@ use std::time::Duration;
 use nearwire_net::settings::{File, Size, Spanned, Time};
 use serde::Deserialize;
 
-use crate::config::{Config, Credentials};
+use crate::config::Config;
+use crate::credentials::Credentials;
 
 type Text = Spanned<String>;
 
@@ -99,8 +100,10 @@ impl Config {
         }
         if let Some(table) = &top.auth {
             let rule = "give a token, or a user and a password, of 1 to 1,024 bytes each";
-            let credentials = table.get_ref().credentials();
-            config.credentials = Some(credentials.ok_or_else(|| file.error(table, rule))?);
+            let credentials =
+                table.get_ref().credentials().ok_or_else(|| file.error(table, rule))?;
+            credentials.validate().map_err(|why| file.error(table, why))?;
+            config.credentials = Some(credentials);
         }
 
         let (limits, queues, given) = (&mut config.limits, &top.queues, &top.limits);

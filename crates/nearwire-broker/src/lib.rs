@@ -20,6 +20,8 @@
 // Imports point one way: `server` and `simulation`, then `engine`, then the other files.
 mod config;
 mod config_file;
+mod connect;
+mod credentials;
 mod engine;
 mod job;
 mod pool;
@@ -32,9 +34,11 @@ mod subjects;
 mod tests;
 mod worker;
 
-pub use config::{Config, Credentials, Limits};
-pub use nearwire_net::Stopper;
+pub use config::{Config, Limits};
+pub use credentials::Credentials;
+pub use nearwire_net::{PassedSockets, Stopper};
 pub use nearwire_proactor::Backend;
+pub use server::reload::Reloader;
 pub use server::start::Broker;
 #[doc(hidden)]
 pub use simulation::Simulation;

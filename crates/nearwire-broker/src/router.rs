@@ -157,6 +157,25 @@ impl Router {
         Self { limits, queues, workers, calls, held, events, is_draining: false, bytes: 0, counts }
     }
 
+    /// The requests that it has are kept, even if they are over the new limits.
+    pub fn set_limits(&mut self, limits: Limits, now: Instant) {
+        self.limits = limits;
+        let max_bytes = self.max_worker_bytes();
+        for (&peer, (name, worker)) in &mut self.workers {
+            let before = worker.load();
+            worker.max_bytes = max_bytes;
+            if let Some(queue) = self.queues.get_mut(name).filter(|_| worker.load() != before) {
+                queue.move_worker(peer, before, worker.load());
+            }
+        }
+        self.dispatch_all(now);
+    }
+
+    /// What a worker has not read yet is its backlog, which must not get it cut off.
+    fn max_worker_bytes(&self) -> usize {
+        self.limits.backlog.min(self.limits.total / 4)
+    }
+
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
@@ -193,11 +212,10 @@ impl Router {
         if has_requests {
             gone.extend(queue.remove(|job| job.client() == Some(peer)));
             // Use up their attempts, so that they are not tried again if their worker dies.
-            let attempts = self.limits.attempts;
             let running = self.workers.values_mut().flat_map(|(_, worker)| worker.jobs());
             running
                 .filter(|job| job.client() == Some(peer))
-                .for_each(|job| job.attempts = attempts);
+                .for_each(|job| job.attempts = usize::MAX);
         }
         gone.iter().for_each(|job| _ = self.release(job));
         self.counts.abandoned += gone.len() as u64;
@@ -244,8 +262,7 @@ impl Router {
     }
 
     pub fn add_worker(&mut self, peer: PeerId, name: &Name, prefetch: usize, now: Instant) {
-        // What a worker has not read yet is its backlog, which must not get it cut off.
-        let max_bytes = self.limits.backlog.min(self.limits.total / 4);
+        let max_bytes = self.max_worker_bytes();
         self.workers.insert(peer, (name.clone(), Worker::new(prefetch, max_bytes)));
         let queue = self.queue(name);
         queue.workers += 1;
@@ -365,6 +382,10 @@ impl Router {
     /// Refuses further requests, and fails those that no worker is left for.
     pub fn drain(&mut self, now: Instant) {
         self.is_draining = true;
+        self.dispatch_all(now);
+    }
+
+    fn dispatch_all(&mut self, now: Instant) {
         let names: Vec<_> = self.queues.keys().cloned().collect();
         names.iter().for_each(|name| self.dispatch(name, now));
     }

@@ -1,5 +1,9 @@
 //! The engine's rules one by one, and all together in seeded random runs.
 
+mod logins;
+mod pings;
+mod reloads;
+
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
@@ -33,6 +37,20 @@ impl World {
         let peer = self.0.connect(false);
         self.0.send(peer, &frame(role, queue.as_bytes()));
         peer
+    }
+
+    /// A NATS client that has had its INFO, and has sent CONNECT with these options, then `lines`.
+    fn nats(&mut self, options: &str, lines: &str) -> u64 {
+        let peer = self.0.connect(true);
+        self.0.read(peer);
+        let connect = format!("CONNECT {{\"verbose\":false,\"protocol\":1{options}}}\r\n{lines}");
+        self.0.send(peer, connect.as_bytes());
+        peer
+    }
+
+    /// What a NATS client has been sent.
+    fn text(&mut self, peer: u64) -> String {
+        String::from_utf8(self.0.read(peer).0).unwrap()
     }
 
     fn prefetch(&mut self, count: u16) -> u64 {

@@ -28,7 +28,7 @@ pub struct Worker {
     /// How many requests it takes at once.
     prefetch: usize,
     /// It gets no further request while those that it has add up to this.
-    max_bytes: usize,
+    pub max_bytes: usize,
     bytes: usize,
     /// In the order of their ids.
     slots: VecDeque<Slot>,

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nearwire_proactor::{Done, Fd, Io, Op, OpId};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
-use rustix::net::{self, SendFlags, SocketFlags};
+use rustix::net::{self, SendFlags, SocketFlags, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::warning::Warning;
@@ -34,14 +34,33 @@ pub struct Acceptor {
     spare: Option<OwnedFd>,
     refusal: &'static [u8],
     warning: Warning,
+    has_early_connections: bool,
 }
 
 impl Acceptor {
     /// Its completions have `tag`. Those that it turns away are sent `refusal`.
     pub fn new(listener: impl Into<OwnedFd>, tag: u64, refusal: &'static [u8]) -> io::Result<Self> {
-        let listener = Some(Fd::new(listener)?);
+        let listener = Fd::new(listener)?;
+        let waiting =
+            poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default()));
+        let has_early_connections = waiting != Ok(0);
+        let listener = Some(listener);
         let spare = Some(spare()?);
-        Ok(Self { listener, tag, op: None, spare, refusal, warning: Warning::default() })
+        Ok(Self {
+            listener,
+            tag,
+            op: None,
+            spare,
+            refusal,
+            warning: Warning::default(),
+            has_early_connections,
+        })
+    }
+
+    /// Whether connections were waiting when it was made, as the one is for which systemd starts a
+    /// server. Those have not inherited the options that were set on the listener since.
+    pub fn has_early_connections(&self) -> bool {
+        self.has_early_connections
     }
 
     /// Starts to accept.
@@ -63,7 +82,13 @@ impl Acceptor {
     /// Takes a completion with its tag, and gives the connection if that is one.
     pub fn complete(&mut self, io: &Io, done: Done) -> Option<Fd> {
         match done {
-            Done::Opened(Ok(socket)) => return Some(socket),
+            Done::Opened(Ok(socket)) => {
+                if self.has_early_connections {
+                    // This fails on a Unix socket, which has no need of it.
+                    let _ = sockopt::set_tcp_nodelay(&socket, true);
+                }
+                return Some(socket);
+            }
             Done::Opened(Err(error)) if self.listener.is_some() => {
                 if let Some(Errno::MFILE | Errno::NFILE) = Errno::from_io_error(&error) {
                     self.refuse_waiting();

@@ -125,3 +125,19 @@ impl PassedSockets {
         Some(self.0.remove(index).socket)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_on_every_interface_serves_each_host_of_its_family_on_its_port() {
+        for (own, serves_any) in [("0.0.0.0:80", true), ("127.0.0.1:80", false)] {
+            let own = own.parse().unwrap();
+            let socket = tcp::socket(own, net::SocketFlags::empty()).unwrap();
+            let passed = PassedSocket { name: String::new(), endpoint: Endpoint::Tcp(own), socket };
+            let addresses = ["127.0.0.1:80", "0.0.0.0:80", "[::]:80", "127.0.0.1:81"];
+            assert_eq!(addresses.map(|it| passed.serves(it)), [true, serves_any, false, false]);
+        }
+    }
+}

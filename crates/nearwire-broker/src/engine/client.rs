@@ -30,10 +30,11 @@ fn send_outcome(transport: &mut impl Transport, outcome: Outcome) {
 
 impl<T: Transport> Engine<T> {
     /// Whether a peer may begin a message with `tag`. If not, it is marked dirty as soon as it may.
-    /// Only a request ever has to wait, so that a cancel can make room in a full queue.
+    /// Once it is logged in, only a request has to wait, so that a cancel can make room in a full queue.
     pub fn may_send(&mut self, id: PeerId, tag: u8) -> bool {
-        let (Session::Client(client), DATA) = (&mut self.peers[key(id)].session, tag) else {
-            return true;
+        let peer = &mut self.peers[key(id)];
+        let (Session::Client(client), DATA) = (&mut peer.session, tag) else {
+            return !peer.awaits_login;
         };
         let is_full = self.router.is_full(&client.queue);
         if is_full && client.hold.is_none() && !std::mem::replace(&mut client.is_waiting, true) {
@@ -62,7 +63,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    fn resume(&mut self, id: PeerId) {
+    pub(super) fn resume(&mut self, id: PeerId) {
         match self.peers[key(id)].input.is_deferred() {
             true => self.receive(id, &[]),
             false => self.mark_dirty(id),

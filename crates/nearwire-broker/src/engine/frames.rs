@@ -6,13 +6,13 @@ use nearwire_proactor::Bytes;
 use nearwire_wire::frame::Header;
 use nearwire_wire::units::format_count;
 use nearwire_wire::work::{
-    self, CANCEL, CLIENT, CLIENT_WITH_IDS, CREDENTIALS, DATA, ERROR, ID, UNAUTHORIZED, WORKER,
+    self, CANCEL, CLIENT, CLIENT_WITH_IDS, CREDENTIALS, DATA, ERROR, ID, WORKER,
     WORKER_WITH_PREFETCH,
 };
 
 use super::peer::{Client, Order, Session, Transport, key};
 use super::state::Engine;
-use crate::config::Credentials;
+use crate::credentials::Shown;
 use crate::job::PeerId;
 use crate::reassembly::{Source, Step};
 
@@ -84,7 +84,7 @@ impl<T: Transport> Engine<T> {
         let peer = &mut self.peers[key(id)];
         match (&mut peer.session, tag, payload) {
             (Session::Handshake(None), CLIENT..=WORKER_WITH_PREFETCH, Ok(name))
-                if self.credentials.is_none() =>
+                if self.verifier.wanted.is_none() =>
             {
                 self.admit(id, tag, &name);
             }
@@ -92,22 +92,10 @@ impl<T: Transport> Engine<T> {
                 *said = Some((tag, name))
             }
             (Session::Handshake(None), ..) => self.close_with_error(id, EXPECTED),
-            (Session::Handshake(Some((role, name))), _, shown) => {
-                let (role, name) = (*role, name.clone());
-                // It is a token, or a user and a password with a NUL between them.
-                let shown = shown.unwrap_or_default();
-                let mut parts = shown.splitn(2, |&byte| byte == 0);
-                let user = parts.next().unwrap_or_default();
-                let password = parts.next().unwrap_or_default();
-                let allows = |wanted: &Credentials| wanted.allow(&shown, user, password);
-                if tag == CREDENTIALS && self.credentials.as_ref().is_some_and(allows) {
-                    peer.transport.send_frame(CREDENTIALS, Bytes::new());
-                    self.admit(id, role, &name);
-                } else {
-                    self.counts.refused += 1;
-                    self.close_with_error(id, UNAUTHORIZED);
-                }
+            (Session::Handshake(Some(_)), CREDENTIALS, Ok(shown)) => {
+                self.log_in(id, Shown::from_frame(&shown))
             }
+            (Session::Handshake(Some(_)), ..) => self.refuse(id),
             (Session::Client(_), DATA, payload) => {
                 self.take_request(id, payload.map_err(|len| too_long("request", len)));
             }
@@ -121,11 +109,15 @@ impl<T: Transport> Engine<T> {
             }
             // Credentials that were not needed are accepted, but only once. Otherwise a peer that
             // never reads could make the answers pile up.
-            (Session::Client(_) | Session::Worker, CREDENTIALS, _)
+            (Session::Client(_) | Session::Worker, CREDENTIALS, shown)
                 if !peer.has_sent_credentials =>
             {
                 peer.has_sent_credentials = true;
                 peer.transport.send_frame(CREDENTIALS, Bytes::new());
+                let shown = shown.ok().filter(|shown| shown.len() as u64 <= MAX_HANDSHAKE);
+                if peer.shown.is_none() {
+                    self.keep_credentials(id, Shown::from_frame(&shown.unwrap_or_default()));
+                }
                 self.mark_dirty(id);
             }
             (Session::Worker, ID, _)
@@ -135,6 +127,16 @@ impl<T: Transport> Engine<T> {
             _ => self.close_with_error(id, &format!("tag {tag} means nothing here")),
         }
         self.deliver_events();
+    }
+
+    /// Admits a peer whose credentials are right.
+    pub(super) fn finish_handshake(&mut self, id: PeerId) {
+        let peer = &mut self.peers[key(id)];
+        if let Session::Handshake(Some((role, name))) = &peer.session {
+            let (role, name) = (*role, name.clone());
+            peer.transport.send_frame(CREDENTIALS, Bytes::new());
+            self.admit(id, role, &name);
+        }
     }
 
     fn admit(&mut self, id: PeerId, role: u8, greeting: &[u8]) {

@@ -23,7 +23,10 @@ impl<T: Transport> Engine<T> {
         let id = u64::from(self.serial) * FIRST_ID + self.peers.vacant_key() as u64;
         let session = match protocol {
             Protocol::Frames => Session::Handshake(None),
-            Protocol::Nats => Session::Nats(Box::new(NatsSession::new(self.credentials.is_none()))),
+            Protocol::Nats => {
+                let session = NatsSession::new(!self.needs_credentials(), self.limits.max_payload);
+                Session::Nats(Box::new(session))
+            }
             Protocol::Metrics => Session::Metrics,
         };
         self.peers.insert(Peer {
@@ -37,15 +40,17 @@ impl<T: Transport> Engine<T> {
             memory: 0,
             is_dirty: false,
             has_sent_credentials: false,
+            shown: None,
+            awaits_login: false,
         });
         self.peer_counts[protocol as usize] += 1;
-        if is_secure || self.credentials.is_some() || protocol == Protocol::Metrics {
+        if is_secure || self.needs_credentials() || protocol == Protocol::Metrics {
             self.set_timer(id, Some(self.limits.handshake_timeout));
         } else if protocol == Protocol::Nats {
             self.set_timer(id, Some(self.limits.ping_interval));
         }
         if protocol == Protocol::Nats {
-            self.send_info(id, false);
+            self.send_info(id);
         }
         if protocol != Protocol::Metrics && self.connections() > self.limits.connections {
             self.counts.refused += 1;
@@ -60,6 +65,11 @@ impl<T: Transport> Engine<T> {
     pub fn receive(&mut self, id: PeerId, received: &[u8]) {
         let Some(peer) = self.peer(id) else { return };
         let protocol = peer.protocol;
+        if let Session::Nats(session) = &mut peer.session {
+            // Even a part of a message counts, since a pong cannot pass it on a slow link.
+            session.unanswered_pings = 0;
+            session.is_active = true;
+        }
         let mut input = std::mem::take(&mut peer.input);
         let fed = input.feed(received, &self.pool.clone(), |source| match protocol {
             _ if self.peers[key(id)].state != State::Open => Step::Stop,
@@ -205,8 +215,10 @@ impl<T: Transport> Engine<T> {
 
     /// Takes a peer out of the queues and the subjects. The events of that are delivered later.
     fn leave(&mut self, id: PeerId) {
+        self.unchecked.remove(&id);
         let peer = &mut self.peers[key(id)];
         peer.input = Input::default();
+        peer.awaits_login = false;
         match std::mem::replace(&mut peer.session, Session::Gone) {
             Session::Client(client) => {
                 if client.is_waiting

@@ -3,32 +3,18 @@
 use nearwire_net::Outbox;
 use nearwire_wire::Parsed;
 use nearwire_wire::nats::{Command, is_literal, parse_command};
-use serde::Deserialize;
 use serde_json::json;
 
 use super::peer::{NatsSession, Protocol, Session, Transport, key};
 use super::state::{Engine, ServerInfo};
+use crate::connect::Connect;
+use crate::credentials::Shown;
 use crate::job::PeerId;
 use crate::reassembly::{Source, Step};
 
 /// The release of nats-server whose core protocol this matches. Clients choose features by it.
 const VERSION: &str = "2.9.10";
 const MAX_UNANSWERED_PINGS: u8 = 2;
-
-/// What CONNECT says. The defaults are those of a client that has not sent one.
-#[derive(Deserialize, Default)]
-#[serde(default)]
-struct Connect {
-    verbose: Option<bool>,
-    pedantic: Option<bool>,
-    echo: Option<bool>,
-    headers: Option<bool>,
-    no_responders: Option<bool>,
-    protocol: Option<i64>,
-    auth_token: Option<String>,
-    user: Option<String>,
-    pass: Option<String>,
-}
 
 pub fn write_error(outbox: &mut Outbox, text: &str) {
     outbox.write(format!("-ERR '{text}'\r\n").as_bytes());
@@ -41,9 +27,9 @@ impl<T: Transport> Engine<T> {
         Some((session, &mut peer.transport))
     }
 
-    /// Sends INFO. With `leaving`, it announces lame duck mode, so that clients move to another
+    /// Sends INFO. During a drain it announces lame duck mode, so that clients move to another
     /// server.
-    pub(super) fn send_info(&mut self, id: PeerId, leaving: bool) {
+    pub(super) fn send_info(&mut self, id: PeerId) {
         let ServerInfo { id: name, address, is_secure } = &self.info;
         let mut info = json!({
             "server_id": name,
@@ -58,33 +44,41 @@ impl<T: Transport> Engine<T> {
             "client_id": id >> 32,
         });
         let flags = [
-            ("auth_required", self.credentials.is_some()),
+            ("auth_required", self.needs_credentials()),
             ("tls_required", *is_secure),
-            ("ldm", leaving),
+            ("ldm", self.is_draining()),
         ];
         for (name, is_set) in flags {
             if is_set {
                 info[name] = true.into();
             }
         }
-        if let Some((session, transport)) = self.nats(id)
-            && (!leaving || session.takes_updates)
-        {
-            transport.outbox().write(format!("INFO {info} \r\n").as_bytes());
-            self.mark_dirty(id);
+        let Some((_, transport)) = self.nats(id) else { return };
+        if let Some(address) = transport.address() {
+            info["client_ip"] = json!(address.ip());
         }
+        transport.outbox().write(format!("INFO {info} \r\n").as_bytes());
+        self.mark_dirty(id);
     }
 
-    /// Runs when a client's timer ends. It pings, or closes a client that is late with its
-    /// handshake or its pongs.
+    /// Runs when a client's timer ends. It pings a silent client, and closes one that is late with
+    /// its handshake or has stayed silent.
     pub(super) fn ping(&mut self, id: PeerId) {
         let (is_secure, interval) = (self.info.is_secure, self.limits.ping_interval);
+        let now = self.now;
         let Some((session, transport)) = self.nats(id) else { return };
         if is_secure && !session.has_sent_command {
             return self.refuse_plain(id);
         }
         if !session.is_allowed {
             return self.close_with_error(id, "Authentication Timeout");
+        }
+        // A ping cannot pass a backlog, so a client that is working through one cannot answer.
+        let is_reading =
+            transport.backlog() > 0 && session.last_read.is_some_and(|then| now < then + interval);
+        if std::mem::take(&mut session.is_active) || is_reading {
+            session.unanswered_pings = 0;
+            return self.set_timer(id, Some(interval));
         }
         if session.unanswered_pings == MAX_UNANSWERED_PINGS {
             return self.close_with_error(id, "Stale Connection");
@@ -104,11 +98,14 @@ impl<T: Transport> Engine<T> {
     }
 
     pub(super) fn take_command(&mut self, id: PeerId, source: Source<'_>) -> Step {
-        let parsed = parse_command(source.bytes, self.limits.max_payload);
         let Some((session, transport)) = self.nats(id) else { return Step::Stop };
+        let parsed = parse_command(source.bytes, session.max_payload);
+        if !session.is_allowed && session.has_sent_command {
+            // Its CONNECT is being checked.
+            return Step::Defer;
+        }
         if !session.is_allowed && (!matches!(source.bytes[0], b'C' | b'c') || parsed.is_err()) {
-            self.counts.refused += 1;
-            self.close_with_error(id, "Authorization Violation");
+            self.refuse(id);
             return Step::Stop;
         }
         let (command, len) = match parsed {
@@ -122,9 +119,12 @@ impl<T: Transport> Engine<T> {
             }
         };
         let is_first = !std::mem::replace(&mut session.has_sent_command, true);
-        // `Ok` says whether a verbose client gets `+OK`. `Err` closes it, with that text if any.
+        // Whether a verbose client gets `+OK` afterwards.
         let acknowledge = match command {
-            Command::PublishWithHeaders(_) if !session.headers => Err(None),
+            Command::PublishWithHeaders(_) if !session.headers => {
+                self.close(id);
+                false
+            }
             Command::Publish(message) | Command::PublishWithHeaders(message) => {
                 if session.pedantic && !is_literal(message.subject) {
                     write_error(transport.outbox(), "Invalid Publish Subject");
@@ -133,59 +133,46 @@ impl<T: Transport> Engine<T> {
                     transport.outbox().write(b"+OK\r\n");
                 }
                 self.publish(id, message, source);
-                Ok(false)
+                false
             }
-            Command::Subscribe { subject, group, sid } => {
-                Ok(self.subscribe(id, subject, group, sid))
-            }
+            Command::Subscribe { subject, group, sid } => self.subscribe(id, subject, group, sid),
             Command::Unsubscribe { sid, after } => {
                 self.limit_subscription(id, sid, after);
-                Ok(true)
+                true
             }
-            Command::Connect(text) => self.connect(id, text).map(|()| true),
+            Command::Connect(text) => {
+                self.connect(id, text);
+                false
+            }
             Command::Ping => {
                 transport.outbox().write(b"PONG\r\n");
-                Ok(false)
+                false
             }
             Command::Pong => {
-                session.unanswered_pings = 0;
-                Ok(false)
+                session.is_active = false;
+                false
             }
-            Command::Ignored => Ok(false),
+            Command::Ignored => false,
         };
         let limit = self.limits.backlog;
-        match (acknowledge, self.nats(id)) {
-            (Err(Some(reason)), _) => self.close_with_error(id, reason),
-            (Err(None), _) => self.close(id),
-            (Ok(_), Some((_, transport))) if transport.backlog() > limit => self.overflow(id),
-            (Ok(acknowledge), Some((session, transport))) => {
+        match self.nats(id) {
+            Some((_, transport)) if transport.backlog() > limit => self.overflow(id),
+            Some((session, transport)) => {
                 if acknowledge && session.verbose {
                     transport.outbox().write(b"+OK\r\n");
                 }
-                if is_first {
+                if is_first && session.is_allowed {
                     self.set_timer(id, Some(self.limits.ping_interval));
                 }
             }
-            (Ok(_), None) => {}
+            None => {}
         }
         Step::Took(len as u64)
     }
 
-    /// Handles CONNECT. An error has the text to send before the close, if there is one.
-    fn connect(&mut self, id: PeerId, text: &[u8]) -> Result<(), Option<&'static str>> {
-        // Serde would also take an array for a struct.
-        if !text.starts_with(b"{") {
-            return Err(None);
-        }
-        let said: Connect = serde_json::from_slice(text).map_err(|_| None)?;
-        let [token, user, password] = [&said.auth_token, &said.user, &said.pass]
-            .map(|text| text.as_deref().unwrap_or_default().as_bytes());
-        if self.credentials.as_ref().is_some_and(|wanted| !wanted.allow(token, user, password)) {
-            self.counts.refused += 1;
-            return Err(Some("Authorization Violation"));
-        }
-        let (session, _) = self.nats(id).ok_or(None)?;
-        session.is_allowed = true;
+    fn connect(&mut self, id: PeerId, text: &[u8]) {
+        let said = Connect::parse(text);
+        let (Some(said), Some((session, _))) = (said, self.nats(id)) else { return self.close(id) };
         for (setting, given) in [
             (&mut session.verbose, said.verbose),
             (&mut session.pedantic, said.pedantic),
@@ -195,13 +182,27 @@ impl<T: Transport> Engine<T> {
         ] {
             *setting = given.unwrap_or(*setting);
         }
-        session.takes_updates = said.protocol == Some(1);
-        match said.protocol {
-            Some(..0 | 2..) => Err(Some("invalid client protocol")),
-            _ if session.no_responders && !session.headers => {
-                Err(Some("no responders requires headers support"))
-            }
-            _ => Ok(()),
+        session.protocol = said.protocol.unwrap_or(session.protocol);
+        session.is_allowed = false;
+        session.is_active = false;
+        let [token, user, password] = [said.auth_token, said.user, said.pass]
+            .map(|text| text.unwrap_or_default().into_bytes().into());
+        self.log_in(id, Shown { token, user, password });
+    }
+
+    /// Answers a CONNECT whose credentials are right.
+    pub(super) fn finish_connect(&mut self, id: PeerId) {
+        let Some((session, transport)) = self.nats(id) else { return };
+        if !matches!(session.protocol, 0 | 1) {
+            return self.close_with_error(id, "invalid client protocol");
         }
+        if session.no_responders && !session.headers {
+            return self.close_with_error(id, "no responders requires headers support");
+        }
+        session.is_allowed = true;
+        if session.verbose {
+            transport.outbox().write(b"+OK\r\n");
+        }
+        self.set_timer(id, Some(self.limits.ping_interval));
     }
 }

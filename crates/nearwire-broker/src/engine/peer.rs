@@ -1,6 +1,7 @@
 //! What the engine knows of one connection.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use nearwire_net::Outbox;
@@ -8,6 +9,7 @@ use nearwire_proactor::Bytes;
 use nearwire_wire::frame::Header;
 use nearwire_wire::work::{ID, encode_id};
 
+use crate::credentials::Shown;
 use crate::job::PeerId;
 use crate::reassembly::Input;
 use crate::router::{Hold, Name, Outcome};
@@ -26,7 +28,7 @@ pub struct Peer<T> {
     pub state: State,
     pub input: Input,
     pub(super) id: PeerId,
-    pub(super) protocol: Protocol,
+    pub protocol: Protocol,
     pub(super) session: Session,
     /// When its timer runs out: for the handshake, the next ping, a check or the close.
     pub(super) due: Option<Instant>,
@@ -36,6 +38,9 @@ pub struct Peer<T> {
     pub(super) is_dirty: bool,
     /// Whether it has sent credentials although the broker needs none.
     pub(super) has_sent_credentials: bool,
+    pub(super) shown: Option<Box<Shown>>,
+    /// Whether its input is deferred until its credentials have been checked.
+    pub(super) awaits_login: bool,
 }
 
 /// How the engine writes to a peer.
@@ -47,6 +52,11 @@ pub trait Transport {
 
     /// Names the peer in the log.
     fn describe(&self) -> String;
+
+    /// Where the peer is, if it is on TCP.
+    fn address(&self) -> Option<SocketAddr> {
+        None
+    }
 
     /// Queues a message of the frame protocol.
     fn send_frame(&mut self, tag: u8, payload: Bytes) {
@@ -150,9 +160,14 @@ pub struct NatsSession {
     pub has_sent_command: bool,
     pub verbose: bool,
     pub pedantic: bool,
-    /// Whether it understands an INFO after the first.
-    pub takes_updates: bool,
+    /// The version of the protocol that it has asked for.
+    pub protocol: i64,
+    /// The highest limit that there has been since it came.
+    pub max_payload: usize,
+    /// How many pings it has been sent since it last showed that it is alive.
     pub unanswered_pings: u8,
+    /// Whether it has sent anything since its timer was set, after its last CONNECT or PONG.
+    pub is_active: bool,
     pub echo: bool,
     pub headers: bool,
     pub no_responders: bool,
@@ -169,13 +184,15 @@ pub struct NatsSession {
 }
 
 impl NatsSession {
-    pub fn new(is_allowed: bool) -> Self {
+    pub fn new(is_allowed: bool, max_payload: usize) -> Self {
         Self {
             is_allowed,
             has_sent_command: false,
             verbose: true,
             pedantic: true,
-            takes_updates: false,
+            protocol: 0,
+            max_payload,
+            is_active: false,
             unanswered_pings: 0,
             echo: true,
             headers: false,
@@ -186,6 +203,11 @@ impl NatsSession {
             is_slowed: false,
             last_read: None,
         }
+    }
+
+    /// Whether it understands an INFO after the first.
+    pub fn takes_updates(&self) -> bool {
+        self.is_allowed && self.protocol == 1
     }
 }
 

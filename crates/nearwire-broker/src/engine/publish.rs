@@ -112,7 +112,9 @@ impl<T: Transport> Engine<T> {
         if wants_status && (count == 0 || message.subject.starts_with(b"$JS.API.")) {
             let mut route = Route::default();
             self.find(message.reply, &mut route);
-            if let Some(&key) = route.keys.iter().find(|&&key| self.subscriptions[key].peer == id) {
+            // A member of a queue group waits for work, not for an answer.
+            let is_inbox = |it: &Subscription| it.peer == id && it.group.is_empty();
+            if let Some(&key) = route.keys.iter().find(|&&key| is_inbox(&self.subscriptions[key])) {
                 let status = Message {
                     subject: message.reply,
                     headers: NO_RESPONDERS,

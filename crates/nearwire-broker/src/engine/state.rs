@@ -8,7 +8,8 @@ use nearwire_net::Warning;
 use slab::Slab;
 
 use super::peer::{Peer, Protocol, Transport, key};
-use crate::config::{Credentials, Limits};
+use crate::config::Limits;
+use crate::credentials::{Credentials, Verifier};
 use crate::job::PeerId;
 use crate::pool::Pool;
 use crate::router::{Name, Router};
@@ -16,7 +17,11 @@ use crate::subjects::Subjects;
 
 pub struct Engine<T> {
     pub limits: Limits,
-    pub(super) credentials: Option<Credentials>,
+    pub(super) verifier: Verifier,
+    /// The peers whose credentials wait for a check against a hash, oldest first.
+    pub(super) unchecked: BTreeSet<PeerId>,
+    /// Whether such a check is running.
+    pub(super) is_checking: bool,
     pub(super) info: ServerInfo,
     pub now: Instant,
     pub(super) peers: Slab<Peer<T>>,
@@ -96,7 +101,9 @@ impl<T: Transport> Engine<T> {
         Self {
             router: Router::new(limits.clone()),
             limits,
-            credentials,
+            verifier: Verifier::new(credentials),
+            unchecked: BTreeSet::new(),
+            is_checking: false,
             info,
             now,
             peers: Slab::new(),
@@ -119,6 +126,15 @@ impl<T: Transport> Engine<T> {
     /// How many peers count towards `limits.connections`.
     pub(super) fn connections(&self) -> usize {
         self.peer_counts[Protocol::Frames as usize] + self.peer_counts[Protocol::Nats as usize]
+    }
+
+    pub(super) fn needs_credentials(&self) -> bool {
+        self.verifier.wanted.is_some()
+    }
+
+    pub(super) fn ids(&self, chosen: impl Fn(Protocol) -> bool) -> Vec<PeerId> {
+        let peers = self.peers.iter().map(|(_, peer)| peer);
+        peers.filter(|peer| chosen(peer.protocol)).map(|peer| peer.id).collect()
     }
 
     pub fn peer(&mut self, id: PeerId) -> Option<&mut Peer<T>> {

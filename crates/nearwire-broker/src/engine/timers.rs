@@ -32,6 +32,9 @@ impl<T: Transport> Engine<T> {
             match self.peers[key(id)].session {
                 Session::Nats(_) => self.ping(id),
                 Session::Client(_) => self.check_departure(id),
+                Session::Handshake(_) if self.peers[key(id)].awaits_login => {
+                    self.close_with_error(id, "the broker has too many other logins to check")
+                }
                 Session::Handshake(Some(_)) => {
                     self.close_with_error(id, nearwire_wire::work::UNAUTHORIZED)
                 }
@@ -93,7 +96,9 @@ impl<T: Transport> Engine<T> {
             Some(Drain { began: now, deadline: now + timeout, next_check: now, published });
         self.router.drain(now);
         for id in self.ids(|protocol| is_first && protocol == Protocol::Nats) {
-            self.send_info(id, true);
+            if self.nats(id).is_some_and(|(session, _)| session.takes_updates()) {
+                self.send_info(id);
+            }
         }
         self.tick();
     }
@@ -130,13 +135,5 @@ impl<T: Transport> Engine<T> {
                 }
             }
         }
-    }
-
-    fn ids(&self, chosen: impl Fn(Protocol) -> bool) -> Vec<PeerId> {
-        self.peers
-            .iter()
-            .filter(|(_, peer)| chosen(peer.protocol))
-            .map(|(_, peer)| peer.id)
-            .collect()
     }
 }

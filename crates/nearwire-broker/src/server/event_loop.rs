@@ -1,5 +1,6 @@
 //! The proactor's handler, which gives the engine its peers, their bytes and the time.
 
+use std::sync::mpsc::Sender;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -8,9 +9,11 @@ use nearwire_proactor::{Done, Handler, Interest, Io, Op, OpId};
 use nearwire_sys::cpu_contention::Contention;
 
 use super::listen::Listener;
+use super::mailbox::{Letter, Mailbox};
 use super::shm::{self, Check};
 use super::socket;
 use super::transport::Connection;
+use crate::credentials::HashCheck;
 use crate::engine::peer::{FIRST_ID, Protocol, State};
 use crate::engine::state::Engine;
 use crate::job::PeerId;
@@ -19,6 +22,7 @@ use crate::job::PeerId;
 const TICK: u64 = FIRST_ID - 1;
 const STOP: u64 = FIRST_ID - 2;
 const AGAIN: u64 = FIRST_ID - 3;
+const MAIL: u64 = FIRST_ID - 4;
 /// How long a peer on shared memory stays busy after a message.
 const BUSY: Duration = Duration::from_micros(200);
 /// A yield that takes this long gave the CPU to a program that keeps it.
@@ -28,6 +32,9 @@ pub struct EventLoop {
     engine: Engine<Connection>,
     listeners: Vec<Listener>,
     stopper: Stopper,
+    mailbox: Mailbox,
+    /// To the thread that runs them.
+    checks: Sender<HashCheck>,
     /// The timer that is set for the engine's next tick.
     timer: Option<(Instant, OpId)>,
     /// Peers on shared memory whose rings are checked in every turn.
@@ -43,6 +50,7 @@ pub struct EventLoop {
 impl Handler for EventLoop {
     fn start(&mut self, io: &Io) {
         self.stopper.register(io.waker(STOP));
+        self.mailbox.register(io.waker(MAIL));
         self.again = io.waker(AGAIN);
         for index in 0..self.listeners.len() {
             match &mut self.listeners[index] {
@@ -63,6 +71,7 @@ impl Handler for EventLoop {
                 self.engine.tick();
             }
             STOP => self.stop(io),
+            MAIL => self.read_mail(),
             TICK | AGAIN => {}
             index => self.accept(io, index as usize, done),
         }
@@ -78,6 +87,9 @@ impl Handler for EventLoop {
         if !self.busy.is_empty() {
             self.again.wake_by_ref();
         }
+        if let Some(check) = self.engine.next_check() {
+            let _ = self.checks.send(check);
+        }
         if self.engine.is_drained() {
             io.handle().stop();
         }
@@ -91,11 +103,19 @@ impl Handler for EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(engine: Engine<Connection>, listeners: Vec<Listener>, stopper: Stopper) -> Self {
+    pub fn new(
+        engine: Engine<Connection>,
+        listeners: Vec<Listener>,
+        stopper: Stopper,
+        mailbox: Mailbox,
+        checks: Sender<HashCheck>,
+    ) -> Self {
         Self {
             engine,
             listeners,
             stopper,
+            mailbox,
+            checks,
             timer: None,
             busy: Vec::new(),
             contention: Contention::new(SLOW_YIELD),
@@ -103,6 +123,25 @@ impl EventLoop {
             scratch: Vec::new(),
             in_batch: false,
             warning: Warning::default(),
+        }
+    }
+
+    fn read_mail(&mut self) {
+        while let Some(letter) = self.mailbox.take() {
+            match letter {
+                Letter::Checked(check, has_passed) => self.engine.finish_check(&check, has_passed),
+                Letter::Reload { limits, credentials, tls, done } => {
+                    for listener in &mut self.listeners {
+                        if let (Listener::Socket { tls: Some(old), .. }, Some(new)) =
+                            (listener, &tls)
+                        {
+                            *old = new.clone();
+                        }
+                    }
+                    self.engine.reload(limits, credentials);
+                    let _ = done.send(());
+                }
+            }
         }
     }
 
@@ -187,6 +226,10 @@ impl EventLoop {
         let Some(fd) = acceptor.complete(io, done) else { return };
         if access.is_some_and(|access| !access.admits_peer(&fd)) {
             return;
+        }
+        if acceptor.has_early_connections() {
+            // This fails on a Unix socket, which has no need of it.
+            let _ = nearwire_sys::tcp::drop_unresponsive_peer(&fd);
         }
         let id = self.engine.add(Connection::socket(fd), *protocol, tls.is_some());
         if let Some(tls) = tls

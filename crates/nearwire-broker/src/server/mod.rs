@@ -2,6 +2,8 @@
 
 mod event_loop;
 mod listen;
+mod mailbox;
+pub mod reload;
 mod shm;
 mod socket;
 pub mod start;

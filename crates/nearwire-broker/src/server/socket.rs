@@ -5,7 +5,7 @@ use std::time::Duration;
 use nearwire_proactor::{Done, Io, Op};
 
 use super::transport::{Connection, Socket};
-use crate::engine::peer::State;
+use crate::engine::peer::{Protocol, State};
 use crate::engine::state::Engine;
 use crate::job::PeerId;
 
@@ -29,6 +29,7 @@ pub fn complete(
     done: Done,
     scratch: &mut Vec<u8>,
 ) -> Option<()> {
+    let is_nats = engine.peer(id)?.protocol == Protocol::Nats;
     let socket = find(engine, id)?;
     let is_end = match done {
         Done::Written(count, rest) => {
@@ -50,6 +51,11 @@ pub fn complete(
         Done::Received(chunk) => {
             let chunk = chunk.ok()?;
             socket.reading = None;
+            // A publisher need not read, and only a failed write tells it that its messages go
+            // nowhere. So the linger ends as soon as its machine has the reason for the close.
+            if is_nats && socket.stream.is_lingering() && socket.stream.undelivered() == 0 {
+                return None;
+            }
             if !socket.has_received
                 && let Some(&first) = chunk.first()
             {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use nearwire::{ErrorKind, Message, Receiver, Sender};
@@ -137,6 +138,11 @@ impl Transport for Connection {
         let Self::Socket(socket) = self else { return "a peer on shared memory".into() };
         let address = peer_address(&socket.stream.socket);
         address.map_or("a local peer".into(), |address| format!("the peer at {address}"))
+    }
+
+    fn address(&self) -> Option<SocketAddr> {
+        let Self::Socket(socket) = self else { return None };
+        peer_address(&socket.stream.socket)
     }
 
     fn send_frame(&mut self, tag: u8, payload: Bytes) {

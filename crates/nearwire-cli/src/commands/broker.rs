@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use nearwire_broker::{Backend, Broker, Config};
+use anyhow::{Result, ensure};
+use nearwire_broker::{Backend, Broker, Config, PassedSockets};
 use nearwire_net::host_and_port;
 
 use super::server_signals::ServerSignals;
@@ -21,7 +21,7 @@ pub struct Args {
     /// Where /metrics and /healthz are served
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     metrics: Option<String>,
-    /// A TOML file with addresses, TLS, credentials and limits; flags override it
+    /// A TOML file with addresses, TLS, credentials and limits; flags override it, and SIGHUP reloads it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// auto, uring or epoll [default: auto]
@@ -34,20 +34,36 @@ With no address for either protocol, it is as if given
   --nats 127.0.0.1:4222 --frames tcp://127.0.0.1:4223 --metrics 127.0.0.1:8222";
 
 pub fn run(args: Args) -> Result<()> {
-    let mut config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-    config.nats = args.nats.or(config.nats);
-    config.metrics = args.metrics.or(config.metrics);
-    config.io = args.io.unwrap_or(config.io);
-    if !args.frames.is_empty() {
-        config.frames = args.frames;
-    }
+    let config = args.settings()?;
     let signals = ServerSignals::catch()?;
-    let broker = Broker::start(config)?;
-    let reload = || anyhow::bail!("this server reads them only when it starts");
+    let broker = Broker::start_with(config, PassedSockets::from_systemd()?)?;
+    let reloader = broker.reloader();
+    let reload = move || {
+        // A pipe would now be empty, which would turn the credentials off.
+        if let Some(path) = args.config.as_ref().filter(|path| path.exists()) {
+            ensure!(path.is_file(), "{path:?} is not a regular file, so it cannot be read again");
+        }
+        Ok(reloader.reload(args.settings()?)?)
+    };
+    // Its only log is standard error, which has no name to open again.
     signals.forward_to(broker.stopper(), reload, || Ok(()))?;
     report(format_args!("broker on {}", broker.backend()));
     for address in broker.addresses() {
         report(format_args!("listening on {}", address.escape_debug()));
     }
     Ok(broker.wait()?)
+}
+
+impl Args {
+    /// Reads the file, and applies the flags to it.
+    fn settings(&self) -> Result<Config> {
+        let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        config.nats = self.nats.clone().or(config.nats);
+        config.metrics = self.metrics.clone().or(config.metrics);
+        config.io = self.io.unwrap_or(config.io);
+        if !self.frames.is_empty() {
+            config.frames = self.frames.clone();
+        }
+        Ok(config)
+    }
 }

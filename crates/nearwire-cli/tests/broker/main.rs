@@ -4,13 +4,16 @@ mod bridge;
 mod calls;
 mod cluster;
 mod frames;
+mod hashes;
 mod library;
 mod nats;
 mod origins;
 mod pieces;
+mod reload;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;
+mod systemd;
 mod topics;
 
 use std::io::{BufRead, BufReader, Read, Write};

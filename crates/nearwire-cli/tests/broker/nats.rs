@@ -32,6 +32,9 @@ fn scripts_get_the_same_answers_as_from_nats_server_however_they_are_split() {
         "CONNECT {\"protocol\":2}|",
         "CONNECT {\"verbose\":1}|",
         "CONNECT nonsense|",
+        "CONNECT []|",
+        "CONNECT {\"Verbose\":false,\"ECHO\":false,\"name\":\"\\ud800\"}|SUB a 1|PUB a 0||",
+        "CONNECT {\"verbose\":true,\"verbose\":false}|",
         "HELLO|",
         "|",
         "SUB a..b 1|SUB a.>.b 2|SUB .a 3|SUB a*.b> 4|PUB a*.b> 0||",
@@ -43,6 +46,7 @@ fn scripts_get_the_same_answers_as_from_nats_server_however_they_are_split() {
         "SUB a 1|UNSUB 1 x|PUB a 0||SUB a g 2|PUB a 0||".into(),
         "SUB a 1|HPUB a r 18 20|NATS/1.0|A: b||hi|HPUB a 12 12|NATS/1.0|||".into(),
         "SUB in.* 1|PUB nobody in.1 0||PUB nobody elsewhere 0||PUB $JS.API.INFO in.2 0||".into(),
+        "SUB in g 1|PUB nobody in 0||".into(),
         "PUB a 1|xy|".into(),
         "PUB a|".into(),
         "PUB a -1|".into(),
@@ -102,6 +106,16 @@ fn slow_handshakes_wrong_credentials_and_silence_get_nats_servers_errors() {
             format!("-ERR '{error}'\r\n")
         );
     }
+}
+
+#[test]
+fn a_closed_publisher_has_its_reason_and_then_its_writes_fail() {
+    let broker = broker(&Scratch::new(), "", "");
+    let mut peer = Peer::nats(broker.nats, "");
+    assert_eq!(peer.send("PUB a 1048577\r\n").rest(), b"-ERR 'Maximum Payload Violation'\r\n");
+    // This is more than the sockets hold.
+    let error = peer.0.get_mut().write_all(&vec![0; 40 << 20]).unwrap_err();
+    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
 }
 
 #[test]
