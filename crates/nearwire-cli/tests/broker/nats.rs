@@ -1,5 +1,7 @@
 //! Core NATS, beside nats-server and with its official clients.
 
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+
 use super::*;
 
 /// What a server says to a script after its INFO, up to its close or the PONG at the script's end.
@@ -115,7 +117,7 @@ fn a_closed_publisher_has_its_reason_and_then_its_writes_fail() {
     assert_eq!(peer.send("PUB a 1048577\r\n").rest(), b"-ERR 'Maximum Payload Violation'\r\n");
     // This is more than the sockets hold.
     let error = peer.0.get_mut().write_all(&vec![0; 40 << 20]).unwrap_err();
-    assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock);
+    assert!(matches!(error.kind(), BrokenPipe | ConnectionReset), "{error}");
 }
 
 #[test]
