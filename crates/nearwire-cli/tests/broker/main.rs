@@ -5,6 +5,7 @@ mod calls;
 mod cluster;
 mod frames;
 mod handover;
+mod hashes;
 mod later_info;
 mod library;
 mod logins;
@@ -12,10 +13,12 @@ mod nats;
 mod origins;
 mod permissions;
 mod pieces;
+mod reload;
 #[allow(dead_code)]
 #[path = "../rig/mod.rs"]
 mod rig;
 mod slow_link;
+mod systemd;
 mod topics;
 
 use std::io::{BufRead, BufReader, Read, Write};
