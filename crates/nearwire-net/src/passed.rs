@@ -117,7 +117,14 @@ impl PassedSockets {
 
     /// Gives the Unix socket at this path or `@NAME`. Its file is systemd's to remove.
     pub fn take_unix(&mut self, name: &str) -> Option<OwnedFd> {
-        self.take(|passed| matches!(&passed.endpoint, Endpoint::Unix(own) if own == name))
+        // `/var/run` is a link to `/run`.
+        let real = |name: &str| {
+            let path = std::fs::canonicalize(name).ok().filter(|_| !name.starts_with('@'));
+            path.unwrap_or_else(|| name.into())
+        };
+        self.take(
+            |passed| matches!(&passed.endpoint, Endpoint::Unix(own) if real(own) == real(name)),
+        )
     }
 
     fn take(&mut self, is_wanted: impl Fn(&PassedSocket) -> bool) -> Option<OwnedFd> {

@@ -16,6 +16,10 @@ use crate::job::PeerId;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl<T: Transport> Engine<T> {
+    pub fn wants_credentials(&self) -> bool {
+        self.verifier.wanted.is_some()
+    }
+
     /// Admits or refuses a peer that has shown its credentials, now or after a check.
     pub(super) fn log_in(&mut self, id: PeerId, shown: Shown) {
         self.keep_credentials(id, shown);

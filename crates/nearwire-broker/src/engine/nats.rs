@@ -74,8 +74,11 @@ impl<T: Transport> Engine<T> {
             return self.close_with_error(id, "Authentication Timeout");
         }
         // A ping cannot pass a backlog, so a client that is working through one cannot answer.
-        let is_reading =
-            transport.backlog() > 0 && session.last_read.is_some_and(|then| now < then + interval);
+        // The kernel holds megabytes of that backlog, and takes more only in large steps.
+        let before = std::mem::replace(&mut session.undelivered, transport.undelivered());
+        let is_reading = (!before.is_empty() && session.undelivered.start > before.start)
+            || (transport.backlog() > 0
+                && session.last_read.is_some_and(|then| now < then + interval));
         if std::mem::take(&mut session.is_active) || is_reading {
             session.unanswered_pings = 0;
             return self.set_timer(id, Some(interval));

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Instant;
 
 use nearwire_net::Outbox;
@@ -49,6 +50,11 @@ pub trait Transport {
 
     /// How many bytes the peer has not taken.
     fn backlog(&self) -> usize;
+
+    /// The part of the outgoing stream that the kernel holds, if it tells.
+    fn undelivered(&self) -> Range<u64> {
+        0..0
+    }
 
     /// Names the peer in the log.
     fn describe(&self) -> String;
@@ -181,6 +187,8 @@ pub struct NatsSession {
     pub is_slowed: bool,
     /// When it last took some of its backlog.
     pub last_read: Option<Instant>,
+    /// [`Transport::undelivered`] when its timer last ended.
+    pub undelivered: Range<u64>,
 }
 
 impl NatsSession {
@@ -202,6 +210,7 @@ impl NatsSession {
             route: Route::default(),
             is_slowed: false,
             last_read: None,
+            undelivered: 0..0,
         }
     }
 

@@ -10,13 +10,13 @@ impl<T: Transport> Engine<T> {
     pub fn reload(&mut self, limits: Limits, credentials: Option<Credentials>) {
         let peers = self.ids(|protocol| protocol != Protocol::Metrics);
         let old = std::mem::replace(&mut self.limits, limits.clone());
-        // Credentials come first, so that a peer which has lost its right gains nothing from a limit.
         if credentials != self.verifier.wanted {
             self.verifier = Verifier::new(credentials);
             peers.iter().for_each(|&id| self.apply_credentials(id));
         }
         self.router.set_limits(limits, self.now);
         peers.iter().for_each(|&id| self.apply_limits(id, &old));
+        self.enforce_total();
         self.deliver_events();
     }
 
@@ -43,7 +43,9 @@ impl<T: Transport> Engine<T> {
 
     fn apply_limits(&mut self, id: PeerId, old: &Limits) {
         let Limits { max_payload, ping_interval, backlog, .. } = self.limits;
-        match &mut self.peers[key(id)].session {
+        let peer = &mut self.peers[key(id)];
+        match &mut peer.session {
+            Session::Nats(_) if peer.transport.backlog() > backlog => self.overflow(id),
             Session::Nats(session) => {
                 // A client may go on by what it was told before, so its own limit never falls.
                 session.max_payload = session.max_payload.max(max_payload);

@@ -130,6 +130,13 @@ impl EventLoop {
         while let Some(letter) = self.mailbox.take() {
             match letter {
                 Letter::Checked(check, has_passed) => self.engine.finish_check(&check, has_passed),
+                // A file that is empty or half written must not open the broker to all.
+                Letter::Reload { credentials: None, done, .. }
+                    if self.engine.wants_credentials() =>
+                {
+                    let reason = "they have no [auth], and turning that off needs a restart";
+                    let _ = done.send(Err(std::io::Error::other(reason)));
+                }
                 Letter::Reload { limits, credentials, tls, done } => {
                     for listener in &mut self.listeners {
                         if let (Listener::Socket { tls: Some(old), .. }, Some(new)) =
@@ -139,7 +146,7 @@ impl EventLoop {
                         }
                     }
                     self.engine.reload(limits, credentials);
-                    let _ = done.send(());
+                    let _ = done.send(Ok(()));
                 }
             }
         }

@@ -57,9 +57,18 @@ impl Listeners {
         let id = std::iter::repeat_with(fastrand::uppercase).take(32).collect();
         let info = ServerInfo { id, address: ([0; 4], 0).into(), is_secure: tls.is_some() };
         let config = &with_defaults(config.clone(), &passed);
+        let frames = config.frames.iter().map(|text| Address::parse(text));
+        let mut frames = frames.collect::<Result<Vec<_>, _>>()?;
+        // One socket on every interface can serve several of the addresses.
+        for socket in passed.iter() {
+            let mut is_taken = false;
+            frames.retain(|address| {
+                let is_served = address.scheme() == Scheme::Tcp && socket.serves(address.name());
+                !(is_served && std::mem::replace(&mut is_taken, true))
+            });
+        }
         let mut listeners = Self { all: Vec::new(), addresses: Vec::new(), info, tls, passed };
-        for text in &config.frames {
-            let address = Address::parse(text)?;
+        for address in frames {
             match address.scheme() {
                 Scheme::Tcp => listeners.add_tcp(address.name(), Protocol::Frames)?,
                 Scheme::Unix => listeners.add_unix(&address)?,

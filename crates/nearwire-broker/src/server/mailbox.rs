@@ -1,5 +1,6 @@
 //! What other threads hand to the broker's own.
 
+use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
@@ -10,8 +11,13 @@ use crate::config::Limits;
 use crate::credentials::{Credentials, HashCheck};
 
 pub enum Letter {
-    /// New settings. `done` is told when they are in force.
-    Reload { limits: Limits, credentials: Option<Credentials>, tls: Option<Tls>, done: Sender<()> },
+    /// New settings. `done` is told when they are in force, or why they are not.
+    Reload {
+        limits: Limits,
+        credentials: Option<Credentials>,
+        tls: Option<Tls>,
+        done: Sender<io::Result<()>>,
+    },
     /// A check, and whether it has passed.
     Checked(HashCheck, bool),
 }

@@ -38,7 +38,7 @@ impl Reloader {
         let Config { limits, credentials, .. } = config;
         let (done, applied) = mpsc::channel();
         self.mailer.send(Letter::Reload { limits, credentials, tls, done });
-        applied.recv().map_err(|_| io::Error::other("the broker has stopped"))?;
+        applied.recv().map_err(|_| io::Error::other("the broker has stopped"))??;
         Ok(differences.into_iter().filter(|&(_, differs)| differs).map(|(name, _)| name).collect())
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nearwire::{ErrorKind, Message, Receiver, Sender};
@@ -132,6 +133,11 @@ impl Transport for Connection {
             Self::Socket(socket) => socket.stream.backlog(),
             Self::Shm(shm) => shm.backlog,
         }
+    }
+
+    fn undelivered(&self) -> Range<u64> {
+        let Self::Socket(Socket { stream, .. }) = self else { return 0..0 };
+        stream.sent().saturating_sub(stream.undelivered() as u64)..stream.sent()
     }
 
     fn describe(&self) -> String {

@@ -68,3 +68,12 @@ fn more_attempts_do_not_revive_the_request_of_a_client_that_has_gone() {
     world.0.kill(first);
     assert!(world.hear(second).is_empty());
 }
+
+#[test]
+fn a_lower_backlog_cuts_off_a_subscriber_that_is_over_it() {
+    let mut world = World::new(|_| {});
+    let subscriber = world.nats("", "SUB a 1\r\n");
+    world.nats("", &format!("PUB a 9000\r\n{}\r\n", "x".repeat(9000)));
+    world.change(|limits| limits.backlog = 4096);
+    assert!(!world.0.read(subscriber).1);
+}

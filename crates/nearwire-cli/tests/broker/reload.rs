@@ -77,6 +77,8 @@ fn broken_settings_are_reported_and_none_of_them_apply() {
     check("broker.toml:2");
     scratch.write("broker.toml", "auth.token = 'new'\ntls = { cert = 'no.pem', key = 'no.key' }");
     check("no.pem");
+    scratch.write("broker.toml", "");
+    check("turning that off needs a restart");
     scratch.run("rm broker.toml");
     check("No such file");
     scratch.run("mkfifo broker.toml");

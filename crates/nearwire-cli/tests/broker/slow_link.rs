@@ -79,3 +79,19 @@ fn a_handshake_with_nats_server_may_take_long_while_it_moves() {
     let ca = scratch.path("ca.pem");
     Subscriber::open(format!("nats://127.0.0.1:{port}/news?ca={}", ca.display())).unwrap();
 }
+
+#[test]
+fn the_broker_keeps_a_subscriber_that_reads_what_the_kernel_holds_for_it() {
+    let broker = broker(&Scratch::new(), "limits.ping_interval = '500ms'", "");
+    let mut slow = Peer::nats(broker.nats, "SUB a 1\r\n");
+    rustix::net::sockopt::set_socket_recv_buffer_size(slow.0.get_ref(), 100_000).unwrap();
+    let message = format!("PUB a 100000\r\n{}\r\n", "x".repeat(100_000));
+    Peer::nats(broker.nats, &message.repeat(30));
+    // This takes 3 s, and a silent client has 1.5 s.
+    for _ in 0..30 {
+        while slow.line().len() != 100_000 {}
+        sleep(Duration::from_millis(100));
+    }
+    slow.send("PING\r\n");
+    while slow.line() != "PONG" {}
+}

@@ -37,7 +37,9 @@ fn it_serves_each_passed_socket_by_its_name_or_its_address_and_opens_no_other() 
     let sockets = "nats=tcp other=tcp frames=tcp local=a%41.sock";
     // This client is waiting before the broker starts.
     let command = "exec 9<>/dev/tcp/127.0.0.1/$nats; head -1 <&9 &
-        exec nearwire broker --metrics localhost:$other 9<&-";
+        exec nearwire broker --metrics localhost:$other --frames unix://$PWD/link/a%2541.sock \
+            --frames tcp://127.0.0.1:$frames --frames tcp://localhost:$frames 9<&-";
+    scratch.run("ln -s . link");
     let mut process = scratch.start(&format!("exec {}", activate(&scratch, sockets, command)));
     let [frames, nats, metrics] =
         ["tcp", "nats", "http"].map(|scheme| process.port(&format!("{scheme}://127.0.0.1:"), 0));
