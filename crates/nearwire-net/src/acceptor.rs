@@ -33,6 +33,7 @@ pub struct Acceptor {
     /// A descriptor that is closed when there are no others, to accept and refuse a connection.
     spare: Option<OwnedFd>,
     refusal: &'static [u8],
+    takes_turns: bool,
     warning: Warning,
     has_early_connections: bool,
 }
@@ -52,6 +53,7 @@ impl Acceptor {
             op: None,
             spare,
             refusal,
+            takes_turns: false,
             warning: Warning::default(),
             has_early_connections,
         })
@@ -63,9 +65,16 @@ impl Acceptor {
         self.has_early_connections
     }
 
+    /// Says whether other threads accept from the same socket. Then each waits anew after every
+    /// connection, behind the others. An accept that repeats would stay first, and get them all.
+    pub fn taking_turns(self, takes_turns: bool) -> Self {
+        Self { takes_turns, ..self }
+    }
+
     /// Starts to accept.
     pub fn start(&mut self, io: &Io) {
-        self.op = self.listener.as_ref().map(|fd| io.submit(self.tag, Op::accept_each(fd)));
+        let accept = if self.takes_turns { Op::accept } else { Op::accept_each };
+        self.op = self.listener.as_ref().map(|fd| io.submit(self.tag, accept(fd)));
     }
 
     /// Stops for good. Connections that were accepted already still come.
@@ -86,6 +95,9 @@ impl Acceptor {
                 if self.has_early_connections {
                     // This fails on a Unix socket, which has no need of it.
                     let _ = sockopt::set_tcp_nodelay(&socket, true);
+                }
+                if self.takes_turns {
+                    self.start(io);
                 }
                 return Some(socket);
             }
