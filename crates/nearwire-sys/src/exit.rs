@@ -7,6 +7,18 @@ pub fn exit_now(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// Makes a normal exit end with the status 1. Exit handlers that were registered earlier do not run.
+pub fn fail_at_exit() {
+    extern "C" fn fail() {
+        // SAFETY: a null pointer stands for all of C's streams.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        exit_now(1)
+    }
+
+    // SAFETY: the call only stores the pointer, which is to a function.
+    unsafe { libc::atexit(fail) };
+}
+
 /// Calls `handler` with the exit status when the process exits normally. The process then ends with
 /// the status that `handler` gives. Only glibc shows the status to a handler.
 ///

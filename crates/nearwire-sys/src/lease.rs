@@ -30,7 +30,11 @@ fn call(
     (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
     // SAFETY: these commands read and write one `flock`.
     match unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, &raw mut lock) } {
-        -1 => Err(crate::error::last_errno()),
+        -1 => Err(match crate::error::last_errno() {
+            // The lock is a valid one, so it is the command that a sandbox does not know.
+            Errno::INVAL => Errno::NOSYS,
+            errno => errno,
+        }),
         _ => Ok(lock),
     }
 }

@@ -5,6 +5,13 @@
 //! assert!(nearwire_sys::clock::monotonic() >= before);
 //! ```
 
+// Lock offsets, queue files and messages of up to 64 GiB all need 64-bit sizes.
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!(
+    "Nearwire runs only on 64-bit Linux. Build for a target such as x86_64-unknown-linux-gnu or \
+     aarch64-unknown-linux-gnu."
+);
+
 pub mod barrier;
 pub mod bench_buffer;
 pub mod bench_ring;
@@ -24,6 +31,7 @@ pub mod fd;
 pub mod file;
 pub mod fork;
 pub mod inherit;
+pub mod kernel;
 pub mod lease;
 pub mod mapping;
 pub mod mode;

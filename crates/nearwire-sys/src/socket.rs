@@ -245,7 +245,7 @@ pub fn has_unread(socket: impl AsFd) -> Result<bool, Errno> {
     Ok(queued(socket)? > 0)
 }
 
-/// How much of what was sent the kernel still holds.
+/// How much of what was sent the kernel still holds. Some sandboxes will not say, as gVisor on TCP.
 pub fn queued(socket: impl AsFd) -> Result<usize, Errno> {
     // SAFETY: SIOCOUTQ, which shares its number with TIOCOUTQ, writes one int.
     let queued =

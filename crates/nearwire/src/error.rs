@@ -18,7 +18,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The address has an unknown scheme or option, or a bad name or value.
     InvalidAddress,
-    /// The scheme cannot do this.
+    /// The scheme cannot do this, or this kernel or sandbox cannot.
     Unsupported,
     /// Nobody opened the name in time.
     NotFound,
@@ -272,6 +272,12 @@ impl Error {
                 (ErrorKind::Exhausted, None)
             }
             Errno::ACCESS | Errno::PERM | Errno::ROFS => (ErrorKind::PermissionDenied, None),
+            Errno::NOSYS => (
+                ErrorKind::Unsupported,
+                Some(
+                    "this kernel or sandbox lacks the call; nearwire doctor shows what works here",
+                ),
+            ),
             Errno::ADDRINUSE => (ErrorKind::InUse, None),
             _ => (ErrorKind::Io, None),
         };

@@ -27,7 +27,7 @@ from . import _native, _settling
 from ._async_content import _CallsWithContent, _SendsContent
 from ._async_end import _End, _Outgoing, _retry_open
 from ._async_wait import IdleChecks, TracebackSearches, Waiters, expects_timeout
-from ._errors import Closed, Error, Full, PeerLost, TimedOut
+from ._errors import Closed, Error, Full, PeerLost, TimedOut, Unsupported
 from ._native import Loan, Message, Request
 
 if TYPE_CHECKING:
@@ -484,7 +484,9 @@ class Sender(_Sink[_native.Sender]):
     async def _hand_over(self) -> None:
         # Closing a TCP connection waits for the peer's kernel to have every byte.
         is_tcp = self.address.lower().startswith("tcp")
-        await (self._retry(lambda end: end.drain(0)) if is_tcp else self._flush())
+        # In a sandbox that cannot drain, the close itself has to wait.
+        with contextlib.suppress(Unsupported):
+            await (self._retry(lambda end: end.drain(0)) if is_tcp else self._flush())
 
 
 class Publisher(_Sink[_native.Publisher]):

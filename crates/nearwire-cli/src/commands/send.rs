@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use nearwire::embed::interruptible;
-use nearwire::{Address, Sender};
+use nearwire::{Address, ErrorKind, Sender};
 
 use crate::input::{Input, Limit, Messages};
 use crate::stop;
@@ -34,6 +34,10 @@ fn deliver(tx: &mut Sender, input: &Input<'_>) -> Result<()> {
     input.each(limit, |message| stop::during(|| tx.send(message)))?;
     // A queue keeps its messages for a receiver that may come much later.
     let is_queue = tx.address().scheme().capabilities().persistent;
-    stop::during(|| if is_queue { tx.flush() } else { tx.drain() })?;
+    stop::during(|| match if is_queue { tx.flush() } else { tx.drain() } {
+        // A sandbox may not show what has been taken. The close then finds out all that it can.
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
+        taken => taken,
+    })?;
     stop::check()
 }

@@ -1,5 +1,7 @@
 //! What an address is used for, and which schemes, options and names each use accepts.
 
+use nearwire_sys::kernel;
+
 use super::Address;
 use super::options::{COMMON_OPTIONS, Memory};
 use super::scheme::Scheme;
@@ -19,12 +21,14 @@ pub enum Pattern {
 
 impl Pattern {
     /// Parses the address that the public function `call` was given, and checks it for this use.
+    /// Every end is opened through here, so this is also where a kernel that is too old is refused.
     pub fn parse(self, text: &str, call: &'static str) -> Result<Address> {
         let address = Address::parse(text)?;
         let checked = self
             .check_scheme(address.scheme())
             .and_then(|()| self.check_options(&address))
-            .and_then(|()| self.check_name(&address));
+            .and_then(|()| self.check_name(&address))
+            .and_then(|()| check_kernel());
         checked.map_err(|error| error.at(&address.redacted, call))?;
         Ok(address)
     }
@@ -123,4 +127,12 @@ impl Pattern {
             Self::Service => "a service",
         }
     }
+}
+
+fn check_kernel() -> Result<()> {
+    let Some(release) = kernel::too_old() else { return Ok(()) };
+    let (major, minor) = kernel::OLDEST;
+    let cause = format!("Nearwire needs Linux {major}.{minor} or later, and this is {release}");
+    Err(Error::new(ErrorKind::Unsupported, cause)
+        .remedy("upgrade the kernel; a container uses that of its host"))
 }

@@ -29,6 +29,7 @@ mod random_calls;
 mod records;
 mod reserve;
 mod restarts;
+mod sandboxes;
 mod schemas;
 mod senders;
 mod services;

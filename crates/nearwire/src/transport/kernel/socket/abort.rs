@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nearwire_sys::{fd, socket, tcp};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
 use rustix::net::{self, SendFlags, SocketAddrUnix};
 
 use super::io::Socket;
@@ -29,16 +30,27 @@ impl Socket {
 
     /// Sends the marker behind the last message, and says whether it went.
     pub fn send_abort_marker(&self) -> bool {
-        let (bytes, flags): (&[u8], _) = match self.kind.is_stream() {
-            true => (&[0], SendFlags::DONTWAIT | SendFlags::OOB),
-            false => (&[], SendFlags::DONTWAIT),
+        let send = |bytes: &[u8], fds: &[_], flags| {
+            socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags | SendFlags::DONTWAIT)
         };
-        let send = |fds: &[_]| socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags);
-        if self.kind.is_unix_connection() {
-            let memfd = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC));
-            return memfd.as_ref().is_ok_and(|memfd| send(&[memfd.as_fd()]).is_ok());
+        if !self.kind.is_unix_connection() {
+            // gVisor's TCP, which gives no count, would send an urgent byte as an ordinary one.
+            return self.is_tcp()
+                && self.counts_output()
+                && send(&[0], &[], SendFlags::OOB).is_ok();
         }
-        self.is_tcp() && send(&[]).is_ok()
+        let Ok(memfd) = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC)) else {
+            return false;
+        };
+        let fds = [memfd.as_fd()];
+        if !self.kind.is_stream() {
+            return send(&[], &fds, SendFlags::empty()).is_ok();
+        }
+        match send(&[0], &fds, SendFlags::OOB) {
+            // Unix sockets have urgent bytes only since Linux 5.15, and not in every build of it.
+            Err(Errno::OPNOTSUPP) => send(&[0], &fds, SendFlags::empty()).is_ok(),
+            sent => sent.is_ok(),
+        }
     }
 
     /// Whether the descriptors of a read are the marker's, which is then remembered.

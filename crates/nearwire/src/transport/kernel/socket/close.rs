@@ -14,7 +14,7 @@ use rustix::net::{Shutdown, sockopt};
 use super::io::Socket;
 use super::kind::Protocol;
 use super::silence::silent_machine;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::wait::linger::linger;
 use crate::wait::poller::poll_one;
 use crate::wait::retry::retry;
@@ -45,7 +45,7 @@ impl Socket {
             // shutdown of the other one from its own, once it has stopped reading.
             self.shut(Shutdown::Read);
         }
-        let drained = self.is_drained();
+        let drained = self.check_output();
         self.shut(Shutdown::Write);
         let lingers = self.is_tcp() && self.close_half();
         drained.and_then(|_| if lingers { self.await_acknowledgement() } else { Ok(()) })
@@ -65,7 +65,8 @@ impl Socket {
                 self.shut(Shutdown::Read);
                 // A two-way socket cannot show whether the peer is closing at this very moment.
                 let may_have_left = had_left || self.is_two_way || self.shows(PollFlags::HUP);
-                return may_have_left && !self.peer_aborted();
+                // A sender in the same sandbox may be unable to see what is left unread.
+                return (may_have_left || !self.counts_output()) && !self.peer_aborted();
             }
             // A shutdown would not stop datagrams from a network.
             (Protocol::Basic, false) => {}
@@ -99,7 +100,7 @@ impl Socket {
     /// also fails if any come, unless the receiver's own close has failed already.
     fn await_acknowledgement(&self) -> Result<()> {
         let mut has_discarded = false;
-        linger(|deadline| {
+        let lingered = linger(|deadline| {
             let mut left = 0;
             retry(deadline, || {
                 has_discarded |= self.discard_input();
@@ -107,6 +108,10 @@ impl Socket {
                 Ok((left == 0).then_some(()))
             })?;
             Ok(left)
+        });
+        lingered.map_err(|error| match error.is_wait() && !self.counts_output() {
+            true => unacknowledged(),
+            false => error,
         })?;
         let is_unreported = self.is_two_way && !self.state.left_input.load(Relaxed);
         if has_discarded && is_unreported { Err(Error::untaken()) } else { Ok(()) }
@@ -123,8 +128,9 @@ impl Socket {
 
     /// The bytes that closing the socket now might lose.
     fn bytes_at_risk(&self) -> Result<usize> {
+        let Ok(queued) = socket::queued(self) else { return self.uncounted_bytes_at_risk() };
         // The FIN counts as a byte too.
-        let left = socket::queued(self).unwrap_or(0).saturating_sub(1);
+        let left = queued.saturating_sub(1);
         if left == 0 {
             return Ok(0);
         }
@@ -138,4 +144,20 @@ impl Socket {
         let is_slow = |info: tcp::Info| info.peer_is_full != Some(false) && info.probes < 2;
         Ok(if !self.is_two_way && tcp::info(self).is_ok_and(is_slow) { 0 } else { left })
     }
+
+    /// Where a sandbox gives no count: 1 until the FIN, which follows the last byte, is acknowledged.
+    /// This waits for a slow receiver too, since a sandbox's TCP may end with its last process.
+    fn uncounted_bytes_at_risk(&self) -> Result<usize> {
+        let is_waiting = tcp::info(self).is_ok_and(|info| info.awaits_last_ack);
+        // A reset ends that wait too.
+        self.check_output()?;
+        Ok(is_waiting.into())
+    }
+}
+
+fn unacknowledged() -> Error {
+    let cause = "the other machine has not acknowledged the last bytes, which may be lost";
+    Error::new(ErrorKind::TimedOut, cause).remedy(
+        "this sandbox does not show a slow receiver's progress; have it answer before you close",
+    )
 }
