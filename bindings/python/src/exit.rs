@@ -15,6 +15,7 @@ use std::time::Duration;
 use nearwire::embed::PerProcess;
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use crate::interpreter::{modules, threads};
 use crate::outcome::Outcome;
@@ -50,8 +51,8 @@ struct Pending {
     ends: BTreeMap<u64, Arc<dyn OpenEnd>>,
     /// Each settles one job by the outcome of the program.
     jobs: Vec<Box<dyn FnOnce(Outcome) + Send>>,
-    /// Whether the program was interrupted, which its exit status may not show.
-    is_interrupted: bool,
+    /// Whether the program has failed in a way that no exit status may show, as by Ctrl-C.
+    has_failed: bool,
     /// Whether a signal handler may have ended the program, with work on its jobs unfinished.
     keeps_jobs: bool,
     /// Whether a close has failed where no exception could be raised.
@@ -106,7 +107,7 @@ pub fn report_loss(error: &nearwire::Error) {
 
 /// Finishes all that remains, and gives the status to exit with.
 fn finish(status: c_int) -> c_int {
-    let outcome = Outcome::failed_if(status != 0 || pending().is_interrupted);
+    let outcome = Outcome::failed_if(status != 0 || pending().has_failed);
     let jobs = std::mem::take(&mut pending().jobs);
     let job_outcome = if pending().keeps_jobs { Outcome::Failed } else { outcome };
     jobs.into_iter().for_each(|settle| settle(job_outcome));
@@ -125,8 +126,10 @@ fn finish(status: c_int) -> c_int {
 /// exit status will not run: Python ends an interrupted program with SIGINT and not with `exit`,
 /// and only glibc has such handlers.
 extern "C" fn after_interpreter() {
-    if pending().is_interrupted || cfg!(not(target_env = "gnu")) {
+    if pending().has_failed {
         finish(0);
+    } else if !_sees_exit_status() && finish(0) != 0 {
+        nearwire_sys::exit::fail_at_exit();
     }
 }
 
@@ -146,8 +149,21 @@ pub fn _finish_and_exit(status: c_int) {
 
 /// Makes the exit a failure, whatever its status.
 #[pyfunction]
-pub fn _set_interrupted() {
-    pending().is_interrupted = true;
+pub fn _set_failed() {
+    pending().has_failed = true;
+}
+
+/// Whether the C library shows the exit status. If not, `nearwire._exit_hooks` reports each failure.
+#[pyfunction]
+pub fn _sees_exit_status() -> bool {
+    cfg!(target_env = "gnu")
+}
+
+/// Makes Python forget what it has cached of a class whose attributes were changed directly.
+#[pyfunction]
+pub fn _note_changed_class(kind: &Bound<'_, PyType>) {
+    // SAFETY: the pointer is that of a live class, and this thread has the GIL.
+    unsafe { pyo3::ffi::PyType_Modified(kind.as_type_ptr()) }
 }
 
 /// Makes the jobs that are left at the exit stay in their queues, whatever its status.

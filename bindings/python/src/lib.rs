@@ -58,7 +58,10 @@ mod _native {
         wakeup::Wakeup,
     };
     #[pymodule_export]
-    use crate::exit::{_end_thread, _finish_and_exit, _keep_jobs_at_exit, _set_interrupted};
+    use crate::exit::{
+        _end_thread, _finish_and_exit, _keep_jobs_at_exit, _note_changed_class, _sees_exit_status,
+        _set_failed,
+    };
     #[pymodule_export]
     use crate::info::{_capabilities, _names, _parse_address, _schemes, _with_option};
     #[pymodule_export]

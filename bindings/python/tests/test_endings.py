@@ -333,3 +333,21 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_a_call(python
         started.wait()
     """)
     assert (child.communicate(), child.returncode) == (("", ""), 0)
+
+
+@pytest.mark.parametrize(
+    "end, status",
+    [
+        ("sys.exit(3)", 3),
+        ("raise SystemExit('a reason')", 1),
+        ("raise type('Quit', (SystemExit,), {})(2)", 2),
+        ("sys.exit()", 0),
+        ("error = SystemExit(3); error.code = 0; raise error", 0),
+        ("try: sys.exit(3)\nexcept SystemExit as error: assert error.code == 3", 0),
+    ],
+)
+def test_a_failing_exit_is_seen_without_help_from_the_c_library(python, end, status):
+    # The first read puts the attribute in Python's cache.
+    watch = "SystemExit().code; nearwire._exit_status.on_failing_exit(lambda: print('failed'))\n"
+    program = python(watch + end)
+    assert ("failed" in program.communicate()[0], program.returncode) == (status != 0, status)

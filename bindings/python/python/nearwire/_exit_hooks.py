@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import _native
+from . import _exit_status, _native
 
 _ThreadHook = Callable[[threading.Thread], None]
 # The modules that end a forked worker with `os._exit`, and so skip the usual exit.
@@ -17,6 +17,8 @@ _LAUNCHERS = ("multiprocessing.forkserver", "multiprocessing.popen_fork")
 def install() -> None:
     """Adds the hooks. None of them changes what the program itself sees."""
     atexit.register(_end_program)
+    if not _native._sees_exit_status():
+        _exit_status.on_failing_exit(_native._set_failed)
     # Each thread has a function under this name, which calls `threading.excepthook`. A property on
     # the class takes precedence over it, so ours runs whatever hook the program sets, and whenever.
     threading.Thread._invoke_excepthook = property(_get_thread_hook, _set_thread_hook)  # type: ignore[attr-defined]
@@ -50,7 +52,9 @@ def _end_program() -> None:
     # Python waits for every thread but daemons before this runs. If one is left, Ctrl-C ended that.
     others = set(threading.enumerate()) - {threading.main_thread(), threading.current_thread()}
     if isinstance(uncaught, KeyboardInterrupt) or any(not thread.daemon for thread in others):
-        _native._set_interrupted()
+        _native._set_failed()
+    if uncaught is not None and not _native._sees_exit_status():
+        _native._set_failed()
     # `_signals` is imported with the first job, so without it there are no jobs to keep.
     signals = sys.modules.get(f"{__package__}._signals")
     if signals is not None and signals.program.may_be_ending_by_signal():
