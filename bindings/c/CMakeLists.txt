@@ -15,16 +15,19 @@ if(NOT NEARWIRE_CARGO)
     message(FATAL_ERROR "Building Nearwire needs Rust 1.89 or later: https://rustup.rs")
 endif()
 
+include(cmake/rust_target.cmake)
+
 # build.rs gives the library this name.
 set(soname libnearwire.so.0)
 set(shared_file libnearwire.so.${PROJECT_VERSION})
 set(system_libraries pthread dl m rt)
-set(built "${NEARWIRE_CARGO_TARGET_DIR}/release/libnearwire_c")
+set(built "${NEARWIRE_CARGO_TARGET_DIR}/${cargo_target}/release/libnearwire_c")
 set(lib "${CMAKE_CURRENT_BINARY_DIR}/lib")
 
 # Cargo knows what is out of date, so it runs every time. Its build is always an optimised one.
 add_custom_target(nearwire_cargo ALL
-    COMMAND "${NEARWIRE_CARGO}" build --release --locked --package nearwire-c
+    COMMAND ${CMAKE_COMMAND} -E env ${cargo_environment}
+        "${NEARWIRE_CARGO}" build --release --locked --package nearwire-c ${cargo_options}
         --manifest-path "${workspace}/Cargo.toml" --target-dir "${NEARWIRE_CARGO_TARGET_DIR}"
     COMMAND ${CMAKE_COMMAND} -E make_directory "${lib}"
     COMMAND ${CMAKE_COMMAND} -E copy_if_different "${built}.so" "${lib}/${shared_file}"
