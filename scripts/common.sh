@@ -44,3 +44,28 @@ use_rust() {
 test_build() {
     cargo "$1" --profile test --locked --workspace --exclude nearwire-python --all-features "${@:2}"
 }
+
+# Prints the name of a Python that is new enough, if there is one.
+find_python() {
+    local name names=(python3 python3.{11..20})
+    [[ ${PYTHON:-} ]] && names=("$PYTHON")
+    for name in "${names[@]}"; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+}
+
+# Makes a virtual environment with a list of requirements, unless it has just those.
+install_python_tools() {
+    local requirements=$1 venv=$2 python
+    cmp -s "$requirements" "$venv/requirements.txt" && return
+    python=$(find_python)
+    [[ $python ]] || fail \
+        "This needs Python 3.11 or later, and found $("${PYTHON:-python3}" --version 2>&1)." \
+        "Install a later one. If it is not on the PATH, name it in the variable PYTHON."
+    "$python" -m venv --clear "$venv"
+    "$venv/bin/pip" install -q -r "$requirements"
+    cp "$requirements" "$venv/requirements.txt"
+}
