@@ -29,6 +29,7 @@ pub fn is_time_up() -> bool {
         && (NOTICED.get_or_init(Instant::now).elapsed() > GRACE || stop::is_urgent())
 }
 
+#[expect(clippy::large_enum_variant, reason = "a bridge has one")]
 enum End {
     Channel(Sender),
     Topic(Publisher),
