@@ -18,6 +18,9 @@ use_target() {
     fi
     install_python_tools scripts/release-requirements.txt target/release-tools
     export PATH=$PWD/target/release-tools/bin:$PATH CARGO_TARGET_DIR=$cross
+    # Otherwise Python is started several times for each C file, only to find zig.
+    CARGO_ZIGBUILD_ZIG_PATH=$(echo "$PWD"/target/release-tools/lib/*/site-packages/ziglang/zig)
+    export CARGO_ZIGBUILD_ZIG_PATH
 
     # cargo-zigbuild stands before zig, and translates the flags that zig does not know.
     mkdir -p "$folder"

@@ -116,3 +116,12 @@ fn a_kernel_is_refused_only_if_it_has_an_old_number_and_lacks_pidfds() {
     assert!(refusal.starts_with("Unsupported"), "{refusal}");
     assert!(refusal.contains("needs Linux 5.3 or later, and this is 2.6."), "{refusal}");
 }
+
+#[test]
+fn a_reset_that_is_reported_again_and_again_ends_the_connection() {
+    let receiver = program(|_| {
+        let (_tx, mut rx) = channel("seqpacket").unwrap();
+        assert_eq!(failure(&mut rx), Closed);
+    });
+    Process::start(&mut receiver.wrapped(&refusing("recvmsg", "ECONNRESET"), "")).succeeds();
+}

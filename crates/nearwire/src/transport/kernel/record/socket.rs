@@ -103,9 +103,11 @@ impl RecordIo for RecordSocket {
         }
         // The kernel looks at the queue first and at the hang-up second, so it can report the end
         // although a last record came in between. Only an end that it reports twice is real.
-        let (mut ends, mut refused) = (0, 0);
-        while ends < 2 {
+        let (mut ends, mut resets, mut refused) = (0, 0, 0);
+        while ends < 2 && resets < 2 {
             match self.socket.read(&mut self.buffer, block) {
+                // Linux reports a connection's reset once. gVisor repeats it in place of the end.
+                Err(Errno::CONNRESET) if self.socket.kind.has_connections => resets += 1,
                 // These are about what this side sent, and come ahead of records still to be read.
                 Err(Errno::CONNRESET | Errno::CONNREFUSED) => {}
                 Ok(read) if self.is_end(&read) => ends += 1,

@@ -321,11 +321,17 @@ impl Control {
     /// Copies the first packet. At the end of the stream there is none, and the peer is gone.
     pub fn peek(&mut self) -> Result<Option<Packet>> {
         let mut bytes = [0; 5];
-        let mut has_seen_end = false;
+        let (mut has_seen_end, mut has_seen_reset) = (false, false);
         loop {
             match socket::peek(&self.socket, &mut bytes) {
-                // A reset is reported once, ahead of packets that can still be read.
-                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(Errno::INTR) => {}
+                // Linux reports a reset once, ahead of packets that can still be read. gVisor goes
+                // on reporting it, in place of the end of the stream.
+                Err(Errno::CONNRESET) if !has_seen_reset => has_seen_reset = true,
+                Err(Errno::CONNRESET) => {
+                    self.is_gone = true;
+                    return Ok(None);
+                }
                 Err(Errno::AGAIN) => return Ok(None),
                 // The offer can be passed over, so a lack of descriptors must not fail a receive.
                 Err(Errno::MFILE) if bytes[0] == packet::EVENT => {
@@ -347,9 +353,11 @@ impl Control {
     /// Removes the packet that [`peek`](Self::peek) gave, and gives its first byte.
     pub fn discard(&self) -> Option<u8> {
         let mut first = [0];
+        let mut has_seen_reset = false;
         loop {
             match rustix::net::recv(&self.socket, &mut first, RecvFlags::DONTWAIT) {
-                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(Errno::INTR) => {}
+                Err(Errno::CONNRESET) if !has_seen_reset => has_seen_reset = true,
                 taken => return taken.ok().map(|_| first[0]),
             }
         }
