@@ -57,8 +57,8 @@ pub fn drop_unresponsive_peer(socket: impl AsFd) -> Result<(), Errno> {
 /// Some of `struct tcp_info`. A field is `None` if the kernel is too old to report it.
 #[derive(Clone, Copy, Debug)]
 pub struct Info {
-    /// Whether this side has ended its output, and the peer has yet to acknowledge that.
-    pub awaits_last_ack: bool,
+    /// Whether the peer has acknowledged the end of this side's output, or the connection is over.
+    pub is_output_over: bool,
     /// How often in a row the oldest segment was sent again.
     pub retransmits: u8,
     /// Probes in a row that got no answer.
@@ -82,9 +82,9 @@ pub fn info(socket: impl AsFd) -> Result<Info, Errno> {
     let segment_size = word(16);
     let (ms_since_data, ms_since_ack) = (word(52), word(56));
     let peer_window = word(228);
-    let (fin_wait_1, last_ack, closing) = (4, 9, 11);
+    let (fin_wait_2, time_wait, closed) = (5, 6, 7);
     Ok(Info {
-        awaits_last_ack: [fin_wait_1, last_ack, closing].contains(&byte(0)),
+        is_output_over: [fin_wait_2, time_wait, closed].contains(&byte(0)),
         retransmits: byte(2),
         probes: byte(3),
         quiet: Duration::from_millis(ms_since_data.min(ms_since_ack).unwrap_or(0).into()),

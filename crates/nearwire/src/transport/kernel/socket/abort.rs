@@ -9,6 +9,7 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use nearwire_sys::{fd, socket, tcp};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -34,10 +35,7 @@ impl Socket {
             socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags | SendFlags::DONTWAIT)
         };
         if !self.kind.is_unix_connection() {
-            // gVisor's TCP, which gives no count, would send an urgent byte as an ordinary one.
-            return self.is_tcp()
-                && self.counts_output()
-                && send(&[0], &[], SendFlags::OOB).is_ok();
+            return self.has_urgent_bytes() && send(&[0], &[], SendFlags::OOB).is_ok();
         }
         let Ok(memfd) = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC)) else {
             return false;
@@ -51,6 +49,13 @@ impl Socket {
             Err(Errno::OPNOTSUPP) => send(&[0], &fds, SendFlags::empty()).is_ok(),
             sent => sent.is_ok(),
         }
+    }
+
+    /// Whether this is TCP as Linux has it. gVisor, which counts no output, would send an urgent byte
+    /// as an ordinary one. Under qemu-user, a receiver is not shown the count that reveals it.
+    fn has_urgent_bytes(&self) -> bool {
+        let counts_input = || tcp::info(self).is_ok_and(|info| info.received.is_some());
+        self.is_tcp() && self.counts_output() && counts_input()
     }
 
     /// Whether the descriptors of a read are the marker's, which is then remembered.
@@ -77,9 +82,14 @@ impl Socket {
         tcp::info(self).is_ok_and(|info| info.received == Some(bytes_read + 2))
     }
 
-    /// Resets a TCP connection now, in both directions. Bytes that have not left are discarded.
-    pub fn reset(&self) {
-        let _ = net::connect_unspec(self);
+    /// Resets a TCP connection in both directions. Bytes that have not left are discarded. False if
+    /// that happens only when the socket is closed, as in gVisor.
+    pub fn reset(&self) -> bool {
+        let is_reset = net::connect_unspec(self).is_ok();
+        if !is_reset {
+            let _ = net::sockopt::set_socket_linger(self, Some(Duration::ZERO));
+        }
+        is_reset
     }
 
     pub fn was_reset(&self) -> bool {

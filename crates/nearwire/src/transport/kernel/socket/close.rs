@@ -148,9 +148,11 @@ impl Socket {
     /// Where a sandbox gives no count: 1 until the FIN, which follows the last byte, is acknowledged.
     /// This waits for a slow receiver too, since a sandbox's TCP may end with its last process.
     fn uncounted_bytes_at_risk(&self) -> Result<usize> {
-        let is_waiting = tcp::info(self).is_ok_and(|info| info.awaits_last_ack);
+        let is_waiting = tcp::info(self).is_ok_and(|info| !info.is_output_over);
         // A reset ends that wait too.
-        self.check_output()?;
+        if self.take_error() || self.state.lost_output.load(Relaxed) {
+            return Err(Error::left_unread());
+        }
         Ok(is_waiting.into())
     }
 }

@@ -47,7 +47,7 @@ impl Socket {
         has_unread.map(|has_unread| receiver_gone::is_drained(has_gone, has_unread)).transpose()
     }
 
-    fn take_error(&self) -> bool {
+    pub(super) fn take_error(&self) -> bool {
         self.note(socket_error(self).and_then(|pending| pending)).is_err()
     }
 

@@ -95,13 +95,14 @@ impl StreamWriter {
             let is_flagged = self.out.half.flag_abort();
             self.write_last(Header::new(1, 0), !is_flagged) || is_flagged
         };
-        if !is_shown && let Some(socket) = self.out.half.tcp() {
-            // This loses what has not left yet, which is better than looking complete.
-            socket.reset();
-        }
+        // A reset loses what has not left yet, which is better than looking complete.
+        let awaits_reset = !is_shown && self.out.half.tcp().is_some_and(|socket| !socket.reset());
         self.pending = Vec::new();
         self.out.broken = Some(Error::cut_short());
-        let _ = self.out.half.close_output(false);
+        // A shutdown would arrive ahead of that reset, and look like a clean end.
+        if !awaits_reset {
+            let _ = self.out.half.close_output(false);
+        }
     }
 
     /// Shows a failure without adding to the stream, and says whether it could.
