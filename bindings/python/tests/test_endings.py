@@ -339,6 +339,7 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_a_call(python
     "end, status",
     [
         ("sys.exit(3)", 3),
+        ("leave(3)", 3),
         ("raise SystemExit('a reason')", 1),
         ("raise type('Quit', (SystemExit,), {})(2)", 2),
         ("sys.exit()", 0),
@@ -347,7 +348,8 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_a_call(python
     ],
 )
 def test_a_failing_exit_is_seen_without_help_from_the_c_library(python, end, status):
-    # The first read puts the attribute in Python's cache.
-    watch = "SystemExit().code; nearwire._exit_status.on_failing_exit(lambda: print('failed'))\n"
+    # Both the name and Python's cached attribute are from before the watch begins.
+    watch = "from sys import exit as leave; SystemExit().code\n"
+    watch += "nearwire._exit_status.on_failing_exit(lambda: print('failed'))\n"
     program = python(watch + end)
     assert ("failed" in program.communicate()[0], program.returncode) == (status != 0, status)

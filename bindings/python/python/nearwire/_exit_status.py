@@ -1,9 +1,12 @@
 """Sees a failing exit where the C library hides the exit status, as musl does."""
 
+import functools
 import gc
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
+from typing import NoReturn
 
 from . import _native
 
@@ -29,3 +32,25 @@ def on_failing_exit(report: Callable[[], None]) -> None:
     [attributes] = gc.get_referents(vars(SystemExit))
     attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
     _native._note_changed_class(SystemExit)
+    if sys.version_info < (3, 12):
+        _make_exit_raise_an_object()
+
+
+def _make_exit_raise_an_object() -> None:
+    """Python 3.11 makes no exception object for a `sys.exit` that passes no handler, and so would
+    have no `code` to read."""
+    plain_exit = sys.exit
+
+    @functools.wraps(plain_exit)
+    def exit_past_a_handler(status: str | int | None = None, /) -> NoReturn:
+        try:
+            plain_exit(status)
+        except SystemExit:
+            raise
+
+    # This finds `sys` itself, and each module that has run `from sys import exit`.
+    for module in list(sys.modules.values()):
+        # A lazy module has a class of its own, and would be loaded by a look at its names.
+        names = vars(module) if type(module) is ModuleType else {}
+        for name in [name for name, value in list(names.items()) if value is plain_exit]:
+            names[name] = exit_past_a_handler
