@@ -33,6 +33,7 @@ pub mod fork;
 pub mod inherit;
 pub mod kernel;
 pub mod lease;
+pub mod listen_fds;
 pub mod mapping;
 pub mod mode;
 pub mod mq;
