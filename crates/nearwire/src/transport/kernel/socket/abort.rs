@@ -9,9 +9,11 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use nearwire_sys::{fd, socket, tcp};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
 use rustix::net::{self, SendFlags, SocketAddrUnix};
 
 use super::io::Socket;
@@ -29,16 +31,31 @@ impl Socket {
 
     /// Sends the marker behind the last message, and says whether it went.
     pub fn send_abort_marker(&self) -> bool {
-        let (bytes, flags): (&[u8], _) = match self.kind.is_stream() {
-            true => (&[0], SendFlags::DONTWAIT | SendFlags::OOB),
-            false => (&[], SendFlags::DONTWAIT),
+        let send = |bytes: &[u8], fds: &[_], flags| {
+            socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags | SendFlags::DONTWAIT)
         };
-        let send = |fds: &[_]| socket::send_with_fds(self, &[IoSlice::new(bytes)], fds, flags);
-        if self.kind.is_unix_connection() {
-            let memfd = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC));
-            return memfd.as_ref().is_ok_and(|memfd| send(&[memfd.as_fd()]).is_ok());
+        if !self.kind.is_unix_connection() {
+            return self.has_urgent_bytes() && send(&[0], &[], SendFlags::OOB).is_ok();
         }
-        self.is_tcp() && send(&[]).is_ok()
+        let Ok(memfd) = fd::create(|| memfd_create(ABORTED, MemfdFlags::CLOEXEC)) else {
+            return false;
+        };
+        let fds = [memfd.as_fd()];
+        if !self.kind.is_stream() {
+            return send(&[], &fds, SendFlags::empty()).is_ok();
+        }
+        match send(&[0], &fds, SendFlags::OOB) {
+            // Unix sockets have urgent bytes only since Linux 5.15, and not in every build of it.
+            Err(Errno::OPNOTSUPP) => send(&[0], &fds, SendFlags::empty()).is_ok(),
+            sent => sent.is_ok(),
+        }
+    }
+
+    /// Whether this is TCP as Linux has it. gVisor, which counts no output, would send an urgent byte
+    /// as an ordinary one. Under qemu-user, a receiver is not shown the count that reveals it.
+    fn has_urgent_bytes(&self) -> bool {
+        let counts_input = || tcp::info(self).is_ok_and(|info| info.received.is_some());
+        self.is_tcp() && self.counts_output() && counts_input()
     }
 
     /// Whether the descriptors of a read are the marker's, which is then remembered.
@@ -65,9 +82,14 @@ impl Socket {
         tcp::info(self).is_ok_and(|info| info.received == Some(bytes_read + 2))
     }
 
-    /// Resets a TCP connection now, in both directions. Bytes that have not left are discarded.
-    pub fn reset(&self) {
-        let _ = net::connect_unspec(self);
+    /// Resets a TCP connection in both directions. Bytes that have not left are discarded. False if
+    /// that happens only when the socket is closed, as in gVisor.
+    pub fn reset(&self) -> bool {
+        let is_reset = net::connect_unspec(self).is_ok();
+        if !is_reset {
+            let _ = net::sockopt::set_socket_linger(self, Some(Duration::ZERO));
+        }
+        is_reset
     }
 
     pub fn was_reset(&self) -> bool {
