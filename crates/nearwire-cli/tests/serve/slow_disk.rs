@@ -71,3 +71,12 @@ fn where_sendfile_is_refused_it_reads() {
         assert!(client.get("/file", "Range: bytes=5-").body == contents[5..]);
     }
 }
+
+#[test]
+fn the_body_of_a_request_that_waits_for_a_helper_may_begin_with_a_line_end() {
+    let scratch = site();
+    let server = serve(&scratch, "");
+    let mut client = server.connect();
+    client.send(request("/", "Content-Length: 4") + "\r\nab" + &request("/", ""));
+    assert_eq!([client.reply().status, client.reply().status], [200; 2]);
+}

@@ -241,3 +241,25 @@ fn a_precompressed_file_that_is_older_than_its_source_at_all_is_not_served() {
         (server.connect().get("/app.js", "Accept-Encoding: br").text() == "plain").then_some(())
     });
 }
+
+#[test]
+fn a_page_that_stands_in_for_a_deleted_one_gets_no_304_by_its_date() {
+    let scratch = site();
+    ["about", "index.html"].iter().for_each(|name| _ = scratch.write(format!("site/{name}"), name));
+    let server = serve(&scratch, "--spa");
+    let known = format!("If-Modified-Since: {}", server.get("/").header("last-modified"));
+    scratch.run("rm site/about");
+    let reply = server.connect().get("/about", &known);
+    assert_eq!((reply.text(), reply.header("last-modified")), ("index.html", ""));
+}
+
+#[test]
+fn several_ranges_that_could_be_of_two_versions_get_the_whole_file() {
+    let scratch = site();
+    sparse(&scratch, "huge", (128 << 20) + 1);
+    let server = serve(&scratch, "");
+    assert_eq!(
+        server.connect().send(request("/huge", "Range: bytes=0-0,999-999")).head().status,
+        200
+    );
+}

@@ -5,21 +5,34 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-/// Further work waits its turn.
-const MAX_THREADS: usize = 256;
 /// A longer queue is cleared of work that nobody waits for, as piles up while a disk hangs.
 const LONG_QUEUE: usize = 1024;
 /// A thread ends after this long without work.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-static POOL: Mutex<Pool> = Mutex::new(Pool {
-    queue: VecDeque::new(),
-    clear_at: LONG_QUEUE,
-    threads: 0,
-    idle: 0,
-    is_rousing: false,
-});
-static HAS_WORK: Condvar = Condvar::new();
+static FILES: Helpers = Helpers::new(256);
+/// Listings take much CPU time, and wait for one another. So they have a few threads of their own.
+static LISTINGS: Helpers = Helpers::new(8);
+
+struct Helpers {
+    pool: Mutex<Pool>,
+    has_work: Condvar,
+    /// Further work waits its turn.
+    max_threads: usize,
+}
+
+impl Helpers {
+    const fn new(max_threads: usize) -> Self {
+        let pool = Pool {
+            queue: VecDeque::new(),
+            clear_at: LONG_QUEUE,
+            threads: 0,
+            idle: 0,
+            is_rousing: false,
+        };
+        Self { pool: Mutex::new(pool), has_work: Condvar::new(), max_threads }
+    }
+}
 
 struct Pool {
     queue: VecDeque<Work>,
@@ -44,6 +57,19 @@ pub struct Job<T>(Arc<Mutex<Option<T>>>);
 impl<T: Send + 'static> Job<T> {
     /// `waker` is woken once the result is there. Without one, the work is done here and now.
     pub fn start(waker: Option<Waker>, work: impl FnOnce() -> T + Send + 'static) -> Self {
+        Self::start_on(&FILES, waker, work)
+    }
+
+    /// Like [`start`](Self::start), for work that may list a directory.
+    pub fn start_listing(waker: Option<Waker>, work: impl FnOnce() -> T + Send + 'static) -> Self {
+        Self::start_on(&LISTINGS, waker, work)
+    }
+
+    fn start_on(
+        helpers: &'static Helpers,
+        waker: Option<Waker>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Self {
         let Some(waker) = waker else { return Self(Arc::new(Mutex::new(Some(work())))) };
         let slot = Arc::new(Mutex::new(None));
         let wanted = Arc::downgrade(&slot);
@@ -55,7 +81,7 @@ impl<T: Send + 'static> Job<T> {
                 waker.wake();
             }
         });
-        enqueue(Work { run, result: Some(Arc::downgrade(&slot) as Weak<_>) });
+        enqueue(helpers, Work { run, result: Some(Arc::downgrade(&slot) as Weak<_>) });
         Self(slot)
     }
 
@@ -67,14 +93,14 @@ impl<T: Send + 'static> Job<T> {
 
 /// Has a helper thread do `work`. If the system allows no thread at all, the caller does it.
 pub fn spawn(work: impl FnOnce() + Send + 'static) {
-    enqueue(Work { run: Box::new(work), result: None });
+    enqueue(&FILES, Work { run: Box::new(work), result: None });
 }
 
-fn enqueue(work: Work) {
-    let mut pool = lock(&POOL);
+fn enqueue(helpers: &'static Helpers, work: Work) {
+    let mut pool = lock(&helpers.pool);
     let abandoned = pool.take_abandoned();
     pool.queue.push_back(work);
-    pool.rouse();
+    pool.rouse(helpers);
     let own = if pool.threads == 0 { pool.queue.pop_back() } else { None };
     // Dropping work can close a file, which queues more work. So the lock goes first.
     drop(pool);
@@ -103,31 +129,32 @@ impl Pool {
     }
 
     /// Sees to it that a thread is on its way to any work in the queue.
-    fn rouse(&mut self) {
+    fn rouse(&mut self, helpers: &'static Helpers) {
         if self.is_rousing || self.queue.is_empty() {
             return;
         }
-        let start = || std::thread::Builder::new().name("disk".into()).spawn(help).is_ok();
+        let start =
+            || std::thread::Builder::new().name("disk".into()).spawn(move || help(helpers)).is_ok();
         if self.idle > 0 {
-            HAS_WORK.notify_one();
+            helpers.has_work.notify_one();
             self.is_rousing = true;
-        } else if self.threads < MAX_THREADS && start() {
+        } else if self.threads < helpers.max_threads && start() {
             self.threads += 1;
             self.is_rousing = true;
         }
     }
 }
 
-fn help() {
-    let mut pool = lock(&POOL);
+fn help(helpers: &'static Helpers) {
+    let mut pool = lock(&helpers.pool);
     let mut has_timed_out = false;
     loop {
         pool.is_rousing = false;
         while let Some(work) = pool.queue.pop_front() {
-            pool.rouse();
+            pool.rouse(helpers);
             drop(pool);
             (work.run)();
-            pool = lock(&POOL);
+            pool = lock(&helpers.pool);
             has_timed_out = false;
         }
         if has_timed_out {
@@ -135,7 +162,7 @@ fn help() {
             return;
         }
         pool.idle += 1;
-        let waited = HAS_WORK.wait_timeout(pool, IDLE_TIMEOUT);
+        let waited = helpers.has_work.wait_timeout(pool, IDLE_TIMEOUT);
         let (guard, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         (pool, has_timed_out) = (guard, wait.timed_out());
         pool.idle -= 1;
@@ -147,6 +174,18 @@ mod tests {
     use std::sync::{Barrier, mpsc};
 
     use super::*;
+
+    #[test]
+    fn any_number_of_listings_hold_up_no_file() {
+        let (gate, (tx, rx)) = (Arc::new(Mutex::new(())), mpsc::channel());
+        let _closed = lock(&gate);
+        let list = |gate: Arc<Mutex<()>>| {
+            Job::start_listing(Some(Waker::noop().clone()), move || drop(lock(&gate)))
+        };
+        let _listings: Vec<_> = (0..300).map(|_| list(Arc::clone(&gate))).collect();
+        spawn(move || _ = tx.send(()));
+        rx.recv_timeout(Duration::from_secs(60)).unwrap();
+    }
 
     #[test]
     fn work_that_waits_holds_up_no_other() {

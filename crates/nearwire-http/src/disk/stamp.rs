@@ -6,6 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// Reproducible builds and images give files a date in 1970, or the first of 1980.
 const FIRST_REAL_DATE: i64 = 315_619_200;
+/// How many seconds a copy of a tree may take between a compressed file and its source.
+const COPY_TIME: i64 = 2;
 
 /// Every write, rename and `chmod` changes it.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +47,10 @@ impl Stamp {
     pub fn is_older_than(&self, source: &Self) -> bool {
         // Some compressors give their output the source's time without its fraction of a second.
         let is_rounded = self.modified == (source.modified.0, 0) && self.changed >= source.changed;
-        self.modified < source.modified && !is_rounded
+        // A source that was replaced by one with a fixed or an earlier time shows it only so.
+        let is_left_behind =
+            source.changed > (self.changed.0.saturating_add(COPY_TIME), self.changed.1);
+        (self.modified < source.modified && !is_rounded) || is_left_behind
     }
 
     /// The second of the file's last change on this machine, unless that cannot be true. The
@@ -62,6 +67,21 @@ impl Stamp {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_compressed_file_is_old_once_its_source_is_replaced_whatever_that_ones_time() {
+        let stamp = |modified, changed| Stamp {
+            identity: (0, 0),
+            len: 0,
+            modified: (modified, 0),
+            changed: (changed, 0),
+        };
+        let sources = [stamp(9, 99), stamp(9, 101), stamp(9, 103), stamp(1, 103)];
+        assert_eq!(
+            sources.map(|source| stamp(9, 100).is_older_than(&source)),
+            [false, false, true, true]
+        );
+    }
 
     #[test]
     fn a_date_that_an_image_has_fixed_or_that_is_yet_to_come_is_left_out() {

@@ -117,9 +117,11 @@ impl Http1 {
             let skipped = rest.len().min(self.skip.try_into().unwrap_or(usize::MAX));
             rest = &rest[skipped..];
             self.skip -= skipped as u64;
-            // Empty lines may come before a request.
-            let blank = rest.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-            rest = &rest[blank..];
+            // Empty lines may come before a request. While one is awaited, its body comes first.
+            if self.awaited.is_none() {
+                let blank = rest.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+                rest = &rest[blank..];
+            }
             let backlog = self.produced - sent + self.unlogged_bytes as u64;
             self.stalled = self.is_responding() || backlog >= HIGH_WATER as u64;
             if self.ending.is_some() || self.stalled || rest.is_empty() {

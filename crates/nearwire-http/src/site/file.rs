@@ -81,6 +81,12 @@ impl File {
         }
     }
 
+    /// Whether several pieces are sure to be of one version. Each piece of an open file is checked
+    /// alone, by the stamp and then against the whole file's digest.
+    pub fn has_matching_pieces(&self) -> bool {
+        !self.wants_snapshot() || (self.tag.is_some() && self.version.shows_all_writes)
+    }
+
     /// False if it must be loaded again for its ETag, which is needed or has become known.
     pub fn has_tag_for(&self, needs_tag: bool) -> bool {
         self.tag.is_some() || !(needs_tag || self.version.digest.get().is_some())

@@ -12,18 +12,22 @@ use crate::protocol::range;
 use crate::protocol::request::Request;
 use crate::protocol::response::{Piece, Response, text};
 
-/// `kind` is the media type of the uncompressed file, also when `file` has a `coding`.
+/// `kind` is the media type of the uncompressed file, also when `file` has a `coding`. A file
+/// that `stands_in` for another has no date, since the two may well have the same.
 pub fn reply(
     request: &Request<'_>,
     file: &File,
     kind: &HeaderValue,
     coding: Option<&'static str>,
+    stands_in: bool,
 ) -> Response {
-    let (validators, len) = (file.validators(), file.len());
+    let (mut validators, len) = (file.validators(), file.len());
+    validators.modified.take_if(|_| stands_in);
     let about = |status| {
         let mut response = Response::new(status);
         response.headers.extend(file.tag.clone().map(|tag| (ETAG, tag)));
-        response.headers.extend(file.last_modified.clone().map(|date| (LAST_MODIFIED, date)));
+        let date = file.last_modified.as_ref().filter(|_| !stands_in);
+        response.headers.extend(date.cloned().map(|date| (LAST_MODIFIED, date)));
         response
     };
     match validators.evaluate(request) {
@@ -45,7 +49,7 @@ pub fn reply(
             .and(file.piece(part.clone())),
         // A compressed file is sent whole instead, because `Content-Encoding` would claim that the
         // headers of the parts are compressed too.
-        Some(parts) if coding.is_none() => {
+        Some(parts) if coding.is_none() && file.has_matching_pieces() => {
             multipart(about(StatusCode::PARTIAL_CONTENT), file, kind, parts)
         }
         _ => Response { prepared: file.prepared.clone(), ..about(StatusCode::OK) }

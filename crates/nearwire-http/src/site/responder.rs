@@ -70,8 +70,10 @@ impl Responder for SiteResponder<'_> {
         if !files.has_missed {
             return Answer::Now(finish(response, config, client, clock, || texts(request)));
         }
+        // The last path that was looked up is a directory's only if that has no index.
+        let start = if path.ends_with(b"/") { Job::start_listing } else { Job::start };
         let (request, mut supplier) = (request.save(), cache.supplier());
-        Answer::Later(Job::start(self.waker(), move || {
+        Answer::Later(start(self.waker(), move || {
             let config = Arc::clone(&supplier.opener.config);
             request.with(|request| {
                 let response = routes::respond(&config, request, client, &mut supplier);

@@ -107,13 +107,15 @@ impl Lookup<'_> {
             return Err(StatusCode::NOT_FOUND);
         }
         let is_directory = path.ends_with(b"/");
-        for index in self.host.index.iter().filter(|_| is_directory) {
+        for (rank, index) in self.host.index.iter().filter(|_| is_directory).enumerate() {
             if let Some(file) = self.file([path, index.as_bytes()])? {
-                return Ok(self.serve([path, index.as_bytes()], &file));
+                return Ok(self.serve([path, index.as_bytes()], &file, rank > 0));
             }
         }
         let status = match self.files.find(&self.host.root, &[path], self.needs_tag) {
-            Ok(Found::File(file)) if !is_directory => return Ok(self.serve([path, b""], &file)),
+            Ok(Found::File(file)) if !is_directory => {
+                return Ok(self.serve([path, b""], &file, false));
+            }
             Ok(Found::Directory) if !is_directory => return Ok(redirect(target.encode("/"))),
             Ok(Found::Directory) if self.host.listing => return self.list(path),
             Ok(Found::Directory) => StatusCode::FORBIDDEN,
@@ -131,7 +133,7 @@ impl Lookup<'_> {
         }
         let parts = [b"/", fallback.as_bytes()];
         let file = self.file(parts)?.ok_or(status)?;
-        Ok(self.serve(parts, &file))
+        Ok(self.serve(parts, &file, true))
     }
 
     /// `None` if there is no regular file.
@@ -143,10 +145,10 @@ impl Lookup<'_> {
         }
     }
 
-    fn serve(&mut self, parts: [&[u8]; 2], plain: &File) -> Response {
+    fn serve(&mut self, parts: [&[u8]; 2], plain: &File, stands_in: bool) -> Response {
         self.served = (!self.host.paths.is_empty()).then(|| parts.concat());
         if !self.host.precompressed {
-            return reply::reply(self.request, plain, &plain.kind, None);
+            return reply::reply(self.request, plain, &plain.kind, None, stands_in);
         }
         let accepted = self.request.header("accept-encoding").map(|list| encoding::accepted(&list));
         let packed = accepted.into_iter().flatten().find_map(|(coding, suffix)| {
@@ -155,7 +157,7 @@ impl Lookup<'_> {
         });
         let (coding, file) =
             packed.as_ref().map_or((None, plain), |(coding, file)| (Some(*coding), file));
-        reply::reply(self.request, file, &plain.kind, coding)
+        reply::reply(self.request, file, &plain.kind, coding, stands_in)
             .with(VARY, const { HeaderValue::from_static("Accept-Encoding") })
     }
 
