@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nearwire_proactor::{Done, Fd, Io, Op, OpId};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
-use rustix::net::{self, SendFlags, SocketFlags};
+use rustix::net::{self, SendFlags, SocketFlags, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::warning::Warning;
@@ -35,12 +35,17 @@ pub struct Acceptor {
     refusal: &'static [u8],
     takes_turns: bool,
     warning: Warning,
+    has_early_connections: bool,
 }
 
 impl Acceptor {
     /// Its completions have `tag`. Those that it turns away are sent `refusal`.
     pub fn new(listener: impl Into<OwnedFd>, tag: u64, refusal: &'static [u8]) -> io::Result<Self> {
-        let listener = Some(Fd::new(listener)?);
+        let listener = Fd::new(listener)?;
+        let waiting =
+            poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default()));
+        let has_early_connections = waiting != Ok(0);
+        let listener = Some(listener);
         let spare = Some(spare()?);
         Ok(Self {
             listener,
@@ -50,7 +55,14 @@ impl Acceptor {
             refusal,
             takes_turns: false,
             warning: Warning::default(),
+            has_early_connections,
         })
+    }
+
+    /// Whether connections were waiting when it was made, as the one is for which systemd starts a
+    /// server. Those have not inherited the options that were set on the listener since.
+    pub fn has_early_connections(&self) -> bool {
+        self.has_early_connections
     }
 
     /// Says whether other threads accept from the same socket. Then each waits anew after every
@@ -80,6 +92,10 @@ impl Acceptor {
     pub fn complete(&mut self, io: &Io, done: Done) -> Option<Fd> {
         match done {
             Done::Opened(Ok(socket)) => {
+                if self.has_early_connections {
+                    // This fails on a Unix socket, which has no need of it.
+                    let _ = sockopt::set_tcp_nodelay(&socket, true);
+                }
                 if self.takes_turns {
                     self.start(io);
                 }

@@ -117,11 +117,34 @@ impl PassedSockets {
 
     /// Gives the Unix socket at this path or `@NAME`. Its file is systemd's to remove.
     pub fn take_unix(&mut self, name: &str) -> Option<OwnedFd> {
-        self.take(|passed| matches!(&passed.endpoint, Endpoint::Unix(own) if own == name))
+        // `/var/run` is a link to `/run`.
+        let real = |name: &str| {
+            let path = std::fs::canonicalize(name).ok().filter(|_| !name.starts_with('@'));
+            path.unwrap_or_else(|| name.into())
+        };
+        self.take(
+            |passed| matches!(&passed.endpoint, Endpoint::Unix(own) if real(own) == real(name)),
+        )
     }
 
     fn take(&mut self, is_wanted: impl Fn(&PassedSocket) -> bool) -> Option<OwnedFd> {
         let index = self.0.iter().position(is_wanted)?;
         Some(self.0.remove(index).socket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_on_every_interface_serves_each_host_of_its_family_on_its_port() {
+        for (own, serves_any) in [("0.0.0.0:80", true), ("127.0.0.1:80", false)] {
+            let own = own.parse().unwrap();
+            let socket = tcp::socket(own, net::SocketFlags::empty()).unwrap();
+            let passed = PassedSocket { name: String::new(), endpoint: Endpoint::Tcp(own), socket };
+            let addresses = ["127.0.0.1:80", "0.0.0.0:80", "[::]:80", "127.0.0.1:81"];
+            assert_eq!(addresses.map(|it| passed.serves(it)), [true, serves_any, false, false]);
+        }
     }
 }

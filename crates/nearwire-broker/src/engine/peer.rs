@@ -1,6 +1,8 @@
 //! What the engine knows of one connection.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Instant;
 
 use nearwire_net::Outbox;
@@ -8,6 +10,7 @@ use nearwire_proactor::Bytes;
 use nearwire_wire::frame::Header;
 use nearwire_wire::work::{ID, encode_id};
 
+use crate::credentials::Shown;
 use crate::job::PeerId;
 use crate::reassembly::Input;
 use crate::router::{Hold, Name, Outcome};
@@ -26,7 +29,7 @@ pub struct Peer<T> {
     pub state: State,
     pub input: Input,
     pub(super) id: PeerId,
-    pub(super) protocol: Protocol,
+    pub protocol: Protocol,
     pub(super) session: Session,
     /// When its timer runs out: for the handshake, the next ping, a check or the close.
     pub(super) due: Option<Instant>,
@@ -36,6 +39,9 @@ pub struct Peer<T> {
     pub(super) is_dirty: bool,
     /// Whether it has sent credentials although the broker needs none.
     pub(super) has_sent_credentials: bool,
+    pub(super) shown: Option<Box<Shown>>,
+    /// Whether its input is deferred until its credentials have been checked.
+    pub(super) awaits_login: bool,
 }
 
 /// How the engine writes to a peer.
@@ -45,8 +51,18 @@ pub trait Transport {
     /// How many bytes the peer has not taken.
     fn backlog(&self) -> usize;
 
+    /// The part of the outgoing stream that the kernel holds, if it tells.
+    fn undelivered(&self) -> Range<u64> {
+        0..0
+    }
+
     /// Names the peer in the log.
     fn describe(&self) -> String;
+
+    /// Where the peer is, if it is on TCP.
+    fn address(&self) -> Option<SocketAddr> {
+        None
+    }
 
     /// Queues a message of the frame protocol.
     fn send_frame(&mut self, tag: u8, payload: Bytes) {
@@ -150,9 +166,14 @@ pub struct NatsSession {
     pub has_sent_command: bool,
     pub verbose: bool,
     pub pedantic: bool,
-    /// Whether it understands an INFO after the first.
-    pub takes_updates: bool,
+    /// The version of the protocol that it has asked for.
+    pub protocol: i64,
+    /// The highest limit that there has been since it came.
+    pub max_payload: usize,
+    /// How many pings it has been sent since it last showed that it is alive.
     pub unanswered_pings: u8,
+    /// Whether it has sent anything since its timer was set, after its last CONNECT or PONG.
+    pub is_active: bool,
     pub echo: bool,
     pub headers: bool,
     pub no_responders: bool,
@@ -166,16 +187,20 @@ pub struct NatsSession {
     pub is_slowed: bool,
     /// When it last took some of its backlog.
     pub last_read: Option<Instant>,
+    /// [`Transport::undelivered`] when its timer last ended.
+    pub undelivered: Range<u64>,
 }
 
 impl NatsSession {
-    pub fn new(is_allowed: bool) -> Self {
+    pub fn new(is_allowed: bool, max_payload: usize) -> Self {
         Self {
             is_allowed,
             has_sent_command: false,
             verbose: true,
             pedantic: true,
-            takes_updates: false,
+            protocol: 0,
+            max_payload,
+            is_active: false,
             unanswered_pings: 0,
             echo: true,
             headers: false,
@@ -185,7 +210,13 @@ impl NatsSession {
             route: Route::default(),
             is_slowed: false,
             last_read: None,
+            undelivered: 0..0,
         }
+    }
+
+    /// Whether it understands an INFO after the first.
+    pub fn takes_updates(&self) -> bool {
+        self.is_allowed && self.protocol == 1
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nearwire::{ErrorKind, Message, Receiver, Sender};
@@ -133,10 +135,20 @@ impl Transport for Connection {
         }
     }
 
+    fn undelivered(&self) -> Range<u64> {
+        let Self::Socket(Socket { stream, .. }) = self else { return 0..0 };
+        stream.sent().saturating_sub(stream.undelivered() as u64)..stream.sent()
+    }
+
     fn describe(&self) -> String {
         let Self::Socket(socket) = self else { return "a peer on shared memory".into() };
         let address = peer_address(&socket.stream.socket);
         address.map_or("a local peer".into(), |address| format!("the peer at {address}"))
+    }
+
+    fn address(&self) -> Option<SocketAddr> {
+        let Self::Socket(socket) = self else { return None };
+        peer_address(&socket.stream.socket)
     }
 
     fn send_frame(&mut self, tag: u8, payload: Bytes) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use nearwire_wire::nats::{self, error_headers, is_literal};
 
 use super::connection::Connection;
-use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES};
+use super::shared::{Handler, MOST_QUEUED_BYTES, MOST_QUEUED_MESSAGES, Stage};
 use super::{stamp_header, subjects};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
@@ -32,12 +32,33 @@ struct Request {
 struct RequestQueue {
     requests: VecDeque<Request>,
     bytes: usize,
+    /// How many were taken and can still be answered.
+    taken: usize,
+    is_closing: bool,
+}
+
+/// Counts as one of [`RequestQueue::taken`] for as long as it lives.
+struct Taken(Arc<Connection<RequestQueue>>);
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        // A forked child lacks the thread, which may have held the lock at the fork.
+        if !self.0.origin.is_here() {
+            return;
+        }
+        let mut state = self.0.shared.lock();
+        state.handler.taken -= 1;
+        if state.handover == Stage::Joining {
+            self.0.shared.wake_thread.set();
+        }
+    }
 }
 
 impl RequestQueue {
     fn pop(&mut self) -> Option<Request> {
         let request = self.requests.pop_front()?;
         self.bytes -= request.payload.len();
+        self.taken += 1;
         Some(request)
     }
 }
@@ -45,6 +66,9 @@ impl RequestQueue {
 impl Handler for RequestQueue {
     // A request keeps the connection alive, and may be answered after its server has closed.
     const LINGERS: bool = true;
+    // A reply that the NATS server refused must not keep another caller's from being sent.
+    const REPORTS_AT_SEND: bool = false;
+    const ANSWERS: bool = true;
 
     fn on_message(&mut self, _: &[u8], message: nats::Message<'_>, out: &mut Vec<u8>) {
         let reply = message.reply;
@@ -58,6 +82,10 @@ impl Handler for RequestQueue {
             let (headers, payload) = (&error_headers(reason), reason.as_bytes());
             nats::Message { subject: reply, reply: &[], headers, payload }.write(None, out);
         }
+    }
+
+    fn owes_answers(&self) -> bool {
+        self.taken > 0 || (self.is_ready() && !self.is_closing)
     }
 
     fn is_ready(&self) -> bool {
@@ -83,8 +111,9 @@ impl NatsServer {
         Ok(Self { connection: connection.into(), slots: Slots::default() })
     }
 
+    /// For a request that was just popped.
     fn responder(&self, subject: Vec<u8>) -> Responder {
-        let connection = Arc::clone(&self.connection);
+        let taken = Taken(Arc::clone(&self.connection));
         responder(&self.connection.shared.address, move |answer| {
             if subject.is_empty() {
                 return Ok(());
@@ -95,6 +124,7 @@ impl NatsServer {
             };
             let message =
                 nats::Message { subject: &subject, reply: &[], headers: &headers, payload };
+            let Taken(connection) = &taken;
             match connection.publish(message, &mut Deadline::Never) {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
                 _ => Ok(()),
@@ -106,7 +136,7 @@ impl NatsServer {
 impl Serving for NatsServer {
     fn recv(&mut self, deadline: &mut Deadline) -> Result<(Message, Responder)> {
         loop {
-            let request = self.connection.wait(deadline, |state| state.handler.pop())?;
+            let request = self.connection.receive(deadline, RequestQueue::pop)?;
             let responder = self.responder(request.reply_subject);
             match Limit::of(&self.connection.shared.address.options).check(request.payload.len()) {
                 Ok(()) => {
@@ -124,12 +154,14 @@ impl Serving for NatsServer {
         let connection = &self.connection;
         let mut state = connection.shared.lock();
         let has_unconfirmed_answers = state.has_unconfirmed();
-        state.subscriptions.clear();
-        connection.write(&mut state, [b"UNSUB 1\r\n"]);
+        state.handler.is_closing = true;
         drop(state);
+        connection.unsubscribe();
         // Once the server has confirmed the UNSUB, no more requests can come.
+        let mut outcome = Ok(());
         match connection.linger() {
             Ok(true) => {}
+            Err(refusal) if refusal.kind() == ErrorKind::PermissionDenied => outcome = Err(refusal),
             _ if !has_unconfirmed_answers => return Ok(()),
             Ok(false) => {
                 let cause = "the NATS server was lost, and perhaps answers with it";
@@ -137,16 +169,15 @@ impl Serving for NatsServer {
             }
             Err(error) => return Err(error),
         }
-        let untaken = std::mem::take(&mut connection.shared.lock().handler);
-        for request in untaken.requests {
+        for request in std::iter::from_fn(|| connection.shared.lock().handler.pop()) {
             let _ = self.responder(request.reply_subject).send(Answer::Dropped);
         }
-        Ok(())
+        outcome
     }
 }
 
 impl Pollable for NatsServer {
     fn arm(&mut self) -> Option<Wakeup<'_>> {
-        self.connection.arm()
+        self.connection.arm_to_receive()
     }
 }
