@@ -20,9 +20,17 @@ fn setting(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |value| value.parse().expect(variable))
 }
 
+fn kills_in_a_test() -> u64 {
+    setting("NEARWIRE_KILLS", 1600) / 4
+}
+
+fn kills_in_a_batch() -> u64 {
+    kills_in_a_test().min(BATCH)
+}
+
 fn in_batches(survivor: &Program) {
-    let (kills, seed) = (setting("NEARWIRE_KILLS", 1600) / 4, setting("NEARWIRE_SEED", 1));
-    for batch in 0..kills.div_ceil(BATCH) {
+    let seed = setting("NEARWIRE_SEED", 1);
+    for batch in 0..kills_in_a_test().div_ceil(BATCH) {
         survivor.start(&(seed << 32 | batch).to_string()).succeeds();
     }
 }
@@ -85,12 +93,12 @@ fn assert_no_leak(fds: usize, mappings: usize) {
     assert_eq!(shared_mappings().len(), mappings);
 }
 
-/// Starts `BATCH` processes one after another, three at a time, and kills each at a random moment.
+/// Starts a batch of processes one after another, three at a time, and kills each at a random moment.
 fn kill_at_random(
     random: &mut fastrand::Rng,
     mut command: impl FnMut(&mut fastrand::Rng) -> Command,
 ) -> JoinHandle<()> {
-    let mut commands: Vec<_> = (0..BATCH).map(|_| command(random)).collect();
+    let mut commands: Vec<_> = (0..kills_in_a_batch()).map(|_| command(random)).collect();
     let mut chance = random.fork();
     std::thread::spawn(move || {
         let mut living = Vec::new();
@@ -145,9 +153,11 @@ fn killed_senders_never_tear_repeat_reorder_or_leak() {
         }
         killer.join().unwrap();
         // One that is killed while opening may go unreported, but then it had sent nothing.
-        assert!((sequences.0.len() as u64..=BATCH).contains(&deaths) && rx.senders() == 0);
         assert!(
-            sequences.0.len() as u64 > BATCH / 4,
+            (sequences.0.len() as u64..=kills_in_a_batch()).contains(&deaths) && rx.senders() == 0
+        );
+        assert!(
+            sequences.0.len() as u64 > kills_in_a_batch() / 4,
             "only {} senders got to send",
             sequences.0.len()
         );
@@ -168,7 +178,7 @@ fn killed_receivers_never_hang_their_senders_or_leak() {
     in_batches(&program(|seed| {
         let mut random = fastrand::Rng::with_seed(seed.parse().unwrap());
         let (name, fds) = (Name::shm(), open_fds());
-        for _ in 0..BATCH {
+        for _ in 0..kills_in_a_batch() {
             let mut receiver = receiver.start(&name.with(&options(&mut random)));
             receiver.hear();
             let senders = [(); 2].map(|()| {
@@ -239,7 +249,10 @@ fn killed_publishers_and_subscribers_never_tear_miscount_hang_or_leak() {
                         Err(error) => break assert_eq!(error.kind(), Closed, "{error}"),
                     }
                 }
-                assert!(deaths + 1 >= sequences.0.len() && sequences.0.len() as u64 > BATCH / 16);
+                assert!(
+                    deaths + 1 >= sequences.0.len()
+                        && sequences.0.len() as u64 > kills_in_a_batch() / 16
+                );
                 assert!(options != "overflow=block" || subscriber.missed() == 0);
                 sequences.0[&1]
             })
@@ -343,7 +356,7 @@ fn killed_clients_and_servers_never_mix_replies_up_hang_or_leak() {
             killer.join().unwrap();
         } else {
             let mut survivor = None;
-            for _ in 0..BATCH {
+            for _ in 0..kills_in_a_batch() {
                 let mut server = server.start(&name.with(&options(&mut random)));
                 server.hear();
                 let open = || Client::open(name.with("connect_timeout=1ms")).unwrap();
