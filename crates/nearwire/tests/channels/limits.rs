@@ -116,7 +116,7 @@ fn a_receiver_out_of_descriptors_loses_nothing() {
         let mut rx = Receiver::open(&name).unwrap();
         sender.start(&name).succeeds();
         for (spare, bytes, fds) in
-            [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (2, b"fds".to_vec(), 5)]
+            [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (4, b"fds".to_vec(), 5)]
         {
             with_fds(spare, || {
                 (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(TIMEOUT), "ulimit -n"))
