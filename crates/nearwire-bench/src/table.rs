@@ -20,12 +20,6 @@ pub fn bytes(bytes: f64) -> String {
     scaled(bytes, &["B", "kB", "MB", "GB"])
 }
 
-/// A whole number with its noun: `1 slot`, `1,000 slots`.
-pub fn counted(count: u64, noun: &str) -> String {
-    let plural = if count == 1 { "" } else { "s" };
-    format!("{} {noun}{plural}", nearwire_wire::units::format_count(count))
-}
-
 /// A share with two significant digits or more: `0.52%`, `140%`.
 pub fn percent(share: f64) -> String {
     let percent = share * 100.0;

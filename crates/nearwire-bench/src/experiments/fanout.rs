@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nearwire::{Message, Publisher, Receiver, Sender, Subscriber};
-use nearwire_wire::units::format_size;
+use nearwire_wire::units::{counted, format_size};
 
 use super::experiment::Experiment;
 use crate::machine::{cpus, proc};
@@ -43,7 +43,7 @@ fn plan(plan: &mut Plan<'_>) {
     });
     for size in plan.stamped_sizes(&[1032, 256 << 10]) {
         for count in plan.numbers("subscribers", &[1, 2, 4, 8, 16, 32, 64]) {
-            let title = format!("{} to {}", format_size(size), table::counted(count, "subscriber"));
+            let title = format!("{} to {}", format_size(size), counted(count, "subscriber"));
             plan.add(title, plan.job("", size, 10).with("subscribers", count), &subjects);
         }
     }

@@ -1,6 +1,7 @@
 //! The table that ranks the subjects of one group, and its usual columns.
 
 use itertools::{Itertools, chain};
+use nearwire_wire::units::counted;
 
 use super::table::{Table, or_dash};
 use crate::results::run::{Group, Series};
@@ -91,7 +92,7 @@ pub fn ranking(group: &Group, columns: &[Column]) -> Table {
         }
         table
     };
-    let rounds = table::counted(group.rounds() as u64, "round");
+    let rounds = counted(group.rounds() as u64, "round");
     let about_rounds = chain([&rounds], &group.remark).join("; ");
     let mut table = tabulate(&format!("{} ({about_rounds})", group.title), columns);
     table.rows[0].push("against best".into());

@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use clap::{ValueEnum, ValueHint, value_parser};
 use mcap::Compression;
-use nearwire_bench::table::counted;
-use nearwire_wire::units::parse_duration;
+use nearwire_wire::units::{counted, parse_duration};
 
 use crate::error::Failed;
 use crate::recorder::disk::Target;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
-use nearwire_bench::table::counted;
+use nearwire_wire::units::counted;
 
 use crate::error::{OUTPUT, Usage};
 use crate::player::list::list;

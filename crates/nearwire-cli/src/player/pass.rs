@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, SyncSender};
 
 use anyhow::{Result, ensure};
 use mcap::records::MessageHeader;
-use nearwire_bench::table::counted;
+use nearwire_wire::units::counted;
 
 use crate::progress::Progress;
 use crate::recording::contents::Contents;

@@ -8,8 +8,7 @@ use nearwire::Publisher;
 use nearwire::Scheme;
 use nearwire::embed::forwarding::Destination;
 use nearwire::embed::interruptible;
-use nearwire_bench::table::counted;
-use nearwire_wire::units::format_count;
+use nearwire_wire::units::{counted, format_count};
 
 use super::pace::Pace;
 use super::pass::{Faults, Item, Place, pass};

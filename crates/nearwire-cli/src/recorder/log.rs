@@ -7,9 +7,9 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use mcap::records::MessageHeader;
 use nearwire::Message;
-use nearwire_bench::table::{self, counted};
+use nearwire_bench::table;
 use nearwire_sys::clock::monotonic;
-use nearwire_wire::units::{format_count, format_size};
+use nearwire_wire::units::{counted, format_count, format_size};
 
 use super::disk::Disk;
 use crate::progress::Progress;

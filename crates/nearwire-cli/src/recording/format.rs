@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use mcap::records;
-use nearwire_bench::table::counted;
+use nearwire_wire::units::counted;
 use serde_json::{Value, json};
 
 use crate::topic_name::printable;

@@ -5,14 +5,13 @@ mod monitor;
 mod round;
 
 use itertools::{Itertools, chain, iproduct};
-use nearwire_wire::units::{format_count, format_size};
+use nearwire_wire::units::{counted, format_count, format_size};
 
 pub use self::round::measure;
 use self::round::{PROCESS_RING, PROCESS_SEMAPHORES, THREAD_MUTEX, THREAD_RING, THREAD_SEMAPHORES};
 use super::experiment::Experiment;
 use crate::results::subject::Subject;
 use crate::runner::{plan::Plan, rounds::Limits};
-use crate::table;
 
 pub const BUFFER: Experiment = Experiment {
     name: "buffer",
@@ -37,7 +36,7 @@ fn plan(plan: &mut Plan<'_>) {
             continue;
         }
         let items = format!("{} items of {}", format_count(count), format_size(size));
-        let title = format!("{items} through {}", table::counted(slots, "slot"));
+        let title = format!("{items} through {}", counted(slots, "slot"));
         plan.add(title, plan.job("", size, 0).with("count", count).with("slots", slots), &subjects);
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use itertools::{Itertools, chain, iproduct};
 use nearwire_proactor::{Backend, Options, Proactor};
-use nearwire_wire::units::{format_count, format_size};
+use nearwire_wire::units::{counted, format_count, format_size};
 
 use super::experiment::Experiment;
 use crate::machine::{cpus, limits::raise_descriptor_limit, proc};
@@ -21,7 +21,6 @@ use crate::results::job::{Job, Sample};
 use crate::results::run::Group;
 use crate::results::subject::{Subject, family};
 use crate::runner::{plan::Plan, rounds::Limits};
-use crate::table;
 use crate::worker::subprocess;
 
 pub const HTTP: Experiment = Experiment {
@@ -76,7 +75,7 @@ fn plan(plan: &mut Plan<'_>) {
         }
         let limit = |(size, count)| (size, (MOST_UNDER_WAY / size as u64).clamp(1, count));
         for (size, count) in iproduct!(plan.sizes(sizes), counts).map(limit).dedup() {
-            let connections = table::counted(count, "connection");
+            let connections = counted(count, "connection");
             let title = format!("{work}, {}, {connections}", format_size(size));
             // Handshakes must be a small share of a round.
             let job = plan.job(part, size, if has_tls(part) { 980 } else { 280 });
