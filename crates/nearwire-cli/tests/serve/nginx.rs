@@ -61,9 +61,7 @@ fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
     let mut same: Vec<_> = targets.split(' ').map(|target| request(target, "")).collect();
     let ranges = "0-0 0-9 90- 90-999 -10 -999 0- 99-99 100- 100-200 -0 9-0 a-b 5 - 0-9,20-29 -1,0-0 0-9,200- 200-,300- 0-,0- 0-9,x";
     same.extend(ranges.split(' ').map(|ranges| digits(&format!("Range: bytes={ranges}"))));
-    same.extend(
-        ["400000-", "7-9,100000-300000"].map(|it| request("/large", &format!("Range: bytes={it}"))),
-    );
+    same.push(request("/large", "Range: bytes=400000-"));
     same.extend(["0-", "-1"].map(|ranges| request("/empty", &format!("Range: bytes={ranges}"))));
     let conditions = format!(
         "Range: lines=1-2|Range: bytes=0-1, 4-5|If-None-Match: TAG|If-None-Match: W/TAG|If-None-Match: \"x\", TAG|\
@@ -103,8 +101,14 @@ fn requests_get_the_same_from_nginx_but_for_the_listed_differences() {
         .iter()
         .map(|text| (text, outcome(&ours, text), outcome(&theirs, text)))
         .filter(|(_, ours, theirs)| ours != theirs)
+        .map(|(text, ours, theirs)| (text, [ours, theirs].map(|it| (it.0, it.1, it.2.len()))))
         .collect();
     assert!(differing.is_empty() && same.len() > 120, "{differing:?}");
+
+    // A large file that has only just been written is sent whole, in place of several ranges.
+    let parts = request("/large", "Range: bytes=7-9,100000-300000");
+    let in_parts = until("parts", || Some(outcome(&ours, &parts)).filter(|it| it.0 == 206));
+    assert!(in_parts == outcome(&theirs, &parts));
 
     // These are the rows of the table in docs/serve.md.
     for (text, statuses) in [

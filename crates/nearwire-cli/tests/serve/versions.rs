@@ -171,23 +171,31 @@ fn a_root_that_is_switched_back_gets_no_304() {
 }
 
 #[test]
-fn a_write_through_mmap_changes_the_etag() {
-    // Where the kernel does not report such a write, it shows within a second.
-    let script = "import mmap, sys, time, urllib.request
+fn a_file_that_is_written_through_mmap_never_gets_304() {
+    // A plain request may get the old bytes for a second, where the kernel does not report the write.
+    let script = "import http.client, mmap, sys, time
+server = http.client.HTTPConnection('127.0.0.1', sys.argv[1])
+def get(name, headers={}, method='GET'):
+    server.request(method, '/' + name, headers=headers)
+    reply = server.getresponse()
+    return reply.status, reply.read()[:3], reply.headers
 for size in 100, 200_000:
-    file = open(f'site/{size}', 'w+b')
-    file.truncate(size)
-    pages = mmap.mmap(file.fileno(), 0)
-    pages[:3] = b'old'
-    time.sleep(0.06)
-    get = lambda: urllib.request.urlopen(f'http://127.0.0.1:{sys.argv[1]}/{size}')
-    tag = get().headers['ETag']
-    pages[:3] = b'new'
-    give_up = time.monotonic() + float(sys.argv[2])
-    while (reply := get()).headers['ETag'] == tag:
-        assert time.monotonic() < give_up, size
-        time.sleep(0.05)
-    assert reply.read()[:3] == b'new'";
+    for header, condition in ('ETag', 'If-None-Match'), ('Last-Modified', 'If-Modified-Since'), ('', ''):
+        name = f'{size}{header}'
+        file = open('site/' + name, 'w+b')
+        file.truncate(size)
+        pages = mmap.mmap(file.fileno(), 0)
+        pages[:3] = b'old'
+        time.sleep(0.06)
+        known = get(name)[2]
+        headers = {condition: known[header]} if header else {}
+        assert get(name, headers)[0] == (304 if header else 200), name
+        pages[:3] = b'new'
+        give_up = time.monotonic() + float(sys.argv[2])
+        while not header and get(name, method='HEAD')[2]['ETag'] == known['ETag']:
+            assert time.monotonic() < give_up, name
+            time.sleep(0.05)
+        assert get(name, headers)[:2] == (200, b'new'), name";
     for scratch in [Scratch::new(), Scratch(tempfile::tempdir_in("/dev/shm").unwrap())] {
         scratch.write("site/index.html", "");
         scratch.write("script.py", script);

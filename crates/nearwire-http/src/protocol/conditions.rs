@@ -56,10 +56,24 @@ impl Validators<'_> {
     }
 }
 
-/// Whether any of the request's conditions has an entity tag.
-pub fn names_a_tag(request: &Request<'_>) -> bool {
-    let has_tag = |name| request.header(name).is_some_and(|value| value.contains(&b'"'));
-    ["if-none-match", "if-match", "if-range"].into_iter().any(has_tag)
+/// What a request's conditions compare the file by.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    None,
+    /// Dates or `*`, and no entity tag.
+    Date,
+    Tag,
+}
+
+impl Condition {
+    pub fn of(request: &Request<'_>) -> Self {
+        const NAMES: [&str; 5] =
+            ["if-none-match", "if-match", "if-range", "if-modified-since", "if-unmodified-since"];
+        let is_condition = |name: &str| NAMES.iter().any(|it| it.eq_ignore_ascii_case(name));
+        let conditions = request.headers.iter().filter(|header| is_condition(header.name));
+        let kind = |value: &[u8]| if value.contains(&b'"') { Self::Tag } else { Self::Date };
+        conditions.map(|header| kind(header.value)).max().unwrap_or(Self::None)
+    }
 }
 
 fn date(text: &[u8]) -> Option<SystemTime> {

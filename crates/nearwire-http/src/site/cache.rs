@@ -4,7 +4,8 @@
 //! Every entry also expires after a second, and is then opened anew. That limits the two changes
 //! which a stamp may not show: a write through `mmap`, and a directory that was moved out of the
 //! root and replaced by a link. It also keeps the path in the kernel's memory, so that the `statx`
-//! does not wait for a disk.
+//! does not wait for a disk. Where such a write could go unseen, a conditional request has the file
+//! read again, since a 304 would renew the client's old copy.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -79,7 +80,10 @@ impl FileCache {
         if let Some(entry) = self.entries.get_mut(query.path)
             && entry.answers(query, clock)
         {
-            return entry.hit(&self.opener);
+            return match &entry.file {
+                Some(file) if query.needs_bytes_of(&file.version) => self.opener.try_open(query),
+                _ => entry.hit(&self.opener),
+            };
         }
         // The old entry stays until here, so that the new one can take its snapshot over.
         let found = self.opener.try_open(query);
@@ -187,7 +191,7 @@ impl Entry {
         // handled.
         let answers = self.root_len == query.root.as_os_str().len()
             && clock.instant < self.expires
-            && self.file.as_ref().is_none_or(|file| file.has_tag_for(query.needs_tag))
+            && self.file.as_ref().is_none_or(|file| file.has_tag_for(query.needs_tag()))
             && (self.checked == clock.batch || is_unchanged());
         if answers {
             self.checked = clock.batch;

@@ -24,6 +24,7 @@ use crate::disk::history::History;
 use crate::disk::reader::{CHANGED, OpenFile, Wait};
 use crate::disk::stamp::Stamp;
 use crate::disk::version::{QUICKLY_READ, Version};
+use crate::protocol::conditions::Condition;
 use crate::protocol::prepared;
 use crate::quota::Quota;
 
@@ -41,8 +42,19 @@ pub struct Query<'a> {
     pub root: &'a Path,
     /// The root, followed by segments that are not `..`.
     pub path: &'a [u8],
+    pub condition: Condition,
+}
+
+impl Query<'_> {
     /// Whether the answer depends on the file's ETag, however long that takes to find.
-    pub needs_tag: bool,
+    pub fn needs_tag(&self) -> bool {
+        self.condition == Condition::Tag
+    }
+
+    /// Whether the client asks if its copy is current, and only the file's bytes can show that.
+    pub fn needs_bytes_of(&self, version: &Version) -> bool {
+        self.condition != Condition::None && !version.shows_all_writes
+    }
 }
 
 /// Opens files under one set of settings. All threads share it.
@@ -103,7 +115,7 @@ impl Opener {
         let found = file.metadata()?;
         let is_small = self.is_small(&found);
         let is_known = version.describes(Stamp::of(&found), is_small);
-        if !is_known || !self.is_served(&found) || lacks_digest(&version, query) {
+        if !is_known || !self.is_served(&found) || needs_hashing(&version, is_small, query) {
             return would_block();
         }
         self.load(OpenFile::new(file, version), is_small, query, Wait::Never)
@@ -151,7 +163,7 @@ impl Opener {
             _ => Arc::new(Version::examine(&file, &found, is_small)),
         };
         let open = OpenFile::new(file, Arc::clone(&version));
-        if !is_small && lacks_digest(&version, query) {
+        if needs_hashing(&version, is_small, query) {
             open.parts().try_for_each(|part| part.map(drop))?;
         }
         let loaded = self.load(open, is_small, query, Wait::Allowed)?;
@@ -194,9 +206,11 @@ impl Opener {
     }
 }
 
-/// Whether the file must be read to its end before the response can begin.
-fn lacks_digest(version: &Version, query: Query<'_>) -> bool {
-    version.digest.get().is_none() && (query.needs_tag || version.stamp.len <= QUICKLY_READ)
+/// Whether the file must be read to its end before the response can begin. A small one is in any
+/// case, when it is loaded.
+fn needs_hashing(version: &Version, is_small: bool, query: Query<'_>) -> bool {
+    let is_known = version.digest.get().is_some() && !query.needs_bytes_of(version);
+    !is_small && !is_known && (query.needs_tag() || version.stamp.len <= QUICKLY_READ)
 }
 
 pub fn is_exhaustion(error: &io::Error) -> bool {

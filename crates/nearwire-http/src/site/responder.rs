@@ -18,6 +18,7 @@ use crate::access_log::Entry;
 use crate::config::{AccessLog, Config};
 use crate::disk::arena::Placed;
 use crate::disk::helpers::Job;
+use crate::protocol::conditions::Condition;
 use crate::protocol::request::Request;
 use crate::protocol::responder::{Answer, Responder};
 use crate::protocol::response::Response;
@@ -116,9 +117,14 @@ impl AtOnce<'_> {
 }
 
 impl Files for AtOnce<'_> {
-    fn find(&mut self, root: &Path, parts: &[&[u8]], needs_tag: bool) -> Result<Found, StatusCode> {
+    fn find(
+        &mut self,
+        root: &Path,
+        parts: &[&[u8]],
+        condition: Condition,
+    ) -> Result<Found, StatusCode> {
         join(self.path, root, parts);
-        match self.cache.find(Query { root, path: self.path, needs_tag }, self.clock) {
+        match self.cache.find(Query { root, path: self.path, condition }, self.clock) {
             Ok(found) => Ok(found),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(StatusCode::NOT_FOUND),
             Err(_) => Err(self.miss()),
@@ -131,10 +137,15 @@ impl Files for AtOnce<'_> {
 }
 
 impl Files for Supplier {
-    fn find(&mut self, root: &Path, parts: &[&[u8]], needs_tag: bool) -> Result<Found, StatusCode> {
+    fn find(
+        &mut self,
+        root: &Path,
+        parts: &[&[u8]],
+        condition: Condition,
+    ) -> Result<Found, StatusCode> {
         let mut path = Vec::new();
         join(&mut path, root, parts);
-        let found = Supplier::find(self, Query { root, path: &path, needs_tag }, parts.len() > 1);
+        let found = Supplier::find(self, Query { root, path: &path, condition }, parts.len() > 1);
         found.map_err(|error| self.opener.status(&error, &path))
     }
 

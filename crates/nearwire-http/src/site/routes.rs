@@ -13,15 +13,21 @@ use super::media_type::extension;
 use super::opener::Found;
 use super::reply;
 use crate::config::{Config, Host};
+use crate::protocol::conditions::Condition;
+use crate::protocol::encoding;
 use crate::protocol::request::Request;
 use crate::protocol::response::{Piece, Response, text};
 use crate::protocol::target::Target;
-use crate::protocol::{conditions, encoding};
 
 /// Where files come from.
 pub trait Files {
-    /// Looks up the path that `parts` make under `root`. With `needs_tag`, a file has its ETag.
-    fn find(&mut self, root: &Path, parts: &[&[u8]], needs_tag: bool) -> Result<Found, StatusCode>;
+    /// Looks up the path that `parts` make under `root`, for a request with that condition.
+    fn find(
+        &mut self,
+        root: &Path,
+        parts: &[&[u8]],
+        condition: Condition,
+    ) -> Result<Found, StatusCode>;
 
     /// The page that lists a directory under `root`.
     fn list(&mut self, root: &Path, path: &[u8]) -> Result<String, StatusCode>;
@@ -47,8 +53,8 @@ pub fn respond(
 ) -> Response {
     let target = Target::parse(request.target, request.authority);
     let host = choose(&config.hosts, target.as_ref().map_or(&[], |target| target.host));
-    let needs_tag = conditions::names_a_tag(request);
-    let mut lookup = Lookup { request, host, files, needs_tag, served: None, used_accept: false };
+    let condition = Condition::of(request);
+    let mut lookup = Lookup { request, host, files, condition, served: None, used_accept: false };
     let mut response = match target {
         _ if client.refused => lookup.failure(StatusCode::SERVICE_UNAVAILABLE),
         _ if !["GET", "HEAD"].contains(&request.method) => {
@@ -87,7 +93,7 @@ struct Lookup<'a> {
     request: &'a Request<'a>,
     host: &'a Host,
     files: &'a mut dyn Files,
-    needs_tag: bool,
+    condition: Condition,
     /// The path of the file that answers, if the host has headers by path.
     served: Option<Vec<u8>>,
     /// Whether the request's `Accept` has decided the answer.
@@ -112,7 +118,7 @@ impl Lookup<'_> {
                 return Ok(self.serve([path, index.as_bytes()], &file, rank > 0));
             }
         }
-        let status = match self.files.find(&self.host.root, &[path], self.needs_tag) {
+        let status = match self.files.find(&self.host.root, &[path], self.condition) {
             Ok(Found::File(file)) if !is_directory => {
                 return Ok(self.serve([path, b""], &file, false));
             }
@@ -138,7 +144,7 @@ impl Lookup<'_> {
 
     /// `None` if there is no regular file.
     fn file<const N: usize>(&mut self, parts: [&[u8]; N]) -> Result<Option<Arc<File>>, StatusCode> {
-        match self.files.find(&self.host.root, &parts, self.needs_tag) {
+        match self.files.find(&self.host.root, &parts, self.condition) {
             Ok(Found::File(file)) => Ok(Some(file)),
             Ok(Found::Directory) | Err(StatusCode::NOT_FOUND) => Ok(None),
             Err(status) => Err(status),
