@@ -33,6 +33,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let limit = Limit::of(server.address());
     let mut backoff = Backoff::default();
+    let mut last_refusal = None;
     let while_idle = || {
         subprocess::reap_orphans();
         stop::is_requested()
@@ -45,8 +46,18 @@ pub fn run(args: &Args) -> Result<()> {
                 continue;
             }
             Err(error) if error.kind() == ErrorKind::TimedOut && stop::is_requested() => break,
+            // NATS may refuse a reply after it was sent, which concerns that one caller. A refusal
+            // that comes twice in a row is that of the service itself.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                if last_refusal.replace(error.to_string()) == last_refusal {
+                    return Err(error.into());
+                }
+                report(error);
+                continue;
+            }
             Err(error) => return Err(error.into()),
         };
+        last_refusal = None;
         backoff.reset();
         let answered = match args.command.split_first() {
             None => interruptible(stop::is_urgent, || request.reply(&request)),

@@ -47,7 +47,8 @@ fn a_refused_message_piece_request_or_subscription_is_an_error() {
     let (_server, [ada, all]) = restricted(&scratch, "publish: news, subscribe: '_INBOX_ada.>'");
     for (subject, len) in [("secret", 1), ("news?chunk", 90_000)] {
         let mut publisher = Publisher::open(format!("{ada}/{subject}")).unwrap();
-        publisher.send(&vec![0; len]).unwrap();
+        (0..2).for_each(|_| assert_refused(publisher.send(&vec![0; len]), &subject[..4]));
+        publisher.try_send(&vec![0; len]).unwrap();
         assert_refused(publisher.close(), &subject[..4]);
     }
     assert_refused(Subscriber::open(format!("{ada}/news")), "news");
@@ -75,16 +76,48 @@ fn a_publisher_counts_its_subscribers_under_its_inbox_prefix() {
 }
 
 #[test]
-fn a_refused_reply_does_not_hold_back_the_next() {
+fn a_reply_to_a_forbidden_prefix_fails_itself() {
     let scratch = Scratch::new();
-    let (nats, [ada, all]) = restricted(&scratch, "publish: '_INBOX.>'");
+    let (_nats, [ada, all]) = restricted(&scratch, "publish: '_INBOX.>'");
+    let mut server = Server::open(format!("{ada}/echo")).unwrap();
+    let mut client = Client::open(format!("{all}/echo?inbox=odd")).unwrap();
+    for _ in 0..2 {
+        client.start(b"").unwrap();
+        assert_refused(server.recv_timeout(TIMEOUT).unwrap().reply(b""), "odd.");
+    }
+    server.close().unwrap();
+}
+
+#[test]
+fn the_reply_command_outlives_a_refused_reply_but_not_its_subscription() {
+    let scratch = Scratch::new();
+    let (nats, [ada, all]) = restricted(&scratch, "publish: 'to.usual.>'");
+    let mut echo = scratch.start(&format!("exec nearwire reply {ada}/echo --echo"));
+    let open = |inbox| Client::open(format!("{all}/echo?connect_timeout=60s&inbox={inbox}"));
+    let [mut odd, mut usual] = ["to.odd", "to.usual"].map(|inbox| open(inbox).unwrap());
+    for count in 1..=2 {
+        assert_eq!(*usual.call_timeout(b"hi", TIMEOUT).unwrap(), *b"hi");
+        odd.start(b"").unwrap();
+        until("a report", || (echo.errors().matches("to.odd.").count() == count).then_some(()));
+    }
+    scratch.write("nats.conf", settings("subscribe: other"));
+    nats.signal(Signal::HUP);
+    assert_eq!(echo.end().code(), Some(1));
+}
+
+#[test]
+fn a_reply_that_is_refused_later_does_not_hold_back_the_next() {
+    let scratch = Scratch::new();
+    let (nats, [ada, all]) = restricted(&scratch, "publish: 'to.usual.>'");
     let until_refused = |count| {
         until("a refusal", || (nats.errors().matches("Violation").count() == count).then_some(()));
         nats.until_asleep();
     };
     let mut server = Server::open(format!("{ada}/echo")).unwrap();
     let open = |options| Client::open(format!("{all}/echo{options}")).unwrap();
-    let [mut odd, mut usual] = ["?inbox=odd", ""].map(open);
+    let [mut odd, mut usual] = ["?inbox=to.odd", "?inbox=to.usual"].map(open);
+    usual.start(b"").unwrap();
+    server.recv_timeout(TIMEOUT).unwrap().reply(b"").unwrap();
     odd.start(b"").unwrap();
     let refused = server.recv_timeout(TIMEOUT).unwrap();
     let call = usual.start(b"").unwrap();

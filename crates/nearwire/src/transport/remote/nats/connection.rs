@@ -24,6 +24,8 @@ const MOST_UNSENT: usize = 1 << 20;
 const ABSENCE_CHECK: Duration = Duration::from_millis(50);
 /// How long an end that is closing waits for a move to another server.
 const LONGEST_HANDOVER: Duration = Duration::from_secs(6);
+/// How long a send waits to learn whether the server permits its subject.
+const LONGEST_CHECK: Duration = Duration::from_secs(1);
 
 pub struct Connection<H: Handler> {
     pub shared: Arc<Shared<H>>,
@@ -236,6 +238,21 @@ impl<H: Handler> Connection<H> {
             // An error that came before the pong is reported in its place.
             (state.pings.answered() >= ping.number && state.pending_error.is_none()).then_some(true)
         })
+    }
+
+    /// Fails if the server refuses what was just published to `subject`. NATS accepts a message in
+    /// silence, so this takes a round trip. A refusal that comes too late is left for a later call.
+    pub fn check_permission(&self, subject: &[u8], deadline: &mut Deadline) -> Result<()> {
+        let mut deadline = Deadline::In(deadline.within(LONGEST_CHECK));
+        let Some(ping) = (!deadline.passed()).then(|| self.ping()).flatten() else { return Ok(()) };
+        let is_over = |state: &mut State<H>| {
+            let is_lost = state.generation != ping.generation;
+            (is_lost || state.pings.answered() >= ping.number).then_some(())
+        };
+        let _ = self.wait_past_errors(&mut deadline, is_over);
+        let quoted = format!("\"{}\"", subject.escape_ascii());
+        let is_its_own = |error: &mut Error| error.cause().contains(&quoted);
+        self.shared.lock().pending_error.take_if(is_its_own).map_or(Ok(()), Err)
     }
 
     /// Waits until the server has confirmed all that was sent, for as long as it makes progress.

@@ -87,6 +87,8 @@ pub struct NatsPublisher {
     policy: OverflowPolicy,
     /// Whether a message was sent since the last flush.
     is_unflushed: bool,
+    /// Whether a whole message, and one in pieces, has been sent without a refusal.
+    is_permitted: [bool; 2],
     /// The ping of a flush that timed out, for which the next flush goes on waiting.
     ping: Option<Ping>,
     /// While a wait for subscribers is unfinished, when to repeat its survey.
@@ -108,6 +110,7 @@ impl NatsPublisher {
             sent: 0,
             policy: OverflowPolicy::of(&address.options),
             is_unflushed: false,
+            is_permitted: [false; 2],
             ping: None,
             next_survey: None,
         })
@@ -151,6 +154,14 @@ impl NatsPublisher {
         self.connection.publish_in_pieces(tag, message, deadline).map(drop)
     }
 
+    #[cold]
+    fn check_permission(&mut self, is_split: bool, deadline: &mut Deadline) -> Result<()> {
+        let subject = if is_split { &subjects::control(&self.subject) } else { &self.subject };
+        self.connection.check_permission(subject.as_bytes(), deadline)?;
+        self.is_permitted[usize::from(is_split)] = true;
+        Ok(())
+    }
+
     /// Sends a survey. Unless it repeats that of an unfinished wait, the count starts afresh.
     fn survey(&mut self, deadline: &mut Deadline) -> Result<()> {
         let mut state = self.connection.shared.lock();
@@ -180,13 +191,16 @@ impl Outgoing for NatsPublisher {
             self.connection.shared.lock().has_lost_unconfirmed = false;
         }
         let may_split = self.connection.shared.address.options.chunk;
-        match self.publish_whole(tag, payload, &mut deadline) {
+        let is_split = match self.publish_whole(tag, payload, &mut deadline) {
             Err(error) if error.kind() == ErrorKind::TooLarge && may_split => {
-                self.publish_in_pieces(tag, payload, &mut deadline)?
+                self.publish_in_pieces(tag, payload, &mut deadline).map(|()| true)?
             }
-            published => published?,
-        }
+            published => published.map(|()| false)?,
+        };
         self.sent += 1;
+        if !self.is_permitted[usize::from(is_split)] {
+            self.check_permission(is_split, &mut deadline)?;
+        }
         self.is_unflushed = true;
         self.ping = None;
         Ok(())

@@ -1,7 +1,7 @@
 //! A service's server. It is a member of a queue group, and its errors travel in the headers that
 //! NATS services use.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use nearwire_wire::nats::{self, error_headers, is_literal};
@@ -21,6 +21,9 @@ use crate::wait::deadline::Deadline;
 use crate::wait::wakeup::Wakeup;
 use crate::wait::watched::Pollable;
 
+/// Replies under any further inbox prefix do not wait to learn whether they are permitted.
+const MOST_PREFIXES: usize = 256;
+
 struct Request {
     payload: Vec<u8>,
     subject: Box<str>,
@@ -35,6 +38,8 @@ struct RequestQueue {
     /// How many were taken and can still be answered.
     taken: usize,
     is_closing: bool,
+    /// The first words of the subjects to which replies have gone without a refusal.
+    permitted_prefixes: HashSet<Vec<u8>>,
 }
 
 /// Counts as one of [`RequestQueue::taken`] for as long as it lives.
@@ -126,11 +131,23 @@ impl NatsServer {
                 nats::Message { subject: &subject, reply: &[], headers: &headers, payload };
             let Taken(connection) = &taken;
             match connection.publish(message, &mut Deadline::Never) {
-                Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-                _ => Ok(()),
+                Ok(_) => check_first_reply(connection, &subject),
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                Err(error) => Err(error),
             }
         })
     }
+}
+
+/// Fails if the reply that was just published is refused, unless one under its prefix has passed.
+fn check_first_reply(connection: &Connection<RequestQueue>, subject: &[u8]) -> Result<()> {
+    let prefix = nats::tokens(subject).next().unwrap_or_default();
+    let is_new = |known: &HashSet<Vec<u8>>| known.len() < MOST_PREFIXES && !known.contains(prefix);
+    if is_new(&connection.shared.lock().handler.permitted_prefixes) {
+        connection.check_permission(subject, &mut Deadline::Never)?;
+        connection.shared.lock().handler.permitted_prefixes.insert(prefix.into());
+    }
+    Ok(())
 }
 
 impl Serving for NatsServer {
