@@ -105,26 +105,35 @@ fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
 
 #[test]
 fn a_receiver_out_of_descriptors_loses_nothing() {
-    let sender = program(|address| {
+    // Each message has the spare descriptors that are too few for it, and those that it carries.
+    let cases = || [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (2, b"fds".to_vec(), 5)];
+    let sender = program(|argument| {
+        let (count, address) = argument.split_once(' ').unwrap();
         let mut tx = Sender::open(address).unwrap();
-        tx.send(b"small").unwrap();
-        tx.send(&pattern(1, 50_000)).unwrap();
-        tx.send_with_fds(b"fds", &[std::io::stdin().as_fd(); 5]).unwrap();
+        for (_, bytes, fds) in &cases()[..count.parse().unwrap()] {
+            // A receive may take the descriptors of the next message in too, if they have come.
+            wait_to_proceed();
+            tx.send_with_fds(bytes, &vec![std::io::stdin().as_fd(); *fds]).unwrap();
+            say("sent");
+        }
     });
     in_own_process(|| {
-        let name = Name::shm();
-        let mut rx = Receiver::open(&name).unwrap();
-        sender.start(&name).succeeds();
-        for (spare, bytes, fds) in
-            [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (4, b"fds".to_vec(), 5)]
-        {
-            with_fds(spare, || {
-                (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(TIMEOUT), "ulimit -n"))
-            });
-            let mut message = rx.recv_timeout(TIMEOUT).unwrap();
-            assert!(*message == bytes && message.take_fds().len() == fds);
+        for count in 1..=cases().len() {
+            let name = Name::shm();
+            let mut rx = Receiver::open(&name).unwrap();
+            let mut sender = sender.start(&format!("{count} {}", &*name));
+            for (number, (spare, bytes, fds)) in (1..=count).zip(cases()) {
+                sender.proceed();
+                sender.hear();
+                (number == count).then(|| sender.succeeds());
+                with_fds(spare, || {
+                    (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(TIMEOUT), "ulimit -n"))
+                });
+                let mut message = rx.recv_timeout(TIMEOUT).unwrap();
+                assert!(*message == bytes && message.take_fds().len() == fds);
+            }
+            assert_eq!(failure(&mut rx), Closed);
         }
-        assert_eq!(failure(&mut rx), Closed);
     });
 }
 

@@ -141,7 +141,7 @@ impl Socket {
         }
         // The kernel goes on serving a slow receiver after the close. That is safe on a one-way
         // connection; on a two-way one, any byte that came back would cause a reset.
-        let is_slow = |info: tcp::Info| info.peer_is_full != Some(false) && info.probes < 2;
+        let is_slow = |info: tcp::Info| info.peer_is_full == Some(true) && info.probes < 2;
         Ok(if !self.is_two_way && tcp::info(self).is_ok_and(is_slow) { 0 } else { left })
     }
 
