@@ -14,11 +14,20 @@ from ._errors import Closed, NotFound, TimedOut
 
 _T = TypeVar("_T")
 _E = TypeVar("_E", bound="_native._End")
+_Task = asyncio.Task[Any] | None
 
 # The pause between attempts to open, in seconds.
 _OPEN_RETRY_PAUSE = 0.01
 # An end that is always ready lets other tasks run after this many calls.
 _CALLS_BEFORE_YIELD = 64
+
+
+def _running_task() -> _Task:
+    """`None` in a coroutine that the garbage collector closes, which can await nothing."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
 
 
 async def _retry_open(attempt: Callable[[float], _T | None]) -> _T:

@@ -16,22 +16,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from collections.abc import Callable, Coroutine, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _native, _settling
-from ._async_content import _CallsWithContent, _SendsContent
-from ._async_end import _End, _Outgoing, _retry_open
-from ._async_wait import IdleChecks, TracebackSearches, Waiters, expects_timeout
-from ._errors import Closed, Error, Full, PeerLost, TimedOut, Unsupported
+from . import _native
+from ._async_content import _CallsWithContent
+from ._async_end import _Outgoing, _retry_open, _running_task, _Task
+from ._async_sink import _Sink
+from ._async_source import _Messages, _Source
+from ._async_wait import Waiters
+from ._errors import Closed, Error, TimedOut, Unsupported
 from ._native import Loan, Message, Request
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike, NDArray
+    from numpy.typing import DTypeLike
 
     from ._native import _Buffer, _Descriptors, _Shape, _Writable
 
@@ -47,128 +47,7 @@ __all__ = [
     "listen",
 ]
 
-_T = TypeVar("_T")
 _R = TypeVar("_R")
-_E = TypeVar("_E", bound="_native._End")
-_In = TypeVar("_In", bound=_native.Sender | _native.Publisher)
-_Out = TypeVar("_Out", bound=_native.Receiver | _native.Subscriber)
-_Task = asyncio.Task[Any] | None
-
-# How long a close may wait for the peer, in seconds.
-_LINGER = 5.0
-
-
-def _running_task() -> _Task:
-    """`None` in a coroutine that the garbage collector closes, which can await nothing."""
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
-
-
-class _Source(_End[_E], Generic[_E, _T]):
-    def __init__(self, end: str | _E) -> None:
-        super().__init__(end)
-        self._searches = TracebackSearches()
-
-    def _try_take(self) -> _T | None:
-        raise NotImplementedError
-
-    def _receive(self, timeout: float | None) -> Awaitable[_T]:
-        return self._receive_with(self._try_take, timeout)
-
-    async def _receive_with(self, attempt: Callable[[], _R | None], timeout: float | None) -> _R:
-        return await self._run(
-            timeout, self._take, attempt, lambda: timeout is not None or expects_timeout()
-        )
-
-    async def _take(self, attempt: Callable[[], _R | None], can_time_out: Callable[[], bool]) -> _R:
-        end: Any = await self._ready()
-        checks = None
-        # Nothing is awaited between a take and the return, so a cancellation loses nothing.
-        while (taken := attempt()) is None:
-            self._calls = 0
-            if _native._has_unsettled() and end._source:
-                checks = checks or IdleChecks(end._source, can_time_out())
-                await checks.readable(self._waiters, end.fileno())
-            else:
-                await self._waiters.readable(end.fileno())
-        if end._source:
-            self._searches.keep_going()
-        return taken
-
-    def __aiter__(self) -> AsyncIterator[_T]:
-        end: Any = self._end
-        return _Loop(self) if end is None or end._source else self
-
-    async def __anext__(self) -> _T:
-        try:
-            # A loop that asks for the next item has finished with its last, even if this times out.
-            return await self._take(self._try_take, lambda: False)
-        except Closed:
-            raise StopAsyncIteration from None
-
-
-class _Loop(Generic[_T]):
-    """The iterator of an `async for` over jobs or requests. Its native part sees the loop end."""
-
-    def __init__(self, source: _Source[Any, _T]) -> None:
-        self._source = source
-        self._progress = _native._Loop()
-        self._has_started = False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> _T:
-        self._progress.release()
-        item = await self._source.__anext__()
-        if not self._has_started and (caller := sys._getframe().f_back) is not None:
-            self._progress.start_in(caller)
-            self._has_started = True
-        if isinstance(item, Message | Request):
-            self._progress.hold(item)
-        return item
-
-
-class _Messages(_Source[_Out, Message]):
-    def _try_take(self) -> Message | None:
-        return self.end.try_recv()
-
-    async def recv(self, timeout: float | None = None) -> Message:
-        """Waits for the next message."""
-        return await self._receive(timeout)
-
-    def try_recv(self) -> Message | None:
-        """Takes the next message if it is there, and otherwise gives `None`."""
-        return self._try_take()
-
-    async def recv_array(self, timeout: float | None = None) -> NDArray[Any]:
-        """Receives a read-only array, without a copy."""
-        # NumPy is imported first. If it is missing, no message has been taken yet.
-        from . import _arrays  # noqa: F401
-
-        return (await self.recv(timeout)).array
-
-    def recv_object(self, timeout: float | None = None) -> Coroutine[Any, Any, Any]:
-        """Receives what was sent with `send_object`, unless its sender is not trusted.
-
-        A job from file:// is done at this task's next receive, or when it closes the receiver.
-        """
-        # The caller works on the job, also if `wait_for` runs the receive in a task of its own.
-        return self._recv_object(sys._getframe(1), _running_task(), timeout)
-
-    async def _recv_object(self, frame: FrameType, caller: _Task, timeout: float | None) -> Any:
-        value, watch = await self._receive_with(
-            lambda: self.end._try_recv_object(self._begin_job(caller)), timeout
-        )
-        if watch is not None:
-            _settling.watch_frame(frame, watch)
-        return value
-
-    def _begin_job(self, caller: _Task) -> int:
-        """Precedes a receive that gives no `Message`, and gives the `id` of the task that asks."""
-        return 0
 
 
 class Receiver(_Messages[_native.Receiver]):
@@ -265,151 +144,6 @@ class Listener(_Source[_native.Listener, "tuple[Sender, Receiver]"]):
     def try_accept(self) -> tuple[Sender, Receiver] | None:
         """Takes the next connection if it is there, and otherwise gives `None`."""
         return self._try_take()
-
-
-class _Sink(_Outgoing[_In], _SendsContent):
-    # Whether a call has told the program that the other side has gone.
-    _has_reported_loss = False
-
-    def _set_alarm(self, alarm: _native._Alarm, began: float) -> None:
-        self.end._set_alarm(alarm)
-
-    async def _send(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
-        await self._call(attempt, timeout)
-
-    async def _call(self, attempt: Callable[[_In], None], timeout: float | None) -> None:
-        try:
-            await self._run(timeout, self._retry, attempt)
-        except (Closed, PeerLost):
-            self._has_reported_loss = True
-            raise
-
-    async def send(self, data: _Buffer, *, tag: int = 0, timeout: float | None = None) -> None:
-        """Sends any buffer, and waits for room."""
-        await self._send(lambda end: end.send(data, tag=tag, timeout=0), timeout)
-
-    def try_send(self, data: _Buffer, *, tag: int = 0) -> None:
-        """Like `send`, but raises `Full` instead of waiting."""
-        self._try_send(lambda end: end.try_send(data, tag=tag))
-
-    def _try_send(self, attempt: Callable[[_In], None]) -> None:
-        if self._turn.locked() and not self._closed:
-            _native._count_error()
-            raise Full(f"{self.end}: an earlier send is waiting for room")
-        try:
-            attempt(self.end)
-        except (Closed, PeerLost):
-            self._has_reported_loss = True
-            raise
-
-    async def send_batch(
-        self, messages: Sequence[_Buffer], *, timeout: float | None = None
-    ) -> None:
-        """Sends each buffer as a message, with no other task's in between.
-
-        If one is too large, none is sent. After a timeout, `TimedOut.sent` says how many went.
-        """
-        batch = _native._Batch(messages)
-        try:
-            await self._send(lambda end: end._try_send_batch(batch), timeout)
-        except (TimedOut, asyncio.CancelledError) as error:
-            if batch.sent:
-                self._finish_later()
-            if isinstance(error, TimedOut):
-                error.sent = batch.sent
-            raise
-
-    def _finish_later(self) -> None:
-        """Has a task send the rest of a message of which a byte stream took only a part."""
-
-    async def send_loan(self, loan: Loan, *, tag: int = 0, timeout: float | None = None) -> None:
-        """Sends a loan, and waits for room."""
-        await self._send(lambda end: end.send_loan(loan, tag=tag, timeout=0), timeout)
-
-    async def _send_content(
-        self, kind: str, value: Any, meta: Any, tag: int, timeout: float | None
-    ) -> None:
-        packed: bytes | Loan | None = None
-
-        def attempt(end: _In) -> None:
-            nonlocal packed
-            packed = end._pack(kind, value, meta) if packed is None else packed
-            if isinstance(packed, Loan):
-                end.send_loan(packed, tag=tag, timeout=0)
-            else:
-                end.send(packed, tag=tag, timeout=0)
-
-        await self._send(attempt, timeout)
-
-    def loan(self, size: int) -> Loan:
-        """Lends `size` bytes to fill in place."""
-        return self.end.loan(size)
-
-    def loan_array(self, shape: _Shape, dtype: DTypeLike) -> Loan:
-        """Lends an array to fill in place, through `loan.array`."""
-        return self.end.loan_array(shape, dtype)
-
-    def loan_arrays(self, shapes: Mapping[str, tuple[_Shape, DTypeLike]], meta: Any = None) -> Loan:
-        """Lends arrays to fill in place, through `loan.arrays`."""
-        return self.end.loan_arrays(shapes, meta)
-
-    async def flush(self, timeout: float | None = None) -> None:
-        """Finishes a message that was cut short. On nats://, waits until a server has all."""
-        await self._call(lambda end: end.flush(0), timeout)
-
-    async def _flush(self) -> None:
-        await self._retry(lambda end: end.flush(0))
-
-    async def _hand_over(self) -> None:
-        """Does the waiting that a close would do."""
-        await self._flush()
-
-    def abort(self) -> None:
-        """Leaves as an end that failed: the other side gets all that was sent, then `PeerLost`."""
-        self._end_waits()
-        if self._end is not None:
-            self._end.abort()
-
-    async def aclose(self) -> None:
-        await self._close_within(_LINGER, has_failed=False)
-
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
-            await self._close_within(_native._INTERRUPTED_LINGER, has_failed=True)
-        elif isinstance(error, GeneratorExit) and _running_task() is None:
-            await super().__aexit__(kind, error, traceback)
-        else:
-            await self._close_within(_LINGER, _native._is_failure(error))
-
-    async def _close_within(self, linger: float, has_failed: bool) -> None:
-        if self._is_sending():
-            # The waiting send will raise `Closed`, which reports the loss.
-            with contextlib.suppress(Error):
-                self._close_now(has_failed)
-            return
-        try:
-            if self._end is not None and not self._closed:
-                await self._run(linger, self._hand_over)
-        except TimedOut:
-            # The close below raises if this has lost a message.
-            pass
-        except Error:
-            # The library reports a loss only once, so the close below will not repeat this error.
-            if not has_failed and not self._has_reported_loss:
-                raise
-        except BaseException:
-            has_failed = True
-            raise
-        finally:
-            self._close_now(has_failed)
-
-    def _is_sending(self) -> bool:
-        return self._turn.locked()
-
-    def _close_now(self, has_failed: bool) -> None:
-        self._end_waits()
-        if self._end is not None:
-            self._end._close_now(has_failed)
 
 
 class Sender(_Sink[_native.Sender]):
