@@ -9,6 +9,7 @@ import pickle
 import random
 import select
 import signal
+import textwrap
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
@@ -175,6 +176,30 @@ except RuntimeError as error:
     print(error)
 """)
     assert program.communicate(timeout=100) == ("cannot schedule new futures after shutdown\n", "")
+
+
+@pytest.mark.parametrize(
+    "call, locked_in", [("future.result()", "wait"), ("wait([future])", "__exit__")]
+)
+def test_a_signal_handler_can_shut_a_pool_down_while_a_future_is_locked(script, call, locked_in):
+    program = script(f"""
+import signal, sys, time, nearwire
+from concurrent.futures import wait
+
+def signal_once(frame, event, _):
+    if (event, frame.f_code.co_name) == ("call", "{locked_in}") and "self" in frame.f_locals:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGALRM)
+
+if __name__ == "__main__":
+    pool = nearwire.Executor(1)
+    signal.signal(signal.SIGALRM, lambda *_: print(pool.shutdown()))
+    future = pool.submit(time.sleep, 1)
+    sys.setprofile(signal_once)
+    {call}
+    print(future.done())
+""")
+    assert program.communicate(timeout=60) == ("None\nTrue\n", "")
 
 
 def test_a_task_whose_cancel_succeeded_never_runs(tmp_path):
@@ -388,10 +413,10 @@ def test_the_exit_waits_for_tasks_that_are_left(script, method):
     ending = """context = multiprocessing.get_context(sys.argv[1])
 limit = None if sys.argv[1] == "fork" else 1
 nearwire.Executor(2, context, max_tasks_per_child=limit).map(work, iter([0.3] * 4))"""
-    program, workers = started(script, ending, method)
-    further, errors = program.stdout.read(), program.stderr.read()
-    assert (len(further.split()), errors, program.wait(60)) == (2, "", 0)
-    assert_gone(workers)
+    program = script(PROGRAM + textwrap.indent(ending, "    "), method)
+    pids, errors = program.communicate(timeout=60)
+    assert (len(pids.split()), errors, program.returncode) == (4, "", 0)
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids.split())
 
 
 def test_a_signal_handler_can_shut_a_pool_down_while_a_worker_starts():

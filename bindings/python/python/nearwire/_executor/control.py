@@ -13,7 +13,7 @@ from .. import _native
 from .._errors import Forked
 from .backlog import Backlog
 from .errors import copy_of
-from .shortcut import Shortcut
+from .shortcut import Shortcut, is_any_future_locked_by_caller
 from .work import Call, Map
 from .workers import Workers
 
@@ -109,8 +109,10 @@ class Control:
 
     def thread_to_wait_for(self) -> threading.Thread | None:
         """`None` if there is none, or if that needs the caller to go on: in a future's callback, or
-        in a signal handler that has interrupted `submit`."""
+        in a signal handler that has interrupted `submit` or a future's call."""
         if self.pid != os.getpid() or self.lock._is_owned():  # type: ignore[attr-defined]
+            return None
+        if is_any_future_locked_by_caller():
             return None
         with self.lock:
             return None if self.thread is threading.current_thread() else self.thread

@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import operator
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -154,3 +155,15 @@ class Future(concurrent.futures.Future[_T]):
         finally:
             # Otherwise a task's exception would refer to its own future, through this frame.
             del self
+
+
+def is_any_future_locked_by_caller() -> bool:
+    """Whether this is a signal handler that has interrupted a call which holds a future's lock."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(concurrent.futures._base):
+            # A future's own methods lock it, and `wait` and `as_completed` lock a set of them.
+            one, many = frame.f_locals.get("self"), frame.f_locals.get("fs")
+            for future in many if isinstance(many, set | list) else [one]:
+                if isinstance(future, Future) and future._condition._is_owned():  # type: ignore[attr-defined]
+                    return True
+    return False
