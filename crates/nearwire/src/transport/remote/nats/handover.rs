@@ -21,7 +21,7 @@ use crate::wait::deadline::Deadline;
 /// How long a cluster has to learn of a subscription. NATS has no way to ask whether it has.
 const INTEREST_SPREADS: Duration = Duration::from_millis(200);
 /// The head start of a publisher's last messages through the old server.
-const HEAD_START: Duration = Duration::from_millis(50);
+const HEAD_START: Duration = Duration::from_millis(200);
 /// How long a service has to answer the old server's requests through that server. With
 /// `allow_responses`, no other connection may answer them.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
