@@ -23,6 +23,15 @@ def outside(tmp_path, monkeypatch):
     monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "target"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def command_is_kept():
+    """`cargo install` moves this file away, and `cargo package` builds another in its place."""
+    command = ROOT / "target/debug/nearwire"
+    kept = command.rename(command.with_suffix(".kept"))
+    yield
+    kept.replace(command)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """A git repository of the checkout as it is now, committed or not."""

@@ -41,9 +41,10 @@ fn queued(address: &str) -> u64 {
     queue_status(&Address::parse(address).unwrap()).unwrap().messages
 }
 
-/// A port on loopback that was free a moment ago.
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+/// A free TCP address on a loopback host of its own, so that no other test takes its port.
+fn free_address() -> String {
+    let host = std::net::Ipv4Addr::new(127, 1, fastrand::u8(..), fastrand::u8(1..255));
+    format!("tcp://{}", std::net::TcpListener::bind((host, 0)).unwrap().local_addr().unwrap())
 }
 
 #[test]
@@ -55,7 +56,7 @@ fn a_chain_over_every_scheme_keeps_bytes_tags_and_order() {
     let hops = [
         format!("{name}-first"),
         format!("unix://{path}/unix"),
-        format!("tcp://127.0.0.1:{}", free_port()),
+        free_address(),
         format!("fifo://{path}/fifo"),
         format!("seqpacket://{path}/seqpacket?chunk"),
         format!("dgram://{path}/dgram?chunk"),
@@ -124,7 +125,7 @@ fn parts_from_the_network_stay_untrusted_and_other_bytes_stay_plain() {
     let path = scratch.0.path().display();
     for to in [memory(&scratch), format!("file://{path}/queue"), format!("unix://{path}/socket")] {
         for trust in ["", "?trust"] {
-            let from = format!("tcp://127.0.0.1:{}", free_port());
+            let from = free_address();
             let mut rx = Receiver::open(&to).unwrap();
             let running = bridge(&scratch, &format!("{from}{trust}"), &to, "");
             let mut tx = Sender::open(format!("{from}?connect_timeout=60s")).unwrap();
@@ -181,8 +182,7 @@ fn it_waits_for_a_receiver_and_finds_the_next_one_without_loss() {
     let scratch = Scratch::new();
     let from = format!("{}?connect_timeout=60s", memory(&scratch));
     let unix = format!("unix://{}", scratch.path("socket").display());
-    for to in [format!("{}-to", memory(&scratch)), unix, format!("tcp://127.0.0.1:{}", free_port())]
-    {
+    for to in [format!("{}-to", memory(&scratch)), unix, free_address()] {
         let running = bridge(&scratch, &from, &format!("{to}?connect_timeout=10ms"), "");
         let mut tx = Sender::open(&from).unwrap();
         tx.send(&[0]).unwrap();
@@ -305,6 +305,7 @@ fn jobs_wait_for_a_nats_server_that_restarts() {
     let running = bridge(&scratch, &jobs, &subject, "");
     until("the first jobs", || (queued(&jobs) == 0).then_some(()));
     drop(server);
+    running.until_asleep();
     queue(&scratch, 5..10);
     until_said(&running, "trying again");
     assert_eq!(queued(&jobs), 5);
@@ -367,7 +368,7 @@ fn bridges_that_face_each_other_through_nats_deliver_each_message_once() {
 #[test]
 fn bridges_that_face_each_other_through_tcp_deliver_each_message_once() {
     let scratch = Scratch::new();
-    let [near, far] = [0; 2].map(|_| format!("tcp://127.0.0.1:{}", free_port()));
+    let [near, far] = [0; 2].map(|_| free_address());
     assert_mirrors_once(&scratch, [(&far, &near), (&near, &far)], || {});
 }
 
@@ -473,7 +474,7 @@ fn a_stop_forwards_a_later_senders_message_and_a_failed_sender_that_was_expected
 #[test]
 fn a_job_from_the_network_stays_untrusted_and_keeps_its_schema_when_it_is_put_aside() {
     let scratch = Scratch::new();
-    let from = format!("tcp://127.0.0.1:{}", free_port());
+    let from = free_address();
     let jobs = format!("file://{}", scratch.path("jobs").display());
     let mut bridge =
         bridge(&scratch, &format!("{from}?senders=1"), &format!("{jobs}?schema=A"), "");

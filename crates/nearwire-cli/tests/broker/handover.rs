@@ -75,7 +75,9 @@ fn another_programs_messages_all_arrive_or_are_reported() {
     let mut nodes = cluster(&scratch);
     let at = |node: usize, subject| format!("nats://127.0.0.1:{}/{subject}", nodes[node].1);
     let [mut distinct, mut same] = ["distinct", "same"].map(|subject| {
-        let subscriber = Subscriber::open(at(0, subject)).unwrap();
+        // It moves to the publishers' node, so that no copy can be held up between two nodes.
+        let hosts = format!("127.0.0.1:{},127.0.0.1:{}", nodes[0].1, nodes[1].1);
+        let subscriber = Subscriber::open(format!("nats://{hosts}/{subject}")).unwrap();
         let mut publisher = Publisher::open(at(1, subject)).unwrap();
         publisher.wait_for_subscribers_timeout(1, TIMEOUT).unwrap();
         subscriber
@@ -90,7 +92,7 @@ fn another_programs_messages_all_arrive_or_are_reported() {
         let message =
             distinct.recv_timeout(TIMEOUT).or_else(|_| distinct.recv_timeout(TIMEOUT)).unwrap();
         let number: u64 = str::from_utf8(&message).unwrap().parse().unwrap();
-        // A copy that was slow between the nodes is delivered, but that is rare.
+        // A copy can be delivered, but that is rare.
         assert!(number <= next && number + 100 > next, "{number} came for {next}");
         next = next.max(number + 1);
     }
@@ -181,6 +183,11 @@ fn a_request_is_answered_through_the_server_that_brought_it() {
     assert_eq!(*client.wait_timeout(call, TIMEOUT).unwrap(), *b"first");
     let mut client = open(second);
     let call = client.start(b"").unwrap();
-    server.recv_timeout(TIMEOUT).unwrap().reply(b"second").unwrap();
+    // Only a call on the client sends a request again that came before the server had moved.
+    let request = until("the request", || {
+        assert!(client.try_wait(call).unwrap().is_none());
+        server.try_recv().unwrap()
+    });
+    request.reply(b"second").unwrap();
     assert_eq!(*client.wait_timeout(call, TIMEOUT).unwrap(), *b"second");
 }

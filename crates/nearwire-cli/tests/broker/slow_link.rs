@@ -72,8 +72,10 @@ fn a_close_waits_for_as_long_as_the_link_makes_progress() {
 fn a_handshake_with_nats_server_may_take_long_while_it_moves() {
     let scratch = Scratch::new();
     scratch.certify("localhost");
-    let (_server, port) =
-        nats_server(&scratch, "--tls --tlscert localhost.pem --tlskey localhost.key");
+    let (_server, port) = nats_server_with(
+        &scratch,
+        "tls {cert_file: localhost.pem, key_file: localhost.key, timeout: 60}",
+    );
     // The INFO, TLS and the login each wait for the server, which makes more than 2 s.
     let port = proxy_to(port, 0, u32::MAX, Duration::from_millis(700));
     let ca = scratch.path("ca.pem");

@@ -151,8 +151,9 @@ fn with_block_a_stalled_disk_loses_nothing() {
 fn a_second_signal_gives_up_on_a_disk_that_hangs() {
     let machine = Machine::new();
     assert!(machine.command("mkfifo").arg(FILE).status().unwrap().success());
-    let mut recorder = machine.record(&[TOPIC, "--force"]);
-    machine.publish(TOPIC, "a\n");
+    let mut recorder = machine.record(&["shm://demo?overflow=block&depth=8", "--force"]);
+    // The publisher can end only once the recorder receives, and so has begun its file.
+    machine.publish(TOPIC, &numbers(1000));
     until("its end", || {
         recorder.0.try_wait().unwrap().or_else(|| {
             recorder.signal(Signal::TERM);

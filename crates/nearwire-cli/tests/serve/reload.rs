@@ -88,11 +88,13 @@ fn sighup_opens_and_closes_listeners_and_changes_limits() {
     server.reload();
     let port = server.process.port("://127.0.0.2:", 0);
     until("the listener to close", || TcpStream::connect(("127.0.0.1", server.port)).err());
-    until("the new listener", || {
-        (scratch.run(&format!("curl -s 127.0.0.2:{port}")) == "home").then_some(())
+    let _second = until("the new listener", || {
+        let socket = TcpStream::connect(("127.0.0.2", port)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let mut client = Client(BufReader::new(socket));
+        (client.get("/", "").body == b"home").then_some(client)
     });
     assert_eq!(old.get("/", "").text(), "home");
-    let _second = TcpStream::connect(("127.0.0.2", port)).unwrap();
     until("the limit", || {
         scratch.run(&format!("curl -s 127.0.0.2:{port}")).starts_with("503").then_some(())
     });

@@ -223,23 +223,26 @@ fn a_drain_waits_for_a_moved_job_that_the_next_receiver_has_not_reached() {
 
 #[test]
 fn a_message_that_outlives_its_receiver_still_finishes_its_job() {
-    let (name, mut tx, mut rx) = small_queue();
-    tx.send_batch(&["a", "b", "c", "d"]).unwrap();
-    let [a, b, c, d] = [(); 4].map(|()| job(&mut rx));
-    drop((rx, d));
-    let mut successor = Receiver::open(&name).unwrap();
-    drop(b);
-    let again = job(&mut successor);
-    assert_eq!(next(&mut successor), b"c");
-    again.nack().unwrap();
-    drop((a, c));
-    tx.drain_timeout(TIMEOUT).unwrap();
-    assert_eq!(kind(successor.recv_timeout(Duration::from_millis(300))), TimedOut);
+    // A child that another test is starting could keep the closed receiver's lock for a moment.
+    in_own_process(|| {
+        let (name, mut tx, mut rx) = small_queue();
+        tx.send_batch(&["a", "b", "c", "d"]).unwrap();
+        let [a, b, c, d] = [(); 4].map(|()| job(&mut rx));
+        drop((rx, d));
+        let mut successor = Receiver::open(&name).unwrap();
+        drop(b);
+        let again = job(&mut successor);
+        assert_eq!(next(&mut successor), b"c");
+        again.nack().unwrap();
+        drop((a, c));
+        tx.drain_timeout(TIMEOUT).unwrap();
+        assert_eq!(kind(successor.recv_timeout(Duration::from_millis(300))), TimedOut);
 
-    tx.send(&[0; 4000]).unwrap();
-    let last = job(&mut successor);
-    drop((successor, last));
-    tx.try_send(&[0; 4000]).unwrap();
+        tx.send(&[0; 4000]).unwrap();
+        let last = job(&mut successor);
+        drop((successor, last));
+        tx.try_send(&[0; 4000]).unwrap();
+    });
 }
 
 #[test]
