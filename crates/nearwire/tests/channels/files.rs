@@ -318,7 +318,7 @@ fn whatever_was_sent_is_there_after_either_end_is_killed_at_any_point() {
             std::thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
             processes[index].kill();
         }
-        let [a, b, receiver] = processes.map(Process::hear_rest);
+        let [a, b, receiver] = processes.map(|mut process| process.hear_rest());
         sent[first..first + 2].copy_from_slice(&[a.len(), b.len()]);
         for (line, text) in receiver.iter().enumerate() {
             let (id, n) = text

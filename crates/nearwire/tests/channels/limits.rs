@@ -125,7 +125,11 @@ fn a_receiver_out_of_descriptors_loses_nothing() {
             for (number, (spare, bytes, fds)) in (1..=count).zip(cases()) {
                 sender.proceed();
                 sender.hear();
-                (number == count).then(|| sender.succeeds());
+                if number == count {
+                    sender.succeeds();
+                    // Its pipe must not close later, and so free a descriptor.
+                    sender.hear_rest();
+                }
                 with_fds(spare, || {
                     (0..3).for_each(|_| assert_exhausted(rx.recv_timeout(TIMEOUT), "ulimit -n"))
                 });

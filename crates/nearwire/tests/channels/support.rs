@@ -93,7 +93,7 @@ impl Process {
     }
 
     /// Waits for the process to end, and gives all that it said that has not been heard yet.
-    pub fn hear_rest(mut self) -> Vec<String> {
+    pub fn hear_rest(&mut self) -> Vec<String> {
         drop(self.child.stdin.take());
         self.lines.iter().collect()
     }
