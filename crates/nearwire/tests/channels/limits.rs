@@ -106,7 +106,7 @@ fn with_few_descriptors_every_call_works_or_says_so_and_leaks_none() {
 #[test]
 fn a_receiver_out_of_descriptors_loses_nothing() {
     // Each message has the spare descriptors that are too few for it, and those that it carries.
-    let cases = || [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (2, b"fds".to_vec(), 5)];
+    let cases = || [(2, b"small".to_vec(), 0), (0, pattern(1, 50_000), 0), (4, b"fds".to_vec(), 5)];
     let sender = program(|argument| {
         let (count, address) = argument.split_once(' ').unwrap();
         let mut tx = Sender::open(address).unwrap();
