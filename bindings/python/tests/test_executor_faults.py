@@ -326,7 +326,7 @@ if __name__ == "__main__":
 
 def started(script, ending, method="fork"):
     """Starts the program, and gives it with the pidfds of its two workers once those are busy."""
-    program = script(PROGRAM + "".join(f"    {line}\n" for line in ending.split("\n")), method)
+    program = script(PROGRAM + textwrap.indent(ending, "    "), method)
     return program, [os.pidfd_open(int(program.stdout.readline())) for _ in range(2)]
 
 

@@ -103,7 +103,11 @@ fn request(target: &str, headers: &str) -> String {
 
 impl Client {
     fn to(port: u16) -> Self {
-        let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        Self::to_host("127.0.0.1", port)
+    }
+
+    fn to_host(host: &str, port: u16) -> Self {
+        let socket = TcpStream::connect((host, port)).unwrap();
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(BufReader::new(socket))

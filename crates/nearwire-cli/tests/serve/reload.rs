@@ -89,9 +89,7 @@ fn sighup_opens_and_closes_listeners_and_changes_limits() {
     let port = server.process.port("://127.0.0.2:", 0);
     until("the listener to close", || TcpStream::connect(("127.0.0.1", server.port)).err());
     let _second = until("the new listener", || {
-        let socket = TcpStream::connect(("127.0.0.2", port)).unwrap();
-        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
-        let mut client = Client(BufReader::new(socket));
+        let mut client = Client::to_host("127.0.0.2", port);
         (client.get("/", "").body == b"home").then_some(client)
     });
     assert_eq!(old.get("/", "").text(), "home");
